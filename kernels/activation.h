@@ -1,0 +1,57 @@
+// The MLP's nonlinearities. For SwiGLU a row of x holds the gate, then the up projection.
+#pragma once
+
+#include "threads.h"
+
+namespace nt {
+
+enum Activation : i64 { kSwiglu, kGelu, kGeluTanh };
+
+struct Curve {
+  Vec value, slope;
+};
+
+// x * sigmoid(z), given z and its derivative in x.
+NT_INLINE Curve gated_by_sigmoid(Vec x, Vec z, Vec z_slope) {
+  Vec small = exp2(-max(z, -z) * kLog2E), inverse = 1.f / (1.f + small);
+  Vec sigmoid = select(z < 0.f, small * inverse, inverse);
+  return {x * sigmoid, sigmoid + x * z_slope * small * inverse * inverse};
+}
+
+template <Activation kKind>
+NT_INLINE Curve curve(Vec x) {
+  if constexpr (kKind == kSwiglu) {
+    return gated_by_sigmoid(x, x, splat(1));
+  } else if constexpr (kKind == kGeluTanh) {
+    constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2 sqrt(2 / pi)
+    return gated_by_sigmoid(x, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
+  } else {
+    // The normal tail by Abramowitz and Stegun 26.2.17, within 7.5e-8.
+    Vec density = exp2(x * x * (-0.5f * kLog2E)) * 0.3989422804f, t = 1.f / (1.f + 0.2316419f * max(x, -x));
+    Vec tail = density * t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    Vec below = select(x < 0.f, tail, 1.f - tail);
+    return {x * below, below + x * density};
+  }
+}
+
+// Without d_out: result (rows, width) is the activation. With it: result, shaped as x, is x's gradient.
+template <Activation kKind, class T>
+void activate(const T* x, const T* d_out, T* result, i64 rows, i64 width) {
+  constexpr bool kGated = kKind == kSwiglu;
+  parallel_rows(rows, width, [=](i64 row) {
+    i64 in = row * width * (kGated ? 2 : 1), out = row * width;
+    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      Vec gate = load(x + in + i, n), up = kGated ? load(x + in + width + i, n) : splat(1);
+      if (d_out) {
+        Curve at = curve<kKind>(gate);
+        Vec d_y = load(d_out + out + i, n);
+        store(result + in + i, d_y * up * at.slope, n);
+        if (kGated) store(result + in + width + i, d_y * at.value, n);
+      } else {
+        store(result + out + i, curve<kKind>(gate).value * up, n);
+      }
+    }
+  });
+}
+
+}  // namespace nt

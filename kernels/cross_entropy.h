@@ -1,0 +1,48 @@
+// Softmax, loss and gradient for one chunk of logits, in place.
+#pragma once
+
+#include "threads.h"
+
+namespace nt {
+
+// losses (rows) receives each row's loss. The row of fp32 logits is used up: with want_gradient,
+// its start then holds softmax - one_hot(target) as T, ready to be a matmul operand.
+template <class T>
+void cross_entropy(float* logits, const i64* targets, float* losses, i64 rows, i64 vocabulary, bool want_gradient) {
+  parallel_rows(rows, vocabulary, [=](i64 row) {
+    float* x = logits + row * vocabulary;
+    i64 whole = vocabulary / kLanes * kLanes, rest = vocabulary - whole, target = targets[row];
+    Vec last = splat(-INFINITY);
+    if (rest) last = select(lane_index() < int32_t(rest), load(x + whole, rest), last);
+
+    Vec tops = last;
+    for (i64 i = 0; i < whole; i += kLanes) tops = max(tops, load(x + i));
+    float top = tops[0];
+    for (int i = 1; i < kLanes; i++) top = std::max(top, tops[i]);
+    float margin = top - x[target];
+
+    Vec sums = exp2((last - top) * kLog2E);
+    if (rest) store(x + whole, sums, rest);
+    double sum = sum_lanes(sums);
+    constexpr i64 kRun = 64 * kLanes;  // short fp32 sums stay accurate in any vocabulary
+    for (i64 first = 0; first < whole; first += kRun) {
+      sums = Vec{};
+      for (i64 i = first; i < std::min(whole, first + kRun); i += kLanes) {
+        Vec weight = exp2((load(x + i) - top) * kLog2E);
+        store(x + i, weight);
+        sums += weight;
+      }
+      sum += sum_lanes(sums);
+    }
+    losses[row] = std::log(sum) + margin;
+    if (!want_gradient) return;
+
+    x[target] -= sum;
+    float inverse = 1 / sum;
+    for (i64 i = 0, n = vocabulary; n > 0; i += kLanes, n -= kLanes) {
+      store(reinterpret_cast<T*>(x) + i, load(x + i, n) * inverse, n);
+    }
+  });
+}
+
+}  // namespace nt

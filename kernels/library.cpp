@@ -1,0 +1,123 @@
+// The C ABI. nanotrain/ops/native/library.py lists the same signatures, and kernels.py beside it
+// checks shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
+
+#include "activation.h"
+#include "adamw.h"
+#include "attention.h"
+#include "cross_entropy.h"
+#include "matmul.h"
+#include "norm.h"
+#include "rope.h"
+
+#define NT_EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace nt;
+
+namespace {
+
+template <class Body>
+int guarded(Body body) {
+  try {
+    body();
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
+template <class Body>
+int typed(Dtype dtype, Body body) {
+  return guarded([&] { with_type(dtype, body); });
+}
+
+}  // namespace
+
+NT_EXPORT uint64_t nt_source_hash() { return NT_SOURCE_HASH; }
+
+NT_EXPORT int nt_cpu_features() { return cpu_features(); }
+
+NT_EXPORT void nt_init(decltype(torch_parallel_for) parallel_for, decltype(torch_get_num_threads) get_num_threads) {
+  torch_parallel_for = parallel_for;
+  torch_get_num_threads = get_num_threads;
+}
+
+NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_column, void* b, Dtype b_type, i64 b_row,
+                        i64 b_column, void* c, Dtype c_type, i64 c_row, const float* bias, i64 accumulate, i64 rows,
+                        i64 columns, i64 depth) {
+  return guarded([&] {
+    matmul(operands, {a, a_type, a_row, a_column}, {b, b_type, b_row, b_column}, {c, c_type, c_row, 1}, bias,
+           accumulate, rows, columns, depth);
+  });
+}
+
+NT_EXPORT int nt_attention_forward(Dtype dtype, const void* qkv, void* out, float* log_sums, const int32_t* boundaries,
+                                   i64 documents, i64 heads, i64 kv_heads, i64 head_size) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    AttentionOn<T>((const T*)qkv, {boundaries, documents, heads, kv_heads, head_size}).forward((T*)out, log_sums);
+  });
+}
+
+NT_EXPORT int nt_attention_backward(Dtype dtype, const void* qkv, const void* out, const float* log_sums,
+                                    const void* d_out, void* d_qkv, const int32_t* boundaries, i64 documents, i64 heads,
+                                    i64 kv_heads, i64 head_size) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    AttentionOn<T>((const T*)qkv, {boundaries, documents, heads, kv_heads, head_size})
+        .backward((const T*)out, log_sums, (const T*)d_out, (T*)d_qkv);
+  });
+}
+
+NT_EXPORT int nt_norm_forward(Dtype dtype, const float* stream, const void* branch, const float* weight,
+                              const float* bias, float* sum, void* out, float* stats, i64 rows, i64 width, double eps,
+                              i64 centered) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    norm_forward(stream, (const T*)branch, weight, bias, sum, (T*)out, stats, rows, width, eps, centered);
+  });
+}
+
+NT_EXPORT int nt_norm_backward(Dtype dtype, const float* sum, const float* weight, const float* stats,
+                               const float* d_sum, const void* d_out, float* d_stream, void* d_branch, float* d_affine,
+                               i64 rows, i64 width, i64 centered) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    norm_backward(sum, weight, stats, d_sum, (const T*)d_out, d_stream, (T*)d_branch, d_affine, rows, width, centered);
+  });
+}
+
+NT_EXPORT int nt_rope(Dtype in_type, Dtype out_type, const void* qkv, const float* cos, const float* sin,
+                      const i64* positions, void* out, i64 tokens, i64 heads, i64 kv_heads, i64 head_size, i64 pairs,
+                      double direction) {
+  return typed(in_type, [&](auto in) {
+    with_type(out_type, [&](auto to) {
+      rope((const decltype(in)*)qkv, cos, sin, positions, (decltype(to)*)out,
+           {tokens, heads, kv_heads, head_size, pairs}, direction);
+    });
+  });
+}
+
+NT_EXPORT int nt_activate(Dtype dtype, Activation kind, const void* x, const void* d_out, void* result, i64 rows,
+                          i64 width) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    auto run = kind == kSwiglu ? activate<kSwiglu, T> : kind == kGelu ? activate<kGelu, T> : activate<kGeluTanh, T>;
+    run((const T*)x, (const T*)d_out, (T*)result, rows, width);
+  });
+}
+
+NT_EXPORT int nt_cross_entropy(Dtype dtype, float* logits, const i64* targets, float* losses, i64 rows, i64 vocabulary,
+                               i64 want_gradient) {
+  return typed(dtype, [&](auto type) {
+    cross_entropy<decltype(type)>(logits, targets, losses, rows, vocabulary, want_gradient);
+  });
+}
+
+NT_EXPORT int nt_sum_of_squares(const float* x, i64 count, double* result) {
+  return guarded([&] { *result = sum_of_squares(x, count); });
+}
+
+NT_EXPORT int nt_adamw(float* weight, const float* grad, float* mean, float* square, i64 count, double lr, double beta1,
+                       double beta2, double eps, double weight_decay, double grad_scale, i64 number) {
+  return guarded([&] { adamw(weight, grad, mean, square, count, {lr, beta1, beta2, eps, weight_decay, grad_scale, number}); });
+}

@@ -1,0 +1,150 @@
+// c = a x b for any mix of element types and transposes, summed in fp32. Unlike torch's CPU
+// matmul, it takes fp32 weights as bf16 operands without a copy, and writes or adds to fp32.
+//
+// A task packs one block of b into its L2 cache and streams rows of a past it. Each element of c
+// belongs to one task, so results do not depend on the number of threads.
+#pragma once
+
+#include "threads.h"
+#include "tile.h"
+
+namespace nt {
+
+// One of the two strides is 1; for c, column_stride is.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  i64 row_stride, column_stride;
+
+  template <class Body>
+  void visit(i64 row, i64 column, Body body) const {
+    i64 offset = row * row_stride + column * column_stride;
+    if (dtype == kFp16) body(static_cast<const fp16*>(data) + offset);
+    else with_type(dtype, [&](auto type) { body(static_cast<const decltype(type)*>(data) + offset); });
+  }
+};
+
+template <bool kPairs>
+class Matmul {
+ public:
+  Matmul(Matrix a, Matrix b, i64 rows, i64 columns, i64 depth) : a_(a), b_(b), rows_(rows), columns_(columns), depth_(depth) {
+    // A transposed a is packed again for each block of b, so those blocks are shallow and wide.
+    i64 words = words_in<kPairs>(depth), most_words = a.column_stride == 1 ? 1024 : 256;
+    block_words_ = ceil_div(words, ceil_div(words, most_words));
+    i64 panels = ceil_div(columns, kTileColumns);
+    i64 most_panels = std::max<i64>(1, kCacheFloats / (block_words_ * kTileColumns));
+    // Two tasks a thread or more. Split the longer side: the other operand is read again.
+    i64 threads = rows * columns * depth < (1 << 18) ? 1 : thread_count();
+    i64 wanted = threads == 1 ? 1 : 2 * threads;
+    column_blocks_ = ceil_div(panels, most_panels);
+    row_blocks_ = 1;
+    for (;;) {
+      i64 tasks = row_blocks_ * column_blocks_;
+      if (tasks >= 4 * wanted || (tasks >= wanted && tasks % threads == 0)) break;
+      bool more_rows = rows / (row_blocks_ + 1) >= 4 * kTileRows, more_columns = column_blocks_ < panels;
+      if (more_rows && (!more_columns || rows / row_blocks_ > columns / column_blocks_)) row_blocks_++;
+      else if (more_columns) column_blocks_++;
+      else break;
+    }
+  }
+
+  template <class T>
+  void run(Output<T> c) const {
+    parallel(row_blocks_ * column_blocks_, [&](i64 task) {
+      Range rows = share(rows_, kTileRows, task / column_blocks_, row_blocks_);
+      Range columns = share(columns_, kTileColumns, task % column_blocks_, column_blocks_);
+      run_block(c.at(rows.first, columns.first), rows, columns);
+    });
+  }
+
+ private:
+  static constexpr i64 kStripRows = 96;  // rows of a that are packed at once
+
+  struct Range {
+    i64 first, count;
+  };
+
+  static Range share(i64 size, i64 unit, i64 part, i64 parts) {
+    i64 units = ceil_div(size, unit), first = units * part / parts * unit;
+    return {first, std::min(size, units * (part + 1) / parts * unit) - first};
+  }
+
+  template <class T>
+  void run_block(Output<T> c, Range rows, Range columns) const {
+    i64 block_depth = block_words_ * kPerWord<kPairs>;
+    // Partial sums over a deep product stay in fp32 until the last is in.
+    bool staged = !std::is_same_v<T, float> && depth_ > block_depth;
+    float *panels, *strip, *stage;
+    task_scratch.divide({{panels, block_words_ * round_up(columns.count, kTileColumns)},
+                         {strip, kStripRows * round_up(block_words_, kLanes)},
+                         {stage, staged ? rows.count * columns.count : 0}});
+    for (i64 k = 0; k < depth_; k += block_depth) {
+      Range depth{k, std::min(block_depth, depth_ - k)};
+      const float* bias = k ? nullptr : c.bias;
+      pack_block(depth, columns, panels);
+      if (staged) stream(Output<float>{stage, columns.count, k > 0, bias}, rows, columns.count, depth, panels, strip);
+      else stream(Output<T>{c.out, c.stride, c.accumulate || k > 0, bias}, rows, columns.count, depth, panels, strip);
+    }
+    for (i64 row = 0; staged && row < rows.count; row++) {
+      for (i64 i = 0, n = columns.count; n > 0; i += kLanes, n -= kLanes) {
+        T* out = c.out + row * c.stride + i;
+        store(out, load(stage + row * columns.count + i, n) + (c.accumulate ? load(out, n) : Vec{}), n);
+      }
+    }
+  }
+
+  // A block of b as panels of (words, kTileColumns), one after another.
+  void pack_block(Range depth, Range columns, float* panels) const {
+    i64 words = words_in<kPairs>(depth.count);
+    // Rows of b are read a few at a time across all panels, in the order they lie in memory.
+    i64 step = b_.column_stride == 1 ? 16 : depth.count;
+    for (i64 k = 0; k < depth.count; k += step) {
+      for (i64 column = 0; column < columns.count; column += kTileColumns) {
+        i64 width = std::min<i64>(kTileColumns, columns.count - column), deep = std::min(step, depth.count - k);
+        float* out = panels + column * words + k / kPerWord<kPairs> * kTileColumns;
+        b_.visit(depth.first + k, columns.first + column, [&](auto* b) {
+          if (b_.column_stride == 1) pack_columns<kPairs>(b, b_.row_stride, deep, width, out, kTileColumns);
+          else pack_transposed<kPairs>(b, b_.column_stride, width, deep, out, kTileColumns);
+        });
+      }
+    }
+  }
+
+  template <class T>
+  void stream(Output<T> c, Range rows, i64 columns, Range depth, const float* panels, float* buffer) const {
+    i64 words = words_in<kPairs>(depth.count);
+    i64 strip_rows = a_.column_stride == 1 ? kTileRows : kStripRows;
+    for (i64 first = 0; first < rows.count; first += strip_rows) {
+      i64 count = std::min(strip_rows, rows.count - first);
+      Left strip;
+      a_.visit(rows.first + first, depth.first, [&](auto* a) {
+        if (a_.column_stride == 1) strip = left_rows<kPairs>(a, a_.row_stride, count, depth.count, buffer);
+        else strip = left_columns<kPairs>(a, a_.column_stride, depth.count, count, buffer);
+      });
+      for (i64 row = 0; row < count; row += kTileRows) {
+        Left left{strip.words + row * strip.row_stride, strip.row_stride, strip.word_stride};
+        for (i64 column = 0; column < columns; column += kTileColumns) {
+          Right right{panels + column * words, kTileColumns};
+          fitted_tile<kPairs>(left, right, c.at(first + row, column), count - row, columns - column, words);
+        }
+      }
+    }
+  }
+
+  Matrix a_, b_;
+  i64 rows_, columns_, depth_, block_words_, row_blocks_, column_blocks_;
+};
+
+// c (rows, columns) = a (rows, depth) x b (depth, columns) + bias; all three sizes are positive.
+inline void matmul(Dtype operands, Matrix a, Matrix b, Matrix c, const float* bias, bool accumulate, i64 rows,
+                   i64 columns, i64 depth) {
+  with_pairs(operands, [&](auto pairs) {
+    with_type(c.dtype, [&](auto type) {
+      using T = decltype(type);
+      Output<T> output{static_cast<T*>(c.data), c.row_stride, accumulate, bias};
+      Matmul<decltype(pairs)::value>(a, b, rows, columns, depth).run(output);
+    });
+  });
+}
+
+}  // namespace nt

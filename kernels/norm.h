@@ -1,0 +1,86 @@
+// RMSNorm and LayerNorm of the fp32 residual stream, with the add that comes before them.
+#pragma once
+
+#include "threads.h"
+
+namespace nt {
+
+// sum = stream + branch, where there is a branch; out = norm(sum) * weight + bias.
+// centered makes it a LayerNorm. stats (rows, 2) receives each row's mean and inverse deviation.
+template <class T>
+void norm_forward(const float* stream, const T* branch, const float* weight, const float* bias, float* sum, T* out,
+                  float* stats, i64 rows, i64 width, float eps, bool centered) {
+  parallel_rows(rows, width, [=](i64 row) {
+    i64 at = row * width;
+    const float* x = (branch ? sum : stream) + at;
+    Vec total{}, squares{};
+    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      Vec value = load(stream + at + i, n);
+      if (branch) store(sum + at + i, value += load(branch + at + i, n), n);
+      total += value;
+      squares += value * value;
+    }
+    float mean = 0;
+    if (centered) {
+      mean = sum_lanes(total) / width;
+      squares = Vec{};
+      for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+        Vec value = select(lane_index() < int32_t(n), load(x + i, n) - mean, Vec{});
+        squares += value * value;
+      }
+    }
+    float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+    stats[2 * row] = mean;
+    stats[2 * row + 1] = inverse;
+    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      Vec value = (load(x + i, n) - mean) * inverse * load(weight + i, n);
+      store(out + at + i, bias ? value + load(bias + i, n) : value, n);
+    }
+  });
+}
+
+// d_stream = d_sum + the gradient through the norm; d_branch is the same in the branch's type.
+// d_affine (2, width) receives the gradients of weight and bias. d_sum, d_branch and d_affine
+// may be null.
+template <class T>
+void norm_backward(const float* sum, const float* weight, const float* stats, const float* d_sum, const T* d_out,
+                   float* d_stream, T* d_branch, float* d_affine, i64 rows, i64 width, bool centered) {
+  i64 step = std::max<i64>(32, rows_per_task(width)), tasks = ceil_div(rows, step), padded = round_up(width, kLanes);
+  float* partials = shared_scratch.floats(d_affine ? tasks * 2 * padded : 0);
+  parallel(tasks, [=](i64 task) {
+    float* partial = d_affine ? partials + task * 2 * padded : nullptr;
+    if (partial) std::fill_n(partial, 2 * padded, 0.f);
+    for (i64 row = task * step; row < std::min(rows, (task + 1) * step); row++) {
+      i64 at = row * width;
+      float mean = stats[2 * row], inverse = stats[2 * row + 1];
+      Vec total{}, along{};
+      for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+        Vec normed = (load(sum + at + i, n) - mean) * inverse, d_y = load(d_out + at + i, n);
+        Vec d_normed = d_y * load(weight + i, n);
+        total += d_normed;
+        along += d_normed * normed;
+        if (partial) {
+          store(partial + i, load(partial + i) + d_y * normed);
+          store(partial + padded + i, load(partial + padded + i) + d_y);
+        }
+      }
+      float shift = centered ? sum_lanes(total) / width : 0, slope = sum_lanes(along) / width;
+      for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+        Vec normed = (load(sum + at + i, n) - mean) * inverse;
+        Vec d_x = (load(d_out + at + i, n) * load(weight + i, n) - shift - normed * slope) * inverse;
+        if (d_sum) d_x += load(d_sum + at + i, n);
+        store(d_stream + at + i, d_x, n);
+        if (d_branch) store(d_branch + at + i, d_x, n);
+      }
+    }
+  });
+  for (i64 part = 0; d_affine && part < 2; part++) {
+    for (i64 i = 0; i < width; i += kLanes) {
+      Vec total{};
+      for (i64 task = 0; task < tasks; task++) total += load(partials + (task * 2 + part) * padded + i);
+      store(d_affine + part * width + i, total, width - i);
+    }
+  }
+}
+
+}  // namespace nt

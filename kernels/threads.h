@@ -1,0 +1,90 @@
+// Tasks on torch's own thread pool, and scratch memory for each thread.
+#pragma once
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "common.h"
+
+namespace nt {
+
+// Two functions of torch's stable C ABI, handed over by nt_init: we never link to libtorch.
+inline int32_t (*torch_parallel_for)(i64, i64, i64, void (*)(i64, i64, void*), void*);
+inline int32_t (*torch_get_num_threads)(uint32_t*);
+
+inline i64 thread_count() {
+  uint32_t count = 1;
+  torch_get_num_threads(&count);
+  return count;
+}
+
+// Runs task(0) ... task(count - 1), each on whichever thread is free. No result may depend on
+// which one that is.
+template <class Task>
+void parallel(i64 count, Task task) {
+  struct Queue {
+    Task& task;
+    i64 count;
+    std::atomic<i64> next{0};
+  } queue{task, count};
+  auto drain = [](i64, i64, void* context) {
+    Queue& queue = *static_cast<Queue*>(context);
+    for (i64 i; (i = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.count;) queue.task(i);
+  };
+  if (count <= 1) return drain(0, 0, &queue);
+  // torch reports an exception in a task by its status, and tasks throw only bad_alloc.
+  if (torch_parallel_for(0, std::min(count, thread_count()), 1, drain, &queue)) throw std::bad_alloc();
+}
+
+// Rows to a task, so that each has enough elements to be worth handing out.
+inline i64 rows_per_task(i64 width) { return ceil_div(16384, std::max<i64>(width, 1)); }
+
+template <class Body>
+void parallel_rows(i64 rows, i64 width, Body body) {
+  i64 step = rows_per_task(width);
+  parallel(ceil_div(rows, step), [&](i64 task) {
+    for (i64 row = task * step; row < std::min(rows, (task + 1) * step); row++) body(row);
+  });
+}
+
+// Memory that only grows, so that a steady step takes no page faults.
+class Scratch {
+ public:
+  ~Scratch() { std::free(memory_); }
+
+  float* floats(i64 count) {
+    if (count > capacity_) {
+      std::free(memory_);
+      capacity_ = 0;
+      memory_ = static_cast<float*>(std::aligned_alloc(64, round_up(count * sizeof(float), 64)));
+      if (!memory_) throw std::bad_alloc();
+      capacity_ = count;
+    }
+    return memory_;
+  }
+
+  // Points each of the arguments at its own cache-aligned part.
+  struct Part {
+    float*& pointer;
+    i64 count;
+  };
+  void divide(std::initializer_list<Part> parts) {
+    i64 total = 0;
+    for (const Part& part : parts) total += round_up(part.count, 16);
+    float* next = floats(total);
+    for (const Part& part : parts) {
+      part.pointer = next;
+      next += round_up(part.count, 16);
+    }
+  }
+
+ private:
+  float* memory_ = nullptr;
+  i64 capacity_ = 0;
+};
+
+inline thread_local Scratch task_scratch;    // private to the running task
+inline thread_local Scratch shared_scratch;  // taken by an op's caller, seen by all of its tasks
+
+}  // namespace nt

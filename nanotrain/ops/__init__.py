@@ -1,0 +1,34 @@
+"""The operations that the decoder and the optimizer are written in. reference.py specifies each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+
+from nanotrain.ops import backend, reference
+from nanotrain.ops.native import functions
+
+_Op = TypeVar("_Op", bound=Callable[..., Any])
+
+
+def _dispatched(specification: _Op) -> _Op:
+    native = getattr(functions, specification.__name__)
+
+    @functools.wraps(specification)
+    def op(first: Any, *rest: Any) -> Any:
+        on_cpu = (first if isinstance(first, Tensor) else first[0]).is_cpu
+        library = backend.current().library if on_cpu else None
+        return native(library, first, *rest) if library else specification(first, *rest)
+
+    return cast(_Op, op)
+
+
+linear = _dispatched(reference.linear)
+add_norm = _dispatched(reference.add_norm)
+rope = _dispatched(reference.rope)
+attention = _dispatched(reference.attention)
+activate = _dispatched(reference.activate)
+head_loss = _dispatched(reference.head_loss)
+global_norm = _dispatched(reference.global_norm)
+adamw = _dispatched(reference.adamw)

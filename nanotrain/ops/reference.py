@@ -1,0 +1,114 @@
+"""Every op in plain torch: the specification of the kernels, their fallback, and the path for GPUs.
+
+Activations are (tokens, width) with no batch dimension. An op's matmul operands take the dtype of its input;
+everything else is computed in fp32.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from nanotrain.ops.shapes import Activation, AdamWStep, Heads, head_chunk_rows
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """x @ weight.T + bias, as `dtype`."""
+    y = F.linear(x, weight.to(x.dtype))
+    return (y if bias is None else y + bias).to(dtype)
+
+
+def add_norm(
+    stream: Tensor,
+    branch: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The residual stream plus a branch, and its RMSNorm (LayerNorm if `centered`) as `dtype`."""
+    if branch is not None:
+        stream = stream + branch
+    if centered:
+        return stream, F.layer_norm(stream, weight.shape, weight, bias, eps).to(dtype)
+    normed = F.rms_norm(stream, weight.shape, weight, eps)
+    return stream, (normed if bias is None else normed + bias).to(dtype)
+
+
+def rope(qkv: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, heads: Heads, dtype: torch.dtype) -> Tensor:
+    """Turns channels i and i + pairs of each query and key head; cos and sin are (tokens, pairs).
+
+    Given `positions`, each key then loses its document's first key. Softmax does not change, and the large offset
+    that some models' keys share is gone before they are rounded to `dtype`.
+    """
+    pairs = cos.shape[1]
+    turned, values = _wide(qkv).unflatten(1, (-1, heads.size)).split([heads.query + heads.kv, heads.kv], dim=1)
+    low, high, rest = turned.split([pairs, pairs, heads.size - 2 * pairs], dim=2)
+    cos, sin = cos[:, None], sin[:, None]
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+    queries, keys = turned.split([heads.query, heads.kv], dim=1)
+    if positions is not None:
+        keys = keys - keys.detach()[torch.arange(len(qkv), device=qkv.device) - positions]
+    return torch.cat([queries, keys, values], dim=1).flatten(1).to(dtype)
+
+
+def attention(qkv: Tensor, boundaries: Tensor, heads: Heads) -> Tensor:
+    """Causal attention inside each document. `boundaries` (documents + 1) is int32 and stays on the CPU."""
+
+    def attend(documents: Tensor) -> Tensor:  # (documents, length, width)
+        q, k, v = documents.unflatten(2, (-1, heads.size)).transpose(1, 2).split(heads.counts, dim=1)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads.kv != heads.query)
+        return out.transpose(1, 2).flatten(2).flatten(0, 1)
+
+    lengths = boundaries.diff().tolist()
+    if len(set(lengths)) == 1:
+        return attend(qkv.unflatten(0, (len(lengths), -1)))
+    return torch.cat([attend(document[None]) for document in qkv.split(lengths)])
+
+
+def activate(x: Tensor, kind: Activation) -> Tensor:
+    """For "swiglu", a row of x holds the gate, then the up projection."""
+    if kind == "swiglu":
+        gate, up = x.chunk(2, dim=1)
+        return F.silu(gate) * up
+    return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+
+def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """The summed cross-entropy of hidden @ weight.T + bias, holding one chunk of logits at a time.
+
+    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see.
+    """
+    if hidden.element_size() == 2:
+        weight = _wide(weight) - _wide(weight.detach()).mean(dim=0)
+    weight = weight.to(hidden.dtype)
+
+    def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
+        return F.cross_entropy(linear(rows, weight, bias, _wide(rows[:0]).dtype), row_targets, reduction="sum")
+
+    rows = head_chunk_rows(len(hidden), len(weight))
+    if rows >= len(hidden):
+        return chunk_loss(hidden, targets)
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+
+
+def global_norm(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
+
+
+def adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep) -> None:
+    """Updates weight, mean and square in place."""
+    grad = grad * step.grad_scale
+    mean.lerp_(grad, 1 - step.beta1)
+    square.mul_(step.beta2).addcmul_(grad, grad, value=1 - step.beta2)
+    deviation = (square / (1 - step.beta2**step.number)).sqrt_().add_(step.eps)
+    weight.mul_(1 - step.lr * step.weight_decay)
+    weight.addcdiv_(mean, deviation, value=-step.lr / (1 - step.beta1**step.number))
