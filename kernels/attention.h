@@ -79,9 +79,7 @@ class Attention {
       for (i64 head = 0; head < heads_; head++) {
         const float* part = d_queries + (head * tokens_ + token) * padded_size_;
         for (i64 i = 0; i < size_; i += kLanes) {
-          Vec sum{};
-          for (i64 share = 0; share < shares; share++) sum += load(part + share * copy_size + i);
-          store(d_qkv + query(token, head) + i, sum * scale_, size_ - i);
+          store(d_qkv + query(token, head) + i, sum_parts(part + i, shares, copy_size) * scale_, size_ - i);
         }
       }
     });
@@ -95,12 +93,6 @@ class Attention {
   i64 query(i64 token, i64 head) const { return token * qkv_stride_ + head * size_; }
   i64 key(i64 token, i64 kv_head) const { return query(token, heads_ + kv_head); }
   i64 value(i64 token, i64 kv_head) const { return query(token, heads_ + kv_heads_ + kv_head); }
-
-  // The words of kStep neighbouring rows.
-  static NT_INLINE Vec words_of(const Vec (&rows)[kStep]) {
-    if constexpr (kPairs) return pairs_across(rows[0], rows[1]);
-    else return rows[0];
-  }
 
   // source (head_size, kWide) -> count rows of qkv or out, each lane times its factor.
   template <class Factor>
@@ -154,7 +146,7 @@ class Attention {
             weight[i] = exp2((load(column + (row + i) * kWide) - top) * scale);
             sum += weight[i];
           }
-          store(weights + row / kStep * kWide + lane, words_of(weight));
+          store(weights + row / kStep * kWide + lane, words_of<kPairs>(weight));
         }
         Vec fade = exp2((old_top - top) * scale);
         store(tops + lane, top);
@@ -210,8 +202,8 @@ class Attention {
               d_score[i] = weight[i] * (load(d_weights + cell) - delta[row + i]);
               store(scores + cell, d_score[i]);
             }
-            store(weights + row / kStep * kWide + lane, words_of(weight));
-            store(d_scores + row / kStep * kWide + lane, words_of(d_score));
+            store(weights + row / kStep * kWide + lane, words_of<kPairs>(weight));
+            store(d_scores + row / kStep * kWide + lane, words_of<kPairs>(d_score));
           }
         }
         multiply<kPairs>(left_columns<kPairs>(d_o, out_stride_, rows, size_, buffer), {weights, kWide},

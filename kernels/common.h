@@ -23,6 +23,13 @@ NT_INLINE void with_type(Dtype dtype, Body body) {
   else body(float{});
 }
 
+// The same for weights, which may also be fp16.
+template <class Body>
+NT_INLINE void with_weight_type(Dtype dtype, Body body) {
+  if (dtype == kFp16) body(fp16{});
+  else with_type(dtype, body);
+}
+
 // 2^x for x < 127, within 2e-7 relative. Zero from -127 down; NaN stays NaN.
 NT_INLINE Vec exp2(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low mantissa bits

@@ -1,9 +1,29 @@
-// Softmax, loss and gradient for one chunk of logits, in place.
+// Around the head's matmul: its weight made ready before, and softmax, loss and gradient after.
 #pragma once
 
 #include "threads.h"
 
 namespace nt {
+
+// out = weight - its mean row, so that an offset common to all rows costs no bf16 digits.
+template <class T>
+void center_rows(const T* weight, bf16* out, float* mean, i64 rows, i64 width) {
+  i64 step = 512, tasks = ceil_div(rows, step), padded = round_up(width, 16);
+  float* partials = shared_scratch.floats(tasks * padded);
+  parallel(tasks, [=](i64 task) {
+    float* sum = partials + task * padded;
+    std::fill_n(sum, padded, 0.f);
+    for (i64 row = task * step; row < std::min(rows, (task + 1) * step); row++) {
+      for (i64 i = 0; i < width; i += kLanes) store(sum + i, load(sum + i) + load(weight + row * width + i, width - i));
+    }
+  });
+  for (i64 i = 0; i < width; i += kLanes) store(mean + i, sum_parts(partials + i, tasks, padded) / float(rows), width - i);
+  parallel_rows(rows, width, [=](i64 row) {
+    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      store(out + row * width + i, load(weight + row * width + i, n) - load(mean + i, n), n);
+    }
+  });
+}
 
 // losses (rows) receives each row's loss. The row of fp32 logits is used up: with want_gradient,
 // its start then holds softmax - one_hot(target) as T, ready to be a matmul operand.

@@ -5,6 +5,8 @@
 #include "adamw.h"
 #include "attention.h"
 #include "cross_entropy.h"
+#include "dropout.h"
+#include "lora.h"
 #include "matmul.h"
 #include "norm.h"
 #include "rope.h"
@@ -103,6 +105,36 @@ NT_EXPORT int nt_activate(Dtype dtype, Activation kind, const void* x, const voi
     using T = decltype(type);
     auto run = kind == kSwiglu ? activate<kSwiglu, T> : kind == kGelu ? activate<kGelu, T> : activate<kGeluTanh, T>;
     run((const T*)x, (const T*)d_out, (T*)result, rows, width);
+  });
+}
+
+NT_EXPORT int nt_dropout(Dtype dtype, const void* x, void* out, i64 rows, i64 width, double rate, i64 seed,
+                         i64 first_token) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    dropout((const T*)x, (T*)out, rows, width, {rate, seed, first_token}, 1 / (1 - rate));
+  });
+}
+
+// Without d_a this is the forward pass, which writes low and adds to y; with it, y is y's gradient.
+NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a, const float* b, float* low, void* y,
+                      void* d_x, float* d_a, float* d_b, i64 y_stride, i64 tokens, i64 inputs, i64 outputs, i64 rank,
+                      double scale, double rate, i64 seed, i64 first_token) {
+  Adapter adapter{a, b, inputs, outputs, rank, float(scale / (1 - rate)), {rate, seed, first_token}};
+  return typed(x_type, [&](auto in) {
+    with_type(y_type, [&](auto out) {
+      using T = decltype(in);
+      using Y = decltype(out);
+      Lora<T, Y> lora(adapter, (const T*)x, tokens);
+      if (d_a) lora.backward(low, (const Y*)y, y_stride, (T*)d_x, d_a, d_b);
+      else lora.forward(low, (Y*)y, y_stride);
+    });
+  });
+}
+
+NT_EXPORT int nt_center_rows(Dtype dtype, const void* weight, bf16* out, float* mean, i64 rows, i64 width) {
+  return guarded([&] {
+    with_weight_type(dtype, [&](auto type) { center_rows((const decltype(type)*)weight, out, mean, rows, width); });
   });
 }
 

@@ -19,8 +19,7 @@ struct Matrix {
   template <class Body>
   void visit(i64 row, i64 column, Body body) const {
     i64 offset = row * row_stride + column * column_stride;
-    if (dtype == kFp16) body(static_cast<const fp16*>(data) + offset);
-    else with_type(dtype, [&](auto type) { body(static_cast<const decltype(type)*>(data) + offset); });
+    with_weight_type(dtype, [&](auto type) { body(static_cast<const decltype(type)*>(data) + offset); });
   }
 };
 
@@ -29,7 +28,8 @@ class Matmul {
  public:
   Matmul(Matrix a, Matrix b, i64 rows, i64 columns, i64 depth) : a_(a), b_(b), rows_(rows), columns_(columns), depth_(depth) {
     // A transposed a is packed again for each block of b, so those blocks are shallow and wide.
-    i64 words = words_in<kPairs>(depth), most_words = a.column_stride == 1 ? 1024 : 256;
+    // So are those in fp32, where one long chain of additions would be the largest error.
+    i64 words = words_in<kPairs>(depth), most_words = kPairs && a.column_stride == 1 ? 1024 : 256;
     block_words_ = ceil_div(words, ceil_div(words, most_words));
     i64 panels = ceil_div(columns, kTileColumns);
     i64 most_panels = std::max<i64>(1, kCacheFloats / (block_words_ * kTileColumns));

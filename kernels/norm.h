@@ -76,9 +76,7 @@ void norm_backward(const float* sum, const float* weight, const float* stats, co
   });
   for (i64 part = 0; d_affine && part < 2; part++) {
     for (i64 i = 0; i < width; i += kLanes) {
-      Vec total{};
-      for (i64 task = 0; task < tasks; task++) total += load(partials + (task * 2 + part) * padded + i);
-      store(d_affine + part * width + i, total, width - i);
+      store(d_affine + part * width + i, sum_parts(partials + part * padded + i, tasks, 2 * padded), width - i);
     }
   }
 }

@@ -48,6 +48,13 @@ NT_INLINE Vec words_across(const T* p, i64 stride, i64 remaining, i64 n) {
   }
 }
 
+// A vector of words from neighbouring rows that are in registers.
+template <bool kPairs>
+NT_INLINE Vec words_of(const Vec (&rows)[kPerWord<kPairs>]) {
+  if constexpr (kPairs) return pairs_across(rows[0], rows[1]);
+  else return rows[0];
+}
+
 // Each function writes whole vectors, zero beyond the source: out_stride is a multiple of kLanes.
 
 // source (rows, depth) -> out (rows, words)

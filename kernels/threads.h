@@ -48,6 +48,13 @@ void parallel_rows(i64 rows, i64 width, Body body) {
   });
 }
 
+// One vector from each task's partial result, added in a fixed order.
+NT_INLINE Vec sum_parts(const float* first, i64 parts, i64 stride) {
+  Vec sum{};
+  for (i64 part = 0; part < parts; part++) sum += load(first + part * stride);
+  return sum;
+}
+
 // Memory that only grows, so that a steady step takes no page faults.
 class Scratch {
  public:

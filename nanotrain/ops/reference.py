@@ -11,16 +11,35 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nanotrain.ops.shapes import Activation, AdamWStep, Heads, head_chunk_rows
+from nanotrain.ops.shapes import Activation, AdamWStep, Heads, LowRank, Noise, Rows, head_chunk_rows
 
 
 def _wide(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """x @ weight.T + bias, as `dtype`."""
+def _scramble(x: Tensor) -> Tensor:
+    """The 32-bit mixer of kernels/dropout.h, in int64."""
+    x = (x ^ x >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    x = (x ^ x >> 15) * (0x846CA68B - 2**32) & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
+def dropout(x: Tensor, rate: float, noise: Noise) -> Tensor:
+    tokens = torch.arange(noise.first_token, noise.first_token + len(x), device=x.device)
+    row_keys = _scramble(_scramble(tokens) ^ noise.seed)
+    draws = _scramble(row_keys[:, None] + torch.arange(x.shape[1], device=x.device) & 0xFFFFFFFF)
+    return torch.where(draws >= int(rate * 2**32), x / (1 - rate), 0)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[LowRank], dtype: torch.dtype) -> Tensor:
+    """x @ weight.T + bias + the adapters' outputs, as `dtype`."""
     y = F.linear(x, weight.to(x.dtype))
+    if adapters:
+        y = y.to(dtype)
+    for a, b, first, scale, rate, noise in adapters:
+        low = F.linear(dropout(x, rate, noise) if rate and noise else x, a.to(x.dtype))
+        y[:, first : first + len(b)] += F.linear(low * scale, b.to(x.dtype))
     return (y if bias is None else y + bias).to(dtype)
 
 
@@ -81,17 +100,19 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
-def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: Rows | None, targets: Tensor) -> Tensor:
     """The summed cross-entropy of hidden @ weight.T + bias, holding one chunk of logits at a time.
 
     Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see.
     """
+    if trained:
+        weight = _wide(weight).index_copy(0, *trained)
     if hidden.element_size() == 2:
         weight = _wide(weight) - _wide(weight.detach()).mean(dim=0)
     weight = weight.to(hidden.dtype)
 
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
-        return F.cross_entropy(linear(rows, weight, bias, _wide(rows[:0]).dtype), row_targets, reduction="sum")
+        return F.cross_entropy(linear(rows, weight, bias, (), _wide(rows[:0]).dtype), row_targets, reduction="sum")
 
     rows = head_chunk_rows(len(hidden), len(weight))
     if rows >= len(hidden):

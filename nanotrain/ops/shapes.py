@@ -1,6 +1,9 @@
 """Small descriptions that ops take beside their tensors."""
 
+import hashlib
 from typing import Literal, NamedTuple
+
+from torch import Tensor
 
 Activation = Literal["swiglu", "gelu", "gelu_tanh"]
 
@@ -36,3 +39,33 @@ def head_chunk_rows(tokens: int, vocabulary: int) -> int:
     most = max(256, (8 << 20) // vocabulary)
     chunks = max(1, -(-tokens // most))
     return max(1, -(-tokens // chunks))
+
+
+class Noise(NamedTuple):
+    """Names dropout masks. An element's fate depends on the seed, its token's number in the step and its column,
+    so masks are never stored and do not change with how a step is cut into passes."""
+
+    seed: int  # 32 bits
+    first_token: int
+
+    def at(self, site: str) -> "Noise":
+        digest = hashlib.blake2s(f"{self.seed}/{site}".encode(), digest_size=4).digest()
+        return Noise(int.from_bytes(digest), self.first_token)
+
+
+class LowRank(NamedTuple):
+    """Adds scale * dropout(x) @ a.T @ b.T to a linear layer's outputs from `first` on."""
+
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
+    first: int
+    scale: float
+    dropout: float
+    noise: Noise | None  # None switches dropout off
+
+
+class Rows(NamedTuple):
+    """Trained rows that stand in for those of a frozen embedding or head."""
+
+    ids: Tensor  # (n,) int64
+    values: Tensor  # (n, hidden)

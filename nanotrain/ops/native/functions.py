@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from nanotrain.ops.native import kernels
+from nanotrain.ops.native import kernels, loss
 from nanotrain.ops.native.kernels import FP32
 from nanotrain.ops.native.library import Library
-from nanotrain.ops.shapes import Activation, Heads, head_chunk_rows
+from nanotrain.ops.shapes import Activation, Heads, LowRank, Noise
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -25,19 +25,49 @@ def _product(
 class _Linear(Function):
     @staticmethod
     def forward(
-        ctx: Any, library: Library, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+        ctx: Any,
+        library: Library,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        adapters: Sequence[LowRank],
+        dtype: torch.dtype,
+        *factors: Tensor,  # each adapter's a and b again, where autograd can see them
     ) -> Tensor:
-        ctx.library, ctx.operands = library, x.dtype
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        return _product(library, x.dtype, x, weight.T, dtype, bias)
+        y = _product(library, x.dtype, x, weight.T, dtype, bias)
+        lows = [kernels.lora_forward(library, adapter, x, y) for adapter in adapters]
+        ctx.library, ctx.operands, ctx.adapters = library, x.dtype, adapters
+        ctx.save_for_backward(x if adapters or ctx.needs_input_grad[2] else None, weight, *lows)
+        return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
-        _, want_x, want_weight, want_bias, _ = ctx.needs_input_grad
+        x, weight, *lows = ctx.saved_tensors
+        want_x, want_weight, want_bias = ctx.needs_input_grad[1:4]
         d_x = _product(ctx.library, ctx.operands, d_y, weight, ctx.operands) if want_x else None
         d_weight = _product(ctx.library, ctx.operands, d_y.T, x, weight.dtype) if want_weight else None
-        return None, d_x, d_weight, d_y.sum(dim=0, dtype=FP32) if want_bias else None, None
+        d_factors: list[Tensor] = []
+        for adapter, low in zip(ctx.adapters, lows, strict=True):
+            d_factors += kernels.lora_backward(ctx.library, adapter, x, low, d_y.contiguous(), d_x)
+        return None, d_x, d_weight, d_y.sum(dim=0, dtype=FP32) if want_bias else None, None, None, *d_factors
+
+
+def linear(
+    library: Library, x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[LowRank], dtype: torch.dtype
+) -> Tensor:
+    factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
+    return _Linear.apply(library, x, weight, bias, adapters, dtype, *factors)
+
+
+class _Dropout(Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, x: Tensor, rate: float, noise: Noise) -> Tensor:
+        ctx.library, ctx.mask = library, (rate, noise)
+        return kernels.dropout(library, x, rate, noise)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        return None, kernels.dropout(ctx.library, d_out.contiguous(), *ctx.mask), None, None
 
 
 class _AddNorm(Function):
@@ -91,7 +121,11 @@ class _Rope(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         cos, sin = ctx.saved_tensors
-        return None, kernels.rope(ctx.library, d_out.contiguous(), cos, sin, None, ctx.heads, ctx.dtype, -1), *[None] * 5
+        return (
+            None,
+            kernels.rope(ctx.library, d_out.contiguous(), cos, sin, None, ctx.heads, ctx.dtype, -1),
+            *[None] * 5,
+        )
 
 
 class _Attention(Function):
@@ -121,64 +155,14 @@ class _Activate(Function):
         return None, kernels.activate(ctx.library, ctx.saved_tensors[0], ctx.kind, d_out.contiguous()), None
 
 
-def _without_mean_row(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    out = kernels.empty(*weight.shape, dtype=dtype)
-    rows = max(1, (1 << 18) // weight.shape[1])  # torch's fp32 temporaries stay in the cache
-    mean = torch.stack([part.sum(dim=0, dtype=FP32) for part in weight.split(rows)]).sum(dim=0) / len(weight)
-    for part, into in zip(weight.split(rows), out.split(rows), strict=True):
-        torch.sub(part, mean, out=into)
-    return out
-
-
-class _HeadLoss(Function):
-    """Finds the gradients in the forward pass, while each chunk of logits exists; backward only scales them."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, library: Library, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, train: bool
-    ) -> Tensor:
-        want_hidden, want_weight, want_bias = (train and want for want in ctx.needs_input_grad[1:4])
-        dtype, (tokens, width), vocabulary = hidden.dtype, hidden.shape, len(weight)
-        operand = weight if dtype == FP32 else _without_mean_row(weight, dtype)
-        d_hidden = kernels.empty(tokens, width, dtype=dtype) if want_hidden else None
-        d_weight = kernels.empty(vocabulary, width) if want_weight else None
-        d_bias = torch.zeros(vocabulary) if want_bias else None
-        rows, loss = head_chunk_rows(tokens, vocabulary), 0.0
-        buffer = kernels.empty(rows, vocabulary)
-        for first in range(0, tokens, rows):
-            chunk = slice(first, first + rows)
-            x = hidden[chunk]
-            logits = kernels.matmul(library, dtype, x, operand.T, buffer[: len(x)], bias)
-            losses, d_logits = kernels.cross_entropy(library, logits, targets[chunk], dtype, train)
-            loss += losses.sum(dtype=torch.float64).item()
-            if d_hidden is not None:
-                kernels.matmul(library, dtype, d_logits, operand, d_hidden[chunk])
-            if d_weight is not None:
-                kernels.matmul(library, dtype, d_logits.T, x, d_weight, accumulate=first > 0)
-            if d_bias is not None:
-                d_bias += d_logits.sum(dim=0, dtype=FP32)
-        if d_weight is not None and not tokens:
-            d_weight.zero_()
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
-        return torch.tensor(loss, dtype=FP32)
-
-    @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> Gradients:
-        scale = d_loss.item()
-        return None, *[None if d is None else d.mul_(scale) for d in ctx.saved_tensors], None, None
-
-
-def head_loss(library: Library, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    return _HeadLoss.apply(library, hidden, weight, bias, targets, torch.is_grad_enabled())
-
-
 def global_norm(library: Library, tensors: Sequence[Tensor]) -> Tensor:
     return torch.tensor(math.sqrt(sum(kernels.sum_of_squares(library, x) for x in tensors)))
 
 
-linear = _Linear.apply
 add_norm = _AddNorm.apply
 rope = _Rope.apply
 attention = _Attention.apply
 activate = _Activate.apply
+dropout = _Dropout.apply
+head_loss = loss.head_loss
 adamw = kernels.adamw

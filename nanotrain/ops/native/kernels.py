@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nanotrain.ops.native.library import Library
-from nanotrain.ops.shapes import Activation, AdamWStep, Heads
+from nanotrain.ops.shapes import Activation, AdamWStep, Heads, LowRank, Noise
 
 FP32 = torch.float32
 _ACTIVATION_TYPES = {FP32: 0, torch.bfloat16: 1}
@@ -55,7 +55,9 @@ def matmul(
     _check(FP32, (columns,), bias)
     if library.own_matmul and rows and columns and depth:
         target = out, _code(out.dtype), out.stride(0)
-        library.call("matmul", _code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, *out.shape, depth)
+        library.call(
+            "matmul", _code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, *out.shape, depth
+        )
         return out
     a, b = a.to(operands), b.to(operands)
     if out.dtype == operands:
@@ -159,7 +161,9 @@ def rope(
     _check(FP32, (tokens, min(pairs, heads.size // 2)), cos, sin)
     _check(torch.int64, (tokens,), positions)
     out = empty(*qkv.shape, dtype=dtype)
-    library.call("rope", _code(qkv.dtype), _code(dtype), qkv, cos, sin, positions, out, tokens, *heads, pairs, direction)
+    library.call(
+        "rope", _code(qkv.dtype), _code(dtype), qkv, cos, sin, positions, out, tokens, *heads, pairs, direction
+    )
     return out
 
 
@@ -174,6 +178,50 @@ def activate(library: Library, x: Tensor, kind: Activation, d_out: Tensor | None
     return result
 
 
+def dropout(library: Library, x: Tensor, rate: float, noise: Noise) -> Tensor:
+    _check(x.dtype, x.shape[:2], x)
+    out = empty(*x.shape, dtype=x.dtype)
+    library.call("dropout", _code(x.dtype), x, out, *x.shape, rate, *noise)
+    return out
+
+
+def _lora(library: Library, adapter: LowRank, x: Tensor, low: Tensor, y: Tensor, *gradients: Tensor | None) -> None:
+    a, b, first, scale, rate, noise = adapter
+    (tokens, inputs), (outputs, rank) = x.shape, b.shape
+    _check(x.dtype, (tokens, inputs), x, gradients[0])
+    _check(y.dtype, (tokens, max(y.shape[1], first + outputs)), y)
+    _check(FP32, (rank, inputs), a)
+    _check(FP32, (outputs, rank), b)
+    _check(FP32, (tokens, rank), low)
+    mask = (rate, *noise) if noise else (0.0, 0, 0)
+    sizes = y.shape[1], tokens, inputs, outputs, rank
+    library.call("lora", _code(x.dtype), _code(y.dtype), x, a, b, low, y[:, first:], *gradients, *sizes, scale, *mask)
+
+
+def lora_forward(library: Library, adapter: LowRank, x: Tensor, y: Tensor) -> Tensor:
+    """Adds the adapter's output to y, and returns its (tokens, rank) middle for the backward pass."""
+    low = empty(len(x), len(adapter.a))
+    _lora(library, adapter, x, low, y, None, None, None)
+    return low
+
+
+def lora_backward(
+    library: Library, adapter: LowRank, x: Tensor, low: Tensor, d_y: Tensor, d_x: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Adds the adapter's share to d_x, and returns the gradients of a and b."""
+    d_a, d_b = empty(*adapter.a.shape), empty(*adapter.b.shape)
+    _lora(library, adapter, x, low, d_y, d_x, d_a, d_b)
+    return d_a, d_b
+
+
+def center_rows(library: Library, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight less its mean row, as bf16, and that mean."""
+    _check(weight.dtype, weight.shape[:2], weight)
+    out, mean = empty(*weight.shape, dtype=torch.bfloat16), empty(weight.shape[1])
+    library.call("center_rows", _code(weight.dtype, _WEIGHT_TYPES), weight, out, mean, *weight.shape)
+    return out, mean
+
+
 def cross_entropy(
     library: Library, logits: Tensor, targets: Tensor, dtype: torch.dtype, want_gradient: bool
 ) -> tuple[Tensor, Tensor]:
@@ -181,7 +229,7 @@ def cross_entropy(
     rows, vocabulary = logits.shape
     _check(FP32, (rows, vocabulary), logits)
     _check(torch.int64, (rows,), targets)
-    if targets.min() < 0 or targets.max() >= vocabulary:
+    if rows and not 0 <= targets.min() <= targets.max() < vocabulary:
         raise IndexError(f"a target is outside the vocabulary of {vocabulary}")
     losses = empty(rows)
     library.call("cross_entropy", _code(dtype), logits, targets, losses, rows, vocabulary, want_gradient)

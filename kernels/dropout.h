@@ -1,0 +1,43 @@
+// Dropout whose mask is a hash of seed, token and column: drawn again when needed, never stored.
+// reference.py has the same hash.
+#pragma once
+
+#include "threads.h"
+
+namespace nt {
+
+// Chris Wellons's lowbias32 mixer, on one value or a vector of them.
+template <class U>
+NT_INLINE U scramble(U x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+struct Mask {
+  uint32_t seed, threshold;  // draws below the threshold are dropped
+  i64 first_token;
+
+  Mask(double rate, i64 seed, i64 first_token) : seed(seed), threshold(rate * 0x1p32), first_token(first_token) {}
+
+  uint32_t row_key(i64 row) const { return scramble(scramble(uint32_t(first_token + row)) ^ seed); }
+
+  // The lanes that survive, from this column on.
+  NT_INLINE Ints keeps(uint32_t row_key, i64 column) const {
+    return scramble((Bits)lane_index() + uint32_t(row_key + column)) >= threshold;
+  }
+
+  NT_INLINE Vec apply(Vec x, uint32_t row_key, i64 column) const { return select(keeps(row_key, column), x, Vec{}); }
+};
+
+template <class T>
+void dropout(const T* x, T* out, i64 rows, i64 width, Mask mask, float scale) {
+  parallel_rows(rows, width, [=](i64 row) {
+    uint32_t key = mask.row_key(row);
+    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      store(out + row * width + i, mask.apply(load(x + row * width + i, n) * scale, key, i), n);
+    }
+  });
+}
+
+}  // namespace nt

@@ -1,0 +1,33 @@
+"""What a person sees. It goes to standard error, which leaves standard output to results."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(text: str = "") -> None:
+    tqdm.write(text, file=sys.stderr)
+
+
+def note(text: str) -> None:
+    say(f"note: {text}.")
+
+
+def table(rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    say("\n".join(f"{name:<{width}}  {value}" for name, value in rows.items()))
+
+
+def is_live() -> bool:
+    """Whether a bar can redraw itself: in a terminal or a notebook, not in a log file."""
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+def progress(description: str, total: float | None, **options: Any) -> "tqdm[Any]":
+    return tqdm(desc=description, total=total, disable=not is_live(), dynamic_ncols=True, leave=False, **options)
+
+
+def printable(text: str) -> str:
+    """Keeps a model's or a file's control characters from driving the terminal."""
+    return "".join("\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text)

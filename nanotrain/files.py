@@ -1,0 +1,98 @@
+"""Reading JSON with clear errors, and writing files and folders that are complete or absent."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nanotrain.errors import UserError
+
+PARTIAL = ".nanotrain-partial"  # ends the name of whatever is still being written
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or repair it.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore or repair it.")
+    return value
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if type(found) is not int or found < 1:
+        raise UserError(f"{path} has no valid format version; it is damaged or was not written by nanotrain.")
+    if found > known:
+        raise NewerFormat(f"{path} has format version {found}, and this nanotrain reads up to {known}. Upgrade it.")
+
+
+class NewerFormat(UserError):
+    """Not damage: a later release wrote this."""
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic(path) as partial:
+        # backslashreplace writes the lone surrogates of an undecodable file name as JSON escapes.
+        text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder, which is then synced and renamed to `path`."""
+    partial = path.with_name(path.name + PARTIAL)
+    remove(partial)
+    try:
+        yield partial
+        for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
+            _sync(written)
+        os.replace(partial, path)
+        _sync(path.parent)
+    finally:
+        remove(partial)
+
+
+def claim_folder(folder: Path, marker: str, names: tuple[str, ...]) -> None:
+    """Makes `folder`, and refuses one where `names` exist without `marker`, the file that shows they are ours."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the folder {folder}: {error.strerror}. Choose another --out.") from None
+    foreign = [name for name in names if os.path.lexists(folder / name)]
+    if foreign and not (folder / marker).exists():
+        raise UserError(
+            f"{folder} already holds {', '.join(foreign)}, which nanotrain would overwrite. Choose another --out."
+        )

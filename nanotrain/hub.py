@@ -1,0 +1,75 @@
+"""Finds a model's files in a local folder or on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from nanotrain.errors import UserError
+
+REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+# Never code, never pickles.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "nanotrain.json",
+)
+WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+
+
+def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The folder `name`, the result of the run in it, or the downloaded Hub repository of that name."""
+    path = Path(name).expanduser()
+    if (path / "run.json").is_file():
+        if not (path / "final").is_dir():
+            raise UserError(
+                f"the run in {name} has not finished. Resume it, or name a folder in {path / 'checkpoints'}."
+            )
+        return path / "final"
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file. Name the folder that holds the model, or a Hub id such as owner/name.")
+    if not REPO_ID.fullmatch(name):
+        raise UserError(f"there is no folder {name}, and that is no Hub id (owner/name). Check the path.")
+    return _download(name, revision, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
+
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` "
+            "or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision '{revision}'. Check --revision.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"{name} was not found, as a folder or on the Hub. Check the spelling; if it is private, run "
+            "`hf auth login` or set HF_TOKEN."
+        ) from None
+    except Exception as error:  # the client's transport errors have no common base across its versions
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise UserError(
+                f"{name} is no folder, and the Hub refused it (HTTP {status}). Check the spelling; if it is private "
+                "or gated, run `hf auth login` or set HF_TOKEN."
+            ) from None
+        raise UserError(
+            f"{name} is no folder and not in the local cache, and the Hub is unreachable "
+            f"({f'HTTP {status}' if status else type(cause).__name__}). Check the connection and HF_HUB_OFFLINE, "
+            "or pass a folder."
+        ) from None

@@ -1,0 +1,1 @@
+"""The one decoder, the families it can be, and their files."""

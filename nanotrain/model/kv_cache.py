@@ -1,0 +1,29 @@
+"""Attention over earlier keys and values, for generating one sequence."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanotrain.ops.shapes import Heads
+
+
+class KVCache:
+    """Holds fp32, so keys keep their offset and need none of the shift that 16-bit attention does."""
+
+    def __init__(self, heads: Heads, capacity: int) -> None:
+        self.heads, self.capacity = heads, capacity
+        self.length = 0  # tokens that every layer has seen; the caller advances it after a forward pass
+        self._layers: dict[str, Tensor] = {}
+
+    def attend(self, layer: str, qkv: Tensor) -> Tensor:
+        heads, end = self.heads, self.length + len(qkv)
+        if layer not in self._layers:
+            self._layers[layer] = qkv.new_empty(2 * heads.kv, self.capacity, heads.size)
+        queries, new = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1).split([heads.query, 2 * heads.kv])
+        self._layers[layer][:, self.length : end] = new
+        keys, values = self._layers[layer][None, :, :end].chunk(2, dim=1)
+        visible = None
+        if len(qkv) > 1:
+            visible = torch.ones(len(qkv), end, dtype=torch.bool, device=qkv.device).tril(self.length)
+        out = F.scaled_dot_product_attention(queries[None], keys, values, visible, enable_gqa=True)
+        return out[0].transpose(0, 1).flatten(1)

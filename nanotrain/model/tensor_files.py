@@ -1,0 +1,102 @@
+"""Reads and writes safetensors through a layout, one tensor at a time. The files are untrusted."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nanotrain.errors import UserError
+from nanotrain.files import read_json
+from nanotrain.model.layout import Layout
+
+MODEL_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is missing, cut short or damaged ({error}). Download or copy it again.") from None
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for what is not a plain float
+
+
+def read_headers(*paths: Path) -> dict[str, Entry]:
+    entries = {}
+    for path in paths:
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                header = file.get_slice(name)
+                entries[name] = Entry(path, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
+    return entries
+
+
+def model_files(folder: Path, origin: str) -> list[Path]:
+    if (folder / MODEL_FILE).exists():
+        return [folder / MODEL_FILE]
+    if not (folder / _INDEX_FILE).exists():
+        raise UserError(
+            f"{origin} has no safetensors weights. Pickled ones (pytorch_model.bin) can run code and are never "
+            "loaded; convert them with transformers' save_pretrained."
+        )
+    shards = read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict):
+        raise UserError(f"{folder / _INDEX_FILE} has no weight_map. Download or copy it again.")
+    for shard in shards.values():
+        if not isinstance(shard, str) or not shard.endswith(".safetensors") or set(shard) & set("/\\:\0"):
+            raise UserError(f"{folder / _INDEX_FILE} points to {shard!r:.80}, which is no safetensors file beside it.")
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mapping[str, Tensor], origin: str) -> None:
+    """Every tensor that the layout wants, in its shape, and no other. `tensors` may be on the meta device."""
+    for names, problem in ((layout.keys() - entries, "lacks"), (entries.keys() - layout, "has the unknown tensor")):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise UserError(
+                f"{origin} {problem} {min(names)}{more}: its weights and its config do not belong together."
+            )
+    for name, place in layout.items():
+        if entries[name].shape != place.shape(tensors):
+            raise UserError(
+                f"{origin}: {name} has the shape {entries[name].shape}, but the config implies {place.shape(tensors)}. "
+                "They do not belong together."
+            )
+        if entries[name].dtype is None:
+            raise UserError(f"{origin}: {name} is quantised or no float, which is not implemented. Use the original.")
+
+
+def read_tensor(entry: Entry, name: str) -> Tensor:
+    with _opened(entry.path) as file:  # opened anew, so that mapped pages do not add up to a second model
+        return file.get_tensor(name)
+
+
+def read_into(tensors: Mapping[str, Tensor], layout: Layout, entries: Mapping[str, Entry], origin: str) -> None:
+    check_entries(entries, layout, tensors, origin)
+    for name, place in layout.items():
+        place.put(tensors, read_tensor(entries[name], name))
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype | None = None) -> None:
+    stored = {name: place.get(tensors).to("cpu", dtype).contiguous() for name, place in layout.items()}
+    try:
+        save_file(stored, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    os.chmod(path, path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
