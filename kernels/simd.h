@@ -20,18 +20,14 @@ struct fp16 { uint16_t bits; };
 
 // kTileVectors: the width of the matmul's register tile. kCacheFloats: the share of L2 that a
 // packed operand may take.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileVectors = 4, kCacheFloats = 128 << 10;
-constexpr bool kHasBf16Dot = true;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileVectors = 2, kCacheFloats = 48 << 10;
-constexpr bool kHasBf16Dot = false;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kTileVectors = 4, kCacheFloats = 48 << 10;
-constexpr bool kHasBf16Dot = false;
 #else
 constexpr int kLanes = 4, kTileVectors = 2, kCacheFloats = 48 << 10;
-constexpr bool kHasBf16Dot = false;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -51,7 +47,7 @@ NT_INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 
 // ---- Partial vectors: the first n lanes, 0 < n < kLanes. No byte beyond them is touched.
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
 NT_INLINE void read_part(Vec& v, const void* p, i64 n) { v = _mm512_maskz_loadu_ps((1u << n) - 1, p); }
 NT_INLINE void write_part(void* p, Vec v, i64 n) { _mm512_mask_storeu_ps(p, (1u << n) - 1, v); }
 NT_INLINE void read_part(Halves& v, const void* p, i64 n) {
@@ -90,7 +86,7 @@ NT_INLINE void write(void* p, V v, i64 n) {
 // ---- 16-bit floats
 
 NT_INLINE Bits widen(Halves h) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return (Bits)_mm512_cvtepu16_epi32((__m256i)h);
 #elif defined(__AVX2__)
   return (Bits)_mm256_cvtepu16_epi32((__m128i)h);
@@ -100,7 +96,7 @@ NT_INLINE Bits widen(Halves h) {
 }
 
 NT_INLINE Vec from_fp16(Halves h) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_cvtph_ps((__m256i)h);
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps((__m128i)h);
@@ -133,6 +129,8 @@ NT_INLINE void store(bf16* p, Vec v, i64 n = kLanes) { write(p, to_bf16(v), n); 
 // ---- Pairs: two bf16 values in each 32-bit lane, which one instruction multiplies and sums.
 
 #if defined(__AVX512BF16__)
+constexpr bool kHasBf16Dot = true;
+
 NT_INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 
 // first[0], first[1], ..., second[0], second[1], ...
@@ -144,6 +142,8 @@ NT_INLINE Vec pairs_across(Vec first, Vec second) {
   return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)pairs_along(first, second));
 }
 #else
+constexpr bool kHasBf16Dot = false;
+
 // Named only in branches that kHasBf16Dot discards.
 Vec dot_pairs(Vec sum, Vec a, Vec b);
 Vec pairs_along(Vec first, Vec second);
@@ -154,7 +154,7 @@ Vec pairs_across(Vec first, Vec second);
 
 // Gives b where either is NaN.
 NT_INLINE Vec max(Vec a, Vec b) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
 #elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
@@ -164,7 +164,7 @@ NT_INLINE Vec max(Vec a, Vec b) {
 }
 
 NT_INLINE Vec sqrt(Vec v) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_sqrt_ps(v);
 #elif defined(__AVX2__)
   return _mm256_sqrt_ps(v);
@@ -175,7 +175,7 @@ NT_INLINE Vec sqrt(Vec v) {
 }
 
 NT_INLINE float sum_lanes(Vec v) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_reduce_add_ps(v);
 #else
   NT_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
@@ -187,7 +187,7 @@ NT_INLINE float sum_lanes(Vec v) {
 
 NT_INLINE void transpose(Vec (&rows)[kLanes]) {
   Vec next[kLanes];
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   // Four perfect shuffles.
   Ints low = (lane_index() >> 1) + (lane_index() & 1) * kLanes, high = low + kLanes / 2;
   NT_UNROLL for (int round = 0; round < 4; round++) {

@@ -37,7 +37,7 @@ class Feature(enum.IntFlag):
     AMX = 8
 
 
-_NEEDS = {"avx512": Feature.AVX512_BF16, "avx2": Feature.AVX2, "portable": Feature(0)}
+_NEEDS = {"avx512bf16": Feature.AVX512_BF16, "avx512": Feature.AVX512, "avx2": Feature.AVX2, "portable": Feature(0)}
 
 
 class Unavailable(Exception):
@@ -50,11 +50,8 @@ class Library:
         self._functions = {op: getattr(handle, f"nt_{op}") for op in _SIGNATURES}
         for op, function in self._functions.items():
             function.argtypes = [_C_TYPES[code] for code in _SIGNATURES[op].replace(" ", "")]
-        # Ours wins where it uses the widest unit the processor has. AMX, AVX-512 without BF16
-        # and the matrix units of Arm processors are reached through torch.
-        held_back = name == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX2"
-        wider = Feature.AMX in cpu_features() if name == "avx512" else held_back and not _runs("avx512")
-        self.own_matmul = name != "portable" and not wider
+        # AMX and the matrix units of Arm processors are reached through torch's matmul.
+        self.own_matmul = name != "portable" and not (name == "avx512bf16" and Feature.AMX in cpu_features())
 
     def call(self, op: str, *arguments: torch.Tensor | float | None) -> None:
         if self._functions[op](*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]):
