@@ -16,7 +16,8 @@ def note(text: str) -> None:
 
 def table(rows: dict[str, str]) -> None:
     width = max(map(len, rows))
-    say("\n".join(f"{name:<{width}}  {value}" for name, value in rows.items()))
+    for name, value in rows.items():
+        say(f"{name:<{width}}  " + value.replace("\n", "\n" + " " * (width + 2)))
 
 
 def is_live() -> bool:

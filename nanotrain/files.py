@@ -49,6 +49,24 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def samples(path: Path, start: int = 0) -> Iterator[bytes]:
+    """The file from `start` on: all of it up to 64 MB, else 64 MB spread evenly. Blocks start at multiples of 4."""
+    block, size = 1 << 20, path.stat().st_size - start
+    spread = [(size - block) * index // 63 // 4 * 4 for index in range(64)]
+    with path.open("rb") as file:
+        for offset in range(0, size, block) if size <= 64 * block else spread:
+            file.seek(start + offset)
+            yield file.read(block)
+
+
+def sampled_sha256(path: Path) -> str:
+    """For weights and token ids, which are large and which nobody edits in one place."""
+    digest = hashlib.sha256(str(path.stat().st_size).encode())
+    for block in samples(path):
+        digest.update(block)
+    return digest.hexdigest()
+
+
 def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -60,7 +78,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -78,9 +96,9 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
-            _sync(written)
+            sync(written)
         os.replace(partial, path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         remove(partial)
 

@@ -1,0 +1,1 @@
+"""From sources to batches: readers, tokenizers, token files, templates, mixing and packing."""

@@ -1,0 +1,41 @@
+"""Renders a chat template in a sandbox, with the settings and helpers that transformers gives it."""
+
+import datetime
+import json
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from nanotrain.errors import UserError
+
+
+class _Generation(ext.Extension):
+    """Accepts {% generation %} blocks. Responses are found without them."""
+
+    tags = {"generation"}  # noqa: RUF012 (declared by Jinja)
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def compile_template(source: str, origin: str, today: datetime.date) -> jinja2.Template:
+    """`today` is fixed by the caller: some templates print the date, and a resumed run must get the same tokens."""
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=today.strftime)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"{origin}, line {error.lineno}: not a valid Jinja template ({error.message}).") from None

@@ -1,0 +1,185 @@
+"""What --data names: files, folders, globs and Hub data sets, each with an optional @weight."""
+
+import functools
+import glob
+import math
+import os
+import re
+import sysconfig
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanotrain import console
+from nanotrain.data import readers
+from nanotrain.data.readers.hub_rows import hub_rows
+from nanotrain.data.readers.row import Row, Tally
+from nanotrain.errors import UserError
+from nanotrain.files import check_version, fingerprint, read_json, sampled_sha256, sha256
+
+PREPARED = "prepared.json"
+PREPARED_VERSION = 1
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
+_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|gz|zstd?|bin|tokens)$", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?\.json", re.IGNORECASE)
+_NOT_ENTERED = ("__pycache__", "__MACOSX")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: tuple[Path, ...]  # none for a Hub data set
+    weight: float | None = None
+    token_limit: int | None = None  # a prepared folder may hold more than its budget
+
+    @functools.cached_property
+    def holds_tokens(self) -> bool:
+        with_tokens = [path for path in self.files if readers.format_of(path) == "tokens"]
+        if 0 < len(with_tokens) < len(self.files):
+            raise UserError(f"{self.name} holds both text and token files such as {with_tokens[0]}. Name them apart.")
+        return bool(with_tokens)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes with the content, not with where it lies."""
+        if not self.files:
+            return fingerprint(self.name)
+        return fingerprint([(sampled_sha256 if self.holds_tokens else sha256)(path) for path in self.files])
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+    def rows(self, usable: Callable[[Collection[str]], bool], tally: Tally) -> Iterator[Row]:
+        if not self.files:
+            yield from hub_rows(self.name)
+        for path in self.files:
+            yield from readers.file_rows(path, usable, tally)
+
+
+def _standard_library() -> list[Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+    found = [
+        *root.glob("*.py"),
+        *(p for top in root.iterdir() if top.name not in left_out for p in top.glob("**/*.py")),
+    ]
+    return sorted(path for path in found if not left_out & set(path.relative_to(root).parts) and path.stat().st_size)
+
+
+_BUILT_IN: dict[str, Callable[[], list[Path]]] = {
+    "builtin:python": _standard_library,
+    "builtin:examples": lambda: [Path(__file__).parents[1] / "recipes" / "examples.jsonl"],
+}
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        if not (folder / "train").is_dir():
+            raise UserError(f"{folder} holds several splits and none is called train. Name the folder of one.")
+        console.note(f"{folder} may hold several splits; train is used")
+        folder /= "train"
+    if (folder / "state.json").is_file() and (shards := sorted(folder.glob("*.arrow"))):  # from save_to_disk
+        yield from (shard for shard in shards if not shard.name.startswith("cache-"))
+        return
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):
+        if path.name.startswith(".") or path.name in _NOT_ENTERED:
+            continue
+        if path.is_file():
+            yield path
+        elif not path.is_dir() or folder.resolve().is_relative_to(path.resolve()):
+            console.note(f"skipped {path}, which is no file or leads back to its own folder")
+        elif (path / "run.lock").exists() or (path / PREPARED).exists():
+            console.note(f"skipped {path}, which nanotrain wrote")
+        else:
+            yield from _walk(path)
+
+
+def _data_files(name: str, found: list[Path]) -> list[Path]:
+    """Leaves out what lies among the data without being data."""
+    formats = {path: readers.format_of(path) for path in found}
+    described = any(kind not in ("text", "binary") for kind in formats.values())
+    skipped = {p for p, kind in formats.items() if kind == "binary" or (described and _ABOUT_THE_DATA.match(p.name))}
+    if skipped:
+        console.note(f"{name}: skipped {len(skipped):,} file(s) that are not data, such as {min(skipped)}")
+    if len(skipped) == len(formats):
+        raise UserError(f"{name} holds no data files. Check the path.")
+    return [path for path in formats if path not in skipped]
+
+
+def _files(name: str) -> list[Path]:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        return [path]
+    if os.path.isdir(path):
+        return _data_files(name, list(_walk(path)))
+    if os.path.exists(path):
+        raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    if set(name) & set("*?[") and "\0" not in name:
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        return _data_files(name, [file for match in matches for file in (_walk(match) if match.is_dir() else [match])])
+    if _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name) and not os.path.isdir(name.partition("/")[0]):
+        return []
+    raise UserError(
+        f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
+    )
+
+
+def _split_weight(text: str) -> tuple[str, float | None]:
+    name, at, weight = text.rpartition("@")
+    if not at or os.path.exists(text):
+        return text, None
+    try:
+        value = float(weight.removesuffix("%"))
+    except ValueError:
+        return text, None
+    if not (math.isfinite(value) and 1e-9 <= value <= 1e15):
+        raise UserError(f"the weight in {text} must be a positive number. To leave a source out, remove it.")
+    return name, value
+
+
+def _prepared(folder: Path, weight: float | None) -> list[Source]:
+    record = read_json(folder / PREPARED)
+    check_version(folder / PREPARED, record.get("version"), PREPARED_VERSION)
+    try:
+        parts = [
+            (str(p["name"]), folder / Path(p["file"]).name, p["weight"], int(p["tokens"])) for p in record["sources"]
+        ]
+        sources = [Source(name, (file,), share and float(share), tokens) for name, file, share, tokens in parts]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        sources = []
+    if not sources or not all(source.files[0].is_file() for source in sources):
+        raise UserError(f"{folder} is not completely prepared. Run the prepare command again.")
+    if weight is None:
+        return sources
+    shares = [source.weight or source.token_limit or 1 for source in sources]
+    return [
+        Source(source.name, source.files, weight * share / sum(shares), source.token_limit)
+        for source, share in zip(sources, shares, strict=True)
+    ]
+
+
+def find_sources(texts: Sequence[str]) -> list[Source]:
+    sources = []
+    for name, weight in map(_split_weight, texts):
+        if not name:
+            raise UserError("a source has an empty name. Name a file, a folder, a glob or a Hub data set.")
+        if os.path.isfile(os.path.join(name, PREPARED)):
+            sources += _prepared(Path(name), weight)
+        else:
+            sources.append(Source(name, tuple(_files(name)), weight))
+    if len({source.weight is None for source in sources}) > 1:
+        raise UserError("only some sources have a weight. Give each an @weight, or none to use all data once an epoch.")
+    seen: set[object] = set()
+    for source in sources:
+        parts = {os.path.realpath(path) for path in source.files} or {source.name}
+        if twice := parts & seen:
+            raise UserError(
+                f"{min(twice)} is named twice, so its held-out part would be trained on. Name it once; an @weight "
+                "makes a source count for more."
+            )
+        seen |= parts
+    return sources

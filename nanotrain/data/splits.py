@@ -1,0 +1,62 @@
+"""Divides fine-tuning rows into training and held-out ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nanotrain.data.example import Example, Examples
+from nanotrain.data.loader import Loader, shuffled
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.rows import Rows
+from nanotrain.errors import UserError
+
+_USUAL_FRACTION, _USUAL_MOST_ROWS = 0.05, 200
+
+DUPLICATES = "row(s) repeat an earlier one"
+OVERLAP = "held-out row(s) are also in the training data, which flatters the held-out loss"
+
+
+def _examples(tables: Sequence[Rows], chosen: np.ndarray) -> Examples:
+    """`chosen` has a flag for each row of the tables, one table after another."""
+    starts, indices = np.cumsum([0, *map(len, tables)]), np.flatnonzero(chosen)
+    tokens = int((np.concatenate([table.lengths for table in tables])[indices] - 1).sum())
+
+    def at(index: int) -> Example:
+        number = np.searchsorted(starts, indices[index], "right") - 1
+        return tables[number].at(indices[index] - starts[number])
+
+    name = tables[0].source.name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
+    return Examples(name, len(indices), tokens, at)
+
+
+def every_row(tables: Sequence[Rows]) -> Examples:
+    return _examples(tables, np.ones(sum(map(len, tables)), bool))
+
+
+def _held_out_hashes(hashes: np.ndarray, fraction: float | None, seed: int) -> np.ndarray:
+    """By content, so that all copies of a row fall on one side."""
+    distinct = np.unique(hashes)
+    if fraction is None:
+        count = min(int(len(distinct) * _USUAL_FRACTION), _USUAL_MOST_ROWS)
+    else:
+        count = min(len(distinct) - 1, max(fraction > 0, round(len(distinct) * fraction)))
+    return distinct[[shuffled(index, len(distinct), f"{seed}/held out") for index in range(count)]]
+
+
+def row_loader(
+    tables: Sequence[Rows], eval_tables: Sequence[Rows], eval_fraction: float | None, seed: int, tally: Tally
+) -> Loader:
+    weights = [table.source.weight for table in tables if table.source.weight]
+    groups = [[table] for table in tables] if weights else [list(tables)]
+    hashes = [np.concatenate([table.hashes for table in group]) for group in groups]
+    everything = np.concatenate(hashes)
+    tally[DUPLICATES] += len(everything) - len(np.unique(everything))
+    if eval_tables:
+        tally[OVERLAP] += int(np.isin(np.concatenate([table.hashes for table in eval_tables]), everything).sum())
+        return Loader([every_row(group) for group in groups], weights or [1], [every_row(eval_tables)], seed)
+    held = np.concatenate([_held_out_hashes(group, eval_fraction, seed) for group in hashes])
+    parts = [_examples(group, ~np.isin(own, held)) for group, own in zip(groups, hashes, strict=True)]
+    if empty := next((part for part in parts if not part.count), None):
+        raise UserError(f"every row of {empty.name} is held out. Lower --eval-fraction.")
+    held_out = _examples(tables, np.isin(everything, held))
+    return Loader(parts, weights or [1], [held_out] if held_out.count else [], seed)

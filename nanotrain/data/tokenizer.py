@@ -1,0 +1,163 @@
+"""A tokenizer.json with its special tokens, and the files through which transformers gets the same ids."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from nanotrain.errors import UserError
+from nanotrain.files import atomic, fingerprint, read_json, write_json
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]")
+_PROBE = "It's 12345 o'clock,  caf\u00e9 cafe\u0301 \ufb01!\n\n\t x_y(\u4e2d\u6587) \u0627\u0631 \U0001f600  "
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def _without_prefix_space(part: Any) -> Any:
+    """A normalizer or pre-tokenizer that puts no space in front of its input."""
+    if isinstance(part, list):
+        return [_without_prefix_space(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    switches = {"add_prefix_space": False, "prepend_scheme": "never"}
+    return {key: switches.get(key, _without_prefix_space(value)) for key, value in part.items()}
+
+
+class Tokenizer:
+    """Special-token strings in the text given to `encode` stay text; `split_special` is the way to have them parsed."""
+
+    def __init__(self, definition: str, config: dict[str, Any], origin: str, chat_template: str | None = None) -> None:
+        try:
+            self._opening = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # tokenizers raises the bare class
+            raise UserError(f"the tokenizer of {origin} cannot be read ({error}). Copy it again.") from None
+        self._opening.no_truncation()
+        self._opening.no_padding()
+        self.origin, self.chat_template = origin, chat_template
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+        self.named = {key: named[key] for key in _NAMED_TOKENS if self.id_of(named.get(key)) is not None}
+        if "eos_token" not in self.named:
+            end = next((token for token in _USUAL_END_TOKENS if self.id_of(token) is not None), None)
+            if end is None:
+                raise UserError(
+                    f"the tokenizer of {origin} has no end token such as <|endoftext|> or </s>. Name one as eos_token "
+                    "in a tokenizer_config.json beside it."
+                )
+            self.named["eos_token"] = end
+        marked = {token.content for token in self._opening.get_added_tokens_decoder().values() if token.special}
+        self._opening.add_special_tokens([token for token in dict.fromkeys(self.named.values()) if token not in marked])
+        self.end: int = self._opening.token_to_id(self.named["eos_token"])
+        self.size: int = max(self._opening.get_vocab().values()) + 1
+        probe = self._opening.encode("a")
+        self.begin: list[int] = (
+            probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
+        )
+
+        self.definition: dict[str, Any] = json.loads(self._opening.to_str())
+        self._opening.encode_special_tokens = True
+        steps = {key: self.definition[key] for key in ("normalizer", "pre_tokenizer")}
+        self._continuing = self._opening
+        if _without_prefix_space(steps) != steps:
+            self._continuing = tokenizers.Tokenizer.from_str(json.dumps(self.definition | _without_prefix_space(steps)))
+            self._continuing.encode_special_tokens = True
+        self.opens_after_special = '"first"' not in json.dumps(steps)  # whether text gets its prefix space there too
+        special = [token for token in self.definition["added_tokens"] if token["special"]]
+        self.special: dict[str, int] = {token["content"]: token["id"] for token in special}
+        self._strips = {token["content"]: (token["lstrip"], token["rstrip"]) for token in special}
+        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True)))})")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Covers what decides the ids, in terms that do not change with the version of `tokenizers`."""
+        merges = [
+            merge if isinstance(merge, str) else " ".join(merge) for merge in self.definition["model"].get("merges", [])
+        ]
+        return fingerprint([self._opening.get_vocab(), merges, self.begin, self.end, self.encode([_PROBE], [True])])
+
+    def id_of(self, token: object) -> int | None:
+        return self._opening.token_to_id(token) if isinstance(token, str) else None
+
+    def encode(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
+        """No token is added. A text that does not open continues another, so it gets no prefix space."""
+        if self._continuing is self._opening:
+            return [found.ids for found in self._opening.encode_batch_fast(texts, add_special_tokens=False)]
+        groups = {}
+        for kind, tokenizer in ((True, self._opening), (False, self._continuing)):
+            chosen = [text for text, flag in zip(texts, opens, strict=True) if flag == kind]
+            groups[kind] = iter(tokenizer.encode_batch_fast(chosen, add_special_tokens=False))
+        return [next(groups[flag]).ids for flag in opens]
+
+    def split_special(self, text: str) -> list[str | int]:
+        """Runs of text, and the ids of the special tokens between them."""
+        parts: list[Any] = self.special_pattern.split(text)
+        for index in range(1, len(parts), 2):
+            left, right = self._strips[parts[index]]
+            parts[index - 1] = parts[index - 1].rstrip() if left else parts[index - 1]
+            parts[index + 1] = parts[index + 1].lstrip() if right else parts[index + 1]
+            parts[index] = self.special[parts[index]]
+        return [part for part in parts if part != ""]
+
+    def encode_parts(self, sequences: Sequence[Sequence[str | int]], opens: Sequence[bool]) -> list[list[list[int]]]:
+        """The ids of each part of each sequence. Every run of text is tokenized apart, and all in one batch."""
+        texts, flags = [], []
+        for parts, opening in zip(sequences, opens, strict=True):
+            for part in parts:
+                if isinstance(part, str):
+                    texts.append(part)
+                    flags.append(opening)
+                opening = isinstance(part, int) and self.opens_after_special
+        encoded = iter(self.encode(texts, flags))
+        return [[next(encoded) if isinstance(part, str) else [part] for part in parts] for parts in sequences]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._opening.decode(list(ids), skip_special_tokens=False)
+
+    def save(self, folder: Path, max_length: int | None = None, chat_template: str | None = None) -> None:
+        with atomic(folder / "tokenizer.json") as partial:
+            partial.write_text(json.dumps(self.definition, ensure_ascii=False), encoding="utf-8")
+        # Only this class takes tokenizer.json as it is, in transformers 4 and 5.
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "pad_token": self.named["eos_token"],
+            "unk_token": None,
+            **self.named,
+            **({"model_max_length": max_length} if max_length else {}),
+        }
+        write_json(folder / "tokenizer_config.json", config)
+        if template := chat_template or self.chat_template:
+            (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
+
+
+def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> Tokenizer:
+    """Reads tokenizer.json, unless its `definition` is given, and the settings beside it."""
+    if definition is None and not (folder / "tokenizer.json").is_file():
+        raise UserError(f"{origin} has no tokenizer.json. Save one there with transformers' save_pretrained.")
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            config |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = next(
+            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
+        )
+    if (folder / "chat_template.jinja").is_file():
+        template = read_text(folder / "chat_template.jinja")
+    definition = definition or read_text(folder / "tokenizer.json")
+    return Tokenizer(definition, config, origin, template if isinstance(template, str) else None)

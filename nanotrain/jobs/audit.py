@@ -1,0 +1,77 @@
+"""Shows what will be trained: a few lines before every run, and more for --dry-run."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from nanotrain import console
+from nanotrain.data.example import Example
+from nanotrain.data.loader import Loader
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.train.plan import Plan
+
+_SHOWN_CHARACTERS = 500  # of each prompt or response
+
+
+def show_tally(tally: Tally) -> None:
+    for description, count in tally.items():
+        if count:
+            console.note(f"{count:,} {description}")
+
+
+def shares(loader: Loader, plan: Plan) -> list[dict[str, object]]:
+    """What the run takes from each part of the data."""
+    epochs = [drawn / part.count for drawn, part in zip(loader.drawn(plan.examples), loader.parts, strict=True)]
+    total = sum(times * part.tokens for times, part in zip(epochs, loader.parts, strict=True))
+    return [
+        {
+            "name": part.name,
+            "examples": part.count,
+            "tokens": part.tokens,
+            "share": times * part.tokens / total,
+            "epochs": times,
+        }
+        for times, part in zip(epochs, loader.parts, strict=True)
+    ]
+
+
+def describe_shares(loader: Loader, plan: Plan, unit: str) -> list[str]:
+    return [
+        "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)".format(
+            **share, unit=unit
+        )
+        for share in shares(loader, plan)
+    ]
+
+
+def histogram(lengths: np.ndarray) -> str:
+    counts = np.bincount(np.ceil(np.log2(np.maximum(lengths, 1))).astype(int))
+    lines = [
+        f"  {f'up to {1 << power:,}':>15}  {count:>9,}  {'#' * int(np.ceil(40 * count / counts.max()))}"
+        for power, count in enumerate(counts)
+        if counts[: power + 1].any()
+    ]
+    return "\n".join([f"Lengths in tokens (median {np.median(lengths):,.0f}, longest {lengths.max():,}):", *lines])
+
+
+def marked(example: Example, tokenizer: Tokenizer) -> str:
+    """The example's text, with its scored tokens between [[ and ]]."""
+    cuts = np.flatnonzero(np.diff(example.scored.astype(int))) + 1
+    parts = []
+    for tokens, scored in zip(np.split(example.tokens, cuts), np.split(example.scored, cuts), strict=True):
+        text = console.printable(tokenizer.decode(tokens.tolist()))
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} (...) {text[-_SHOWN_CHARACTERS // 2 :]}"
+        if scored[0]:
+            text = f"\x1b[32m[[{text}]]\x1b[0m" if sys.stderr.isatty() else f"[[{text}]]"
+        parts.append(text)
+    return "".join(parts)
+
+
+def show_details(loader: Loader, tokenizer: Tokenizer, lengths: Sequence[np.ndarray]) -> None:
+    if lengths:
+        console.say("\n" + histogram(np.concatenate(lengths)))
+    for position in range(min(2, loader.epoch)):
+        console.say(f"\nExample {position + 1}, with scored tokens in [[ ]]:\n{marked(loader.at(position), tokenizer)}")

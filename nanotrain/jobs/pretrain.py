@@ -1,0 +1,145 @@
+"""From text to a model folder."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nanotrain import console
+from nanotrain.data import readers
+from nanotrain.data.corpus import Corpus, Tokenized, budgets
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.sources import Source
+from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.data.windows import window_loader
+from nanotrain.files import fingerprint
+from nanotrain.jobs.generate import continuation
+from nanotrain.jobs.pretrained import write_notes
+from nanotrain.jobs.shape import Shape, find_shape
+from nanotrain.jobs.training import Job, Work
+from nanotrain.model import folder
+from nanotrain.model.decoder import Decoder
+from nanotrain.model.sampling import Sampler
+from nanotrain.settings import Pretrain
+from nanotrain.train.checkpoints import Saver
+
+_DRY_RUN_HUB_TOKENS = 2_000_000
+
+
+def _settle_defaults(settings: Pretrain, shape: Shape) -> None:
+    config = shape.spec.config
+    settings.seq_len = settings.seq_len or min(1024, shape.spec.max_length)
+    if not shape.start and settings.seq_len > config.max_positions:
+        shape.spec = shape.spec.changed(max_position_embeddings=settings.seq_len)
+    shape.spec.check_length(settings.seq_len)
+    shape.spec.check_trainable()
+    settings.lr = settings.lr or (1e-4 if shape.start else round(min(3e-3, 0.4 / config.hidden_size), 5))
+
+
+def _budgets(settings: Pretrain, sources: Sequence[Source]) -> list[int | None]:
+    """Files are read whole unless --data-tokens says otherwise. A Hub stream stops at what the run can use."""
+    assert settings.seq_len
+    if settings.data_tokens:
+        limits = budgets(sources, settings.data_tokens)
+    else:
+        step = settings.batch_size * settings.grad_accum * settings.seq_len
+        needed = (settings.steps or 0) * step or settings.tokens
+        with_held_out = needed and math.ceil((needed + step) / (1 - (settings.eval_fraction or 0.01)))
+        spare = 3 * settings.seq_len
+        shares = zip(sources, budgets(sources, with_held_out), strict=True)
+        limits = [budget + spare if budget and not source.files else None for source, budget in shares]
+    if settings.dry_run and not all(source.files for source in sources):
+        console.note(f"a dry run reads {_DRY_RUN_HUB_TOKENS:,} tokens of a Hub data set, so a real run repeats less")
+        shares = zip(sources, limits, strict=True)
+        limits = [n if source.files else min(n or _DRY_RUN_HUB_TOKENS, _DRY_RUN_HUB_TOKENS) for source, n in shares]
+    return limits
+
+
+def _document_lengths(part: Tokenized, tokenizer: Tokenizer) -> np.ndarray:
+    """Of the documents in the first ten million tokens."""
+    ids = part.files[0].read(0, min(part.files[0].count, part.count, 10_000_000), tokenizer.size)
+    return np.diff(np.unique([-1, *np.flatnonzero(ids == tokenizer.end), len(ids) - 1]))
+
+
+def _described(part: Tokenized) -> str:
+    formats = sorted({readers.format_of(path) for path in part.source.files[:100]}) or ["Hub"]
+    documents = "" if part.documents is None else f"{part.documents:,} document(s), "
+    return f"{part.source.name}: {' and '.join(formats)}, {documents}{part.count:,} tokens"
+
+
+def _contents(sources: Sequence[Source]) -> str:
+    return fingerprint([(source.fingerprint, source.weight, source.token_limit) for source in sources])
+
+
+def _work(job: Job, settings: Pretrain, shape: Shape, corpus: Corpus, limits: list[int | None]) -> Work:
+    assert settings.seq_len
+    tally, tokenizer = Tally(), shape.tokenizer(corpus, job.sources)
+    parts = [corpus.tokenized(source, tokenizer, n, tally) for source, n in zip(job.sources, limits, strict=True)]
+    eval_parts = [corpus.tokenized(source, tokenizer, None, tally) for source in job.eval_sources]
+    if {file for source in job.sources for file in source.files} & {f for s in job.eval_sources for f in s.files}:
+        console.say("warning: --eval-data shares files with --data, which flatters the held-out loss.")
+    loader = window_loader(parts, eval_parts, settings.seq_len, tokenizer.size, settings.eval_fraction, settings.seed)
+    spec, generation = shape.spec, shape.start.generation if shape.start else {}
+    if not shape.start:
+        ids = {"bos_token_id": next(iter(tokenizer.begin), tokenizer.end), "eos_token_id": tokenizer.end}
+        spec, generation = spec.changed(**ids, pad_token_id=None), ids | {"pad_token_id": tokenizer.end}
+
+    def build() -> tuple[Decoder, Saver]:
+        if shape.start:
+            model = shape.start.load(job.device, job.dtype, frozen=False)
+        else:
+            model = Decoder(spec.config)
+            model.initialize(settings.seed)
+            model.to(job.device)
+        writer = folder.ModelWriter(model, spec, generation)
+
+        def save(path: Path) -> None:
+            writer.save(path)
+            tokenizer.save(path, spec.max_length)
+            write_notes(path, shape.start.notes.get("template") if shape.start else None, settings.seq_len)
+
+        return model, Saver(save, writer.weights_file, writer.layout)
+
+    def sample(model: Decoder) -> str:
+        prompt = settings.sample_prompt or ""
+        ids = tokenizer.begin + tokenizer.encode([prompt], [True])[0] if prompt else loader.at(0).tokens[:8].tolist()
+        room = max(0, min(120, spec.max_length - len(ids)))
+        new = continuation(model, tokenizer, ids, room, [tokenizer.end], Sampler(0.7, 40, seed=settings.seed))
+        return console.printable(tokenizer.decode(ids[len(tokenizer.begin) :]) + "".join(new))
+
+    config = spec.config
+    description = {
+        "Model": f"{spec.model_type} {f'from {shape.start.name}' if shape.start else 'from scratch'}: {config.layers} "
+        f"layers, width {config.hidden_size}, vocabulary {config.vocab_size:,}, windows of {settings.seq_len:,}",
+        "Read": "\n".join(map(_described, parts[:20])) + f"\nand {len(parts) - 20:,} more" * (len(parts) > 20),
+    }
+    counts = {
+        "sources": [{"name": part.source.name, "documents": part.documents, "tokens": part.count} for part in parts],
+        "train_rows": sum(part.count for part in loader.parts),
+        "eval_rows": sum(part.count for part in loader.held_out),
+    }
+    lengths = [_document_lengths(part, tokenizer) for part in parts] if settings.dry_run else []
+    return Work(folder.on_meta(spec), build, loader, tokenizer, tally, description, counts, sample, lengths=lengths)
+
+
+def run(settings: Pretrain) -> None:
+    job = Job(settings)
+    shape = find_shape(settings, job.sources)
+    _settle_defaults(settings, shape)
+    with job.folder() as run:
+        contents = {
+            "content of --data": _contents(job.sources),
+            "content of --eval-data": _contents(job.eval_sources),
+            "content of the starting point": bool(shape.start),
+            "content of --tokenizer": shape.given_tokenizer and shape.given_tokenizer.fingerprint,
+        }
+        shape_keys = {
+            f"model {key}": shape.spec.json[key] for key in ("model_type", *shape.spec.family.keys, "rope_scaling")
+        }
+        run.expect(job.identity() | contents | shape_keys, settings.extend)
+        corpus = Corpus(run.path / "data", settings.text_column, settings.parse_special_tokens)
+        work = _work(job, settings, shape, corpus, run.choose("budgets", _budgets(settings, job.sources)))
+        sizes = [part.tokens for part in work.loader.parts]
+        run.expect({"content of the tokenized data": fingerprint([work.tokenizer.fingerprint, sizes])})
+        job.run(run, work, shape.start.content if shape.start else lambda: None)

@@ -1,0 +1,121 @@
+"""LoRA, put on a frozen decoder from outside by swapping its modules."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nanotrain import ops
+from nanotrain.model.decoder import Decoder, Linear, TokenTable
+from nanotrain.model.layout import StoredModule
+from nanotrain.ops.shapes import LowRank, Noise, Rows
+
+
+@dataclass(frozen=True)
+class Target:
+    module: StoredModule
+    rank: int
+    scale: float
+
+
+class Adapter(nn.Module):
+    """The fp32 factors for one of the projections that a Linear fuses. As in peft, each has its own dropout mask."""
+
+    def __init__(self, target: Target, inputs: int, dropout: float, generator: torch.Generator) -> None:
+        super().__init__()
+        assert target.module.rows
+        self.name, self.rows, self.scale, self.dropout = target.module.name, target.module.rows, target.scale, dropout
+        bound = 1 / math.sqrt(inputs)  # peft's initialisation
+        self.a = nn.Parameter(torch.empty(target.rank, inputs).uniform_(-bound, bound, generator=generator))
+        self.b = nn.Parameter(torch.zeros(self.rows.stop - self.rows.start, target.rank))
+
+    def low_rank(self, noise: Noise | None) -> LowRank:
+        own_noise = noise.at(self.name) if noise and self.dropout else None
+        return LowRank(self.a, self.b, self.rows.start, self.scale, self.dropout, own_noise)
+
+
+class LoraLinear(Linear):
+    def __init__(self, base: Linear) -> None:
+        nn.Module.__init__(self)
+        self.widths, self.weight, self.bias = base.widths, base.weight, base.bias
+        self.adapters = nn.ModuleList()
+
+    def each_adapter(self) -> list[Adapter]:
+        return [adapter for adapter in self.adapters if isinstance(adapter, Adapter)]
+
+    def forward(self, x: Tensor, noise: Noise | None, dtype: torch.dtype) -> Tensor:
+        return ops.linear(
+            x, self.weight, self.bias, [adapter.low_rank(noise) for adapter in self.each_adapter()], dtype
+        )
+
+    def merged_weight(self) -> Tensor:
+        weight = self.weight.to(torch.float32, copy=True)
+        for adapter in self.each_adapter():
+            weight[adapter.rows].addmm_(adapter.b, adapter.a, alpha=adapter.scale)
+        return weight
+
+
+class PartlyTrainedTable(TokenTable):
+    """A frozen embedding or head in which the rows of a few tokens are trained."""
+
+    def __init__(self, base: TokenTable, ids: Sequence[int]) -> None:
+        nn.Module.__init__(self)
+        self.weight, self.bias = base.weight, base.bias
+        self.ids = torch.tensor(ids, device=base.weight.device)
+        self.values = nn.Parameter(base.weight[self.ids].float())
+
+    def trained_rows(self) -> Rows:
+        return Rows(self.ids, self.values)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        is_row = tokens[:, None] == self.ids  # (tokens, rows)
+        return torch.where(is_row.any(1, keepdim=True), is_row.float() @ self.values, super().embed(tokens))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        trained = hidden @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
+        return super().logits(hidden).index_copy(1, self.ids, trained)
+
+    def merged_weight(self) -> Tensor:
+        return self.weight.float().index_copy(0, self.ids, self.values)
+
+
+def add_adapters(model: Decoder, targets: Sequence[Target], dropout: float, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for target in targets:
+        linear = model.get_submodule(target.module.ours)
+        assert isinstance(linear, Linear)
+        if not isinstance(linear, LoraLinear):
+            model.set_submodule(target.module.ours, linear := LoraLinear(linear))
+        linear.adapters.append(Adapter(target, linear.weight.shape[1], dropout, generator).to(model.device))
+
+
+def set_dropout(model: Decoder, rate: float) -> None:
+    for module in model.modules():
+        if isinstance(module, Adapter):
+            module.dropout = rate
+
+
+def train_rows(model: Decoder, rows: Mapping[str, Sequence[int]]) -> None:
+    """`rows` holds token ids for "embedding" and "head". A row that is trained already keeps its values."""
+    for name, ids in rows.items():
+        old = getattr(model, name)
+        table = PartlyTrainedTable(old, ids)
+        if isinstance(old, PartlyTrainedTable):
+            table.values.data.copy_(old.merged_weight()[table.ids])
+        setattr(model, name, table)
+
+
+@torch.no_grad()
+def merge(model: Decoder, dtype: torch.dtype) -> None:
+    """Leaves a plain decoder. Each sum is taken in fp32 and rounded once."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, LoraLinear | PartlyTrainedTable):
+            with torch.device("meta"):
+                plain = (
+                    Linear(0, module.widths, False) if isinstance(module, Linear) else TokenTable(model.config, False)
+                )
+            plain.weight, plain.bias = nn.Parameter(module.merged_weight().to(dtype), requires_grad=False), module.bias
+            model.set_submodule(name, plain)
+            del module.weight

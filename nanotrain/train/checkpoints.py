@@ -1,0 +1,138 @@
+"""checkpoints/step-N: a model or adapter folder, plus the optimizer's moments and the state (docs/formats.md)."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nanotrain import console
+from nanotrain.errors import UserError
+from nanotrain.files import (
+    PARTIAL,
+    NewerFormat,
+    atomic,
+    check_version,
+    fingerprint,
+    read_json,
+    remove,
+    sha256,
+    write_json,
+)
+from nanotrain.model import tensor_files
+from nanotrain.model.layout import Layout
+from nanotrain.train.state import State
+from nanotrain.train.step import Trainer
+
+VERSION = 1
+_STATE_FILE, _OPTIMIZER_FILE = "state.json", "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Saver:
+    """Writes the trained weights as a folder that transformers or peft loads."""
+
+    save: Callable[[Path], None]
+    weights_file: str
+    layout: Layout
+
+
+def steps_in(folder: Path) -> list[int]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9][0-9]*", name))
+
+
+def _record(path: Path) -> dict[str, Any]:
+    record = read_json(path / _STATE_FILE)
+    checksum = record.pop("checksum", None)
+    if checksum != fingerprint(record):
+        raise UserError(f"{path / _STATE_FILE} fails its checksum.")
+    check_version(path / _STATE_FILE, record.get("version"), VERSION)
+    return record
+
+
+def verified_state(path: Path) -> State:
+    record = _record(path)
+    for name, digest in record["files"].items():
+        if not (path / name).is_file() or sha256(path / name) != digest:
+            raise UserError(f"{path / name} is missing or fails its checksum.")
+    return State(**record["state"])
+
+
+def set_aside(path: Path, label: str) -> Path:
+    names = (path.with_name(f"{path.name}-{label}{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, trainer: Trainer, saver: Saver, keep: int) -> None:
+        self.folder, self.trainer, self.saver, self.keep = folder, trainer, saver, keep
+        self._moments = {
+            f"{kind}.{name}": tensor
+            for kind, named in trainer.optimizer.moments.items()
+            for name, tensor in named.items()
+        }
+        self._moment_layout = {
+            f"{kind}.{name}": dataclasses.replace(place, parameter=f"{kind}.{place.parameter}")
+            for kind in trainer.optimizer.moments
+            for name, place in saver.layout.items()
+        }
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def newest(self) -> Path | None:
+        return next(map(self.path, reversed(steps_in(self.folder))), None)
+
+    def save(self) -> None:
+        state = self.trainer.state
+        self.folder.mkdir(exist_ok=True)
+        with atomic(self.path(state.step)) as partial:
+            partial.mkdir()
+            self.saver.save(partial)
+            tensor_files.write(partial / _OPTIMIZER_FILE, self._moments, self._moment_layout)
+            files = {path.name: sha256(path) for path in sorted(partial.iterdir())}
+            record = {"version": VERSION, "state": dataclasses.asdict(state), "files": files}
+            write_json(partial / _STATE_FILE, record | {"checksum": fingerprint(record)})
+        self._prune()
+
+    def _prune(self) -> None:
+        for step in steps_in(self.folder)[: -self.keep]:
+            path = self.path(step)
+            try:
+                only_ours = set(os.listdir(path)) <= {_STATE_FILE, *_record(path)["files"]}
+            except (UserError, OSError):
+                only_ours = False
+            if only_ours and step != self.trainer.state.best_step:
+                remove(path.rename(path.with_name(path.name + PARTIAL)))
+
+    def _read(self, path: Path, tensors: dict[str, Any], layout: Layout) -> None:
+        tensor_files.read_into(tensors, layout, tensor_files.read_headers(path), str(path))
+
+    def load_weights(self, step: int) -> None:
+        verified_state(self.path(step))
+        self._read(self.path(step) / self.saver.weights_file, self.trainer.parameters, self.saver.layout)
+
+    def resume(self) -> None:
+        """Puts the newest whole checkpoint, if there is one, into the trainer."""
+        for leftover in self.folder.glob(f"step-*{PARTIAL}"):
+            remove(leftover)
+        while path := self.newest():
+            try:
+                state = verified_state(path)
+                if path != self.path(state.step):
+                    raise UserError(f"{path} holds step {state.step}.")
+            except NewerFormat:
+                raise
+            except UserError as error:
+                console.say(f"warning: {error} That checkpoint is set aside as {set_aside(path, 'damaged')}.")
+                continue
+            self._read(path / self.saver.weights_file, self.trainer.parameters, self.saver.layout)
+            self._read(path / _OPTIMIZER_FILE, self._moments, self._moment_layout)
+            self.trainer.state = state
+            console.say(f"Resuming from {path}")
+            self._prune()
+            break

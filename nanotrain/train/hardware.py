@@ -1,0 +1,83 @@
+"""Chooses the device and the precision, and describes the machine."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanotrain import console
+from nanotrain.errors import UserError
+from nanotrain.ops import backend
+from nanotrain.ops.native import library
+from nanotrain.settings import Computing
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and every step would then pay for fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def choose_device(settings: Computing) -> torch.device:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    name = settings.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
+        raise UserError(f"--device is {name}. Use auto, cpu, cuda, cuda:N or mps.")
+    device = torch.device(name)
+    if device.type == "cpu":
+        if warning := backend.current().warning:
+            console.say(f"warning: {warning}.")
+        return device
+    if not (torch.backends.mps.is_available() if name == "mps" else (device.index or 0) < torch.cuda.device_count()):
+        raise UserError(f"torch {torch.__version__} finds no device {name}. Use --device cpu, or check the driver.")
+    console.note("the GPU path is plain torch, is not tuned, and has not been tested on a GPU")
+    return device
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if backend.current().library:
+        return backend.current().name == "avx512bf16"
+    with contextlib.suppress(library.Unavailable, UserError):
+        return library.Feature.AVX512_BF16 in library.cpu_features()
+    return False
+
+
+def choose_precision(settings: Computing, device: torch.device) -> str:
+    best = "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if settings.precision == "fp16" and device.type == "cpu":
+        if "precision" not in settings.from_recipe:
+            raise UserError("--precision fp16 is for GPUs. On a CPU, use auto, bf16 or fp32.")
+        console.note(f"the recipe's fp16 is for GPUs; on this CPU it becomes {best}")
+        return best
+    return best if settings.precision == "auto" else settings.precision
+
+
+def kernels_name(device: torch.device) -> str:
+    return backend.current().name if device.type == "cpu" else "reference"
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.processor() or platform.machine()
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {"device": str(device), "name": name, "threads": torch.get_num_threads(), "cores": os.cpu_count()}

@@ -1,0 +1,39 @@
+"""Requests to stop: SIGINT, SIGTERM, or a time limit."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+
+class StopRequests:
+    """A first signal only asks, so the step is finished and saved. A second one exits at once."""
+
+    def __init__(self, deadline: float | None) -> None:
+        self._deadline = deadline
+        self._signal = 0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequests":
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._signal:
+            os._exit(128 + number)
+        self._signal = number
+        os.write(2, b"\nSaving after this step. A second signal exits at once.\n")
+
+    @property
+    def status(self) -> int | None:
+        """The exit status, once a stop is due."""
+        if self._signal:
+            return 128 + self._signal
+        return 0 if self._deadline and time.monotonic() >= self._deadline else None
