@@ -41,7 +41,7 @@ def _flags(kind: type[Settings], argv: Sequence[str]) -> dict[str, Any]:
 
 
 def resolve(kind: type[S], flags: dict[str, Any]) -> S:
-    name = flags.get("recipe") or (None if flags.get("data") else _WITHOUT_DATA.get(kind))  # type: ignore[call-overload]
+    name = flags.get("recipe") or (None if flags.get("data") else _WITHOUT_DATA.get(kind))
     values = recipes.values_for(name, kind, Pretrain if kind is Prepare else None) if name else {}
     if flags.keys() & LENGTHS:
         values = {key: value for key, value in values.items() if key not in LENGTHS}

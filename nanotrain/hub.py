@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from nanotrain import console
 from nanotrain.errors import UserError
 
 REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -42,8 +43,10 @@ def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
 
 
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
+    if not console.is_live():
+        utils.disable_progress_bars()
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except errors.GatedRepoError:

@@ -155,7 +155,9 @@ class Columns:
             raise self._unrecognised(row)
         if len(names) == 2:
             context = next((n for n in ("context", "input") if n not in names and fields.get(n) is not None), "")
-            messages = _exchange(*map(fields.get, names), where, as_text(fields.get(context), context, where))
+            messages = _exchange(
+                fields[names[0]], fields[names[1]], where, as_text(fields.get(context), context, where)
+            )
             for pair in reversed(_as_list(fields.get("history"), "history", where)):
                 if not isinstance(pair, list) or len(pair) != 2:
                     raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")

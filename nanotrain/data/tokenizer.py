@@ -42,7 +42,7 @@ class Tokenizer:
         self._opening.no_padding()
         self.origin, self.chat_template = origin, chat_template
         named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-        self.named = {key: named[key] for key in _NAMED_TOKENS if self.id_of(named.get(key)) is not None}
+        self.named = {key: str(named[key]) for key in _NAMED_TOKENS if self.id_of(named.get(key)) is not None}
         if "eos_token" not in self.named:
             end = next((token for token in _USUAL_END_TOKENS if self.id_of(token) is not None), None)
             if end is None:
@@ -53,7 +53,6 @@ class Tokenizer:
             self.named["eos_token"] = end
         marked = {token.content for token in self._opening.get_added_tokens_decoder().values() if token.special}
         self._opening.add_special_tokens([token for token in dict.fromkeys(self.named.values()) if token not in marked])
-        self.end: int = self._opening.token_to_id(self.named["eos_token"])
         self.size: int = max(self._opening.get_vocab().values()) + 1
         probe = self._opening.encode("a")
         self.begin: list[int] = (
@@ -70,6 +69,7 @@ class Tokenizer:
         self.opens_after_special = '"first"' not in json.dumps(steps)  # whether text gets its prefix space there too
         special = [token for token in self.definition["added_tokens"] if token["special"]]
         self.special: dict[str, int] = {token["content"]: token["id"] for token in special}
+        self.end = self.special[self.named["eos_token"]]
         self._strips = {token["content"]: (token["lstrip"], token["rstrip"]) for token in special}
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True)))})")
 

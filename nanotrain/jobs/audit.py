@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def show_tally(tally: Tally) -> None:
             console.note(f"{count:,} {description}")
 
 
-def shares(loader: Loader, plan: Plan) -> list[dict[str, object]]:
+def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:
     """What the run takes from each part of the data."""
     epochs = [drawn / part.count for drawn, part in zip(loader.drawn(plan.examples), loader.parts, strict=True)]
     total = sum(times * part.tokens for times, part in zip(epochs, loader.parts, strict=True))

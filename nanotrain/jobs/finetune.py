@@ -40,7 +40,7 @@ def _adapter_config(settings: Finetune, start: Pretrained) -> AdapterConfig | No
             raise UserError(f"{what}, and without --lora all weights are trained. Add --lora.")
         return None
     if start.adapter:
-        json = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False} | start.adapter.json
+        json: dict[str, Any] = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False} | start.adapter.json
         json["lora_dropout"] = given.pop("lora_dropout", json["lora_dropout"])
         for name, value in given.items():
             own = json[_PEFT_KEYS.get(name, "target_modules")]

@@ -63,9 +63,9 @@ def _document_lengths(part: Tokenized, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _described(part: Tokenized) -> str:
-    formats = sorted({readers.format_of(path) for path in part.source.files[:100]}) or ["Hub"]
+    formats = sorted({readers.format_of(path) for path in part.source.files[:100]})
     documents = "" if part.documents is None else f"{part.documents:,} document(s), "
-    return f"{part.source.name}: {' and '.join(formats)}, {documents}{part.count:,} tokens"
+    return f"{part.source.name}: {' and '.join(formats) or 'Hub'}, {documents}{part.count:,} tokens"
 
 
 def _contents(sources: Sequence[Source]) -> str:

@@ -27,7 +27,7 @@ class Pretrained:
     """Reads the small files. Weights are downloaded and read only when they are needed."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name, self.revision, self._has_weights = name, revision, False
         self.folder = self.base_folder = hub.fetch(name, revision, weights=False)
         self.base_name, self.base_revision, self.adapter = name, revision, None
         if (self.folder / adapter.CONFIG_FILE).is_file():
@@ -82,10 +82,10 @@ class Pretrained:
         return length
 
     def _download(self) -> None:
-        self.folder, self.base_folder = (
-            hub.fetch(self.name, self.revision),
-            hub.fetch(self.base_name, self.base_revision),
-        )
+        if not self._has_weights:
+            self.folder = hub.fetch(self.name, self.revision)
+            self.base_folder = hub.fetch(self.base_name, self.base_revision) if self.adapter else self.folder
+            self._has_weights = True
 
     def content(self) -> str:
         """A fingerprint of the configuration and the weights."""

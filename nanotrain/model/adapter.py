@@ -19,6 +19,7 @@ ALL_LINEAR = "all-linear"
 _PREFIX = "base_model.model."
 _HEAD = "lm_head"  # peft goes by transformers' module, which is not always the stored name
 _LARGEST_RANK = 1 << 14
+_ONLY: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
 _NOT_IMPLEMENTED = (
     "use_dora",
     "modules_to_save",
@@ -74,9 +75,8 @@ class AdapterConfig:
     @classmethod
     def read(cls, folder: Path, origin: str) -> "AdapterConfig":
         raw = read_json(folder / CONFIG_FILE)
-        usual = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
         refused = [key for key, value in raw.items() if value and (key in _NOT_IMPLEMENTED or key.endswith("_config"))]
-        refused += [f"{key} {raw[key]!r:.40}" for key, values in usual.items() if raw.get(key, values[0]) not in values]
+        refused += [f"{key} {raw[key]!r:.40}" for key, values in _ONLY.items() if raw.get(key, values[0]) not in values]
         if refused:
             raise UserError(f"{origin} uses {', '.join(refused)}, which is not implemented. Merge it with peft first.")
         if not isinstance(raw.get("base_model_name_or_path"), str) or not isinstance(raw.get("revision") or "", str):

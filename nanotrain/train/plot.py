@@ -22,7 +22,7 @@ def draw(metrics: Path, path: Path) -> None:
                     if row[name] is not None:
                         series[name].append((row["step"], row[name]))
     figure = Figure(figsize=(10, 7), layout="constrained")
-    axes = figure.subplot_mosaic([["loss"] * 3, list(_PANELS)[1:]], height_ratios=[2, 1])
+    axes = figure.subplot_mosaic([["loss"] * 3, ["lr", "grad_norm", "tokens_per_s"]], height_ratios=[2, 1])
     for name, title in _PANELS.items():
         points = series[name][:: len(series[name]) // _MOST_POINTS + 1]
         axes[name].plot(*zip(*points, strict=True), "." if len(points) == 1 else "-", linewidth=1, label="training")

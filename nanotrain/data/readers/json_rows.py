@@ -121,7 +121,7 @@ def _values(scanner: _Scanner) -> Iterator[tuple[Any, str]]:
             yield scanner.value(), where
             continue
         scanner.advance(scanner.at + 1)
-        turns, number = [], 0
+        turns, number = list[Any](), 0
         while (first := scanner.peek()) != "]":
             if not first:
                 raise UserError(f"{where}: the array that starts here is never closed. The file is cut short.")

@@ -94,9 +94,10 @@ class _AddNorm(Function):
         want_branch, want_weight, want_bias = ctx.needs_input_grad[2:5]
         if d_out is None:
             return None, d_total, d_total if want_branch else None, *[None] * 5
+        total, weight, stats = ctx.saved_tensors
         gradients = None if d_total is None else d_total.contiguous(), d_out.contiguous()
         d_stream, d_branch, d_affine = kernels.norm_backward(
-            ctx.library, *ctx.saved_tensors, *gradients, ctx.centered, want_branch, want_weight or want_bias
+            ctx.library, total, weight, stats, *gradients, ctx.centered, want_branch, want_weight or want_bias
         )
         d_weight, d_bias = (None, None) if d_affine is None else d_affine
         return None, d_stream, d_branch, d_weight, d_bias if want_bias else None, None, None, None
