@@ -1,3 +1,4 @@
+import commands
 import pytest
 import torch
 
@@ -27,3 +28,28 @@ def restored_threads():
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def pretraining(tmp_path):
+    """Arguments for a tiny run, without --out."""
+    text, shape = commands.write_text(tmp_path / "text.txt"), commands.write_shape(tmp_path / "shape.json")
+    return ["--data", text, "--model", shape, "--seq-len", 32, "--batch-size", 4, "--steps", 6]
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory):
+    """A small pretrained model that has never seen a chat template's tokens. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("base")
+    text, shape = (
+        commands.write_text(folder / "text.txt", 2000),
+        commands.write_shape(folder / "shape.json", hidden_size=64),
+    )
+    commands.run("pretrain", "--data", text, "--model", shape, "--seq-len", 64, "--steps", 150, "--out", folder / "run")
+    return folder / "run" / "final"
+
+
+@pytest.fixture
+def finetuning(tmp_path, base_model):
+    examples = commands.write_examples(tmp_path / "examples.jsonl")
+    return ["--model", base_model, "--data", examples, "--lora", "--batch-size", 4, "--steps", 6, "--lr", 0.01]
