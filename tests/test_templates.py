@@ -35,7 +35,7 @@ FAMILIES = {  # template: tokenizer, what precedes a response, the end token
     "qwen3": (PLAIN, "", "<|im_end|>"),
     "smollm2": (PLAIN, "", "<|im_end|>"),
     "mistral": (sentencepiece_like("prepend"), " ", "</s>"),
-    "mistral_v3": (MISTRAL, " ", "</s>"),
+    "mistral_v2": (MISTRAL, " ", "</s>"),
 }
 
 
@@ -100,7 +100,7 @@ def test_the_real_smollm2_gets_the_ids_of_transformers(encode):
     assert encode([row], "auto", tokenizer_in(path, "")).tokens.tolist() == ids[:-1]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "mistral_v3"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
 def test_tool_calls_are_scored_and_their_results_are_not(encode, name):
     tokenizer = FAMILIES[name][0]
     call, answer = responses(

@@ -23,6 +23,7 @@ _OTHER_KEYS = ("model_type", "rope_scaling", "sliding_window", "use_sliding_wind
 
 
 def _from_scratch(raw: dict[str, Any], origin: str) -> Spec:
+    """Where a Qwen shape names no key heads, transformers would assume 32, whatever the number of query heads."""
     heads = {"num_key_value_heads": raw.get("num_attention_heads")} if "qwen" in str(raw.get("model_type")) else {}
     return parse_spec(heads | raw, origin)
 
@@ -68,7 +69,7 @@ def find_shape(settings: Prepare, sources: Sequence[Source]) -> Shape:
     if name == settings.recipe or name in recipes.built_in() or name.endswith(".toml"):
         spec = recipe_shape(name)
     elif os.path.isfile(name):
-        spec = parse_spec(read_json(Path(name)), name)
+        spec = _from_scratch(read_json(Path(name)), name)
     else:
         start = Pretrained(name, getattr(settings, "revision", None))
         if start.adapter:

@@ -1,5 +1,6 @@
 """Model folders as transformers reads and writes them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,10 @@ def _entries(folder: Path, spec: Spec) -> dict[str, Entry]:
     return {name: entry for name, entry in entries.items() if not name.endswith(_LEGACY_BUFFERS)}
 
 
-def load_model(folder: Path, spec: Spec, device: torch.device, frozen_for: torch.dtype | None = None) -> Decoder:
-    """Loads fp32 weights to train or, given the dtype that it will compute in, a frozen model in less memory."""
-    model = on_meta(spec)
-    layout, entries = model_layout(model, spec.family), _entries(folder, spec)
-    tensor_files.check_entries(entries, layout, dict(model.named_parameters()), spec.origin)
-    stored_as = {place.parameter: entries[name].dtype for name, place in layout.items()}
+def allocate(
+    model: Decoder, stored_as: Mapping[str, torch.dtype | None], device: torch.device, frozen_for: torch.dtype | None
+) -> None:
+    """Gives a model on the meta device its memory, uninitialised."""
     for name, parameter in list(model.named_parameters()):
         dtype = torch.float32
         if frozen_for and parameter.dim() == 2:
@@ -61,6 +60,14 @@ def load_model(folder: Path, spec: Spec, device: torch.device, frozen_for: torch
         owner, _, attribute = name.rpartition(".")
         memory = torch.empty(parameter.shape, dtype=dtype, device=device)
         setattr(model.get_submodule(owner), attribute, nn.Parameter(memory, requires_grad=not frozen_for))
+
+
+def load_model(folder: Path, spec: Spec, device: torch.device, frozen_for: torch.dtype | None = None) -> Decoder:
+    """Loads fp32 weights to train or, given the dtype that it will compute in, a frozen model in less memory."""
+    model = on_meta(spec)
+    layout, entries = model_layout(model, spec.family), _entries(folder, spec)
+    tensor_files.check_entries(entries, layout, dict(model.named_parameters()), spec.origin)
+    allocate(model, {place.parameter: entries[name].dtype for name, place in layout.items()}, device, frozen_for)
     tensor_files.read_into(dict(model.named_parameters()), layout, entries, spec.origin)
     return model
 

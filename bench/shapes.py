@@ -1,0 +1,78 @@
+"""What the benchmark trains. Weights and tokens are random, so nothing is downloaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nanotrain.jobs.shape import recipe_shape
+from nanotrain.model import folder
+from nanotrain.model.adapter import AdapterConfig
+from nanotrain.model.decoder import Decoder
+from nanotrain.model.spec import Spec, parse_spec
+
+LR = 1e-4
+LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+
+_SMOLLM2_135M = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+_PYTHIA_410M = {
+    "model_type": "gpt_neox",
+    "vocab_size": 50304,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "max_position_embeddings": 2048,
+    "rotary_pct": 0.25,
+    "tie_word_embeddings": False,
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    spec: Spec
+    windows: int  # in a step
+    length: int
+    lora_targets: tuple[str, ...] = ()  # none: all weights are trained
+    stored_as: str = "fp32"  # the real checkpoint's weights
+
+    @property
+    def tokens(self) -> int:
+        return self.windows * self.length
+
+    def add_lora(self, model: Decoder) -> Decoder:
+        if self.lora_targets:
+            config = AdapterConfig.new("", None, list(self.lora_targets), **LORA)
+            config.apply(model.requires_grad_(False), self.spec.family, seed=0)
+        return model
+
+    def on_meta(self) -> Decoder:
+        return self.add_lora(folder.on_meta(self.spec))
+
+    def flops_per_token(self) -> int:
+        """6 for each trained and 4 for each frozen matmul weight, and causal attention."""
+        model, config = self.on_meta(), self.spec.config
+        weights = [*model.blocks.parameters(), (model.head or model.embedding).weight]
+        matmuls = sum((6 if w.requires_grad else 4) * w.numel() for w in weights if w.dim() == 2)
+        return matmuls + 6 * config.layers * config.hidden_size * self.length
+
+
+def _spec(config: dict[str, Any]) -> Spec:
+    return parse_spec(config, "the benchmark")
+
+
+_EVERY_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+SHAPES = {
+    "qwen2-19m": Shape(recipe_shape("qwen2-19m"), 4, 1024),
+    "llama-465k": Shape(recipe_shape("llama-465k"), 64, 256),
+    "smollm2-lora": Shape(_spec(_SMOLLM2_135M), 2, 512, _EVERY_LINEAR, "bf16"),
+    "pythia-lora": Shape(_spec(_PYTHIA_410M), 2, 512, ("query_key_value", "dense"), "fp16"),
+}

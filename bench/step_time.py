@@ -1,0 +1,131 @@
+"""Times the real training step, alone or beside transformers. docs/performance.md has the method and the figures."""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora")
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+PEERS = {"stock": (False, {}), "compiled": (True, {}), "tuned": (False, KEEP_MEMORY)}  # compile?, environment
+
+Result = dict[str, Any]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is no whole number above 0")
+    return int(text)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Times the real training step, alone or beside transformers.")
+    add = parser.add_argument
+    add("--shape", choices=SHAPES, default=SHAPES[0])
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add("--peers", nargs="*", choices=PEERS, help="also time transformers: all three ways, or those named")
+    add("--profile", action="store_true", help="show where the time goes, op by op")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--rounds", type=_positive, help="processes for each contestant (default: 3 with --peers, else 1)")
+    add("--seconds", type=_positive, default=10, help="of timed steps in each process; three steps at least")
+    add("--steps", type=_positive, help="timed steps in each process, instead of --seconds")
+    add("--device", default="auto")
+    add("--threads", type=_positive)
+    add("--batch-size", type=_positive, help="instead of the shape's")
+    add("--seq-len", type=_positive, help="instead of the shape's")
+    add("--pass-tokens", type=_positive, help="as for the trainers")
+    arguments = parser.parse_args()
+    if arguments.peers is not None and not all(map(importlib.util.find_spec, ("transformers", "peft"))):
+        parser.error("--peers needs transformers and peft: pip install '.[test]'")
+    return arguments
+
+
+def _in_own_process(name: str, task: dict[str, Any], environment: dict[str, str]) -> Result:
+    print(f"Timing {name}", file=sys.stderr)
+    command = [sys.executable, "-m", "bench.worker", json.dumps(task | {"started": time.time()})]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+    if done.returncode == 2:
+        sys.exit(2)
+    if done.returncode:
+        sys.exit(f"error: {name} ended with status {done.returncode}.")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _measure(arguments: argparse.Namespace) -> dict[str, list[Result]]:
+    """Contestants take turns, so that a machine whose speed drifts treats them alike."""
+    peers = [] if arguments.peers is None else arguments.peers or list(PEERS)
+    runs: dict[str, list[Result]] = {"nanotrain": []}
+    for _ in range(arguments.rounds or (3 if peers else 1)):
+        runs["nanotrain"].append(_in_own_process("nanotrain", vars(arguments) | {"peer": None}, {}))
+        precision = runs["nanotrain"][0]["precision"]
+        ways = {"fp32": False} if precision == "fp32" else {f"{precision} weights": False, "autocast": True}
+        for peer, (way, autocast) in ((peer, way) for peer in peers for way in ways.items()):
+            name, (compiled, environment) = f"transformers {peer}, {way}", PEERS[peer]
+            task = vars(arguments) | {"precision": precision, "peer": {"autocast": autocast, "compiled": compiled}}
+            runs.setdefault(name, []).append(_in_own_process(name, task, environment))
+    return runs
+
+
+def _summarised(runs: list[Result], full_rate: float) -> Result:
+    """`full_rate` is the tokens a second at 100% MFU."""
+    seconds = statistics.median(statistics.median(run["seconds"]) for run in runs)
+    quartiles = statistics.quantiles([time for run in runs for time in run["seconds"] * 2], n=4)
+    return {
+        "tokens_per_s": runs[0]["step_tokens"] / seconds,
+        "step_ms": 1e3 * seconds,
+        "spread": (quartiles[2] - quartiles[0]) / seconds,
+        "mfu": runs[0]["step_tokens"] / seconds / full_rate,
+        "peak_mb": max(run["peak_mb"] for run in runs),
+        "first_step_s": runs[0]["first_step_s"],
+    }
+
+
+def _report(shape: str, runs: dict[str, list[Result]]) -> Result:
+    own = runs.pop("nanotrain")
+    matmul_rate = statistics.median(run["matmul_rate"] for run in own)
+    full_rate = matmul_rate / own[0]["flops_per_token"]
+    facts = ("batch", "precision", "backend", "hardware", "estimated_mb", "profile")
+    return {
+        "shape": shape,
+        **_summarised(own, full_rate),
+        "matmul_gflops": matmul_rate / 1e9,
+        **{key: own[-1][key] for key in facts if key in own[-1]},
+        "peers": {name: _summarised(results, full_rate) for name, results in runs.items()},
+    }
+
+
+def _show(report: Result) -> None:
+    machine, (windows, length) = report["hardware"], report["batch"]
+    print(
+        f"\n{report['shape']}, {windows} x {length}, {report['precision']}, {report['backend']} kernels, "
+        f"{machine['name']}, {machine['threads']} threads, matmul at {report['matmul_gflops']:,.0f} GFLOP/s\n"
+    )
+    print(f"{'':36}{'tokens/s':>10}{'step ms':>10}{'spread':>8}{'MFU':>6}{'peak MB':>9}{'first step':>12}{'lead':>8}")
+    for name, row in {"nanotrain": report, **report["peers"]}.items():
+        lead = "" if row is report else f"{report['tokens_per_s'] / row['tokens_per_s']:.2f}x"
+        print(
+            f"{name:36}{row['tokens_per_s']:10,.0f}{row['step_ms']:10,.1f}{row['spread']:8.1%}{row['mfu']:6.0%}"
+            f"{row['peak_mb']:9,.0f}{row['first_step_s']:10.1f} s{lead:>8}"
+        )
+    if "profile" in report:
+        total = sum(row["ms"] for row in report["profile"])
+        print(f"\n{'':22}{'calls':>8}{'ms':>10}{'share':>8}{'limit ms':>10}")
+        for row in report["profile"]:
+            print(f"{row['op']:22}{row['calls']:8,}{row['ms']:10,.1f}{row['ms'] / total:8.1%}{row['limit_ms']:10,.1f}")
+
+
+def main() -> None:
+    arguments = _arguments()
+    report = _report(arguments.shape, _measure(arguments))
+    print(json.dumps(report)) if arguments.json else _show(report)
+
+
+if __name__ == "__main__":
+    main()
