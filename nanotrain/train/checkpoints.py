@@ -51,13 +51,16 @@ def _record(path: Path) -> dict[str, Any]:
     if checksum != fingerprint(record):
         raise UserError(f"{path / _STATE_FILE} fails its checksum.")
     check_version(path / _STATE_FILE, record.get("version"), VERSION)
+    files = record.get("files")
+    if not isinstance(files, dict) or _OPTIMIZER_FILE not in files or not State.from_json(record.get("state")):
+        raise UserError(f"{path / _STATE_FILE} does not hold a run's state.")
     return record
 
 
 def verified_state(path: Path) -> State:
     record = _record(path)
     for name, digest in record["files"].items():
-        if not (path / name).is_file() or sha256(path / name) != digest:
+        if name not in os.listdir(path) or not (path / name).is_file() or sha256(path / name) != digest:
             raise UserError(f"{path / name} is missing or fails its checksum.")
     return State(**record["state"])
 

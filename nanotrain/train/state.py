@@ -1,6 +1,8 @@
 """Where a run stands. With the weights and the optimizer's moments, this is all that a resume needs: the
 schedule, the data order and dropout are functions of the seed and these counts."""
 
+import math
+import typing
 from dataclasses import dataclass
 
 
@@ -20,3 +22,14 @@ class State:
     best_eval_loss: float | None = None
     best_step: int | None = None
     metrics_bytes: int = 0  # the length of metrics.jsonl at this step
+
+    @classmethod
+    def from_json(cls, values: object) -> "State | None":
+        """None for values that no run could have written."""
+        kinds = typing.get_type_hints(cls)
+        if not isinstance(values, dict) or values.keys() != kinds.keys():
+            return None
+        for name, value in values.items():
+            if not isinstance(value, kinds[name]) or not 0 <= (value or 0) < (math.inf if "loss" in name else 2**62):
+                return None
+        return cls(**values)

@@ -1,0 +1,1 @@
+"""Benchmarks. step_time.py is the command."""

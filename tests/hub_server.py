@@ -1,0 +1,100 @@
+"""Enough of the Hugging Face Hub's HTTP interface, on loopback, for the real clients to download from."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "a" * 40
+TOKEN = "hf_DoNotShowThisToAnybody"
+_REQUEST = re.compile(r"/(?:api/)?(?:datasets/|models/)?([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def _send(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), "X_Repo_Commit": COMMIT, **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def _file(self, name, content):
+        if self.command == "GET" and name in self.server.dropped:
+            return None  # the connection closes without an answer
+        etag = f'"{hashlib.sha1(content).hexdigest()}"'
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            first, end = int(wanted[1]), min(len(content), int(wanted[2] or len(content)) + 1)
+            return self._send(
+                content[first:end], 206, ETag=etag, Content_Range=f"bytes {first}-{end - 1}/{len(content)}"
+            )
+        return self._send(content, ETag=etag)
+
+    def _entries(self, files):
+        folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
+        return [{"type": "directory", "path": name, "oid": COMMIT} for name in sorted(folders)] + [
+            {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            for name, content in files.items()
+        ]
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        self.server.authorizations.add(self.headers.get("Authorization"))
+        match = _REQUEST.fullmatch(unquote(url.path))
+        repository, action, revision, path = match.groups() if match else [None] * 4
+        files = self.server.repositories.get(repository)
+        if files is None:
+            return self._send({}, 404, X_Error_Code="RepoNotFound")
+        if revision not in (None, "main", COMMIT):
+            return self._send({}, 404, X_Error_Code="RevisionNotFound")
+        if action == "resolve" and repository in self.server.gated:
+            return self._send({}, 403, X_Error_Code="GatedRepo")
+        if action == "resolve":
+            return self._file(path, files[path]) if path in files else self._send({}, 404, X_Error_Code="EntryNotFound")
+        if action == "paths-info":
+            paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            return self._send([entry for entry in self._entries(files) if entry["path"] in paths])
+        if action == "tree":
+            inside = re.escape(f"{path}/" * bool(path)) + (".*" if "recursive=true" in url.query.lower() else "[^/]*")
+            found = [entry for entry in self._entries(files) if re.fullmatch(inside, entry["path"])]
+            return self._send(found) if found else self._send({}, 404, X_Error_Code="EntryNotFound")
+        return self._send({"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+
+    do_HEAD = do_POST = do_GET
+
+
+@contextlib.contextmanager
+def serving():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.repositories = {}  # id -> file name -> content
+        server.gated, server.dropped, server.authorizations = set(), set(), set()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def use_hub(url, home, with_datasets=False):
+    """For a new process: the clients read their settings when they are imported."""
+    assert "huggingface_hub" not in sys.modules
+    for name in [name for name in os.environ if name.startswith("HF_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(HF_ENDPOINT=url, HF_HOME=str(home), HF_TOKEN=TOKEN, HF_UPDATE_DOWNLOAD_COUNTS="0")
+    os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
+    if with_datasets:
+        from datasets import config
+
+        config.USE_PARQUET_EXPORT = False  # it would ask another host
+        time.sleep = lambda seconds, sleep=time.sleep: sleep(seconds / 1000)  # between retries

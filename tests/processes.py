@@ -1,0 +1,42 @@
+"""Runs a command in a process of its own, forked from a server that has done the slow imports."""
+
+import multiprocessing
+import os
+import sys
+
+from commands import status_of
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["nanotrain.cli", "nanotrain.jobs.pretrain", "nanotrain.jobs.finetune", "pytest"])
+
+
+def _main(log, before, command, arguments):
+    file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    if before:
+        before()
+    sys.exit(status_of(command, *arguments))
+
+
+class Process:
+    """`before` is a picklable function, which runs in the new process ahead of the command."""
+
+    def __init__(self, log, command, *arguments, before=None):
+        self.log = log
+        self._process = _CONTEXT.Process(target=_main, args=(log, before, command, arguments), daemon=True)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def wait(self):
+        """The exit status, which is negative for a signal that killed it."""
+        self._process.join(300)
+        if self._process.exitcode is None:
+            self._process.kill()
+            raise TimeoutError(self.printed)
+        assert "Traceback" not in self.printed, self.printed
+        return self._process.exitcode
+
+    @property
+    def printed(self):
+        return self.log.read_text()
