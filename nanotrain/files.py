@@ -71,6 +71,15 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def with_checksum(record: dict[str, Any]) -> dict[str, Any]:
+    content = {key: value for key, value in record.items() if key != "checksum"}
+    return content | {"checksum": fingerprint(content)}
+
+
+def is_intact(record: dict[str, Any]) -> bool:
+    return record.get("checksum") == with_checksum(record)["checksum"]
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -25,7 +25,7 @@ from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import find_sources
 from nanotrain.data.token_file import LLMC_MAGICS, TokenFile
 from nanotrain.errors import UserError
-from nanotrain.files import fingerprint, sha256
+from nanotrain.files import sha256, with_checksum
 from nanotrain.jobs.shape import recipe_shape
 
 SECONDS = float(os.environ.get("NANOTRAIN_TEST_FUZZ_SECONDS", 0))
@@ -116,10 +116,9 @@ def test_checkpoints_and_run_folders(tmp_path, pretraining, finetuning, draws, c
         damage(draw, path := draw.choice([out / "run.json", step / "state.json"] * 2 + others))
         with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):  # gets past the checksums
             record = json.loads((step / "state.json").read_text())
-            del record["checksum"]
             if path.suffix == ".safetensors":
                 record["files"][path.name] = sha256(path)
-            (step / "state.json").write_text(json.dumps(record | {"checksum": fingerprint(record)}))
+            (step / "state.json").write_text(json.dumps(with_checksum(record)))
         statuses.add(status_of(command, *arguments, "--out", out))
     assert statuses == {0, 2}
 

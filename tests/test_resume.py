@@ -12,7 +12,7 @@ from commands import assert_same_run, metrics, refused, run, status_of, summary,
 from processes import Process
 
 from nanotrain.data.loader import Loader
-from nanotrain.files import fingerprint
+from nanotrain.files import with_checksum
 from nanotrain.train import loop
 
 AFTER_ONE_STEP = ["--stop-after-minutes", 1e-9]
@@ -109,8 +109,7 @@ def test_a_damaged_checkpoint_is_set_aside(pretraining, whole, out, capsys, name
 def test_a_checkpoint_of_a_later_release_is_not_taken_for_damage(pretraining, out, capsys):
     run("pretrain", *pretraining, *AFTER_ONE_STEP, "--out", out)
     path = out / "checkpoints/step-1/state.json"
-    record = {key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"} | {"version": 99}
-    path.write_text(json.dumps(record | {"checksum": fingerprint(record)}))
+    path.write_text(json.dumps(with_checksum(json.loads(path.read_text()) | {"version": 99})))
     assert "Upgrade" in refused(capsys, "pretrain", *pretraining, "--out", out) and saved(out) == ["step-1"]
 
 

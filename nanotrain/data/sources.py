@@ -119,7 +119,7 @@ def _files(name: str) -> list[Path]:
     if os.path.exists(path):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
     if set(name) & set("*?[") and "\0" not in name:
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.lexists(match))
         return _data_files(name, [file for match in matches for file in (_walk(match) if match.is_dir() else [match])])
     if _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name) and not os.path.isdir(name.partition("/")[0]):
         return []

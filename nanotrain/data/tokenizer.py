@@ -152,6 +152,8 @@ def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> To
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).is_file():
             config |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+    if re.search("[\ud800-\udfff]", json.dumps(config, ensure_ascii=False)):
+        raise UserError(f"the tokenizer settings of {origin} hold half of a character. Copy them again.")
     template = config.get("chat_template")
     if isinstance(template, list):
         template = next(

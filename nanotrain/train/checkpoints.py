@@ -16,10 +16,11 @@ from nanotrain.files import (
     NewerFormat,
     atomic,
     check_version,
-    fingerprint,
+    is_intact,
     read_json,
     remove,
     sha256,
+    with_checksum,
     write_json,
 )
 from nanotrain.model import tensor_files
@@ -47,8 +48,7 @@ def steps_in(folder: Path) -> list[int]:
 
 def _record(path: Path) -> dict[str, Any]:
     record = read_json(path / _STATE_FILE)
-    checksum = record.pop("checksum", None)
-    if checksum != fingerprint(record):
+    if not is_intact(record):
         raise UserError(f"{path / _STATE_FILE} fails its checksum.")
     check_version(path / _STATE_FILE, record.get("version"), VERSION)
     files = record.get("files")
@@ -99,7 +99,7 @@ class Checkpoints:
             tensor_files.write(partial / _OPTIMIZER_FILE, self._moments, self._moment_layout)
             files = {path.name: sha256(path) for path in sorted(partial.iterdir())}
             record = {"version": VERSION, "state": dataclasses.asdict(state), "files": files}
-            write_json(partial / _STATE_FILE, record | {"checksum": fingerprint(record)})
+            write_json(partial / _STATE_FILE, with_checksum(record))
         self._prune()
 
     def _prune(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import filelock
 
 from nanotrain.errors import UserError
-from nanotrain.files import check_version, claim_folder, read_json, write_json
+from nanotrain.files import check_version, claim_folder, is_intact, read_json, with_checksum, write_json
 from nanotrain.settings import LENGTHS, flag
 from nanotrain.train import checkpoints
 
@@ -41,9 +41,11 @@ class RunFolder:
                 raise UserError(f"{path / 'run.json'} was not written by nanotrain. Choose another --out.")
             check_version(path / "run.json", stored.get("version"), VERSION)
             if checkpoints.steps_in(self.checkpoints) or self.final.exists():
-                kinds = {"command": str, "identity": dict, "chosen": dict, "steps": int}
-                if not all(isinstance(stored.get(key), kind) for key, kind in kinds.items()):
-                    raise UserError(f"{path / 'run.json'} is damaged. Restore it, or choose another --out.")
+                if not is_intact(stored):
+                    raise UserError(
+                        f"{path / 'run.json'} is damaged or was edited. Restore it, or start a new run with a folder "
+                        f"in {self.checkpoints} as --model."
+                    )
                 if stored["command"] != command:
                     raise UserError(f"{path} holds a {stored['command']} run. Choose another --out.")
                 self._stored = stored
@@ -108,4 +110,4 @@ class RunFolder:
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")
             checkpoints.set_aside(self.final, f"step-{self._stored['steps']}")
         facts = {"steps": steps, "identity": self._identity, "chosen": self._chosen}
-        write_json(self.path / "run.json", self._record | facts)
+        write_json(self.path / "run.json", with_checksum(self._record | facts))
