@@ -57,6 +57,11 @@ NT_INLINE void write_part(void* p, Halves v, i64 n) {
   _mm256_mask_storeu_epi16(p, (1u << n) - 1, (__m256i)v);
 }
 #else
+#if defined(__AVX2__)
+NT_INLINE __m256i first_lanes(i64 n) { return (__m256i)(lane_index() < int32_t(n)); }
+NT_INLINE void read_part(Vec& v, const void* p, i64 n) { v = _mm256_maskload_ps((const float*)p, first_lanes(n)); }
+NT_INLINE void write_part(void* p, Vec v, i64 n) { _mm256_maskstore_ps((float*)p, first_lanes(n), v); }
+#endif
 template <class V>
 __attribute__((noinline)) V read_bytes(const void* p, i64 bytes) {
   V v{};
@@ -141,6 +146,19 @@ NT_INLINE Vec pairs_across(Vec first, Vec second) {
   Bits order = (Bits)lane_index() * 0x10001 + (kLanes << 16);
   return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)pairs_along(first, second));
 }
+#elif defined(NT_EMULATE_PAIRS)  // slow: lets any processor test the code that uses pairs
+constexpr bool kHasBf16Dot = true;
+
+NT_INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
+  return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000) + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
+}
+
+NT_INLINE Vec pairs_along(Vec first, Vec second) {
+  Halves both[2] = {to_bf16(first), to_bf16(second)};
+  return read<Vec>(both, kLanes);
+}
+
+NT_INLINE Vec pairs_across(Vec first, Vec second) { return (Vec)(widen(to_bf16(first)) | widen(to_bf16(second)) << 16); }
 #else
 constexpr bool kHasBf16Dot = false;
 

@@ -1,4 +1,5 @@
 import commands
+import other_builds
 import pytest
 import torch
 
@@ -6,10 +7,21 @@ from nanotrain.ops import backend
 from nanotrain.ops.native import library
 
 
-@pytest.fixture(params=library.runnable())
-def instruction_set(request):
-    with backend.use(request.param) as chosen:
-        yield chosen.library
+@pytest.fixture(scope="session", params=[*library.runnable(), *other_builds.WANTED])
+def kernel_library(request, tmp_path_factory):
+    if request.param in library.runnable():
+        yield library.load(request.param)
+    else:
+        remote = other_builds.RemoteLibrary(request.param, tmp_path_factory.mktemp("build"))
+        yield remote
+        remote.process.communicate()
+        assert remote.process.returncode == 0
+
+
+@pytest.fixture
+def instruction_set(kernel_library, monkeypatch):
+    monkeypatch.setattr(backend, "_forced", backend.Backend(kernel_library))
+    return kernel_library
 
 
 @pytest.fixture(params=[library.runnable()[0], "reference"])

@@ -41,4 +41,6 @@ def test_fine_tuning(capsys, name):
     model = real_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
     run("finetune", "--lora", "--model", model, "--data", shared(f"finetune/{name}"), *FLAGS.get(name, []), "--dry-run")
     printed = capsys.readouterr().err
-    assert f"{name}: {FINE_TUNING[name]:,} rows of" in printed and "<|im_end|>]]" in printed and "dropped" not in printed
+    assert (
+        f"{name}: {FINE_TUNING[name]:,} rows of" in printed and "<|im_end|>]]" in printed and "dropped" not in printed
+    )

@@ -1,0 +1,61 @@
+// Runs kernel calls that arrive on standard input, for builds that Python cannot load: see other_builds.py.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <thread>
+#include <vector>
+
+#include "../kernels/library.cpp"
+
+namespace {
+
+uint32_t threads;
+
+int32_t count_threads(uint32_t* count) { return *count = threads, 0; }
+
+int32_t run_threads(i64 first, i64 end, i64, void (*body)(i64, i64, void*), void* context) {
+  std::vector<std::thread> pool;
+  for (i64 i = first; i < end; i++) pool.emplace_back(body, i, i + 1, context);
+  for (std::thread& thread : pool) thread.join();
+  return 0;
+}
+
+template <class T>
+std::vector<T> receive() {
+  i64 count;
+  if (std::fread(&count, sizeof count, 1, stdin) != 1) std::exit(0);
+  std::vector<T> items(count);
+  if (count && std::fread(items.data(), sizeof(T), count, stdin) != size_t(count)) std::exit(1);
+  return items;
+}
+
+// On Linux, integers and doubles travel in separate registers, so one wide signature fits every op.
+template <size_t... I, size_t... D>
+int call(void* op, const i64* integers, const double* doubles, std::index_sequence<I...>, std::index_sequence<D...>) {
+  return reinterpret_cast<int (*)(decltype(i64(I))..., decltype(double(D))...)>(op)(integers[I]..., doubles[D]...);
+}
+
+}  // namespace
+
+int main() {
+  nt_init(run_threads, count_threads);
+  for (;;) {
+    std::vector<char> name = receive<char>();
+    std::vector<i64> sizes = receive<i64>(), integers = receive<i64>(), buffer_of = receive<i64>();
+    std::vector<double> doubles = receive<double>();
+    std::vector<std::vector<char>> buffers(sizes[1]);
+    threads = sizes[0];
+    for (auto& buffer : buffers) buffer = receive<char>();
+    for (size_t i = 0; i < integers.size(); i++) {
+      if (buffer_of[i] >= 0) integers[i] += reinterpret_cast<i64>(buffers[buffer_of[i]].data());
+    }
+    integers.resize(24);
+    doubles.resize(8);
+    std::putchar(call(dlsym(RTLD_DEFAULT, name.data()), integers.data(), doubles.data(),
+                      std::make_index_sequence<24>(), std::make_index_sequence<8>()));
+    for (auto& buffer : buffers) {
+      if (!buffer.empty()) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
+    }
+    std::fflush(stdout);
+  }
+}

@@ -1,0 +1,55 @@
+"""Builds of the kernels that run in another process. NANOTRAIN_TEST_BUILDS names those that the tests should use."""
+
+import ctypes
+import os
+import subprocess
+from array import array
+from pathlib import Path
+
+import torch
+
+from nanotrain.ops.native import build, library
+
+_SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_BUILDS = {  # instruction set, compiler, further flags, what runs the program
+    "sanitized": (None, [], _SANITIZERS, []),
+    "pairs": ("portable", [], ["-DNT_EMULATE_PAIRS"], []),
+    "aarch64": ("portable", ["aarch64-linux-gnu-g++"], [], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
+}
+# Every machine checks the bf16 pair code, in hardware if it can.
+WANTED = os.environ.get("NANOTRAIN_TEST_BUILDS", "" if "avx512bf16" in library.runnable() else "pairs").split()
+
+
+class RemoteLibrary:
+    """Stands in for a Library: sends each call, with the memory of its tensors, to kernel_server.cpp."""
+
+    own_matmul = True
+
+    def __init__(self, name, folder):
+        self.name = name
+        instruction_set, compiler, flags, runner = _BUILDS[name]
+        command = build.compile_command(instruction_set or library.runnable()[0], compiler)
+        source, program = Path(__file__).with_name("kernel_server.cpp"), folder / "server"
+        subprocess.run([*command, *flags, source, "-pthread", "-rdynamic", "-ldl", "-o", program], check=True)
+        self.process = subprocess.Popen([*runner, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def call(self, op, *arguments):
+        integers, buffer_of, doubles, buffers = array("q"), array("q"), array("d"), {}
+        for code, value in zip(library._SIGNATURES[op].replace(" ", ""), arguments, strict=True):
+            if code == "d":
+                doubles.append(value)
+            elif isinstance(value, torch.Tensor) and value.numel():
+                start, size = value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+                buffers[start] = (ctypes.c_char * size).from_address(start)
+                integers.append(value.data_ptr() - start)
+                buffer_of.append(list(buffers).index(start))
+            else:
+                integers.append(value if code == "i" else 0)
+                buffer_of.append(-1)
+        sizes = array("q", [torch.get_num_threads(), len(buffers)])
+        for part in (f"nt_{op}\0".encode(), sizes, integers, buffer_of, doubles, *buffers.values()):
+            self.process.stdin.write(array("q", [len(part)]).tobytes() + bytes(part))
+        self.process.stdin.flush()
+        assert self.process.stdout.read(1) == b"\0", f"{op} failed in the {self.name} build"
+        for buffer in buffers.values():
+            assert self.process.stdout.readinto(buffer) == len(buffer)
