@@ -53,7 +53,7 @@ def _timed(op: str, kernel: Callable[..., Any], totals: Totals) -> Callable[...,
 @contextlib.contextmanager
 def recording() -> Iterator[Totals]:
     totals: Totals = defaultdict(Counter)
-    timed = {op: _timed(op, getattr(kernels, op), totals) for op in _KERNELS}
+    timed: dict[str, Any] = {op: _timed(op, getattr(kernels, op), totals) for op in _KERNELS}
     adamw = _timed("adamw", ops.adamw, totals)
     with mock.patch.multiple(kernels, **timed), mock.patch.object(ops, "adamw", adamw):
         yield totals

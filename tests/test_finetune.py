@@ -131,13 +131,14 @@ def test_mistakes_get_one_message(tmp_path, finetuning, capsys, flags, message):
 def test_a_dry_run_needs_no_weights_and_marks_what_is_scored(tmp_path, base_model, capsys):
     for path in base_model.glob("*.json"):
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    rows = [{"prompt": "Hi", "completion": "Yes"}] * 2 + [{"prompt": "Hi", "completion": ""}]
+    rows = [{"prompt": "Hi", "completion": "Yes"}] * 2 + [{"prompt": None, "completion": ""}]
     run("finetune", "--model", tmp_path, "--data", write_rows(tmp_path / "a.jsonl", rows), "--dry-run")
     report = capsys.readouterr().err
     for part in (
         "3 rows of prompt/completion",
         "1 row(s) dropped",
         "1 row(s) repeat",
+        "1 row(s) have an empty prompt",
         "Response:\n[[Yes<|endoftext|>]]",
     ):
         assert part in report

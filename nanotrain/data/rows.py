@@ -21,6 +21,7 @@ from nanotrain.data.tokenizer import Tokenizer
 from nanotrain.errors import UserError
 
 NOTHING_TO_SCORE = "row(s) dropped: nothing to score"
+EMPTY_PROMPT = "row(s) have an empty prompt"
 LOST_EXCHANGES = "row(s) too long: lost their last exchanges"
 LOST_PROMPT = "row(s) too long: lost the start of their prompt"
 LOST_TAIL = "row(s) too long: lost their tail and their end token"
@@ -106,6 +107,7 @@ class RowEncoder:
         texts = [content] if isinstance(content, str) else [message["content"] for message in content.messages]
         tally[QUOTED_SPECIAL] += not self.parse_special and any(map(self.tokenizer.special_pattern.search, texts))
         if isinstance(content, Conversation):
+            tally[EMPTY_PROMPT] += any(m["role"] == "user" and not m["content"].strip() for m in content.messages)
             return self.template.spans(content, tally)
         if not content.strip():
             return []

@@ -56,4 +56,7 @@ def file_rows(path: Path, usable: Callable[[Collection[str]], bool], tally: Tall
             return arrow_rows.arrow_rows(path)
         case "tokens":
             raise UserError(f"{path} holds token ids, which only pretrain and prepare take. Name the text instead.")
-    raise UserError(f"{path} is not text, JSON, CSV, Parquet or Arrow. Unpack it, or save it as one of those.")
+    raise UserError(
+        f"{path} is not text, JSON, CSV, Parquet or Arrow: it holds zero bytes, or starts as another format does. "
+        "Unpack it, remove those bytes, or save it as one of these."
+    )

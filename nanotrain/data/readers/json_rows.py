@@ -103,6 +103,8 @@ class _Scanner:
                         continue
                 seen_at = f", noticed on line {line}" if line != self.line else ""
                 cause = error.msg.removesuffix(" at").removesuffix(" starting")
+                found = self.text[error.pos : error.pos + 20].partition("\n")[0]
+                cause += f" at {found!r}" if found else ""
                 raise UserError(f"{self.where}: not valid JSON ({cause}{seen_at}). Repair that row.") from None
             except ValueError as error:
                 raise UserError(f"{self.where}: {error}. Repair that row.") from None

@@ -1,0 +1,37 @@
+"""The benchmark runs and counts correctly. How fast anything is, no test asks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from shared_data import ROOT
+
+from bench import step_time
+from bench.shapes import SHAPES
+
+
+@pytest.mark.parametrize(
+    "name,parameters,full_rate",
+    [
+        ("qwen2-19m", 19_128_960, 5580),
+        ("llama-465k", 465_504, 233_000),
+        ("smollm2-lora", 134_515_008 + 4_884_480, 1160),
+        ("pythia-lora", 405_334_016 + 2_359_296, 478),
+    ],
+)
+def test_shapes_and_their_tokens_a_second_at_720_gflops(name, parameters, full_rate):
+    assert name in step_time.SHAPES
+    assert sum(parameter.numel() for parameter in SHAPES[name].on_meta().parameters()) == parameters
+    assert 720e9 / SHAPES[name].flops_per_token() == pytest.approx(full_rate, rel=0.005)
+
+
+def test_one_json_object_with_a_peer_and_a_profile():
+    flags = "--shape llama-465k --precision fp32 --batch-size 2 --seconds 1 --rounds 1 --peers stock --profile --json"
+    done = subprocess.run([sys.executable, ROOT / "bench/step_time.py", *flags.split()], stdout=subprocess.PIPE)
+    report = json.loads(done.stdout)
+    for row in (report, report["peers"]["transformers stock, fp32"]):
+        assert row["tokens_per_s"] * row["step_ms"] == pytest.approx(2 * 256 * 1000)
+        assert row["mfu"] > 0 and row["peak_mb"] > 0
+    assert {row["op"]: row["calls"] for row in report["profile"]}["attention_backward"] == 4
+    assert report["backend"] != "reference"

@@ -1,0 +1,24 @@
+"""Imports go in one direction, and --help needs nothing slow."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from shared_data import ROOT
+
+MAY_IMPORT = {"ops": [], "model": ["ops"], "data": [], "train": ["ops", "model", "data"]}
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_from_those_below_it(package):
+    forbidden = "|".join({*MAY_IMPORT, "jobs", "cli"} - {package, *MAY_IMPORT[package]})
+    for path in (ROOT / "nanotrain" / package).rglob("*.py"):
+        assert not re.search(rf"(from|import) nanotrain(\.| import .*)\b({forbidden})\b", path.read_text()), path
+
+
+@pytest.mark.parametrize("command", ["pretrain", "finetune", "prepare", "generate", "evaluate", "export"])
+def test_help_does_not_import_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", f"nanotrain.{command}", "--help"]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "--model" in done.stdout and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
