@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import tyro
 
-from nanotrain import recipes
+from nanotrain import console, recipes
 from nanotrain.errors import Stopped, UserError
 from nanotrain.settings import LENGTHS, Finetune, Prepare, Pretrain, Settings, Tokenizing, flag
 
 S = TypeVar("S", bound=Settings)
 
+_PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out")
 _WITHOUT_DATA = {Pretrain: "python-stdlib", Finetune: "smollm2-examples"}
 
 
@@ -40,8 +41,15 @@ def _flags(kind: type[Settings], argv: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(parsed, name) for name in given}
 
 
+def _with_home(values: dict[str, Any]) -> dict[str, Any]:
+    """No shell has expanded the ~ in a recipe, in quotes or after an = sign."""
+    paths = {name: value for name, value in values.items() if name in _PATHS and value}
+    expand = os.path.expanduser
+    return values | {name: expand(v) if isinstance(v, str) else tuple(map(expand, v)) for name, v in paths.items()}
+
+
 def resolve(kind: type[S], flags: dict[str, Any]) -> S:
-    name = flags.get("recipe") or (None if flags.get("data") else _WITHOUT_DATA.get(kind))
+    name = _with_home(flags).get("recipe") or (None if flags.get("data") else _WITHOUT_DATA.get(kind))
     values = recipes.values_for(name, kind, Pretrain if kind is Prepare else None) if name else {}
     if flags.keys() & LENGTHS:
         values = {key: value for key, value in values.items() if key not in LENGTHS}
@@ -49,7 +57,7 @@ def resolve(kind: type[S], flags: dict[str, Any]) -> S:
         values = {key: value for key, value in values.items() if "lora" not in key}
     if name == _WITHOUT_DATA[Finetune] and flags.get("lora"):
         values["lr"] = 1e-3
-    settings = kind(**values | flags | ({"recipe": name} if name else {}))
+    settings = kind(**_with_home(values | flags | ({"recipe": name} if name else {})))
     settings.from_recipe = frozenset(values.keys() - flags.keys())
     settings.check()
     if isinstance(settings, Tokenizing) and not settings.data:
@@ -73,7 +81,7 @@ def main(kind: type[Settings], argv: Sequence[str] | None = None) -> int:
     except Stopped as stop:
         return stop.status
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+        console.say("\nInterrupted.")
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would complain
@@ -82,5 +90,5 @@ def main(kind: type[Settings], argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except OSError as error:
         message = _explained(error)
-    print(f"error: {message}", file=sys.stderr)
+    console.say(f"error: {message}")
     return 2

@@ -1,5 +1,6 @@
 """What a person sees. It goes to standard error, which leaves standard output to results."""
 
+import os
 import sys
 from typing import Any
 
@@ -7,7 +8,11 @@ from tqdm import tqdm
 
 
 def say(text: str = "") -> None:
-    tqdm.write(text, file=sys.stderr)
+    """A run must outlive whatever reads its messages: Ctrl-C ends `tee` first, and a terminal can go away."""
+    try:
+        tqdm.write(text, file=sys.stderr)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def note(text: str) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -112,14 +112,14 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
-def claim_folder(folder: Path, marker: str, names: tuple[str, ...]) -> None:
-    """Makes `folder`, and refuses one where `names` exist without `marker`, the file that shows they are ours."""
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot make the folder {folder}: {error.strerror}. Choose another --out.") from None
-    foreign = [name for name in names if os.path.lexists(folder / name)]
-    if foreign and not (folder / marker).exists():
-        raise UserError(
-            f"{folder} already holds {', '.join(foreign)}, which nanotrain would overwrite. Choose another --out."
-        )
+
+
+def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
+    if foreign := [name for name in names if os.path.lexists(folder / name)]:
+        listed = ", ".join(foreign[:5]) + " and more" * (len(foreign) > 5)
+        raise UserError(f"{folder} already holds {listed}, which nanotrain did not write. Choose another --out.")

@@ -217,6 +217,8 @@ class Generate(Computing):
     """A system message, for a template."""
     template: str = "auto"
     """auto (as the model was trained), chat, instruction, none (just continue the text), or a Jinja file."""
+    parse_special_tokens: bool = False
+    """Turn special-token strings in the prompt into those tokens."""
     max_new_tokens: int = 200
     """Generation also stops at any of the model's end tokens."""
     temperature: float = 0.0

@@ -2,13 +2,14 @@
 
 import json
 import math
+import shutil
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from commands import SAMPLES, metrics, refused, run, sentences, summary, weights, write_rows
+from commands import SAMPLES, metrics, refused, run, sentences, summary, weights, write_rows, write_text
 from shared_data import real_model, shared
 from test_templates import STOCK
 from tiny import load_theirs
@@ -196,3 +197,29 @@ def test_lora_alone_teaches_the_built_in_format(tmp_path, capsys):
     run("finetune", "--lora", "--out", tmp_path)
     before, after = capsys.readouterr().err.split("After training:")
     assert "Short answer:" not in before and "Short answer:" in after and "Reason:" in after
+
+
+def test_a_text_file_is_trained_on_whole(tmp_path, base_model):
+    text, out = write_text(tmp_path / "a.txt", 30), tmp_path / "out"
+    run("finetune", "--model", base_model, "--data", text, "--seq-len", 32, "--eval-fraction", 0, "--out", out)
+    assert summary(out)["tokens"] == len(
+        transformers.AutoTokenizer.from_pretrained(base_model).encode(text.read_text())
+    )
+
+
+def test_columns_that_are_not_used_are_named(tmp_path, base_model, capsys):
+    rows = write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "choices": ["a", "b"], "answer": 1, "hint": ""}])
+    run("finetune", "--model", base_model, "--data", rows, "--dry-run")
+    assert "question/answer; not used: choices\n" in capsys.readouterr().err
+    flags = ["--model", base_model, "--prompt-column", "answer", "--dry-run", "--data"]
+    assert "both prompt and response" in refused(capsys, "finetune", *flags, rows)
+    assert "read as plain text" in refused(capsys, "finetune", *flags, SAMPLES / "sample.txt")
+
+
+def test_an_adapter_says_when_its_base_has_changed(tmp_path, base_model, finetuning, capsys):
+    run("finetune", *finetuning, "--model", shutil.copytree(base_model, tmp_path / "base"), "--out", tmp_path / "out")
+    for changed in (False, True):
+        run("evaluate", "--model", tmp_path / "out", "--data", finetuning[3])
+        assert ("have changed" in capsys.readouterr().err) == changed
+        path = tmp_path / "base/model.safetensors"
+        path.write_bytes(path.read_bytes()[:-4] + bytes(4))

@@ -94,7 +94,7 @@ def test_token_file_headers(tmp_path, pretraining, draws):
     for draw in draws(300):
         content = bytearray(changed_bytes(draw, ours, 130) if draw.random() < 0.8 else changed_bytes(draw, llmc, 16))
         if draw.random() < 0.7:
-            content[116:120] = struct.pack("<I", zlib.crc32(content[:116]))  # gets past the checksum
+            content[120:124] = struct.pack("<I", zlib.crc32(content[:120]))  # gets past the checksum
         (target := draw.choice([path, tmp_path / "a.bin"])).write_bytes(content)
         with contextlib.suppress(UserError):
             file = TokenFile(target)

@@ -75,7 +75,7 @@ def test_a_billion_tokens_need_no_table_and_no_replay(tmp_path):
 def rows_of(sequences, weight=None):
     rows = Rows(Source("rows", (), weight))
     for tokens in sequences:
-        rows.add(tokens, [False] + [True] * (len(tokens) - 1))
+        rows.add(tokens, [False] + [True] * (len(tokens) - 1), str(tokens).encode())
     return rows
 
 

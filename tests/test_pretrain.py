@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from commands import metrics, refused, run, sentences, summary, weights, write_shape, write_text
+from commands import metrics, refused, run, sentences, summary, weights, write_rows, write_shape, write_text
 from shared_data import real_model
 from tiny import load_ours, load_theirs, packed, their_logits
 
@@ -179,3 +179,25 @@ def test_mistakes_in_a_shape(tmp_path, pretraining, capsys):
     (tmp_path / "r.toml").write_text("[model]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in table.items()))
     message = refused(capsys, "pretrain", "--recipe", tmp_path / "r.toml", *pretraining[:2])
     assert "Did you mean num_key_value_heads" in message
+
+
+def test_repeated_documents_and_overlap_are_counted(tmp_path, pretraining, capsys):
+    texts = [{"text": text} for text in sentences(30)]
+    data, held = write_rows(tmp_path / "a.jsonl", texts + texts[:3]), write_rows(tmp_path / "b.jsonl", texts[:2])
+    run("pretrain", "--data", data, "--eval-data", held, *pretraining[2:], "--dry-run")
+    printed = capsys.readouterr().err
+    assert "3 document(s) repeat" in printed and "2 held-out document(s) are also in" in printed
+
+
+def test_preparing_with_another_tokenizer_keeps_what_was_there(tmp_path, pretraining):
+    folder, out = tmp_path / "prepared", tmp_path / "out"
+    run("prepare", *pretraining[:4], "--out", folder)
+    run("pretrain", "--data", folder, *pretraining[2:], "--stop-after-minutes", 1e-9, "--out", out)
+    run("prepare", *pretraining[:4], "--vocab-size", 280, "--out", folder)
+    run("pretrain", "--data", *folder.glob("earlier-*"), *pretraining[2:], "--out", out)
+    assert summary(out)["steps"] == 6
+
+
+def test_bare_uint32_ids_are_not_taken_for_uint16(tmp_path, base_model, capsys):
+    torch.randint(300, (1000,), dtype=torch.int32).numpy().tofile(tmp_path / "a.bin")
+    assert "uint32" in refused(capsys, "pretrain", "--data", tmp_path / "a.bin", "--tokenizer", base_model, "--dry-run")

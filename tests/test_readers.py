@@ -204,6 +204,10 @@ BAD = {
     "cut.txt.gz": (gzip.compress(b"a" * 99)[:-9], "cut short"),
     "cut.txt.zst": (pyarrow.compress(b"abc" * 99, "zstd", asbytes=True)[:-3], "cut short"),
     "cut.parquet": (b"PAR1\0\0", "cut short"),
+    "labels.csv": ("type,content\nimage,a\ntext,b\n", "columns found are: type, content"),
+    "weight.jsonl": ('{"messages": [{"role": "user", "content": "a", "weight": 0.1}]}', "weight 0.1"),
+    "half-call.jsonl": ('{"messages": [{"role": "bot", "tool_calls": [{"name": "\\ud83d"}]}]}', "half of a character"),
+    "rows.txt": ('{"q": "a"}\n{"q": "b"}\n', "columns found are: q"),
     "book.pdf": (b"%PDF-1.7", "is not text"),
 }
 
@@ -261,3 +265,23 @@ def test_random_content_survives_any_chunking(saved, monkeypatch, seed):
     monkeypatch.setattr(decoding, "_CHUNK", draw.randint(16, 64))
     path = saved("a.csv", table(rows, delimiter=draw.choice(",;\t")).encode(draw.choice(["utf-8", "utf-16"])))
     assert [piece.text for piece in documents.pieces(find_sources([str(path)])[0], None, Tally())] == texts
+
+
+@pytest.mark.parametrize("fields", [{"context": "", "input": "b"}, {"question": "b"}, {"input": "b", "history": "x"}])
+def test_no_part_of_a_prompt_is_lost(saved, fields):
+    row = {"instruction": "a", "output": "c"}
+    assert tokens(saved("a.jsonl", lines([row | fields]))) == tokens(saved("b.jsonl", lines([row | {"context": "b"}])))
+
+
+def test_a_folder_gives_its_training_split_and_not_its_scripts(tmp_path, saved, capsys):
+    for name in ("train-00.jsonl", "test-00.jsonl", "license_questions.jsonl", "test_tubes.jsonl"):
+        saved(name, lines(ROWS))
+    saved("convert.py", "import json")
+    found = [path.name for path in find_sources([str(tmp_path)])[0].files]
+    assert found == ["license_questions.jsonl", "test_tubes.jsonl", "train-00.jsonl"]
+    assert capsys.readouterr().err.count("skipped 1 file(s)") == 2
+
+
+def test_a_stray_quote_that_joins_rows_is_pointed_out(saved):
+    tokens(saved("a.tsv", 'prompt\tcompletion\n"To be\ta\nsecond\tb\nA 12"\tc\n'), tally := Tally())
+    assert any("stray quote" in description for description in +tally)

@@ -8,7 +8,7 @@ import signal
 import time
 
 import pytest
-from commands import assert_same_run, metrics, refused, run, status_of, summary, write_shape, write_text
+from commands import assert_same_run, metrics, refused, run, summary, write_shape, write_text
 from processes import Process
 
 from nanotrain.data.loader import Loader
@@ -26,15 +26,20 @@ def saved(out):
     return sorted(path.name for path in (out / "checkpoints").iterdir())
 
 
-def signal_in_step(step, *numbers, set_attribute=setattr):
+def signal_in_step(step, *numbers):
+    """As under `2>&1 | tee`, whatever reads the messages is gone by then."""
     real = loop.take_step
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
     def take_step(trainer, *rest):
         for number in numbers * (trainer.state.step + 1 == step):
+            reader, writer = os.pipe()
+            os.close(reader)
+            os.dup2(writer, 2)
             signal.raise_signal(number)
         return real(trainer, *rest)
 
-    set_attribute(loop, "take_step", take_step)
+    loop.take_step = take_step
 
 
 @pytest.fixture
@@ -48,10 +53,10 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_finishes_the_step_and_saves(pretraining, whole, out, monkeypatch, number):
-    signal_in_step(3, number, set_attribute=monkeypatch.setattr)
-    assert status_of("pretrain", *pretraining, "--out", out) == 128 + number
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_finishes_the_step_and_saves(tmp_path, pretraining, whole, out, number):
+    before = functools.partial(signal_in_step, 3, number)
+    assert Process(tmp_path / "log", "pretrain", *pretraining, "--out", out, before=before).wait() == 128 + number
     assert "step-3" in saved(out) and not (out / "final").exists()
     run("pretrain", *pretraining, "--out", out)
     assert_same_run(out, whole)
@@ -117,10 +122,9 @@ def test_a_checkpoint_of_a_later_release_is_not_taken_for_damage(pretraining, ou
     "flags,differences",
     [
         ("--lr 0.5 --seed 3", ["--lr was 0.003, and is now 0.5", "--seed was 0, and is now 3"]),
-        ("--batch-size 2", ["--batch-size was 4"]),
+        ("--batch-size 2", ["--batch-size times --grad-accum was 4, and is now 2"]),
         ("--steps 9", ["--steps was 6", "add --extend"]),
         ("--steps 9 --extend --clip 2", ["--clip was 1.0"]),
-        ("--steps 3 --extend", ["only lengthen"]),
     ],
 )
 def test_other_settings_are_refused_with_the_differences(pretraining, out, capsys, flags, differences):
@@ -150,8 +154,9 @@ def test_other_base_weights_are_refused(tmp_path, base_model, finetuning, out, c
 def test_logging_may_change_and_files_may_move(tmp_path, pretraining, whole, out):
     run("pretrain", *pretraining, *AFTER_ONE_STEP, "--out", tmp_path / "first")
     (tmp_path / "first").rename(out)
+    same_step = ["--batch-size", 2, "--grad-accum", 2]
     moved = ["--data", pretraining[1].rename(tmp_path / "moved.txt"), *pretraining[2:]]
-    run("pretrain", *moved, "--save-every", 2, "--keep", 5, "--log-every", 2, "--recompute", "--out", out)
+    run("pretrain", *moved, "--save-every", 2, "--keep", 5, "--log-every", 2, "--recompute", *same_step, "--out", out)
     assert (out / "final/model.safetensors").read_bytes() == (whole / "final/model.safetensors").read_bytes()
 
 
@@ -161,6 +166,8 @@ def test_a_finished_run_says_so_and_can_be_made_longer(tmp_path, pretraining, ou
     before = contents(out)
     run("pretrain", *arguments, "--out", out)
     assert "has finished" in capsys.readouterr().err and contents(out) == before
+    run("pretrain", *arguments, "--steps", 9000, "--extend", *AFTER_ONE_STEP, "--eval-every", 1000, "--out", out)
+    assert "taken 7 steps" in refused(capsys, "pretrain", *arguments, "--extend", "--out", out)
     run("pretrain", *arguments, "--steps", 9, "--extend", "--out", out)
     run("pretrain", *arguments, "--steps", 9, "--out", tmp_path / "nine")
     assert_same_run(out, tmp_path / "nine")
@@ -184,7 +191,7 @@ def test_a_living_process_holds_the_folder_and_a_dead_one_does_not(tmp_path, pre
     "name",
     [
         *("final/thesis.txt", "checkpoints/step-1/a", "metrics.jsonl", "summary.json", "loss.png", "run.json"),
-        *("run.lock", "data/tokenizer.json", "data/prepared.json"),
+        *("run.lock", "data/tokenizer.json", "data/prepared.json", "data/book.txt"),
     ],
 )
 def test_a_file_that_we_did_not_write_is_never_overwritten(pretraining, out, capsys, name):
@@ -200,3 +207,48 @@ def test_a_file_put_into_a_checkpoint_keeps_it_from_being_pruned(pretraining, ou
     (out / "checkpoints/step-1/notes.txt").write_text("mine")
     run("pretrain", *arguments)
     assert saved(out) == ["step-1", "step-6"] and summary(out)["steps"] == 6
+
+
+def test_a_start_that_failed_claims_no_names(pretraining, out, capsys):
+    assert "shorter than one window" in refused(capsys, "pretrain", *pretraining, "--seq-len", 30000, "--out", out)
+    (out / "summary.json").write_text("mine")
+    assert "did not write" in refused(capsys, "pretrain", *pretraining, "--out", out)
+
+
+def test_the_folder_of_the_data_is_no_place_for_a_run(tmp_path, pretraining, capsys):
+    (tmp_path / "books").mkdir()
+    data = ["--data", write_text(tmp_path / "books/a.txt").parent]
+    assert "holds the data" in refused(capsys, "pretrain", *data, *pretraining[2:], "--out", data[1])
+    assert "did not write" in refused(capsys, "prepare", *data, "--out", data[1])
+
+
+def test_a_checkpoint_alone_resumes_its_own_run_and_no_other(tmp_path, pretraining, whole, out, capsys):
+    run("pretrain", *pretraining, *AFTER_ONE_STEP, "--out", tmp_path / "first")
+    shutil.copytree(tmp_path / "first/checkpoints", out / "checkpoints")
+    assert "--seed was 0" in refused(capsys, "pretrain", *pretraining, "--seed", 1, "--out", out)
+    run("pretrain", *pretraining, "--out", out)
+    assert (out / "final/model.safetensors").read_bytes() == (whole / "final/model.safetensors").read_bytes()
+    other = [*pretraining, "--seed", 1, "--out", tmp_path / "other"]
+    run("pretrain", *other, *AFTER_ONE_STEP)
+    shutil.copytree(out / "checkpoints/step-6", tmp_path / "other/checkpoints/step-6")
+    assert "belongs to another run" in refused(capsys, "pretrain", *other)
+
+
+@pytest.mark.parametrize("command", ["pretrain", "finetune"])
+def test_a_run_of_all_weights_outlives_the_model_that_it_started_from(tmp_path, base_model, finetuning, out, command):
+    data = finetuning[3] if command == "finetune" else write_text(tmp_path / "a.txt")
+    arguments = ["--data", data, "--model", shutil.copytree(base_model, tmp_path / "start"), "--steps", 3]
+    run(command, *arguments, "--out", tmp_path / "whole")
+    run(command, *arguments, *AFTER_ONE_STEP, "--out", out)
+    shutil.rmtree(tmp_path / "start")
+    run(command, *arguments, "--out", out)
+    assert_same_run(out, tmp_path / "whole")
+
+
+def test_damaged_token_ids_are_written_again(pretraining, whole, out, capsys):
+    run("pretrain", *pretraining, *AFTER_ONE_STEP, "--out", out)
+    (path,) = out.glob("data/*.tokens")
+    path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"\0"))
+    run("pretrain", *pretraining, "--out", out)
+    assert "is damaged" in capsys.readouterr().err
+    assert_same_run(out, whole)

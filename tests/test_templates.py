@@ -17,6 +17,7 @@ from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import RowEncoder
 from nanotrain.data.sources import find_sources
+from nanotrain.data.splits import row_loader
 from nanotrain.data.templates import choose_template
 from nanotrain.data.tokenizer import tokenizer_in
 from nanotrain.errors import UserError
@@ -211,3 +212,28 @@ def test_bad_templates(tmp_path, source, message):
     (tmp_path / "t.jinja").write_text(source)
     with pytest.raises(UserError, match=message):
         template_for(tmp_path / "t.jinja", PLAIN)
+
+
+def test_dropped_tool_calls_are_found_though_the_reply_names_the_tool(encode):
+    row = chat("Find it", "Let me search.")
+    row["messages"][1]["tool_calls"] = [{"name": "search", "arguments": {}}]
+    with pytest.raises(UserError, match="would drop"):
+        encode([row], "smollm2")
+
+
+def test_a_formatted_prompt_is_not_wrapped_again(encode):
+    row = {"prompt": "<|im_start|>user\nHi<|im_end|>\n", "completion": "Yes"}
+    with pytest.raises(UserError, match="formatted already"):
+        encode([row], "smollm2", special=True)
+    assert responses(PLAIN, encode([row], "none", special=True)) == ["Yes" + PLAIN.named["eos_token"]]
+
+
+def test_the_held_out_rows_do_not_depend_on_the_template(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [chat("Say", str(number)) for number in range(100)])
+
+    def held_out(name, seed):
+        encoder = RowEncoder(PLAIN, lambda: template_for(name, PLAIN), Columns(), 4096, False)
+        loader = row_loader([encoder.encode(find_sources([str(path)])[0], Tally())], [], None, seed, Tally())
+        return [responses(PLAIN, example)[0].partition("<")[0] for example in loader.held_out_examples()]
+
+    assert held_out("instruction", 0) == held_out("smollm2", 0) != held_out("smollm2", 1)

@@ -86,7 +86,7 @@ def _completed(tokenizer: Tokenizer) -> Tokenizer:
 def find_tokenizer(name: str) -> Tokenizer:
     """A tokenizer.json, NAME or NAME-vocab.json of a pair with NAME-merges.txt, a folder, or a Hub id."""
     stem = name.removesuffix("vocab.json").removesuffix("merges.txt")
-    for prefix in (stem, f"{stem}-"):
+    for prefix in () if Path(name).is_dir() else (stem, f"{stem}-"):
         if Path(prefix + "vocab.json").is_file():
             return _from_pair(Path(prefix + "vocab.json"), Path(prefix + "merges.txt"))
     if Path(name).is_file():

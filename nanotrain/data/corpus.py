@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import os
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +20,16 @@ from nanotrain.data.sources import PREPARED, PREPARED_VERSION, Source
 from nanotrain.data.token_file import Header, TokenFile, TokenWriter
 from nanotrain.data.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_in
 from nanotrain.errors import UserError
-from nanotrain.files import NewerFormat, check_version, claim_folder, fingerprint, read_json, write_json
+from nanotrain.files import (
+    PARTIAL,
+    NewerFormat,
+    check_version,
+    fingerprint,
+    make_folder,
+    read_json,
+    refuse_foreign,
+    write_json,
+)
 
 ENCODING = 1  # of text into pieces and tokens; part of a token file's source fingerprint
 _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 20_000, 100_000_000  # to train a tokenizer on
@@ -60,7 +71,7 @@ def _empty(source: Source) -> UserError:
 class Corpus:
     def __init__(self, folder: Path, text_column: str | None, parse_special: bool) -> None:
         self.folder, self.text_column, self.parse_special = folder, text_column, parse_special
-        claim_folder(folder, PREPARED, TOKENIZER_FILES)
+        make_folder(folder)
         self._record: dict[str, Any] = {"format": "nanotrain data", "version": PREPARED_VERSION}
         if (folder / PREPARED).exists():
             found = read_json(folder / PREPARED)
@@ -68,6 +79,8 @@ class Corpus:
                 raise UserError(f"{folder / PREPARED} was not written by nanotrain. Choose another --out.")
             check_version(folder / PREPARED, found.get("version"), PREPARED_VERSION)
             self._record = found
+        else:  # our marker would turn somebody's folder into a prepared one
+            refuse_foreign(folder, sorted(n for n in os.listdir(folder) if n[0] != "." and not n.endswith(PARTIAL)))
         self._remember()
 
     def _remember(self, **entries: Any) -> None:
@@ -102,8 +115,16 @@ class Corpus:
 
     def keep(self, tokenizer: Tokenizer) -> None:
         if self._record.get("tokenizer") != tokenizer.fingerprint:
+            if self._record.get("sources"):  # runs may depend on it
+                aside = self.folder / f"earlier-{fingerprint(self._record)[:12]}"
+                aside.mkdir(exist_ok=True)
+                for path in [*self.folder.glob("*.tokens"), *(self.folder / n for n in (*TOKENIZER_FILES, PREPARED))]:
+                    if path.exists():
+                        shutil.copy(path, aside) if path.name == PREPARED else path.rename(aside / path.name)
+                console.note(f"the tokenizer has changed, so what {self.folder} held is now in {aside}")
+            else:
+                (self.folder / "chat_template.jinja").unlink(missing_ok=True)
             self._remember(tokenizer=tokenizer.fingerprint, trained_on=None, sources=[])
-            (self.folder / "chat_template.jinja").unlink(missing_ok=True)
         tokenizer.save(self.folder)
 
     def list_sources(self, parts: Sequence[Tokenized]) -> None:
@@ -144,12 +165,14 @@ class Corpus:
         if path.exists():
             try:
                 file = TokenFile(path)
+                file.check_sample(tokenizer.size)
                 if file.header and (file.header.exhausted or (budget and file.count >= budget)):
                     return file
             except NewerFormat:
                 raise
             except UserError:
                 console.note(f"{path} is damaged, and is written again")
+                path.unlink()
         item_size = 2 if tokenizer.size <= 1 << 16 else 4
         marks = bytes.fromhex(tokenizer.fingerprint), bytes.fromhex(origin)
         with TokenWriter(path, Header(item_size, 0, tokenizer.size, tokenizer.end, 0, 0, False, *marks)) as writer:

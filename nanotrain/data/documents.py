@@ -33,7 +33,7 @@ def pieces(source: Source, text_column: str | None, tally: Tally) -> Iterator[Pi
     columns = Columns(text_column, text_only=True)
     text, opens = "", True
     for row in source.rows(columns.usable, tally):
-        text, start = text + str(columns.read(row)[1]), 0
+        text, start = text + str(columns.read(row).value), 0
         while len(text) - start > (_LONGEST_PIECE if row.continues else 2 * _PIECE):
             safe = _SAFE_CUT.search(text, start + _PIECE, start + _LONGEST_PIECE)
             if not safe and len(text) - start <= _LONGEST_PIECE:

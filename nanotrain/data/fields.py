@@ -1,9 +1,10 @@
 """Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
 
+import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanotrain.data.readers.json_rows import parse_cell
 from nanotrain.data.readers.row import LARGEST_ROW, Row, by_plain_name, plain_name, too_large
@@ -14,6 +15,7 @@ Message = dict[str, Any]  # role and content; perhaps context, tool_calls, or we
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _RESPONSES = ("response", "output", "completion", "answer")
 _PROMPTS = ("instruction", "prompt", "question", "input")
+_CONTEXTS = ("context", "input", "question")
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -27,6 +29,12 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     where: str = field(default="the prompt", compare=False)
+
+
+class Content(NamedTuple):
+    names: tuple[str, ...]  # of the fields that it was recognised by
+    value: str | Conversation
+    used: tuple[str, ...] = ()  # further fields
 
 
 def as_text(value: Any, name: str, where: str) -> str:
@@ -47,6 +55,10 @@ def as_text(value: Any, name: str, where: str) -> str:
     except UnicodeEncodeError as error:
         raise UserError(f"{where}: {name} holds {text[error.start]!a}, half of a character. Remove it.") from None
     return text
+
+
+def _check_characters(value: Any, name: str, where: str) -> None:
+    as_text(json.dumps(value, ensure_ascii=False, default=str), name, where)
 
 
 def _as_list(value: Any, name: str, where: str) -> list[Any]:
@@ -90,6 +102,10 @@ def _message(value: Any, where: str) -> Message:
         calls, content = called if isinstance(called, list) else [called], ""
     if calls:
         turn["tool_calls"] = [_tool_call(call, where) for call in calls]
+    if turn.get("weight", 1) not in (0, 1):
+        raise UserError(f"{where}: a turn has the weight {turn['weight']!r:.20}. Use the number 0 or 1.")
+    if turn:
+        _check_characters(turn, "a turn", where)
     return {"role": _ROLES[named], "content": content, **turn}
 
 
@@ -104,6 +120,23 @@ def _exchange(prompt: Any, response: Any, where: str, context: str = "") -> list
     ]
 
 
+def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[list[Message], list[str]]:
+    """The turns, and the further fields that went into them."""
+    fields, where = {name: value for name, value in row.fields.items() if name not in (prompt, response)}, row.where
+    if prompt == response:
+        raise UserError(f"{where}: {prompt} would be both prompt and response. Name both of their columns.")
+    contexts = {name: text for name in _CONTEXTS if (text := as_text(fields.get(name), name, where))}
+    messages = _exchange(row.fields[prompt], row.fields[response], where, "\n\n".join(contexts.values()))
+    history = fields.get("history")
+    if isinstance(history, str) and not history.lstrip().startswith("["):  # prose that only shares the name
+        return messages, list(contexts)
+    for pair in reversed(_as_list(history, "history", where)):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
+        messages = _exchange(pair[0], pair[1], where) + messages
+    return messages, [*contexts, "history"]
+
+
 @dataclass(frozen=True)
 class Columns:
     """The columns that the user named, if any. With `text_only`, nothing but text is recognised."""
@@ -112,6 +145,10 @@ class Columns:
     prompt: str | None = None
     response: str | None = None
     text_only: bool = False
+
+    def __post_init__(self) -> None:
+        if self.text and (self.prompt or self.response):
+            raise UserError("--text-column trains on all of a text, and the other column flags on responses. Give one.")
 
     def recognise(self, names: Collection[str]) -> tuple[str, ...]:
         """(text,), (conversation,), (prompt, response), or nothing."""
@@ -143,31 +180,27 @@ class Columns:
         found = ", ".join(row.fields) or "none"
         return UserError(f"{row.where}: expected {wanted}; the columns found are: {found:.400}. Choose with {cure}.")
 
-    def read(self, row: Row) -> tuple[str, str | Conversation]:
-        """The names of the fields that were used, and what they hold."""
+    def read(self, row: Row) -> Content:
         fields, where = row.fields, row.where
         if row.is_plain:
-            return "plain text", fields["text"]
+            return Content(("plain text",), fields["text"], ("text",))
         # A table that joins several forms has all their columns, and null where a row is of another.
-        names = self.recognise([name for name in fields if fields[name] is not None])
-        names = names or self.recognise(fields)
+        names = self.recognise([name for name in fields if fields[name] is not None]) or self.recognise(fields)
         if not names:
             raise self._unrecognised(row)
         if len(names) == 2:
-            context = next((n for n in ("context", "input") if n not in names and fields.get(n) is not None), "")
-            messages = _exchange(
-                fields[names[0]], fields[names[1]], where, as_text(fields.get(context), context, where)
-            )
-            for pair in reversed(_as_list(fields.get("history"), "history", where)):
-                if not isinstance(pair, list) or len(pair) != 2:
-                    raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
-                messages = _exchange(pair[0], pair[1], where) + messages
+            messages, used = _with_context_and_history(row, *names)
         elif self.text or names[0] not in _CONVERSATIONS:
-            return names[0], as_text(fields[names[0]], names[0], where)
+            return Content(names, as_text(fields[names[0]], names[0], where))
         else:
-            messages = [_message(turn, where) for turn in _as_list(fields[names[0]], names[0], where)]
-        system = as_text(fields.get("system") or fields.get("system_prompt"), "system", where)
-        if system and messages and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        tools = _as_list(fields.get("tools") or fields.get("functions"), "tools", where)
-        return "/".join(names), Conversation(messages, tools or None, where)
+            messages, used = [_message(turn, where) for turn in _as_list(fields[names[0]], names[0], where)], []
+
+        def first(*usual: str) -> Any:
+            used.extend(found := [name for name in usual if name not in names and fields.get(name)][:1])
+            return fields[found[0]] if found else None
+
+        if messages and messages[0]["role"] != "system" and (system := first("system", "system_prompt")):
+            messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
+        if tools := _as_list(first("tools", "functions"), "tools", where):
+            _check_characters(tools, "tools", where)
+        return Content(names, Conversation(messages, tools or None, where), tuple(used))

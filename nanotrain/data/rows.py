@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,27 +30,34 @@ LOST_TAIL = "row(s) too long: lost their tail and their end token"
 _Tokens = tuple[list[int], list[bool]]
 
 
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
 class Rows:
-    """Five bytes a token and sixteen a row."""
+    """Five bytes a token and 24 a row."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.read = 0
+        self.read = self.dropped = 0
         self.forms: Counter[str] = Counter()  # rows by the fields that were used
+        self.unused: set[str] = set()  # fields that held something
         self.templated = False  # whether any row was more than text
         self.text_bytes = 0  # of the scored tokens of text rows
         self.tokens, self.scored = array("I"), bytearray()
         self.starts, self.hashes = array("q", [0]), array("Q")
+        self.keys = array("Q")  # hashes of the rows as they were read, which no template or tokenizer changes
 
     def __len__(self) -> int:
         return len(self.hashes)
 
-    def add(self, tokens: list[int], scored: list[bool]) -> None:
+    def add(self, tokens: list[int], scored: list[bool], key: bytes) -> None:
         packed, mask = array("I", tokens), bytes(scored)
         self.tokens += packed
         self.scored += mask
         self.starts.append(len(self.tokens))
-        self.hashes.append(int.from_bytes(hashlib.blake2b(packed.tobytes() + mask, digest_size=8).digest()))
+        self.hashes.append(_hash(packed.tobytes() + mask))
+        self.keys.append(_hash(key))
 
     def at(self, index: int) -> Example:
         part = slice(self.starts[index], self.starts[index + 1])
@@ -82,16 +90,17 @@ class RowEncoder:
     columns: Columns
     limit: int
     parse_special: bool
-    whole_text: bool = False  # a long text row becomes several, instead of losing its tail
+    whole_text: bool = False  # a long `text` row becomes several, as a text file does, instead of losing its tail
 
     @functools.cached_property
     def template(self) -> Template:
         return self.make_template()
 
-    def _contents(self, rows: Rows, tally: Tally) -> Iterator[str | Conversation]:
+    def _contents(self, rows: Rows, tally: Tally) -> Iterator[tuple[str | Conversation, bool]]:
+        """Each row, and whether it is kept whole in several windows."""
         earlier = ""
         for row in rows.source.rows(self.columns.usable, tally):
-            form, content = self.columns.read(row)
+            names, content, used = self.columns.read(row)
             if isinstance(content, str):
                 content, earlier = earlier + content, ""
                 if len(content) > LARGEST_ROW:
@@ -100,8 +109,9 @@ class RowEncoder:
                     earlier = content
                     continue
             rows.read += 1
-            rows.forms[form] += 1
-            yield content
+            rows.forms["/".join(names)] += 1
+            rows.unused.update(name for name in row.fields.keys() - {*names, *used} if name and row.fields[name])
+            yield content, row.is_plain or (self.whole_text and isinstance(content, str))
 
     def _spans(self, content: str | Conversation, tally: Tally) -> list[Span]:
         texts = [content] if isinstance(content, str) else [message["content"] for message in content.messages]
@@ -112,6 +122,8 @@ class RowEncoder:
         if not content.strip():
             return []
         parts: list[str | int] = self.tokenizer.split_special(content) if self.parse_special else [content]
+        if len(parts) > 1 and parts[-2] == self.tokenizer.end and str(parts[-1]).isspace():
+            parts.pop()
         return [Span(parts if parts[-1] == self.tokenizer.end else [*parts, self.tokenizer.end], True)]
 
     def _tokens(self, spans: list[Span], encoded: list[list[int]], begin: list[int]) -> _Tokens:
@@ -125,32 +137,37 @@ class RowEncoder:
         return tokens, [False, *scored[1:]]
 
     def _add(
-        self, rows: Rows, content: str | Conversation, tokens: list[int], scored: list[bool], tally: Tally
+        self, rows: Rows, content: str | Conversation, whole: bool, tokens: list[int], scored: list[bool], tally: Tally
     ) -> None:
+        key = (
+            content if isinstance(content, str) else json.dumps(content.messages, sort_keys=True, default=str)
+        ).encode()
         if not any(scored):
             tally[NOTHING_TO_SCORE] += 1
-        elif isinstance(content, str) and self.whole_text:
+            rows.dropped += 1
+        elif whole:
             unscored = "" if self.tokenizer.begin else self.tokenizer.decode(tokens[:1]).replace("\ufffd", "?")
-            rows.text_bytes += len(content.encode()) - len(unscored.encode())
+            rows.text_bytes += len(key) - len(unscored.encode())
+            text_key = _hash(key)
             for first in range(0, len(tokens) - 1, self.limit):
                 window = slice(first, first + self.limit + 1)
-                rows.add(tokens[window], [False, *scored[window][1:]])
+                rows.add(tokens[window], [False, *scored[window][1:]], b"%d/%d" % (text_key, first))
         else:
             begin = tokens[0] == self.tokenizer.id_of(self.tokenizer.named.get("bos_token"))
-            rows.add(*_fitted(tokens, scored, self.limit, int(begin), tally))
+            rows.add(*_fitted(tokens, scored, self.limit, int(begin), tally), key)
 
     def encode(self, source: Source, tally: Tally) -> Rows:
         rows = Rows(source)
         contents = self._contents(rows, tally)
         with console.progress(f"Reading {source.name}", None, unit=" rows") as bar:
             while batch := list(itertools.islice(contents, 128)):
-                spans = [self._spans(content, tally) for content in batch]
+                spans = [self._spans(content, tally) for content, _ in batch]
                 parts = [[part for span in row for part in span.parts] for row in spans]
                 encoded = self.tokenizer.encode_parts(parts, [True] * len(parts))
-                for content, row, ids in zip(batch, spans, encoded, strict=True):
+                for (content, whole), row, ids in zip(batch, spans, encoded, strict=True):
                     rows.templated |= isinstance(content, Conversation)
                     begin = self.tokenizer.begin if isinstance(content, str) else self.template.begin
-                    self._add(rows, content, *self._tokens(row, ids, begin), tally)
+                    self._add(rows, content, whole, *self._tokens(row, ids, begin), tally)
                 bar.update(len(batch))
         if not rows.read:
             raise UserError(f"{source.name} holds no rows. Check the path, or leave it out.")

@@ -22,7 +22,8 @@ PREPARED_VERSION = 1
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
 _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|gz|zstd?|bin|tokens)$", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?\.json", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z])")
 _NOT_ENTERED = ("__pycache__", "__MACOSX")
 
 
@@ -100,12 +101,28 @@ def _data_files(name: str, found: list[Path]) -> list[Path]:
     """Leaves out what lies among the data without being data."""
     formats = {path: readers.format_of(path) for path in found}
     described = any(kind not in ("text", "binary") for kind in formats.values())
-    skipped = {p for p, kind in formats.items() if kind == "binary" or (described and _ABOUT_THE_DATA.match(p.name))}
+    skipped = {
+        path
+        for path, kind in formats.items()
+        if kind == "binary"
+        or (described and _ABOUT_THE_DATA.fullmatch(path.name))
+        or (described and kind == "text" and not _FILE_SUFFIX.search(path.name))  # such as the script that wrote it
+    }
     if skipped:
         console.note(f"{name}: skipped {len(skipped):,} file(s) that are not data, such as {min(skipped)}")
     if len(skipped) == len(formats):
         raise UserError(f"{name} holds no data files. Check the path.")
     return [path for path in formats if path not in skipped]
+
+
+def _training_split(folder: Path) -> list[Path]:
+    """The files, without a test.jsonl or valid/ that lies beside a train.jsonl or train/."""
+    names = {path: re.sub(r"[0-9]+", "", str(path.relative_to(folder)).lower()) for path in _walk(folder)}
+    trained = {_SPLIT.sub("*", name) for name in names.values() if "train" in "".join(_SPLIT.findall(name))}
+    others = {path for path, name in names.items() if _SPLIT.sub("*", name) in trained and "train" not in name}
+    if others:
+        console.note(f"{folder}: skipped {len(others):,} file(s) of other splits than train, such as {min(others)}")
+    return [path for path in names if path not in others]
 
 
 def _files(name: str) -> list[Path]:
@@ -115,7 +132,7 @@ def _files(name: str) -> list[Path]:
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):
-        return _data_files(name, list(_walk(path)))
+        return _data_files(name, _training_split(path))
     if os.path.exists(path):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
     if set(name) & set("*?[") and "\0" not in name:
@@ -160,6 +177,15 @@ def _prepared(folder: Path, weight: float | None) -> list[Source]:
         Source(source.name, source.files, weight * share / sum(shares), source.token_limit)
         for source, share in zip(sources, shares, strict=True)
     ]
+
+
+def check_has_columns(sources: Sequence[Source], *named: str | None) -> None:
+    """Refuses column flags that would be passed over."""
+    if any(named) and all(s.files and all(readers.format_of(path) == "text" for path in s.files) for s in sources):
+        raise UserError(
+            f"a column is named, but {sources[0].name} is read as plain text, which has none. Leave the flag out, or "
+            "end the file's name in .jsonl, .csv or .tsv."
+        )
 
 
 def find_sources(texts: Sequence[str]) -> list[Source]:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nanotrain.data.example import Example, Examples
-from nanotrain.data.loader import Loader, shuffled
+from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import Rows
 from nanotrain.errors import UserError
+from nanotrain.files import fingerprint
 
-_USUAL_FRACTION, _USUAL_MOST_ROWS = 0.05, 200
+_USUAL_FRACTION, _USUAL_LEAST_ROWS, _USUAL_MOST_ROWS = 0.05, 5, 200
 
 DUPLICATES = "row(s) repeat an earlier one"
 OVERLAP = "held-out row(s) are also in the training data, which flatters the held-out loss"
@@ -33,14 +34,17 @@ def every_row(tables: Sequence[Rows]) -> Examples:
     return _examples(tables, np.ones(sum(map(len, tables)), bool))
 
 
-def _held_out_hashes(hashes: np.ndarray, fraction: float | None, seed: int) -> np.ndarray:
-    """By content, so that all copies of a row fall on one side."""
-    distinct = np.unique(hashes)
+def _is_held_out(tables: Sequence[Rows], fraction: float | None, seed: int) -> np.ndarray:
+    """By content, so that all copies of a row fall on one side, and the same side under any template."""
+    keys = np.concatenate([table.keys for table in tables]).astype(np.uint64)
+    ranks = keys * np.uint64(int(fingerprint(seed)[:16], 16) | 1)  # an odd factor permutes the 64-bit numbers
+    distinct = np.unique(ranks)
     if fraction is None:
         count = min(int(len(distinct) * _USUAL_FRACTION), _USUAL_MOST_ROWS)
+        count *= count >= _USUAL_LEAST_ROWS  # fewer would choose the best checkpoint by chance
     else:
-        count = min(len(distinct) - 1, max(fraction > 0, round(len(distinct) * fraction)))
-    return distinct[[shuffled(index, len(distinct), f"{seed}/held out") for index in range(count)]]
+        count = min(len(distinct) - 1, max(int(fraction > 0), round(len(distinct) * fraction)))
+    return ranks < distinct[count]
 
 
 def row_loader(
@@ -54,7 +58,7 @@ def row_loader(
     if eval_tables:
         tally[OVERLAP] += int(np.isin(np.concatenate([table.hashes for table in eval_tables]), everything).sum())
         return Loader([every_row(group) for group in groups], weights or [1], [every_row(eval_tables)], seed)
-    held = np.concatenate([_held_out_hashes(group, eval_fraction, seed) for group in hashes])
+    held = everything[np.concatenate([_is_held_out(group, eval_fraction, seed) for group in groups])]
     parts = [_examples(group, ~np.isin(own, held)) for group, own in zip(groups, hashes, strict=True)]
     if empty := next((part for part in parts if not part.count), None):
         raise UserError(f"every row of {empty.name} is held out. Lower --eval-fraction.")

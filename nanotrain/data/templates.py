@@ -1,5 +1,6 @@
 """Turns a conversation into text and special tokens, and finds the responses in it without editing the template."""
 
+import copy
 import datetime
 import json
 import os
@@ -131,9 +132,30 @@ class Template:
             return start - (not prompt.endswith(" "))  # the model writes that space, as part of its first word
         return start
 
+    def _check_tool_calls(self, conversation: Conversation, index: int) -> None:
+        messages = copy.deepcopy(conversation.messages)
+        for call in messages[index]["tool_calls"]:
+            call["function"]["name"] += _MARK
+        if self._render(conversation, messages).count(_MARK) < len(messages[index]["tool_calls"]):
+            raise UserError(
+                f"{conversation.where}: {self.origin} would drop this row's tool calls. Name a --template that "
+                "writes them, such as Qwen2.5's."
+            )
+
+    def _check_not_formatted(self, conversation: Conversation) -> None:
+        for message in conversation.messages:
+            found = self._ends.search(message["content"])
+            goes_on = found and message["role"] == "assistant" and message["content"][found.end() :].strip()
+            if found and (self.kind != "none" or goes_on):
+                raise UserError(
+                    f"{conversation.where} holds the end token {found[0]}, so it is formatted already. Give it as one "
+                    "text field, or as a prompt and a single response with --template none."
+                )
+
     def spans(self, conversation: Conversation, tally: Tally) -> list[Span]:
         """Prompts and responses by turns, up to the end token of the last response."""
         conversation = self._prepared(conversation)
+        self._check_not_formatted(conversation)
         messages = conversation.messages
         answered = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not answered:
@@ -143,11 +165,8 @@ class Template:
             message, start = messages[index], self._start_of_response(conversation, index, text)
             end = self._ends.search(text, start)
             response = text[start : end.end()] if end and start >= done else ""
-            if not all(call["function"]["name"] in response for call in message.get("tool_calls", ())):
-                raise UserError(
-                    f"{conversation.where}: {self.origin} would drop this row's tool calls. Name a --template that "
-                    "writes them, such as Qwen2.5's."
-                )
+            if "tool_calls" in message:
+                self._check_tool_calls(conversation, index)
             if message.get("weight") == 0 or not (message["content"].strip() or "tool_calls" in message):
                 continue
             if not response:
@@ -157,7 +176,11 @@ class Template:
                 )
             spans += [Span(self._parts(text[done:start]), False), Span(self._parts(response), True)]
             done = start + len(response)
-        contents = [message["content"].strip() for message in messages]
+        if conversation.tools and text == self._render(Conversation(messages, None, conversation.where), messages):
+            tally["row(s) describe tools, which the template leaves out"] += 1
+        contents = [
+            str(message.get(key, "")).strip() for message in messages for key in ("content", "reasoning_content")
+        ]
         if any(c not in text and json.dumps(c, ensure_ascii=False)[1:-1] not in text for c in contents):
             tally["row(s) have text that the template changes or leaves out"] += 1
         return spans

@@ -1,5 +1,6 @@
 """Token ids on disk: our own format (docs/formats.md), llm.c's, and headerless uint16."""
 
+import functools
 import os
 import struct
 import zlib
@@ -13,7 +14,7 @@ from nanotrain.errors import UserError
 from nanotrain.files import PARTIAL, check_version, samples, sync
 
 MAGIC, VERSION, HEADER_SIZE = b"NANOTOKS", 1, 256
-_FIELDS = struct.Struct("<8sIIQIIQQI32s32s")  # magic, version, then Header; a CRC-32 of these follows
+_FIELDS = struct.Struct("<8sIIQIIQQI32s32sI")  # magic, version, then Header; a CRC-32 of these follows
 LLMC_MAGICS = {struct.pack("<i", 20240520): 2, struct.pack("<i", 20240801): 4}  # -> bytes a token
 _LLMC_HEADER_SIZE = 1024
 
@@ -29,6 +30,7 @@ class Header:
     exhausted: bool  # else a token budget ended it
     tokenizer: bytes  # fingerprints
     source: bytes
+    sample_crc: int = 0  # of the ids, as `files.samples` gives them; 0 until the file is finished
 
     def pack(self) -> bytes:
         fields = _FIELDS.pack(MAGIC, VERSION, *vars(self).values())
@@ -71,9 +73,17 @@ class TokenFile:
             raise _damaged(path, f"{size:,} bytes cannot be its {self.count:,} tokens of {self.item_size} bytes")
 
     def check_sample(self, vocab_size: int) -> None:
-        """Finds a wrong tokenizer before the run starts. `read` checks the rest."""
+        """Finds damage or a wrong tokenizer before the run starts. `read` checks the range of every id."""
+        crc, is_bare = 0, not self.start
         for block in samples(self.path, self.start):
-            self._checked(block, vocab_size)
+            ids, crc = self._checked(block, vocab_size), zlib.crc32(block, crc)
+            if is_bare and (vocab_size > 1 << 16 or (len(ids) >= 64 and not ids[1::2].any())):
+                raise UserError(
+                    f"{self.path} has no header, so it is read as uint16, but its ids or its tokenizer need uint32. "
+                    "Convert it, or give the text to --data."
+                )
+        if self.header and crc != self.header.sample_crc:
+            raise _damaged(self.path, "its ids fail their checksum")
 
     def _checked(self, raw: bytes, vocab_size: int) -> np.ndarray:
         ids = np.frombuffer(raw, f"<u{self.item_size}")
@@ -135,7 +145,9 @@ class TokenWriter:
         self._file.flush()
 
     def finish(self, exhausted: bool) -> None:
-        self.header = replace(self.header, exhausted=exhausted)
+        self._file.flush()
+        crc = functools.reduce(lambda crc, block: zlib.crc32(block, crc), samples(self.partial, HEADER_SIZE), 0)
+        self.header = replace(self.header, exhausted=exhausted, sample_crc=crc)
         self.commit()
         self._file.close()
         sync(self.partial)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nanotrain import console
+from nanotrain.data.corpus import Tokenized
 from nanotrain.data.example import Example
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
@@ -14,12 +15,36 @@ from nanotrain.data.tokenizer import Tokenizer
 from nanotrain.train.plan import Plan
 
 _SHOWN_CHARACTERS = 500  # of each prompt or response
+_AUDITED_TOKENS, _AUDITED_DOCUMENTS = 10_000_000, 200_000
 
 
 def show_tally(tally: Tally) -> None:
     for description, count in tally.items():
         if count:
             console.note(f"{count:,} {description}")
+
+
+def _documents(parts: Sequence[Tokenized], tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Hashes and lengths, from the start of each part."""
+    hashes, lengths = [], []
+    for part in parts:
+        count = min(part.files[0].count, part.count, _AUDITED_TOKENS // len(parts))
+        ids = part.files[0].read(0, count, tokenizer.size)
+        for document in np.split(ids, np.flatnonzero(ids[:-1] == tokenizer.end)[:_AUDITED_DOCUMENTS] + 1):
+            hashes.append(hash(document.tobytes()))
+            lengths.append(len(document))
+    return hashes, lengths
+
+
+def look_at_documents(
+    parts: Sequence[Tokenized], eval_parts: Sequence[Tokenized], tokenizer: Tokenizer, tally: Tally
+) -> np.ndarray:
+    """Counts repeats and overlap, and returns the lengths. Of a large corpus, it reads only the start."""
+    hashes, lengths = _documents(parts, tokenizer)
+    distinct, held_out = set(hashes), _documents(eval_parts, tokenizer)[0]
+    tally["document(s) repeat an earlier one, so held-out text may be trained on too"] += len(hashes) - len(distinct)
+    tally["held-out document(s) are also in the training data"] += sum(map(distinct.__contains__, held_out))
+    return np.array(lengths)
 
 
 def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:

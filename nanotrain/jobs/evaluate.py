@@ -7,7 +7,7 @@ from nanotrain import console
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import RowEncoder
-from nanotrain.data.sources import find_sources
+from nanotrain.data.sources import check_has_columns, find_sources
 from nanotrain.data.splits import every_row
 from nanotrain.errors import UserError
 from nanotrain.jobs import audit
@@ -28,6 +28,9 @@ def run(settings: Evaluate) -> None:
     trained_length = start.notes.get("seq_len")
     length = start.length(settings.seq_len or (trained_length if type(trained_length) is int else None))
     columns = Columns(settings.text_column, settings.prompt_column, settings.response_column)
+    check_has_columns(sources, columns.text, columns.prompt, columns.response)
+    if any(source.weight for source in sources):
+        console.note("weights are not used: every row is scored once")
     special = settings.parse_special_tokens
     encoder = RowEncoder(
         start.tokenizer,
@@ -48,7 +51,9 @@ def run(settings: Evaluate) -> None:
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
     result: dict[str, float | str] = {"loss": nats / tokens, "perplexity": math.exp(min(700, nats / tokens))}
     result |= {"tokens": tokens, "rows": sum(table.read for table in tables), "seq_len": length, "precision": precision}
-    if not any(table.templated for table in tables):
+    if any(table.templated for table in tables):
+        result["template"] = encoder.template.origin
+    else:
         result["bits_per_byte"] = nats / math.log(2) / max(1, sum(table.text_bytes for table in tables))
     lines = (f"{name:<14} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in result.items())
     print(json.dumps(result) if settings.json else "\n".join(lines))

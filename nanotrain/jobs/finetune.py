@@ -13,6 +13,7 @@ from nanotrain.data import rows as rows_module
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import RowEncoder, Rows
+from nanotrain.data.sources import check_has_columns
 from nanotrain.data.splits import row_loader
 from nanotrain.data.templates import Template
 from nanotrain.errors import UserError
@@ -67,9 +68,10 @@ def _adapter_config(settings: Finetune, start: Pretrained) -> AdapterConfig | No
 
 
 def _unseen_tokens(start: Pretrained, template: Template | None, tables: Sequence[Rows]) -> list[int]:
-    """A model that does not know the template's end token as one of its own was not trained on that template. The
-    rows of its special tokens then carry no meaning, and LoRA alone cannot give them one."""
-    if not template or template.end in start.end_tokens:
+    """A model that does not know the template's end token as its own was not trained on that template, nor one
+    without a template on any. The rows of those special tokens carry no meaning, and LoRA cannot give them one."""
+    formatted_by_user = not template or template.kind == "none"
+    if start.tokenizer.chat_template if formatted_by_user else template and template.end in start.end_tokens:
         return []
     special = sorted(set(start.tokenizer.special.values()) - {*start.end_tokens, *start.tokenizer.begin})
     used = sum(np.isin(special, np.frombuffer(table.tokens, np.uint32)) for table in tables)
@@ -87,9 +89,14 @@ def _counts(tables: Sequence[Rows], tally: Tally) -> dict[str, Any]:
             {"name": t.source.name, "rows": t.read, "fields": t.forms, "tokens": len(t.tokens)} for t in tables
         ],
         "rows_read": sum(table.read for table in tables),
-        "rows_dropped": sum(table.read - len(table) for table in tables),
+        "rows_dropped": sum(table.dropped for table in tables),
         "rows_truncated": dict(zip(("exchanges", "prompt", "tail"), map(tally.__getitem__, cuts), strict=True)),
     }
+
+
+def _described(table: Rows) -> str:
+    unused = f"; not used: {', '.join(sorted(table.unused)):.200}" if table.unused else ""
+    return console.printable(f"{table.source.name}: {table.read:,} rows of {', '.join(table.forms)}{unused}")
 
 
 def _work(
@@ -98,6 +105,7 @@ def _work(
     assert settings.seq_len
     tokenizer, family, tally = start.tokenizer, start.spec.family, Tally()
     columns = Columns(settings.text_column, settings.prompt_column, settings.response_column)
+    check_has_columns(job.sources, columns.text, columns.prompt, columns.response)
     special = settings.parse_special_tokens
     encoder = RowEncoder(
         tokenizer, lambda: start.template(settings.template, today, special), columns, settings.seq_len, special
@@ -114,9 +122,7 @@ def _work(
     if config:
         if unseen := _unseen_tokens(start, template, tables):
             config = config.with_rows(shape, family, unseen)
-            console.note(
-                f"{start.name} was not trained on this template, so the rows of {tokenizer.decode(unseen)} are too"
-            )
+            console.note(f"{start.name} never learned {tokenizer.decode(unseen)}, so their embeddings are trained too")
         config.apply(shape.requires_grad_(False), family, settings.seed)
 
     def build() -> tuple[Decoder, Saver]:
@@ -135,7 +141,8 @@ def _work(
         def save(path: Path) -> None:
             writer.save(path)
             tokenizer.save(path, start.spec.max_length, template.for_transformers if template else None)
-            write_notes(path, template.kind if template else start.notes.get("template"), settings.seq_len)
+            kind = template.kind if template else start.notes.get("template")
+            write_notes(path, kind, settings.seq_len, start.base_weights if config else None)
 
         return model, Saver(save, writer.weights_file, writer.layout)
 
@@ -145,7 +152,7 @@ def _work(
         return console.printable(f"> {settings.sample_prompt}\n{''.join(answer)}")
 
     trained = f"LoRA of rank {settings.lora_rank} on {' '.join(settings.lora_targets)}" if config else "all weights"
-    read = [f"{t.source.name}: {t.read:,} rows of {', '.join(t.forms)}" for t in tables]
+    read = list(map(_described, tables))
     description = {
         "Model": f"{start.name} ({start.spec.model_type}), {trained}",
         "Read": "\n".join(read[:20]) + f"\nand {len(read) - 20:,} more" * (len(read) > 20),
@@ -158,14 +165,16 @@ def _work(
         shape, build, loader, tokenizer, tally, description, _counts(tables, tally) | sizes, shown, True, lengths
     )
     contents = {
-        "content of --data, as --template and the tokenizer turn it into tokens,": _contents(tables),
-        "content of --eval-data": _contents(eval_tables),
+        "content.examples": _contents(tables),
+        "content.eval_data": _contents(eval_tables),
     }
     return work, contents
 
 
 def run(settings: Finetune) -> None:
-    job, start = Job(settings), Pretrained(settings.model, settings.revision)
+    job = Job(settings)
+    own_weights = None if settings.lora else job.own_weights(settings.model)
+    start = Pretrained(own_weights or settings.model, settings.revision)
     start.spec.check_trainable()
     settings.seq_len = start.length(settings.seq_len)
     settings.lr = settings.lr or (2e-4 if settings.lora else 2e-5)
@@ -174,4 +183,4 @@ def run(settings: Finetune) -> None:
         today = datetime.date.fromisoformat(run.choose("date", datetime.date.today().isoformat()))
         work, contents = _work(job, settings, start, config, today)
         run.expect(job.identity() | contents, settings.extend)
-        job.run(run, work, start.content)
+        job.run(run, work, None if own_weights else start.content)

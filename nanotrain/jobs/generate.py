@@ -16,15 +16,18 @@ from nanotrain.settings import Generate
 from nanotrain.train import hardware
 
 
-def prompt_ids(tokenizer: Tokenizer, template: Template | None, prompt: str, system: str | None) -> list[int]:
+def prompt_ids(
+    tokenizer: Tokenizer, template: Template | None, prompt: str, system: str | None, parse_special: bool = False
+) -> list[int]:
     prompt = as_text(prompt, "its text", "--prompt")
-    if not template:
-        return tokenizer.begin + tokenizer.encode([prompt], [True])[0] or [tokenizer.end]
-    turns = [("system", as_text(system, "its text", "--system"))] * bool(system) + [("user", prompt)]
-    parts = template.prompt(Conversation([{"role": role, "content": content} for role, content in turns]))
-    return template.begin + [id_ for ids in tokenizer.encode_parts([parts], [True])[0] for id_ in ids] or [
-        tokenizer.end
-    ]
+    if template:
+        turns = [("system", as_text(system, "its text", "--system"))] * bool(system) + [("user", prompt)]
+        parts = template.prompt(Conversation([{"role": role, "content": content} for role, content in turns]))
+    else:
+        parts = tokenizer.split_special(prompt) if parse_special else [prompt]
+    ids = [id_ for run in tokenizer.encode_parts([parts], [True])[0] for id_ in run]
+    begin = template.begin if template else tokenizer.begin
+    return (ids if ids[: len(begin)] == begin else begin + ids) or [tokenizer.end]
 
 
 def continuation(
@@ -51,12 +54,12 @@ def run(settings: Generate) -> None:
     tokenizer, choice = start.tokenizer, settings.template
     if choice == "auto":
         choice = start.notes.get("template") or ("chat" if tokenizer.chat_template else "none")
-    template = None if choice == "none" else start.template(choice)
+    template = None if choice == "none" else start.template(choice, None, settings.parse_special_tokens)
     if settings.system and not template:
         raise UserError(f"--system needs a template, and {settings.model} just continues text. Name a --template.")
     if not settings.temperature and (settings.top_k or settings.top_p < 1):
         raise UserError("--top-k and --top-p are for sampling. Add a --temperature above 0.")
-    prompt = prompt_ids(tokenizer, template, settings.prompt, settings.system)
+    prompt = prompt_ids(tokenizer, template, settings.prompt, settings.system, settings.parse_special_tokens)
     most = min(settings.max_new_tokens, start.spec.max_length - len(prompt))
     if most < 1:
         raise UserError(

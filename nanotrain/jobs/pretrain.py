@@ -1,22 +1,21 @@
 """From text to a model folder."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from nanotrain import console
 from nanotrain.data import readers
 from nanotrain.data.corpus import Corpus, Tokenized, budgets
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import Source
-from nanotrain.data.tokenizer import Tokenizer
 from nanotrain.data.windows import window_loader
 from nanotrain.files import fingerprint
+from nanotrain.jobs import audit
 from nanotrain.jobs.generate import continuation
 from nanotrain.jobs.pretrained import write_notes
-from nanotrain.jobs.shape import Shape, find_shape
+from nanotrain.jobs.shape import Shape, find_shape, is_shape
 from nanotrain.jobs.training import Job, Work
 from nanotrain.model import folder
 from nanotrain.model.decoder import Decoder
@@ -56,12 +55,6 @@ def _budgets(settings: Pretrain, sources: Sequence[Source]) -> list[int | None]:
     return limits
 
 
-def _document_lengths(part: Tokenized, tokenizer: Tokenizer) -> np.ndarray:
-    """Of the documents in the first ten million tokens."""
-    ids = part.files[0].read(0, min(part.files[0].count, part.count, 10_000_000), tokenizer.size)
-    return np.diff(np.unique([-1, *np.flatnonzero(ids == tokenizer.end), len(ids) - 1]))
-
-
 def _described(part: Tokenized) -> str:
     formats = sorted({readers.format_of(path) for path in part.source.files[:100]})
     documents = "" if part.documents is None else f"{part.documents:,} document(s), "
@@ -77,8 +70,7 @@ def _work(job: Job, settings: Pretrain, shape: Shape, corpus: Corpus, limits: li
     tally, tokenizer = Tally(), shape.tokenizer(corpus, job.sources)
     parts = [corpus.tokenized(source, tokenizer, n, tally) for source, n in zip(job.sources, limits, strict=True)]
     eval_parts = [corpus.tokenized(source, tokenizer, None, tally) for source in job.eval_sources]
-    if {file for source in job.sources for file in source.files} & {f for s in job.eval_sources for f in s.files}:
-        console.say("warning: --eval-data shares files with --data, which flatters the held-out loss.")
+    lengths = audit.look_at_documents(parts, eval_parts, tokenizer, tally)
     loader = window_loader(parts, eval_parts, settings.seq_len, tokenizer.size, settings.eval_fraction, settings.seed)
     spec, generation = shape.spec, shape.start.generation if shape.start else {}
     if not shape.start:
@@ -119,27 +111,30 @@ def _work(job: Job, settings: Pretrain, shape: Shape, corpus: Corpus, limits: li
         "train_rows": sum(part.count for part in loader.parts),
         "eval_rows": sum(part.count for part in loader.held_out),
     }
-    lengths = [_document_lengths(part, tokenizer) for part in parts] if settings.dry_run else []
-    return Work(folder.on_meta(spec), build, loader, tokenizer, tally, description, counts, sample, lengths=lengths)
+    return Work(folder.on_meta(spec), build, loader, tokenizer, tally, description, counts, sample, lengths=[lengths])
 
 
 def run(settings: Pretrain) -> None:
     job = Job(settings)
-    shape = find_shape(settings, job.sources)
+    own_weights = job.own_weights(settings.model) if not is_shape(settings) else None
+    shape = find_shape(dataclasses.replace(settings, model=own_weights) if own_weights else settings, job.sources)
     _settle_defaults(settings, shape)
     with job.folder() as run:
         contents = {
-            "content of --data": _contents(job.sources),
-            "content of --eval-data": _contents(job.eval_sources),
-            "content of the starting point": bool(shape.start),
-            "content of --tokenizer": shape.given_tokenizer and shape.given_tokenizer.fingerprint,
+            "content.data": _contents(job.sources),
+            "content.eval_data": _contents(job.eval_sources),
+            "content.has_start": bool(shape.start),
+            "content.tokenizer": shape.given_tokenizer and shape.given_tokenizer.fingerprint,
         }
-        shape_keys = {
-            f"model {key}": shape.spec.json[key] for key in ("model_type", *shape.spec.family.keys, "rope_scaling")
-        }
-        run.expect(job.identity() | contents | shape_keys, settings.extend)
+        keys = ("model_type", *shape.spec.family.keys, "rope_scaling")
+        run.expect(job.identity() | contents | {f"model.{key}": shape.spec.json[key] for key in keys}, settings.extend)
+        if not run.has_progress:
+            job.check_could_fit(folder.on_meta(shape.spec))
+        wanted = _budgets(settings, job.sources)
+        if (limits := run.choose("budgets", wanted)) != wanted:
+            console.say("warning: a Hub data set is read only as far as the run's first length needed, so it repeats.")
         corpus = Corpus(run.path / "data", settings.text_column, settings.parse_special_tokens)
-        work = _work(job, settings, shape, corpus, run.choose("budgets", _budgets(settings, job.sources)))
+        work = _work(job, settings, shape, corpus, limits)
         sizes = [part.tokens for part in work.loader.parts]
-        run.expect({"content of the tokenized data": fingerprint([work.tokenizer.fingerprint, sizes])})
-        job.run(run, work, shape.start.content if shape.start else lambda: None)
+        run.expect({"content.tokens": fingerprint([work.tokenizer.fingerprint, sizes])})
+        job.run(run, work, shape.start.content if shape.start and not own_weights else None)

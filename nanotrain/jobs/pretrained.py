@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nanotrain import hub
+from nanotrain import console, hub
 from nanotrain.data.templates import Template, choose_template
 from nanotrain.data.tokenizer import Tokenizer, tokenizer_in
 from nanotrain.errors import UserError
@@ -19,8 +19,15 @@ from nanotrain.model.decoder import Decoder
 NOTES_FILE, NOTES_VERSION = "nanotrain.json", 1
 
 
-def write_notes(path: Path, template: str | None, seq_len: int | None) -> None:
-    write_json(path / NOTES_FILE, {"version": NOTES_VERSION, "template": template, "seq_len": seq_len})
+def write_notes(path: Path, template: str | None, seq_len: int | None, base: str | None = None) -> None:
+    """`base` is the fingerprint of the weights under an adapter."""
+    write_json(path / NOTES_FILE, {"version": NOTES_VERSION, "template": template, "seq_len": seq_len, "base": base})
+
+
+def _content_of(files: list[Path]) -> str:
+    with contextlib.suppress(FileNotFoundError):  # loading names what is missing
+        return fingerprint(list(map(sampled_sha256, files)))
+    return ""
 
 
 class Pretrained:
@@ -41,6 +48,8 @@ class Pretrained:
                     f"{name} is an adapter for the model named in its {adapter.CONFIG_FILE}: {error}"
                 ) from None
         self.spec = folder.read_spec(self.base_folder, self.base_name)
+        if (self.base_folder / "pytorch_model.bin").exists():  # a dry run should refuse it too
+            tensor_files.model_files(self.base_folder, self.base_name)
         self.generation = folder.read_generation_config(self.base_folder) | folder.read_generation_config(self.folder)
         self.notes: dict[str, Any] = {}
         if (self.folder / NOTES_FILE).is_file():
@@ -87,19 +96,23 @@ class Pretrained:
             self.base_folder = hub.fetch(self.base_name, self.base_revision) if self.adapter else self.folder
             self._has_weights = True
 
-    def content(self) -> str:
-        """A fingerprint of the configuration and the weights."""
+    @functools.cached_property
+    def base_weights(self) -> str:
+        """Their fingerprint."""
         self._download()
-        files = [self.base_folder / "config.json", *tensor_files.model_files(self.base_folder, self.base_name)]
-        files += [self.folder / adapter.ADAPTER_FILE] if self.adapter else []
-        with contextlib.suppress(FileNotFoundError):  # loading names what is missing
-            return fingerprint(list(map(sampled_sha256, files)))
-        return ""
+        return _content_of(tensor_files.model_files(self.base_folder, self.base_name))
+
+    def content(self) -> str:
+        """A fingerprint of the configuration and all weights."""
+        base, own = self.base_weights, [self.folder / adapter.ADAPTER_FILE] if self.adapter else []
+        return fingerprint([base, _content_of([self.base_folder / "config.json", *own])])
 
     def load(self, device: torch.device, dtype: torch.dtype, frozen: bool = True) -> Decoder:
         self._download()
         model = folder.load_model(self.base_folder, self.spec, device, dtype if frozen else None)
         model.compute_dtype = dtype
         if self.adapter:
+            if self.notes.get("base") and self.notes["base"] != self.base_weights:
+                console.say(f"warning: the weights of {self.base_name} have changed since {self.name} was trained.")
             adapter.load_adapter(model, self.spec.family, self.folder, self.adapter)
         return model

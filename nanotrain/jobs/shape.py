@@ -10,16 +10,19 @@ from typing import Any
 from nanotrain import console, recipes
 from nanotrain.data import bpe
 from nanotrain.data.corpus import Corpus, tokenizer_of_token_files
-from nanotrain.data.sources import Source
+from nanotrain.data.sources import Source, check_has_columns
 from nanotrain.data.tokenizer import Tokenizer
 from nanotrain.errors import UserError
 from nanotrain.files import read_json
 from nanotrain.jobs.pretrained import Pretrained
 from nanotrain.model.spec import Spec, parse_spec
-from nanotrain.settings import Prepare
+from nanotrain.settings import Prepare, Pretrain
 
 _USUAL_SHAPE = "python-stdlib"
-_OTHER_KEYS = ("model_type", "rope_scaling", "sliding_window", "use_sliding_window", "max_window_layers")
+_OTHER_KEYS = (
+    *("model_type", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers"),
+    *("architectures", "attention_dropout", "bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "use_cache"),
+)
 
 
 def _from_scratch(raw: dict[str, Any], origin: str) -> Spec:
@@ -37,6 +40,8 @@ def recipe_shape(name: str) -> Spec:
     for key in table.keys() - set(known):
         close = difflib.get_close_matches(key, known, 1)
         cure = f"Did you mean {close[0]}?" if close else f"Its keys are: {', '.join(known)}."
+        if key.replace("-", "_") in Pretrain.__dataclass_fields__:
+            cure = "It is a flag: move it above the line [model]."
         raise UserError(f"the [model] of {name} has the unknown key '{key:.60}'. {cure}")
     return spec
 
@@ -64,12 +69,30 @@ def _fit_for_qwen2(tokenizer: Tokenizer, sources: Sequence[Source]) -> Tokenizer
     return adapted
 
 
-def find_shape(settings: Prepare, sources: Sequence[Source]) -> Shape:
+def _config_shape(name: str) -> Spec:
+    raw = read_json(Path(name))
+    spec = _from_scratch(raw, name)
+    for key in raw.keys() - {*spec.family.keys, *_OTHER_KEYS}:
+        if close := difflib.get_close_matches(key, spec.family.keys.keys() - raw.keys(), 1, 0.85):
+            console.say(f"warning: {name} has the key '{key:.60}', which is not used. Did you mean {close[0]}?")
+    return spec
+
+
+def _is_recipe(settings: Prepare) -> bool:
     name = settings.model or _USUAL_SHAPE
-    if name == settings.recipe or name in recipes.built_in() or name.endswith(".toml"):
-        spec = recipe_shape(name)
-    elif os.path.isfile(name):
-        spec = _from_scratch(read_json(Path(name)), name)
+    return name == settings.recipe or name in recipes.built_in() or name.endswith(".toml")
+
+
+def is_shape(settings: Prepare) -> bool:
+    """Whether --model names a shape to train from scratch, rather than weights."""
+    return _is_recipe(settings) or os.path.isfile(str(settings.model)) or str(settings.model).endswith(".json")
+
+
+def find_shape(settings: Prepare, sources: Sequence[Source]) -> Shape:
+    check_has_columns(sources, settings.text_column)
+    name = settings.model or _USUAL_SHAPE
+    if is_shape(settings):
+        spec = recipe_shape(name) if _is_recipe(settings) else _config_shape(name)
     else:
         start = Pretrained(name, getattr(settings, "revision", None))
         if start.adapter:
@@ -86,4 +109,6 @@ def find_shape(settings: Prepare, sources: Sequence[Source]) -> Shape:
         if settings.vocab_size and "vocab_size" not in settings.from_recipe:
             raise UserError(f"--vocab-size {size:,} cannot hold the {tokenizer.size:,} tokens of {tokenizer.origin}.")
         size = tokenizer.size
+    if tokenizer and tokenizer.size < size:
+        console.note(f"{tokenizer.origin} has {tokenizer.size:,} tokens, so the rest of the {size:,} are never seen")
     return Shape(spec.changed(vocab_size=size), None, tokenizer)

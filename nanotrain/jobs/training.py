@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 import re
 import tempfile
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 import nanotrain
-from nanotrain import console
+from nanotrain import console, hub
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import Source, find_sources
@@ -26,13 +27,16 @@ from nanotrain.jobs import audit
 from nanotrain.model.decoder import Decoder
 from nanotrain.settings import MAY_CHANGE_ON_RESUME, Tokenizing, Training
 from nanotrain.train import hardware, loop, memory, plot
-from nanotrain.train.checkpoints import Checkpoints, Saver
+from nanotrain.train.checkpoints import Checkpoints, Saver, steps_in
 from nanotrain.train.plan import Plan, make_plan
 from nanotrain.train.report import finite_or_none
 from nanotrain.train.run_folder import RunFolder
 from nanotrain.train.step import Trainer
 
-_COMPARED_BY_CONTENT = ("data", "eval_data", "model", "revision", "tokenizer", "template")
+_COMPARED_BY_EFFECT = (
+    *("data", "eval_data", "model", "revision", "tokenizer", "template"),
+    *("vocab_size", "batch_size", "grad_accum"),
+)
 
 
 def out_folder(settings: Tokenizing, sources: Sequence[Source]) -> Path:
@@ -41,7 +45,7 @@ def out_folder(settings: Tokenizing, sources: Sequence[Source]) -> Path:
         command = type(settings).__name__.lower()
         name = name if settings.recipe and command != "prepare" else f"{command}-{name}"
         settings.out = str(Path("runs", re.sub(r"[^\w.-]+", "-", name).strip("-")))
-    return Path(settings.out).expanduser()
+    return Path(settings.out)
 
 
 @dataclass
@@ -70,6 +74,8 @@ class Job:
         if any(source.weight for source in self.eval_sources):
             console.note("the weights of --eval-data are not used: all of it is scored once")
         self.out = out_folder(settings, self.sources)
+        if any(self.out.resolve() == Path(source.name).resolve() for source in self.sources + self.eval_sources):
+            raise UserError(f"{self.out} holds the data, which the run's own files would join. Choose another --out.")
         self.device = hardware.choose_device(settings)
         self.precision = hardware.choose_precision(settings, self.device)
 
@@ -90,17 +96,32 @@ class Job:
                 raise UserError(f"the run in {path} is in fp16, which needs a GPU. Resume it on one.")
             yield run
 
+    def own_weights(self, model: str | None) -> str | None:
+        """A run that trains all weights can go on without the model that it started from."""
+        steps, folder = steps_in(self.out / "checkpoints"), self.out / "checkpoints"
+        if not steps or not model:
+            return None
+        is_gone = not os.path.exists(model) and not hub.REPO_ID.fullmatch(model)
+        is_own = Path(model).resolve().parent == folder.resolve()
+        return str(folder / f"step-{steps[-1]}") if is_gone or is_own else None
+
+    def check_could_fit(self, shape: Decoder) -> None:
+        """Refuses a hopeless model before hours go into preparing its data."""
+        length, footprint = self.settings.seq_len or 0, memory.footprint_of(shape, self.dtype, self.settings.recompute)
+        if not self.settings.dry_run:
+            memory.check_fits(footprint, length, length, memory.available(self.device), could_freeze=False)
+
     def identity(self) -> dict[str, Any]:
         """The settings that change the maths."""
-        free = (*MAY_CHANGE_ON_RESUME, *_COMPARED_BY_CONTENT)
+        free = (*MAY_CHANGE_ON_RESUME, *_COMPARED_BY_EFFECT)
         values = {name: value for name, value in self.settings.as_json().items() if name not in free}
-        return values | {"precision": self.precision}
+        return values | {"precision": self.precision, "step_size": self.settings.batch_size * self.settings.grad_accum}
 
-    def run(self, run: RunFolder, work: Work, model_content: Callable[[], str | None]) -> None:
+    def run(self, run: RunFolder, work: Work, model_content: Callable[[], str] | None) -> None:
         """`model_content` downloads weights, so a new run calls it only once it is known to fit."""
         settings, plan = self.settings, make_plan(self.settings, work.loader)
-        if run.has_progress:
-            run.expect({"content of --model": model_content()})
+        if run.has_progress and model_content:
+            run.expect({"content.model": model_content()})
         if run.is_finished(plan.steps):
             return console.say(f"This run has finished: its result is {run.final}. --extend allows a greater length.")
         assert settings.seq_len
@@ -118,14 +139,13 @@ class Job:
         if settings.dry_run:
             return None
 
-        if not run.has_progress:
-            run.expect({"content of --model": model_content()})
+        if not run.has_progress and model_content:
+            run.expect({"content.model": model_content()})
         model, saver = work.build()
         model.compute_dtype, model.recompute = self.dtype, settings.recompute
         hardware.keep_freed_memory()
         trainer = Trainer(model, settings, settings.pass_tokens)
-        checkpoints = Checkpoints(run.checkpoints, trainer, saver, settings.keep)
-        run.begin(plan.steps)
+        checkpoints = Checkpoints(run.checkpoints, trainer, saver, settings.keep, run.begin(plan.steps))
         checkpoints.resume()
         if work.fine_tunes and not trainer.state.step:
             self._measure_before(work, trainer)

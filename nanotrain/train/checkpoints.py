@@ -51,10 +51,23 @@ def _record(path: Path) -> dict[str, Any]:
     if not is_intact(record):
         raise UserError(f"{path / _STATE_FILE} fails its checksum.")
     check_version(path / _STATE_FILE, record.get("version"), VERSION)
-    files = record.get("files")
-    if not isinstance(files, dict) or _OPTIMIZER_FILE not in files or not State.from_json(record.get("state")):
+    files, run = record.get("files"), record.get("run")
+    is_whole = isinstance(files, dict) and _OPTIMIZER_FILE in files and isinstance(run, dict) and is_intact(run)
+    if not is_whole or not State.from_json(record.get("state")):
         raise UserError(f"{path / _STATE_FILE} does not hold a run's state.")
     return record
+
+
+def newest_run_record(folder: Path) -> dict[str, Any] | None:
+    """The copy of run.json in the newest checkpoint that has a sound one."""
+    for step in reversed(steps_in(folder)):
+        try:
+            return _record(folder / f"step-{step}")["run"]
+        except NewerFormat:
+            raise
+        except UserError:
+            continue
+    return None
 
 
 def verified_state(path: Path) -> State:
@@ -71,8 +84,8 @@ def set_aside(path: Path, label: str) -> Path:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, trainer: Trainer, saver: Saver, keep: int) -> None:
-        self.folder, self.trainer, self.saver, self.keep = folder, trainer, saver, keep
+    def __init__(self, folder: Path, trainer: Trainer, saver: Saver, keep: int, run: dict[str, Any]) -> None:
+        self.folder, self.trainer, self.saver, self.keep, self.run = folder, trainer, saver, keep, run
         self._moments = {
             f"{kind}.{name}": tensor
             for kind, named in trainer.optimizer.moments.items()
@@ -98,7 +111,7 @@ class Checkpoints:
             self.saver.save(partial)
             tensor_files.write(partial / _OPTIMIZER_FILE, self._moments, self._moment_layout)
             files = {path.name: sha256(path) for path in sorted(partial.iterdir())}
-            record = {"version": VERSION, "state": dataclasses.asdict(state), "files": files}
+            record = {"version": VERSION, "state": dataclasses.asdict(state), "files": files, "run": self.run}
             write_json(partial / _STATE_FILE, with_checksum(record))
         self._prune()
 
@@ -133,6 +146,8 @@ class Checkpoints:
             except UserError as error:
                 console.say(f"warning: {error} That checkpoint is set aside as {set_aside(path, 'damaged')}.")
                 continue
+            if _record(path)["run"]["origin"] != self.run["origin"]:
+                raise UserError(f"{path} belongs to another run. Move it away, or use it as --model with a new --out.")
             self._read(path / self.saver.weights_file, self.trainer.parameters, self.saver.layout)
             self._read(path / _OPTIMIZER_FILE, self._moments, self._moment_layout)
             self.trainer.state = state

@@ -1,11 +1,14 @@
-"""Requests to stop: SIGINT, SIGTERM, or a time limit."""
+"""Requests to stop: SIGINT, SIGTERM, SIGHUP, or a time limit."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
 from types import FrameType
 from typing import Any
+
+_HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 
 
 class StopRequests:
@@ -18,7 +21,10 @@ class StopRequests:
 
     def __enter__(self) -> "StopRequests":
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if _HANG_UP and signal.getsignal(_HANG_UP) == signal.SIG_DFL:  # not under nohup
+                numbers.append(_HANG_UP)
+            self._before = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -26,10 +32,11 @@ class StopRequests:
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._signal:
+        if self._signal and number != _HANG_UP:  # a closing terminal can send that twice
             os._exit(128 + number)
         self._signal = number
-        os.write(2, b"\nSaving after this step. A second signal exits at once.\n")
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nSaving after this step. A second signal exits at once.\n")
 
     @property
     def status(self) -> int | None:

@@ -8,7 +8,7 @@ from nanotrain import console
 from nanotrain.data.loader import Loader
 from nanotrain.errors import Stopped, UserError
 from nanotrain.settings import Training
-from nanotrain.train.checkpoints import Checkpoints
+from nanotrain.train.checkpoints import Checkpoints, steps_in
 from nanotrain.train.interrupts import StopRequests
 from nanotrain.train.plan import Plan
 from nanotrain.train.report import Report, finite_or_none
@@ -24,9 +24,13 @@ def take_step(trainer: Trainer, loader: Loader, plan: Plan) -> Outcome:
 
 
 def _diverged(what: str, checkpoints: Checkpoints) -> UserError:
-    newest = checkpoints.newest()
-    saved = f"The last good checkpoint is {newest}" if newest else "No checkpoint was saved"
-    return UserError(f"{what}. {saved}. Start again with a lower --lr, or with --precision fp32.")
+    state, steps = checkpoints.trainer.state, steps_in(checkpoints.folder)
+    proven = [step for step in steps if step < state.step - state.skipped_in_a_row] or steps  # a finite step followed
+    cure = "Start a run with a lower --lr or --precision fp32, and a new --out"
+    if not proven:
+        return UserError(f"{what}. {cure}.")
+    good = checkpoints.path(proven[-1])
+    return UserError(f"{what}. The last good checkpoint is {good}. {cure}; that checkpoint can be its --model.")
 
 
 def train(

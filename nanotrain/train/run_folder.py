@@ -9,8 +9,18 @@ from typing import Any, TypeVar
 
 import filelock
 
+from nanotrain import console
 from nanotrain.errors import UserError
-from nanotrain.files import check_version, claim_folder, is_intact, read_json, with_checksum, write_json
+from nanotrain.files import (
+    check_version,
+    fingerprint,
+    is_intact,
+    make_folder,
+    read_json,
+    refuse_foreign,
+    with_checksum,
+    write_json,
+)
 from nanotrain.settings import LENGTHS, flag
 from nanotrain.train import checkpoints
 
@@ -19,14 +29,40 @@ T = TypeVar("T")
 VERSION = 1
 _FORMAT = "nanotrain run"
 _OURS = ("final", "checkpoints", "metrics.jsonl", "summary.json", "loss.png")
+_CONTENTS = {
+    "content.examples": "content of --data, as --template and the tokenizer turn it into tokens,",
+    "content.tokens": "tokenized data",
+    "content.has_start": "starting point",
+}
 
 
 def _shown(name: str, was: Any, now: Any) -> str:
-    if name.startswith("content of "):
-        return f"  the {name} differs"
-    return f"  {name if ' ' in name else flag(name)} was {json.dumps(was)}, and is now {json.dumps(now)}".replace(
-        "null", "not given"
-    )
+    kind, _, key = name.rpartition(".")
+    if kind == "content":
+        return f"  the {_CONTENTS.get(name, f'content of {flag(key)}')} differs"
+    what = f"the model's {key}" if kind else "--batch-size times --grad-accum" if key == "step_size" else flag(key)
+    return f"  {what} was {json.dumps(was)}, and is now {json.dumps(now)}".replace("null", "not given")
+
+
+def _stored_record(path: Path) -> dict[str, Any]:
+    """run.json or, where that is lost or damaged, the copy in the newest checkpoint."""
+    file, copy = path / "run.json", checkpoints.newest_run_record(path / "checkpoints")
+    try:
+        record = read_json(file) if file.exists() else {}
+    except UserError:
+        if not copy:
+            raise
+        record = {}
+    if copy and not is_intact(record):
+        console.note(f"{file} is missing or damaged, so the copy in the newest checkpoint is used")
+        record = copy
+    if record or file.exists():
+        if record.get("format") != _FORMAT:
+            raise UserError(f"{file} was not written by nanotrain. Choose another --out.")
+        check_version(file, record.get("version"), VERSION)
+        if not is_intact(record):
+            raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
+    return record
 
 
 class RunFolder:
@@ -34,45 +70,32 @@ class RunFolder:
 
     def __init__(self, path: Path, command: str) -> None:
         self.path, self.final, self.checkpoints = path, path / "final", path / "checkpoints"
-        self._stored: dict[str, Any] = {}
-        if (path / "run.json").exists():
-            stored = read_json(path / "run.json")
-            if stored.get("format") != _FORMAT:
-                raise UserError(f"{path / 'run.json'} was not written by nanotrain. Choose another --out.")
-            check_version(path / "run.json", stored.get("version"), VERSION)
-            if checkpoints.steps_in(self.checkpoints) or self.final.exists():
-                if not is_intact(stored):
-                    raise UserError(
-                        f"{path / 'run.json'} is damaged or was edited. Restore it, or start a new run with a folder "
-                        f"in {self.checkpoints} as --model."
-                    )
-                if stored["command"] != command:
-                    raise UserError(f"{path} holds a {stored['command']} run. Choose another --out.")
-                self._stored = stored
-        self._record: dict[str, Any] = {"format": _FORMAT, "version": VERSION, "command": command}
+        stored = _stored_record(path)
+        if "steps" not in stored:  # no run has begun here
+            refuse_foreign(path, _OURS)
+        saved = checkpoints.steps_in(self.checkpoints) or self.final.exists() or (path / "summary.json").exists()
+        self._stored = stored if saved else {}
+        if self._stored and stored["command"] != command:
+            raise UserError(f"{path} holds a {stored['command']} run. Choose another --out.")
+        self._header: dict[str, Any] = {"format": _FORMAT, "version": VERSION, "command": command}
         self._identity: dict[str, Any] = {}
         self._chosen: dict[str, Any] = dict(self._stored.get("chosen", {}))
+        if not stored:
+            write_json(path / "run.json", with_checksum(self._header))
 
     @classmethod
     @contextlib.contextmanager
     def locked(cls, path: Path, command: str) -> Iterator["RunFolder"]:
-        claim_folder(path, "run.json", _OURS)
-        if (
-            os.path.isfile(path / "run.lock")
-            and (path / "run.lock").stat().st_size
-            and not (path / "run.json").exists()
-        ):
-            raise UserError(f"{path} already holds run.lock, which nanotrain would overwrite. Choose another --out.")
+        make_folder(path)
+        if not (path / "run.json").exists() and os.path.isfile(path / "run.lock"):
+            refuse_foreign(path, ["run.lock"] if (path / "run.lock").stat().st_size else [])
         lock = filelock.FileLock(path / "run.lock")  # the system frees it when its process dies
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise UserError(f"another process is running in {path}. Let it finish, or choose another --out.") from None
         try:
-            run = cls(path, command)
-            if not run.has_progress:
-                write_json(path / "run.json", run._record)
-            yield run
+            yield cls(path, command)
         finally:
             lock.release()
 
@@ -86,13 +109,13 @@ class RunFolder:
         return self._chosen[name]
 
     def expect(self, identity: dict[str, Any], extend: bool = False) -> None:
-        """Refuses to go on where these differ from what the run was started with. A key that the run does not
-        have belongs to a later release."""
+        """Refuses to go on where these differ from what the run was started with. Older runs lack the key of a
+        new setting, so its value must be None where it means what they did."""
         self._identity |= identity
-        stored = self._stored.get("identity", {})
-        differing = [name for name, value in identity.items() if stored.get(name, value) != value]
+        stored = self._stored.get("identity", self._identity)
+        differing = [name for name, value in identity.items() if stored.get(name) != value]
         if differing and not (extend and set(differing) <= set(LENGTHS)):
-            lines = "\n".join(_shown(name, stored[name], identity[name]) for name in differing)
+            lines = "\n".join(_shown(name, stored.get(name), identity[name]) for name in differing)
             longer = " To make the run longer, add --extend." if set(differing) & set(LENGTHS) and not extend else ""
             raise UserError(
                 f"{self.path} holds a different run:\n{lines}\nGo back to those to resume it, or choose another "
@@ -100,14 +123,20 @@ class RunFolder:
             )
 
     def is_finished(self, steps: int) -> bool:
-        if steps < self._stored.get("steps", 0):
-            raise UserError(f"--extend can only lengthen the {self._stored['steps']:,} steps of {self.path}.")
-        return self.final.exists() and steps == self._stored.get("steps")
+        saved = checkpoints.steps_in(self.checkpoints)
+        reached = self._stored["steps"] if self.final.exists() else max(saved, default=0)
+        if steps < reached:
+            raise UserError(f"--extend cannot shorten {self.path}, which has taken {reached:,} steps.")
+        return self.final.exists() and steps == reached
 
-    def begin(self, steps: int) -> None:
+    def begin(self, steps: int) -> dict[str, Any]:
+        """Returns the record, for checkpoints to carry."""
         if self.final.exists():
             if not checkpoints.steps_in(self.checkpoints):
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")
             checkpoints.set_aside(self.final, f"step-{self._stored['steps']}")
-        facts = {"steps": steps, "identity": self._identity, "chosen": self._chosen}
-        write_json(self.path / "run.json", with_checksum(self._record | facts))
+        identity = self._stored.get("identity", {}) | self._identity
+        origin = self._stored.get("origin") or fingerprint(identity)
+        record = self._header | {"origin": origin, "steps": steps, "identity": identity, "chosen": self._chosen}
+        write_json(self.path / "run.json", with_checksum(record))
+        return with_checksum(record)

@@ -22,6 +22,7 @@ _BY_SUFFIX: dict[str, Format] = {
 }
 _OTHER_MAGICS = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"BZh91AY", b"\xfd7zXZ")
 _STARTS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"')
+_JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\s*\{\s*"')
 _ROW_KEY = re.compile(r'" ?(text|messages|conversations?|instruction|prompt|question|input) ?"\s*:', re.IGNORECASE)
 
 
@@ -40,7 +41,7 @@ def format_of(path: Path) -> Format:
     if head.startswith(_OTHER_MAGICS) or (b"\0" in head and not encoding):
         return "binary"
     text = head.decode(encoding or "utf-8", errors="ignore")
-    return "json" if _STARTS_AS_JSON.match(text) and _ROW_KEY.search(text) else by_suffix
+    return "json" if _STARTS_AS_JSON.match(text) and (_ROW_KEY.search(text) or _JSON_LINES.match(text)) else by_suffix
 
 
 def file_rows(path: Path, usable: Callable[[Collection[str]], bool], tally: Tally) -> Iterator[Row]:

@@ -24,12 +24,14 @@ def _lines(chunks: Iterable[str], name: str) -> Iterator[str]:
 
 def _find_header(head: list[str], usable: Callable[[Collection[str]], bool], delimiters: str) -> tuple[int, str]:
     """The first line that names usable columns or, so that the error can list them, the first of the widest."""
-    candidates = []
+    candidates, widest = [], dict.fromkeys(delimiters, 0)
     for index, line in enumerate(head):
         for delimiter in delimiters:
             with contextlib.suppress(csv.Error):
                 names = [plain_name(cell) for cell in _cells(line[:65536], delimiter) if cell.strip()]
-                candidates.append((usable(names), len(names), -index, delimiter))
+                below_titles = widest[delimiter] < max(2, len(names))  # else this may be a row of data
+                candidates.append((below_titles and usable(names), len(names), -index, delimiter))
+                widest[delimiter] = max(widest[delimiter], len(names))
     if known := [candidate for candidate in candidates if candidate[0]]:
         candidates = [candidate for candidate in known if candidate[2] == known[0][2]]
     elif first := [candidate for candidate in candidates if candidate[1] > 1]:
@@ -70,6 +72,8 @@ def csv_rows(
             ) from None
         if not "".join(cells).strip():
             continue
+        if delimiter == "\t" and any(0 < cell.count("\t") == cell.count("\n") * (named - 1) for cell in cells):
+            tally[f"quoted cell(s) in {name} span lines that look like rows: check for a stray quote"] += 1
         if [cell.removeprefix("\ufeff") for cell in cells] == header:
             tally["repeated header(s) skipped"] += 1
         elif len(cells) < named or "".join(cells[named:]).strip():
