@@ -14,7 +14,7 @@ from torch import Tensor
 from nanotrain import ops
 from nanotrain.ops.native import kernels
 
-Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes
+Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes, and our own bookkeeping in nanoseconds
 
 _KERNELS = (
     *("matmul", "attention_forward", "attention_backward", "lora_forward", "lora_backward", "norm_forward"),
@@ -45,6 +45,7 @@ def _timed(op: str, kernel: Callable[..., Any], totals: Totals) -> Callable[...,
         touched = [*given.values(), *(result if isinstance(result, tuple) else [result])]
         size = sum({x.data_ptr(): x.nbytes for x in touched if isinstance(x, Tensor)}.values())
         totals[op].update(calls=1, nanoseconds=elapsed, flops=_flops(op, given), bytes=size)
+        totals[op].update(bookkeeping=time.perf_counter_ns() - started - elapsed)
         return result
 
     return timed
@@ -70,5 +71,6 @@ def rows(totals: Totals, steps: int, seconds: float, matmul_rate: float, memory_
         }
         for op, total in sorted(totals.items(), key=lambda item: -item[1]["nanoseconds"])
     ]
-    rest = 1e3 * seconds / steps - sum(row["ms"] for row in found)
+    measured = sum(total["nanoseconds"] + total["bookkeeping"] for total in totals.values())
+    rest = (1e3 * seconds - measured / 1e6) / steps
     return [*found, {"op": "torch and Python", "calls": 0, "ms": rest, "limit_ms": 0.0}]

@@ -133,6 +133,10 @@ class Attention {
       std::fill_n(scores + rows * kWide, (padded_rows - rows) * kWide, -INFINITY);
 
       for (i64 lane = skip; lane < lanes; lane += kLanes) {
+        for (i64 row = lane / kLanes; row < rows; row += kWide / kLanes) {  // a few with each vector
+          prefetch(qkv_, value(at + row, kv_head), size_);
+          prefetch(qkv_, key(at + rows + row, kv_head), size_);
+        }
         float* column = scores + lane;
         for (i64 row = 0; at + rows > first + lane && row < rows; row++) {
           Ints visible = lane_index() >= int32_t(at + row - first - lane);
@@ -192,6 +196,10 @@ class Attention {
 
         const float *log_sum = log_sums + head * tokens_ + at, *delta = deltas + head * tokens_ + at;
         for (i64 row = 0; row < rows; row += kStep) {
+          for (i64 next = rows + row; next < rows + row + kStep; next++) {
+            prefetch(q, next * qkv_stride_, size_);
+            prefetch(d_o, next * out_stride_, size_);
+          }
           for (i64 lane = 0; lane < lanes; lane += kLanes) {
             Vec weight[kStep] = {}, d_score[kStep] = {};
             NT_UNROLL for (int i = 0; i < kStep; i++) {

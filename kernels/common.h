@@ -30,6 +30,13 @@ NT_INLINE void with_weight_type(Dtype dtype, Body body) {
   else with_type(dtype, body);
 }
 
+// Asks for count elements from base + offset on, which may lie outside the tensor.
+template <class T>
+NT_INLINE void prefetch(const T* base, i64 offset, i64 count) {
+  uintptr_t first = uintptr_t(base) + offset * sizeof(T);
+  for (uintptr_t at = first; at < first + count * sizeof(T); at += 64) __builtin_prefetch((const void*)at, 0, 2);
+}
+
 // 2^x for x < 127, within 2e-7 relative. Zero from -127 down; NaN stays NaN.
 NT_INLINE Vec exp2(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low mantissa bits

@@ -59,6 +59,7 @@ class Matmul {
 
  private:
   static constexpr i64 kStripRows = 96;  // rows of a that are packed at once
+  static constexpr i64 kRowsAhead = 8;   // of a strided operand, which no hardware prefetcher follows
 
   struct Range {
     i64 first, count;
@@ -76,7 +77,7 @@ class Matmul {
     bool staged = !std::is_same_v<T, float> && depth_ > block_depth;
     float *panels, *strip, *stage;
     task_scratch.divide({{panels, block_words_ * round_up(columns.count, kTileColumns)},
-                         {strip, kStripRows * round_up(block_words_, kLanes)},
+                         {strip, kStripRows / kTileRows * tile_pitch()},
                          {stage, staged ? rows.count * columns.count : 0}});
     for (i64 k = 0; k < depth_; k += block_depth) {
       Range depth{k, std::min(block_depth, depth_ - k)};
@@ -97,36 +98,59 @@ class Matmul {
   void pack_block(Range depth, Range columns, float* panels) const {
     i64 words = words_in<kPairs>(depth.count);
     // Rows of b are read a few at a time across all panels, in the order they lie in memory.
-    i64 step = b_.column_stride == 1 ? 16 : depth.count;
+    i64 step = b_.column_stride == 1 ? kRowsAhead : depth.count;
     for (i64 k = 0; k < depth.count; k += step) {
       for (i64 column = 0; column < columns.count; column += kTileColumns) {
         i64 width = std::min<i64>(kTileColumns, columns.count - column), deep = std::min(step, depth.count - k);
         float* out = panels + column * words + k / kPerWord<kPairs> * kTileColumns;
         b_.visit(depth.first + k, columns.first + column, [&](auto* b) {
-          if (b_.column_stride == 1) pack_columns<kPairs>(b, b_.row_stride, deep, width, out, kTileColumns);
-          else pack_transposed<kPairs>(b, b_.column_stride, width, deep, out, kTileColumns);
+          if (b_.column_stride != 1) return pack_transposed<kPairs>(b, b_.column_stride, width, deep, out, kTileColumns);
+          for (i64 row = 0; row < deep; row++) prefetch(b, (step + row) * b_.row_stride, width);
+          pack_columns<kPairs>(b, b_.row_stride, deep, width, out, kTileColumns);
         });
       }
     }
   }
 
+  // A strip of a transposed a as tiles of (words, kTileRows), so that each is read in one run. A
+  // store reaches past its word, into what the next ones overwrite.
+  void pack_strip(Range rows, Range depth, float* tiles) const {
+    a_.visit(rows.first, depth.first, [&](auto* a) {
+      i64 stride = a_.column_stride, pitch = tile_pitch();
+      for (i64 k = 0; k < depth.count; k += kPerWord<kPairs>, a += kPerWord<kPairs> * stride) {
+        for (i64 i = 0; i < kPerWord<kPairs>; i++) prefetch(a, (kRowsAhead + i) * stride, rows.count);
+        float* out = tiles + k / kPerWord<kPairs> * kTileRows;
+        for (i64 row = 0; row < rows.count; row += kTileRows, out += pitch) {
+          for (i64 i = 0; i < kTileRows && row + i < rows.count; i += kLanes) {
+            store(out + i, words_across<kPairs>(a + row + i, stride, depth.count - k, rows.count - row - i));
+          }
+        }
+      }
+    });
+  }
+
+  i64 tile_pitch() const { return round_up(block_words_ * kTileRows + kLanes, 16) | 16; }
+
   template <class T>
   void stream(Output<T> c, Range rows, i64 columns, Range depth, const float* panels, float* buffer) const {
     i64 words = words_in<kPairs>(depth.count);
-    i64 strip_rows = a_.column_stride == 1 ? kTileRows : kStripRows;
-    for (i64 first = 0; first < rows.count; first += strip_rows) {
-      i64 count = std::min(strip_rows, rows.count - first);
-      Left strip;
-      a_.visit(rows.first + first, depth.first, [&](auto* a) {
-        if (a_.column_stride == 1) strip = left_rows<kPairs>(a, a_.row_stride, count, depth.count, buffer);
-        else strip = left_columns<kPairs>(a, a_.column_stride, depth.count, count, buffer);
-      });
-      for (i64 row = 0; row < count; row += kTileRows) {
-        Left left{strip.words + row * strip.row_stride, strip.row_stride, strip.word_stride};
-        for (i64 column = 0; column < columns; column += kTileColumns) {
-          Right right{panels + column * words, kTileColumns};
-          fitted_tile<kPairs>(left, right, c.at(first + row, column), count - row, columns - column, words);
+    bool transposed = a_.column_stride != 1;
+    for (i64 row = 0; row < rows.count; row += kTileRows) {
+      i64 first = rows.first + row, remaining = rows.count - row;
+      Left left{buffer + row % kStripRows / kTileRows * tile_pitch(), 1, kTileRows};
+      if (!transposed) {
+        a_.visit(first, depth.first, [&](auto* a) {
+          left = left_rows<kPairs>(a, a_.row_stride, std::min<i64>(kTileRows, remaining), depth.count, buffer);
+        });
+      } else if (row % kStripRows == 0) {
+        pack_strip({first, std::min(kStripRows, remaining)}, depth, buffer);
+      }
+      for (i64 column = 0, next = kTileRows; column < columns; column += kTileColumns, next++) {
+        if (!transposed && next < 2 * kTileRows) {  // with each tile, one of the next rows of a
+          a_.visit(first, depth.first, [&](auto* a) { prefetch(a, next * a_.row_stride, depth.count); });
         }
+        Right right{panels + column * words, kTileColumns};
+        fitted_tile<kPairs>(left, right, c.at(row, column), remaining, columns - column, words);
       }
     }
   }

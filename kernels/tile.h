@@ -32,7 +32,7 @@ __attribute__((noinline)) void tile(const Left& a, const Right& b, const Output<
   NT_UNROLL for (int r = 0; r < kRows; r++) {
     NT_UNROLL for (int v = 0; v < kVectors; v++) {
       sum[r][v] = Vec{};
-      __builtin_prefetch(c.out + r * c.stride + v * kLanes, 1);
+      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(c.out + r * c.stride + v * kLanes, 1);
     }
   }
   const float *left = a.words, *right = b.words;
@@ -53,16 +53,22 @@ __attribute__((noinline)) void tile(const Left& a, const Right& b, const Output<
   } while (--words);
 
   const Output<T> to = c;  // a copy, which the stores cannot alias
-  NT_UNROLL for (int r = 0; r < kRows; r++) {
-    NT_UNROLL for (int v = 0; v < kVectors; v++) {
-      i64 n = v + 1 < kVectors ? kLanes : columns - v * kLanes;
-      T* out = to.out + r * to.stride + v * kLanes;
-      Vec value = sum[r][v];
-      if (to.bias) value += load(to.bias + v * kLanes, n);
-      if (to.accumulate) value += load(out, n);
-      store(out, value, n);
+  auto write_out = [&](i64 width, const float* bias, bool accumulate) __attribute__((always_inline)) {
+    NT_UNROLL for (int r = 0; r < kRows; r++) {
+      NT_UNROLL for (int v = 0; v < kVectors; v++) {
+        i64 n = v + 1 < kVectors ? kLanes : width - v * kLanes;
+        T* out = to.out + r * to.stride + v * kLanes;
+        Vec value = sum[r][v];
+        if (bias) value += load(bias + v * kLanes, n);
+        if (accumulate) value += load(out, n);
+        store(out, value, n);
+      }
     }
-  }
+  };
+  // Attention's and LoRA's products are so shallow that these branches count.
+  if (kRows < kTileRows || columns < kVectors * kLanes || to.bias) write_out(columns, to.bias, to.accumulate);
+  else if (to.accumulate) write_out(kVectors * kLanes, nullptr, true);
+  else write_out(kVectors * kLanes, nullptr, false);
 }
 
 // Picks the smallest tile that covers rows x columns, or the full one.
@@ -82,9 +88,9 @@ NT_INLINE void fitted_tile(const Left& a, const Right& b, const Output<T>& c, i6
 // c (rows, columns) = a (rows, words) x b (words, columns), for operands in cache; words > 0.
 template <bool kPairs, class T>
 void multiply(Left a, Right b, Output<T> c, i64 rows, i64 columns, i64 words) {
-  for (i64 column = 0; column < columns; column += kTileColumns) {
-    for (i64 row = 0; row < rows; row += kTileRows) {
-      Left left{a.words + row * a.row_stride, a.row_stride, a.word_stride};
+  for (i64 row = 0; row < rows; row += kTileRows) {
+    Left left{a.words + row * a.row_stride, a.row_stride, a.word_stride};
+    for (i64 column = 0; column < columns; column += kTileColumns) {
       fitted_tile<kPairs>(left, {b.words + column, b.stride}, c.at(row, column), rows - row, columns - column, words);
     }
   }

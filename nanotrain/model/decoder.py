@@ -6,7 +6,6 @@ The residual stream is fp32. Matmul operands are `Decoder.compute_dtype`, whatev
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -58,7 +57,7 @@ class TokenTable(nn.Module):
         return None
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight).float()
+        return ops.embed(self.weight, tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return ops.linear(hidden, self.weight, self.bias, (), torch.float32)

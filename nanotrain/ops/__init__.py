@@ -24,6 +24,8 @@ def _dispatched(specification: _Op) -> _Op:
     return cast(_Op, op)
 
 
+gradients_in_place = functions.gradients_in_place
+embed = _dispatched(reference.embed)
 linear = _dispatched(reference.linear)
 add_norm = _dispatched(reference.add_norm)
 rope = _dispatched(reference.rope)

@@ -32,6 +32,10 @@ def dropout(x: Tensor, rate: float, noise: Noise) -> Tensor:
     return torch.where(draws >= int(rate * 2**32), x / (1 - rate), 0)
 
 
+def embed(weight: Tensor, tokens: Tensor) -> Tensor:
+    return F.embedding(tokens, weight).float()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[LowRank], dtype: torch.dtype) -> Tensor:
     """x @ weight.T + bias + the adapters' outputs, as `dtype`."""
     y = F.linear(x, weight.to(x.dtype))

@@ -51,7 +51,8 @@ class Trainer:
         seed = Noise(0, 0).at(f"{self.seed}/{state.step}").seed
         losses, tokens = [], 0
         for batch in batches:
-            loss = self.model(batch.to(self.model.device), Noise(seed, tokens))
+            with ops.gradients_in_place():
+                loss = self.model(batch.to(self.model.device), Noise(seed, tokens))
             (loss * upstream).backward()
             losses.append(loss.detach())
             tokens += len(batch.tokens)

@@ -1,19 +1,40 @@
 """The ops of reference.py on the kernels, with their gradients. Each takes the library first."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from nanotrain.ops import reference
 from nanotrain.ops.native import kernels, loss
 from nanotrain.ops.native.kernels import FP32
 from nanotrain.ops.native.library import Library
 from nanotrain.ops.shapes import Activation, Heads, LowRank, Noise
 
 Gradients = tuple[Tensor | None, ...]
+
+
+_in_place = contextvars.ContextVar("in_place", default=False)
+
+
+@contextlib.contextmanager
+def gradients_in_place() -> Iterator[None]:
+    """Lets ops add to a weight's `.grad` themselves, which saves a copy and a sum for every pass after the first.
+    Autograd never sees those gradients, so neither do hooks such as DDP's."""
+    token = _in_place.set(True)
+    try:
+        yield
+    finally:
+        _in_place.reset(token)
+
+
+def _gradient_so_far(weight: Tensor) -> Tensor | None:
+    return weight.grad if _in_place.get() and weight.is_leaf else None
 
 
 def _product(
@@ -36,7 +57,7 @@ class _Linear(Function):
     ) -> Tensor:
         y = _product(library, x.dtype, x, weight.T, dtype, bias)
         lows = [kernels.lora_forward(library, adapter, x, y) for adapter in adapters]
-        ctx.library, ctx.operands, ctx.adapters = library, x.dtype, adapters
+        ctx.library, ctx.operands, ctx.adapters, ctx.so_far = library, x.dtype, adapters, _gradient_so_far(weight)
         ctx.save_for_backward(x if adapters or ctx.needs_input_grad[2] else None, weight, *lows)
         return y
 
@@ -45,6 +66,9 @@ class _Linear(Function):
         x, weight, *lows = ctx.saved_tensors
         want_x, want_weight, want_bias = ctx.needs_input_grad[1:4]
         d_x = _product(ctx.library, ctx.operands, d_y, weight, ctx.operands) if want_x else None
+        if want_weight and ctx.so_far is not None:
+            kernels.matmul(ctx.library, ctx.operands, d_y.T, x, ctx.so_far, accumulate=True)
+            want_weight = False
         d_weight = _product(ctx.library, ctx.operands, d_y.T, x, weight.dtype) if want_weight else None
         d_factors: list[Tensor] = []
         for adapter, low in zip(ctx.adapters, lows, strict=True):
@@ -57,6 +81,23 @@ def linear(
 ) -> Tensor:
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
     return _Linear.apply(library, x, weight, bias, adapters, dtype, *factors)
+
+
+class _Embed(Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, so_far: Tensor) -> Tensor:
+        ctx.tokens, ctx.so_far = tokens, so_far
+        return reference.embed(weight, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        ctx.so_far.index_add_(0, ctx.tokens, d_out)
+        return None, None, None
+
+
+def embed(library: Library, weight: Tensor, tokens: Tensor) -> Tensor:
+    so_far = _gradient_so_far(weight)
+    return reference.embed(weight, tokens) if so_far is None else _Embed.apply(weight, tokens, so_far)
 
 
 class _Dropout(Function):

@@ -66,7 +66,7 @@ class _HeadLoss(Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         scale = d_loss.item()
-        return *[None if d is None else d.mul_(scale) for d in ctx.saved_tensors], None, None, None, None
+        return *[d if d is None or scale == 1 else d.mul_(scale) for d in ctx.saved_tensors], None, None, None, None
 
 
 def head_loss(
