@@ -139,8 +139,9 @@ class Checkpoints:
         while path := self.newest():
             try:
                 state = verified_state(path)
-                if path != self.path(state.step):
-                    raise UserError(f"{path} holds step {state.step}.")
+                most_drawn = state.step * _record(path)["run"]["identity"]["step_size"]
+                if path != self.path(state.step) or state.position > most_drawn:
+                    raise UserError(f"{path} holds step {state.step}, at position {state.position} in the data.")
             except NewerFormat:
                 raise
             except UserError as error:
