@@ -139,9 +139,8 @@ class RowEncoder:
     def _add(
         self, rows: Rows, content: str | Conversation, whole: bool, tokens: list[int], scored: list[bool], tally: Tally
     ) -> None:
-        key = (
-            content if isinstance(content, str) else json.dumps(content.messages, sort_keys=True, default=str)
-        ).encode()
+        as_read = content if isinstance(content, str) else json.dumps(content.messages, sort_keys=True, default=str)
+        key = as_read.encode()
         if not any(scored):
             tally[NOTHING_TO_SCORE] += 1
             rows.dropped += 1

@@ -27,7 +27,7 @@ from nanotrain.jobs import audit
 from nanotrain.model.decoder import Decoder
 from nanotrain.settings import MAY_CHANGE_ON_RESUME, Tokenizing, Training
 from nanotrain.train import hardware, loop, memory, plot
-from nanotrain.train.checkpoints import Checkpoints, Saver, steps_in
+from nanotrain.train.checkpoints import Checkpoints, Saver, steps_in, verified_state
 from nanotrain.train.plan import Plan, make_plan
 from nanotrain.train.report import finite_or_none
 from nanotrain.train.run_folder import RunFolder
@@ -98,12 +98,14 @@ class Job:
 
     def own_weights(self, model: str | None) -> str | None:
         """A run that trains all weights can go on without the model that it started from."""
-        steps, folder = steps_in(self.out / "checkpoints"), self.out / "checkpoints"
-        if not steps or not model:
-            return None
-        is_gone = not os.path.exists(model) and not hub.REPO_ID.fullmatch(model)
-        is_own = Path(model).resolve().parent == folder.resolve()
-        return str(folder / f"step-{steps[-1]}") if is_gone or is_own else None
+        folder = self.out / "checkpoints"
+        is_gone = model and not os.path.exists(model) and not hub.REPO_ID.fullmatch(model)
+        if is_gone or (model and Path(model).resolve().parent == folder.resolve()):
+            for path in (folder / f"step-{step}" for step in reversed(steps_in(folder))):
+                with contextlib.suppress(UserError):
+                    verified_state(path)
+                    return str(path)
+        return None
 
     def check_could_fit(self, shape: Decoder) -> None:
         """Refuses a hopeless model before hours go into preparing its data."""
