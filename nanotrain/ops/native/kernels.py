@@ -1,8 +1,10 @@
 """The C functions on tensors. The C side trusts its arguments, so every shape, dtype and index is checked here."""
 
 import itertools
+import math
 import typing
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +17,16 @@ _WEIGHT_TYPES = {**_ACTIVATION_TYPES, torch.float16: 2}
 
 
 def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
-    """Everything that a kernel writes is allocated here, so tests can put guard bytes around it."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    """Everything that a kernel writes is allocated here, so tests can put guard bytes around it.
+
+    Large buffers come from plain malloc, through numpy. torch's aligned allocation leaves slivers between blocks
+    that keep glibc from joining them again, which cost a LoRA run on rows of varied length an extra gigabyte.
+    """
+    count = math.prod(shape)
+    if count < 16384:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(count * dtype.itemsize + 64, np.uint8)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % 64).resize_(shape)
 
 
 def _code(dtype: torch.dtype, codes: dict[torch.dtype, int] = _ACTIVATION_TYPES) -> int:
