@@ -13,7 +13,7 @@ from nanotrain.model.config import DecoderConfig
 from nanotrain.model.decoder import Decoder
 from nanotrain.ops.shapes import head_chunk_rows
 
-_PROCESS = 350e6  # Python, torch and the tokenizer
+_PROCESS = 320e6  # Python, torch and the tokenizer
 _PASS_BYTES = 256e6  # of activations; larger passes gain no speed
 _CONTAINER_FILES = (
     ("memory.max", "memory.current", "memory.stat"),
@@ -28,6 +28,7 @@ class Footprint:
     frozen_bytes: int
     operand_bytes: int  # of one activation
     recompute: bool
+    trains_mlp: bool  # a layer that learns nothing keeps no input
 
     def _per_token(self) -> float:
         config, size = self.config, self.operand_bytes
@@ -36,6 +37,8 @@ class Footprint:
         block = (
             norms * config.hidden_size * (4 + size) + wide * size + config.qk_norm * 4 * sum(config.heads.widths[:2])
         )
+        if not self.trains_mlp:
+            block -= (config.mlp_size + (norms - 1) * config.hidden_size) * size
         kept = config.hidden_size * (4 + size) if self.recompute else block
         return config.layers * kept + (1 + self.recompute) * block
 
@@ -65,7 +68,8 @@ def footprint_of(model: Decoder, dtype: torch.dtype, recompute: bool) -> Footpri
     """`model` may be on the meta device. Frozen weights are taken to be stored in 16 bits, as nearly all are."""
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
-    return Footprint(model.config, trained, 2 * frozen, dtype.itemsize, recompute)
+    trains_mlp = any(parameter.requires_grad for name, parameter in model.named_parameters() if ".mlp." in name)
+    return Footprint(model.config, trained, 2 * frozen, dtype.itemsize, recompute, trains_mlp)
 
 
 def _number(pattern: str, path: Path) -> int:
