@@ -17,15 +17,25 @@ from nanotrain.ops.native import kernels
 Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes, and our own bookkeeping in nanoseconds
 
 _KERNELS = (
-    *("matmul", "attention_forward", "attention_backward", "lora_forward", "lora_backward", "norm_forward"),
+    *(
+        "matmul",
+        "matmul_int8",
+        "expand_int4",
+        "adamw",
+        "attention_forward",
+        "attention_backward",
+        "lora_forward",
+        "lora_backward",
+        "norm_forward",
+    ),
     *("norm_backward", "rope", "activate", "dropout", "center_rows", "cross_entropy", "sum_of_squares"),
 )
 
 
 def _flops(op: str, given: dict[str, Any]) -> int:
     passes = 2 if op.endswith("backward") else 1
-    if op == "matmul":
-        return 2 * given["a"].numel() * given["b"].shape[1]
+    if op.startswith("matmul"):
+        return 2 * given["a"].numel() * given["out"].shape[1]
     if op.startswith("attention"):
         pairs = sum((end - start) ** 2 for start, end in itertools.pairwise(given["boundaries"].tolist())) // 2
         return passes * 4 * pairs * given["heads"].widths[0]
@@ -55,8 +65,8 @@ def _timed(op: str, kernel: Callable[..., Any], totals: Totals) -> Callable[...,
 def recording() -> Iterator[Totals]:
     totals: Totals = defaultdict(Counter)
     timed: dict[str, Any] = {op: _timed(op, getattr(kernels, op), totals) for op in _KERNELS}
-    adamw = _timed("adamw", ops.adamw, totals)
-    with mock.patch.multiple(kernels, **timed), mock.patch.object(ops, "adamw", adamw):
+    muon = _timed("orthogonalize", ops.orthogonalize, totals)
+    with mock.patch.multiple(kernels, **timed), mock.patch.object(ops, "orthogonalize", muon):
         yield totals
 
 

@@ -34,6 +34,23 @@ _PYTHIA_410M = {
     "rotary_pct": 0.25,
     "tie_word_embeddings": False,
 }
+_LLAMA2_7B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
+_LLAMA3_8B = _LLAMA2_7B | {
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 5e5,
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,7 @@ class Shape:
     length: int
     lora_targets: tuple[str, ...] = ()  # none: all weights are trained
     stored_as: str = "fp32"  # the real checkpoint's weights
+    state_precision: str = "fp32"
 
     @property
     def tokens(self) -> int:
@@ -75,4 +93,6 @@ SHAPES = {
     "llama-465k": Shape(recipe_shape("llama-465k"), 64, 256),
     "smollm2-lora": Shape(_spec(_SMOLLM2_135M), 2, 512, _EVERY_LINEAR, "bf16"),
     "pythia-lora": Shape(_spec(_PYTHIA_410M), 2, 512, ("query_key_value", "dense"), "fp16"),
+    "llama2-7b": Shape(_spec(_LLAMA2_7B), 8, 256, (), "fp16", "bf16"),
+    "llama3-8b": Shape(_spec(_LLAMA3_8B), 8, 256, (), "bf16", "bf16"),
 }

@@ -12,9 +12,17 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora")
+SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora", "llama2-7b", "llama3-8b")
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 PEERS = {"stock": (False, {}), "compiled": (True, {}), "tuned": (False, KEEP_MEMORY)}  # compile?, environment
+VARIANTS = {  # of our own step
+    "te-bf16": {"precision": "bf16", "fp8_backend": "te"},
+    "te-fp8": {"precision": "fp8", "fp8_backend": "te"},
+    "torch-fp8": {"precision": "fp8", "fp8_backend": "torch"},
+    "int8": {"base_precision": "int8"},
+    "int4": {"base_precision": "int4"},
+    "muon": {"optimizer": "muon"},
+}
 
 Result = dict[str, Any]
 
@@ -29,21 +37,35 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Times the real training step, alone or beside transformers.")
     add = parser.add_argument
     add("--shape", choices=SHAPES, default=SHAPES[0])
-    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16", "fp8"], default="auto")
+    add("--fp8-backend", choices=["torch", "te"])
+    add("--state-precision", choices=["fp32", "bf16"], help="instead of the shape's")
+    add("--base-precision", choices=["auto", "int8", "int4"], default="auto")
+    add("--optimizer", choices=["adamw", "muon"], default="adamw")
+    add("--no-compile", dest="compile", action="store_false")
+    add("--variants", nargs="+", choices=VARIANTS, default=[], help="also time our step in these ways")
     add("--peers", nargs="*", choices=PEERS, help="also time transformers: all three ways, or those named")
     add("--profile", action="store_true", help="show where the time goes, op by op")
     add("--json", action="store_true", help="print one JSON object")
-    add("--rounds", type=_positive, help="processes for each contestant (default: 3 with --peers, else 1)")
+    add(
+        "--rounds", type=_positive, help="processes for each contestant (default: 3 with --peers or --variants, else 1)"
+    )
     add("--seconds", type=_positive, default=10, help="of timed steps in each process; three steps at least")
     add("--steps", type=_positive, help="timed steps in each process, instead of --seconds")
     add("--device", default="auto")
     add("--threads", type=_positive)
     add("--batch-size", type=_positive, help="instead of the shape's")
     add("--seq-len", type=_positive, help="instead of the shape's")
+    add("--layers", type=_positive, help="instead of the shape's")
+    add("--weights", help="a model folder or Hub id, instead of the shape's model with random weights")
     add("--pass-tokens", type=_positive, help="as for the trainers")
     arguments = parser.parse_args()
     if arguments.peers is not None and not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         parser.error("--peers needs transformers and peft: pip install '.[test]'")
+    if arguments.weights and arguments.layers:
+        parser.error("--layers shrinks a model with random weights, not one from --weights")
+    if arguments.weights and os.path.exists(arguments.weights):
+        arguments.weights = os.path.abspath(arguments.weights)
     return arguments
 
 
@@ -62,10 +84,15 @@ def _measure(arguments: argparse.Namespace) -> dict[str, list[Result]]:
     """Contestants take turns, so that a machine whose speed drifts treats them alike."""
     peers = [] if arguments.peers is None else arguments.peers or list(PEERS)
     runs: dict[str, list[Result]] = {"nanotrain": []}
-    for _ in range(arguments.rounds or (3 if peers else 1)):
+    for _ in range(arguments.rounds or (3 if peers or arguments.variants else 1)):
         runs["nanotrain"].append(_in_own_process("nanotrain", vars(arguments) | {"peer": None}, {}))
-        precision = runs["nanotrain"][0]["precision"]
+        for variant in arguments.variants:
+            name, task = f"nanotrain {variant}", vars(arguments) | VARIANTS[variant] | {"peer": None}
+            runs.setdefault(name, []).append(_in_own_process(name, task, {}))
+        precision = runs["nanotrain"][0]["precision"].replace("fp8", "bf16")
         ways = {"fp32": False} if precision == "fp32" else {f"{precision} weights": False, "autocast": True}
+        if arguments.shape in ("llama2-7b", "llama3-8b"):
+            ways.pop("autocast", None)  # its fp32 state fits no card
         for peer, (way, autocast) in ((peer, way) for peer in peers for way in ways.items()):
             name, (compiled, environment) = f"transformers {peer}, {way}", PEERS[peer]
             task = vars(arguments) | {"precision": precision, "peer": {"autocast": autocast, "compiled": compiled}}

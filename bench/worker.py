@@ -10,63 +10,94 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench import contestants, limits, op_profile
-from bench.shapes import SHAPES
-from nanotrain.errors import UserError
-from nanotrain.settings import Computing
-from nanotrain.train import hardware, memory
+import torch
 
-_WARM_UP_STEPS = 2
+from bench import contestants, limits, op_profile
+from bench.shapes import LR, SHAPES, Shape
+from nanotrain.errors import UserError
+from nanotrain.jobs.pretrained import Pretrained
+from nanotrain.settings import Finetune
+from nanotrain.train import hardware
+
+_WARM_UP_STEPS = {"cpu": 2, "cuda": 5}
 _LEAST_STEPS = 3
 
 
-def _peak_mb() -> float:
+def _peak_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def _step_seconds(step: contestants.Step, steps: int | None, seconds: float) -> list[float]:
+def _timed(step: contestants.Step, device: torch.device) -> tuple[float, float]:
+    """The loss, and the seconds."""
+    if device.type != "cuda":
+        started = time.perf_counter()
+        return step(), time.perf_counter() - started
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    loss = step()
+    end.record()
+    end.synchronize()
+    return loss, start.elapsed_time(end) / 1e3
+
+
+def _step_seconds(step: contestants.Step, device: torch.device, steps: int | None, seconds: float) -> list[float]:
     times: list[float] = []
     while len(times) < (steps or _LEAST_STEPS) or (not steps and sum(times) < seconds):
-        started = time.perf_counter()
-        loss = step()
-        times.append(time.perf_counter() - started)
+        loss, taken = _timed(step, device)
+        times.append(taken)
         if not math.isfinite(loss):
             raise ArithmeticError("the loss is not finite, so this step's time says nothing")
     return times
 
 
+def _shape(task: dict[str, Any]) -> Shape:
+    shape = SHAPES[task["shape"]]
+    spec = Pretrained(task["weights"]).spec if task["weights"] else shape.spec
+    length, layers = task["seq_len"] or shape.length, task["layers"] or spec.config.layers
+    spec = spec.changed(max_position_embeddings=max(length, spec.config.max_positions), num_hidden_layers=layers)
+    return dataclasses.replace(shape, spec=spec, windows=task["batch_size"] or shape.windows, length=length)
+
+
+def _settings(task: dict[str, Any], shape: Shape) -> Finetune:
+    names = ("device", "threads", "precision", "fp8_backend", "base_precision", "optimizer", "compile", "pass_tokens")
+    given: dict[str, Any] = {name: task[name] for name in names} | {
+        "state_precision": task["state_precision"] or shape.state_precision
+    }
+    settings = Finetune(**given, lora=bool(shape.lora_targets), batch_size=shape.windows, steps=10**6, lr=LR, warmup=0)
+    dataclasses.replace(settings, fp8_backend=None).check()  # here, Transformer Engine also runs in bf16
+    return settings
+
+
 def measure(task: dict[str, Any]) -> dict[str, Any]:
-    settings = Computing(device=task["device"], threads=task["threads"], precision=task["precision"])
+    shape = _shape(task)
+    settings = _settings(task, shape)
     device = hardware.choose_device(settings)
-    precision, shape = hardware.choose_precision(settings, device), SHAPES[task["shape"]]
-    length = task["seq_len"] or shape.length
-    spec = shape.spec.changed(max_position_embeddings=max(length, shape.spec.config.max_positions))
-    shape = dataclasses.replace(shape, spec=spec, windows=task["batch_size"] or shape.windows, length=length)
+    precision = hardware.choose_precision(settings, device)
     with tempfile.TemporaryDirectory() as scratch:
         if task["peer"]:
             step = contestants.with_transformers(shape, precision, device, **task["peer"])
         else:
-            step = contestants.ours(shape, precision, device, task["pass_tokens"], Path(scratch))
+            step, footprint, pass_tokens = contestants.ours(shape, settings, task["weights"], Path(scratch))
         step()
         result: dict[str, Any] = {"first_step_s": time.time() - task["started"], "step_tokens": shape.tokens}
-        _step_seconds(step, _WARM_UP_STEPS - 1, 0)
-        result |= {"seconds": _step_seconds(step, task["steps"], task["seconds"]), "peak_mb": _peak_mb()}
+        _step_seconds(step, device, _WARM_UP_STEPS.get(device.type, 2) - 1, 0)
+        result |= {"seconds": _step_seconds(step, device, task["steps"], task["seconds"]), "peak_mb": _peak_mb(device)}
         if task["peer"]:
             return result
-        dtype = hardware.DTYPES[precision]
-        footprint = memory.footprint_of(shape.on_meta(), dtype, recompute=False)
         result |= {
-            "estimated_mb": footprint.peak(task["pass_tokens"] or footprint.usual_pass(length, shape.tokens)) / 1e6,
-            "matmul_rate": limits.matmul_rate(dtype, device),
+            "estimated_mb": footprint.peak(pass_tokens) / 1e6,
+            "matmul_rate": limits.matmul_rate(hardware.DTYPES[precision], device),
             "flops_per_token": shape.flops_per_token(),
-            "batch": [shape.windows, length],
+            "batch": [shape.windows, shape.length],
             "precision": precision,
             "backend": hardware.kernels_name(device),
             "hardware": hardware.describe(device),
         }
         if task["profile"]:
             with op_profile.recording() as totals:
-                times = _step_seconds(step, None, task["seconds"] / 2)
+                times = _step_seconds(step, device, None, task["seconds"] / 2)
             result["profile"] = op_profile.rows(
                 totals, len(times), sum(times), result["matmul_rate"], limits.memory_rate()
             )

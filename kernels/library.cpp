@@ -6,6 +6,8 @@
 #include "attention.h"
 #include "cross_entropy.h"
 #include "dropout.h"
+#include "int4.h"
+#include "int8.h"
 #include "lora.h"
 #include "matmul.h"
 #include "norm.h"
@@ -50,6 +52,23 @@ NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_
     matmul(operands, {a, a_type, a_row, a_column}, {b, b_type, b_row, b_column}, {c, c_type, c_row, 1}, bias,
            accumulate, rows, columns, depth);
   });
+}
+
+NT_EXPORT int nt_matmul_int8(Dtype a_type, Dtype c_type, const void* a, const float* before, const int8_t* w,
+                             const float* after, void* c, const float* bias, i64 transposed, i64 rows, i64 columns,
+                             i64 depth) {
+  return typed(a_type, [&](auto in) {
+    with_type(c_type, [&](auto out) {
+      using C = decltype(out);
+      Int8Matmul(w, transposed, rows, columns, depth)
+          .run((const decltype(in)*)a, before, after, Output<C>{(C*)c, columns, false, bias});
+    });
+  });
+}
+
+NT_EXPORT int nt_expand_int4(Dtype dtype, const int8_t* values, const fp16* ranges, void* out, i64 rows, i64 groups,
+                             i64 stride) {
+  return typed(dtype, [&](auto type) { expand_int4(values, ranges, (decltype(type)*)out, rows, groups, stride); });
 }
 
 NT_EXPORT int nt_attention_forward(Dtype dtype, const void* qkv, void* out, float* log_sums, const int32_t* boundaries,

@@ -1,12 +1,10 @@
 // c = a x b for any mix of element types and transposes, summed in fp32. Unlike torch's CPU
 // matmul, it takes fp32 weights as bf16 operands without a copy, and writes or adds to fp32.
 //
-// A task packs one block of b into its L2 cache and streams rows of a past it. Each element of c
-// belongs to one task, so results do not depend on the number of threads.
+// A task packs one block of b into its L2 cache and streams rows of a past it.
 #pragma once
 
-#include "threads.h"
-#include "tile.h"
+#include "blocks.h"
 
 namespace nt {
 
@@ -31,28 +29,11 @@ class Matmul {
     // So are those in fp32, where one long chain of additions would be the largest error.
     i64 words = words_in<kPairs>(depth), most_words = kPairs && a.column_stride == 1 ? 1024 : 256;
     block_words_ = ceil_div(words, ceil_div(words, most_words));
-    i64 panels = ceil_div(columns, kTileColumns);
-    i64 most_panels = std::max<i64>(1, kCacheFloats / (block_words_ * kTileColumns));
-    // Two tasks a thread or more. Split the longer side: the other operand is read again.
-    i64 threads = rows * columns * depth < (1 << 18) ? 1 : thread_count();
-    i64 wanted = threads == 1 ? 1 : 2 * threads;
-    column_blocks_ = ceil_div(panels, most_panels);
-    row_blocks_ = 1;
-    for (;;) {
-      i64 tasks = row_blocks_ * column_blocks_;
-      if (tasks >= 4 * wanted || (tasks >= wanted && tasks % threads == 0)) break;
-      bool more_rows = rows / (row_blocks_ + 1) >= 4 * kTileRows, more_columns = column_blocks_ < panels;
-      if (more_rows && (!more_columns || rows / row_blocks_ > columns / column_blocks_)) row_blocks_++;
-      else if (more_columns) column_blocks_++;
-      else break;
-    }
   }
 
   template <class T>
   void run(Output<T> c) const {
-    parallel(row_blocks_ * column_blocks_, [&](i64 task) {
-      Range rows = share(rows_, kTileRows, task / column_blocks_, row_blocks_);
-      Range columns = share(columns_, kTileColumns, task % column_blocks_, column_blocks_);
+    parallel_blocks(rows_, columns_, depth_, block_words_, [&](Range rows, Range columns) {
       run_block(c.at(rows.first, columns.first), rows, columns);
     });
   }
@@ -60,15 +41,6 @@ class Matmul {
  private:
   static constexpr i64 kStripRows = 96;  // rows of a that are packed at once
   static constexpr i64 kRowsAhead = 8;   // of a strided operand, which no hardware prefetcher follows
-
-  struct Range {
-    i64 first, count;
-  };
-
-  static Range share(i64 size, i64 unit, i64 part, i64 parts) {
-    i64 units = ceil_div(size, unit), first = units * part / parts * unit;
-    return {first, std::min(size, units * (part + 1) / parts * unit) - first};
-  }
 
   template <class T>
   void run_block(Output<T> c, Range rows, Range columns) const {
@@ -156,8 +128,34 @@ class Matmul {
   }
 
   Matrix a_, b_;
-  i64 rows_, columns_, depth_, block_words_, row_blocks_, column_blocks_;
+  i64 rows_, columns_, depth_, block_words_;
 };
+
+// One row by a transposed b, as in generating a token: b is read once, as it lies.
+template <class A, class B, class C>
+void row_product(const A* a, const B* b, i64 stride, Output<C> c, i64 columns, i64 depth) {
+  parallel_rows(ceil_div(columns, kLanes), kLanes * depth, [=](i64 task) {
+    i64 first = task * kLanes, count = columns - first;
+    Vec result = (c.bias ? load(c.bias + first, count) : Vec{}) + (c.accumulate ? load(c.out + first, count) : Vec{});
+    Vec sums[kLanes] = {};
+    for (i64 j = 0; j < std::min<i64>(kLanes, count); j++) {
+      const B* row = b + (first + j) * stride;
+      Vec parts[4] = {};
+      i64 k = 0;
+      for (; k + 4 * kLanes <= depth; k += 4 * kLanes) {
+        prefetch(row, k + 1024, 4 * kLanes);
+        NT_UNROLL for (int v = 0; v < 4; v++) parts[v] += load(a + k + v * kLanes) * load(row + k + v * kLanes);
+      }
+      for (; k < depth; k += kLanes) parts[0] += load(a + k, depth - k) * load(row + k, depth - k);
+      sums[j] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    }
+    transpose(sums);
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; i++) sums[i] += sums[i + half];
+    }
+    store(c.out + first, result + sums[0], count);
+  });
+}
 
 // c (rows, columns) = a (rows, depth) x b (depth, columns) + bias; all three sizes are positive.
 inline void matmul(Dtype operands, Matrix a, Matrix b, Matrix c, const float* bias, bool accumulate, i64 rows,
@@ -166,7 +164,12 @@ inline void matmul(Dtype operands, Matrix a, Matrix b, Matrix c, const float* bi
     with_type(c.dtype, [&](auto type) {
       using T = decltype(type);
       Output<T> output{static_cast<T*>(c.data), c.row_stride, accumulate, bias};
-      Matmul<decltype(pairs)::value>(a, b, rows, columns, depth).run(output);
+      if (rows > 1 || a.column_stride != 1 || b.row_stride != 1) {
+        return Matmul<decltype(pairs)::value>(a, b, rows, columns, depth).run(output);
+      }
+      a.visit(0, 0, [&](auto* row) {
+        b.visit(0, 0, [&](auto* weight) { row_product(row, weight, b.column_stride, output, columns, depth); });
+      });
     });
   });
 }

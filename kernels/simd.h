@@ -146,7 +146,7 @@ NT_INLINE Vec pairs_across(Vec first, Vec second) {
   Bits order = (Bits)lane_index() * 0x10001 + (kLanes << 16);
   return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)pairs_along(first, second));
 }
-#elif defined(NT_EMULATE_PAIRS)  // slow: lets any processor test the code that uses pairs
+#elif defined(NT_EMULATE_PAIRS)  // slow: lets any processor test the code that uses pairs, and VNNI
 constexpr bool kHasBf16Dot = true;
 
 NT_INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
@@ -167,6 +167,78 @@ Vec dot_pairs(Vec sum, Vec a, Vec b);
 Vec pairs_along(Vec first, Vec second);
 Vec pairs_across(Vec first, Vec second);
 #endif
+
+// ---- Integers: each 32-bit lane is a word of four bytes with VNNI, else of two 16-bit values.
+
+#if defined(__AVX512VNNI__) || defined(NT_EMULATE_PAIRS)
+using WordPart = int8_t;
+constexpr int32_t kWeightOffset = 128;  // VNNI takes one operand unsigned
+#else
+using WordPart = int16_t;
+constexpr int32_t kWeightOffset = 0;
+#endif
+constexpr int kIntsPerWord = 4 / sizeof(WordPart);
+constexpr uint32_t kWeightFlip = kWeightOffset * 0x01010101u;  // adds the offset to each byte
+
+// The first min(n, kCount) bytes, and zeros.
+template <int kCount, class V>
+NT_INLINE V some_bytes(const int8_t* p, i64 n) {
+  V v{};
+  if (__builtin_expect(n >= kCount, 1)) std::memcpy(&v, p, kCount);
+  else std::memcpy(&v, p, n);
+  return v;
+}
+
+// A signed byte in each lane.
+NT_INLINE Ints load_bytes(const int8_t* p, i64 n) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(some_bytes<16, __m128i>(p, n));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(some_bytes<8, int64_t>(p, n)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(some_bytes<kLanes, Bytes>(p, n), Ints);
+#endif
+}
+
+// A vector of words from neighbouring bytes.
+NT_INLINE Ints ints_along(const int8_t* p, i64 n) {
+#if defined(__AVX512VNNI__) || defined(NT_EMULATE_PAIRS)
+  return some_bytes<4 * kLanes, Ints>(p, n);
+#elif defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi16(some_bytes<32, __m256i>(p, n));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(some_bytes<16, __m128i>(p, n));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+  typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+  return (Ints) __builtin_convertvector(some_bytes<2 * kLanes, Bytes>(p, n), Shorts);
+#endif
+}
+
+// The low bits of each lane.
+NT_INLINE void store_parts(WordPart* p, Ints v) {
+  typedef WordPart Parts __attribute__((vector_size(sizeof(WordPart) * kLanes)));
+  Parts parts = __builtin_convertvector(v, Parts);
+  std::memcpy(p, &parts, sizeof parts);
+}
+
+NT_INLINE Ints dot_ints(Ints sum, Ints weights, Ints values) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)values);
+#elif defined(__AVX512F__) && !defined(NT_EMULATE_PAIRS)
+  return sum + (Ints)_mm512_madd_epi16((__m512i)weights, (__m512i)values);
+#elif defined(__AVX2__) && !defined(NT_EMULATE_PAIRS)
+  return sum + (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)values);
+#else
+  constexpr int kRest = 32 - 8 * sizeof(WordPart);
+  NT_UNROLL for (int up = 0; up <= kRest; up += 8 * sizeof(WordPart)) {
+    Bits weight = (Bits)weights << up;
+    sum += (kWeightOffset ? (Ints)(weight >> kRest) : (Ints)weight >> kRest) * ((Ints)((Bits)values << up) >> kRest);
+  }
+  return sum;
+#endif
+}
 
 // ---- Arithmetic and shuffles
 
@@ -255,7 +327,7 @@ inline int cpu_features() {
   }
   features |= kAvx512;
   if (has(d, 1u << 22) && has(saved_state, 0x60000)) features |= kAmx;
-  if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1u << 5)) features |= kAvx512Bf16;
+  if (has(c, bit_AVX512VNNI) && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1u << 5)) features |= kAvx512Bf16;
 #endif
   return features;
 }

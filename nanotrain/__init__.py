@@ -1,8 +1,11 @@
 """Pretrain and fine-tune small language models.
 
-The public surface is the commands (`python -m nanotrain.pretrain` and its siblings) and the names in
-`__all__`. Every submodule is internal and may change.
+The public surface is the commands (`nanotrain pretrain` and its siblings) and the names in `__all__`. Every
+submodule is internal and may change.
 """
 
-__version__ = "0.1.0"
-__all__ = ["__version__"]
+from nanotrain.api import Model, Run, Step, finetune, generate, load, pretrain
+from nanotrain.errors import UserError
+
+__version__ = "0.2.0"
+__all__ = ["Model", "Run", "Step", "UserError", "__version__", "finetune", "generate", "load", "pretrain"]

@@ -1,10 +1,13 @@
 """The one shape in which tokens reach the model."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from nanotrain.ops.shapes import Extent
+
+NO_TARGET = -100  # torch's cross-entropy passes over it
 
 
 @dataclass(frozen=True)
@@ -13,9 +16,10 @@ class Batch:
 
     tokens: Tensor  # (tokens,) int64
     positions: Tensor  # (tokens,) int64, from 0 in each document
-    boundaries: Tensor  # (documents + 1,) int32, always on the CPU
+    boundaries: Tensor  # (documents + 1,) int32
     scored: Tensor  # (scored,) int64: the indices whose next token counts in the loss
     targets: Tensor  # (scored,) int64: those next tokens
+    extent: Extent | None = None  # set where the host must not read `boundaries`
 
     @classmethod
     def unscored(cls, tokens: list[int], first_position: int = 0) -> "Batch":
@@ -24,5 +28,14 @@ class Batch:
         return cls(torch.tensor(tokens), positions, torch.tensor([0, len(tokens)], dtype=torch.int32), nothing, nothing)
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: getattr(self, name).to(device) for name in ("tokens", "positions", "scored", "targets")}
-        return dataclasses.replace(self, **moved)
+        """Does not wait for the device."""
+        if device.type == "cpu":
+            return self
+        lengths = self.boundaries.diff().tolist()
+        names = ("tokens", "positions", "boundaries", "scored", "targets")
+        moved = {name: sent(getattr(self, name), device) for name in names}
+        return Batch(**moved, extent=self.extent or Extent(max(lengths), min(lengths) == max(lengths)))
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -6,11 +6,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+muted = False  # on the ranks that do not lead
+
 
 def say(text: str = "") -> None:
     """A run must outlive whatever reads its messages: Ctrl-C ends `tee` first, and a terminal can go away."""
     try:
-        tqdm.write(text, file=sys.stderr)
+        if not muted or text.startswith("error: "):
+            tqdm.write(text, file=sys.stderr)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
@@ -27,7 +30,7 @@ def table(rows: dict[str, str]) -> None:
 
 def is_live() -> bool:
     """Whether a bar can redraw itself: in a terminal or a notebook, not in a log file."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return not muted and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
 def progress(description: str, total: float | None, **options: Any) -> "tqdm[Any]":

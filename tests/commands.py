@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from shared_data import ROOT
@@ -75,6 +76,12 @@ def summary(out):
 def weights(folder):
     (path,) = (path for path in folder.glob("*.safetensors") if path.name != "optimizer.safetensors")
     return load_file(path)
+
+
+def assert_close_metrics(out, expected, rel):
+    for line, wanted in zip(metrics(out), metrics(expected), strict=True):
+        for key in wanted.keys() - {"tokens_per_s"}:
+            assert line[key] == (wanted[key] and pytest.approx(wanted[key], rel=rel)), (key, line["step"])
 
 
 def assert_same_run(out, expected):

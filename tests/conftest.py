@@ -1,7 +1,15 @@
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch starts: test processes share the cores
+
+import functools
+
 import commands
+import hub_server
 import other_builds
 import pytest
 import torch
+from processes import Process
 
 from nanotrain.ops import backend
 from nanotrain.ops.native import library
@@ -65,3 +73,22 @@ def base_model(tmp_path_factory):
 def finetuning(tmp_path, base_model):
     examples = commands.write_examples(tmp_path / "examples.jsonl")
     return ["--model", base_model, "--data", examples, "--lora", "--batch-size", 4, "--steps", 6, "--lr", 0.01]
+
+
+@pytest.fixture
+def hub():
+    with hub_server.serving() as server:
+        yield server
+
+
+@pytest.fixture
+def online(tmp_path, hub):
+    def run(status, command, *arguments, with_datasets=False):
+        before = functools.partial(hub_server.use_hub, hub.url, tmp_path / "home", with_datasets)
+        process = Process(tmp_path / "log", command, *arguments, before=before)
+        assert process.wait() == status, process.printed
+        return process.printed
+
+    yield run
+    for path in tmp_path.rglob("*"):
+        assert not path.is_file() or hub_server.TOKEN.encode() not in path.read_bytes()

@@ -1,5 +1,6 @@
-"""Enough of the Hugging Face Hub's HTTP interface, on loopback, for the real clients to download from."""
+"""Enough of the Hugging Face Hub's HTTP interface, on loopback, for the real clients to download and upload."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -55,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = self.server.repositories.get(repository)
         if files is None:
             return self._send({}, 404, X_Error_Code="RepoNotFound")
+        if action == "auth-check":
+            return self._send({}, self.server.refusal or 200)
         if revision not in (None, "main", COMMIT):
             return self._send({}, 404, X_Error_Code="RevisionNotFound")
         if action == "resolve" and repository in self.server.gated:
@@ -68,9 +71,56 @@ class _Handler(BaseHTTPRequestHandler):
             inside = re.escape(f"{path}/" * bool(path)) + (".*" if "recursive=true" in url.query.lower() else "[^/]*")
             found = [entry for entry in self._entries(files) if re.fullmatch(inside, entry["path"])]
             return self._send(found) if found else self._send({}, 404, X_Error_Code="EntryNotFound")
-        return self._send({"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+        found = {"id": repository, "sha": COMMIT, "private": repository in self.server.private}
+        return self._send(found | {"siblings": [{"rfilename": name} for name in files]})
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_GET
+
+    def _create(self, request):
+        name = f"{request['organization']}/{request['name']}"
+        if name in self.server.repositories:
+            return self._send({"url": f"{self.server.url}/{name}"}, 409)
+        self.server.repositories[name] = {}
+        if request.get("visibility") == "private" or request.get("private"):
+            self.server.private.add(name)
+        return self._send({"url": f"{self.server.url}/{name}"})
+
+    def _commit(self, name, body):
+        for line in map(json.loads, body.splitlines()):
+            value = line["value"]
+            if line["key"] != "header":
+                content = self.server.large[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
+                self.server.repositories[name][value["path"]] = content
+        return self._send({"commitUrl": f"{self.server.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
+
+    def do_POST(self):
+        path = urlsplit(self.path).path
+        if "/paths-info/" in path:
+            return self.do_GET()
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if path.endswith("validate-yaml"):
+            return self._send({})
+        if self.server.refusal:
+            return self._send({"error": "refused"}, self.server.refusal)
+        if path.endswith("/create"):
+            return self._create(json.loads(body))
+        if "/commit/" in path:
+            return self._commit(_REQUEST.fullmatch(path)[1], body)
+        if "/preupload/" in path:
+            modes = {f["path"]: "lfs" if f["size"] > 20_000 else "regular" for f in json.loads(body)["files"]}
+            return self._send(
+                {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
+            )
+        objects = json.loads(body)["objects"]
+        return self._send(
+            {"objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/{o['oid']}"}}} for o in objects]}
+        )
+
+    def do_PUT(self):
+        content = self.rfile.read(int(self.headers["Content-Length"]))
+        if "uploads" not in self.server.dropped:
+            self.server.large[self.path[1:]] = content
+            self._send({})
 
 
 @contextlib.contextmanager
@@ -78,6 +128,7 @@ def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories = {}  # id -> file name -> content
         server.gated, server.dropped, server.authorizations = set(), set(), set()
+        server.private, server.large, server.refusal = set(), {}, None  # a refusal is the status of any write
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
@@ -97,4 +148,4 @@ def use_hub(url, home, with_datasets=False):
         from datasets import config
 
         config.USE_PARQUET_EXPORT = False  # it would ask another host
-        time.sleep = lambda seconds, sleep=time.sleep: sleep(seconds / 1000)  # between retries
+    time.sleep = lambda seconds, sleep=time.sleep: sleep(seconds / 1000)  # between retries

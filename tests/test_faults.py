@@ -21,7 +21,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path, pretraining):
     before = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
     process = Process(tmp_path / "log", "pretrain", *pretraining, "--keep", 1, "--out", out, before=before)
     assert process.wait() == 2 and "disk is full" in process.printed
-    assert [checkpoints.verified_state(path).step for path in (out / "checkpoints").iterdir()] == [1]
+    assert [checkpoints.verified(path)["state"]["step"] for path in (out / "checkpoints").iterdir()] == [1]
     run("pretrain", *pretraining, "--out", out)
     assert_same_run(out, tmp_path / "whole")
 
@@ -74,6 +74,9 @@ def container(request, tmp_path, monkeypatch):
 def test_a_containers_limit_counts_and_the_advice_fits(tmp_path, pretraining, container, capsys):
     write_shape(pretraining[3], hidden_size=128, intermediate_size=2048, num_hidden_layers=24)
     arguments = [*pretraining, "--seq-len", 1024, "--out", tmp_path / "out"]
+    run("pretrain", *arguments, "--dry-run")
+    assert "recomputing" in capsys.readouterr().err
+    arguments.append("--no-recompute")
     message = refused(capsys, "pretrain", *arguments)
     assert "1.0 GB is free" in message
-    run("pretrain", *arguments, *re.search(r"With (.*) it would", message)[1].split(), "--dry-run")
+    run("pretrain", *arguments[:-1], *re.search(r"With (.*) it would", message)[1].split(), "--dry-run")

@@ -1,6 +1,5 @@
 """Models and data sets through the real Hub clients, against a loopback server."""
 
-import functools
 import io
 import json
 
@@ -8,29 +7,9 @@ import hub_server
 import pyarrow
 import pytest
 from commands import sentences, summary, write_shape
-from processes import Process
 from pyarrow import parquet
 
 WEB, WIKIPEDIA = "HuggingFaceFW/fineweb-edu", "wikimedia/wikipedia"
-
-
-@pytest.fixture
-def hub():
-    with hub_server.serving() as server:
-        yield server
-
-
-@pytest.fixture
-def online(tmp_path, hub):
-    def run(status, command, *arguments, with_datasets=False):
-        before = functools.partial(hub_server.use_hub, hub.url, tmp_path / "home", with_datasets)
-        process = Process(tmp_path / "log", command, *arguments, before=before)
-        assert process.wait() == status, process.printed
-        return process.printed
-
-    yield run
-    for path in tmp_path.rglob("*"):
-        assert not path.is_file() or hub_server.TOKEN.encode() not in path.read_bytes()
 
 
 def files_of(folder):

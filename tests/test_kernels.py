@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from nanotrain import ops
 from nanotrain.ops import reference
 from nanotrain.ops.native import kernels
+from nanotrain.ops.native import quantized as native_quantized
+from nanotrain.ops.quantized import Int4
 from nanotrain.ops.shapes import AdamWStep, Heads, LowRank, Noise, Rows
 
 FACTOR = 3
@@ -88,6 +90,52 @@ def test_linear(guards, instruction_set, monkeypatch, dtype, own_matmul, rows, i
     x, weight, bias = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs), torch.randn(outputs)
     for out in {dtype, FP32}:
         check(guards, dtype, lambda m, x, w, b, out=out: m.linear(x, w, b, (), out), F.linear, x, weight, bias)
+
+
+def rounded_by_groups(x):
+    """To int8, with a scale for every 64 values of a row."""
+    groups = x.split(64, dim=1)
+    units = [group.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127 for group in groups]
+    return torch.cat([(group / unit).round() * unit for group, unit in zip(groups, units, strict=True)], dim=1)
+
+
+@both_precisions
+@pytest.mark.parametrize("transposed", [True, False])
+@pytest.mark.parametrize("rows,depth,columns", [(1, 3, 1), (7, 64, 70), (20, 131, 33), (50, 2300, 150)])
+def test_int8_matmul(guards, instruction_set, dtype, transposed, rows, depth, columns):
+    # Whole numbers with a 127 in every group, by powers of two: then no rounding is in doubt.
+    a = torch.randint(-127, 128, (rows, depth)).index_fill_(1, torch.arange(0, depth, 64), 127).float()
+    before, after, bias = 2.0 ** torch.randint(-3, 3, (depth,)), torch.rand(columns), torch.randn(columns)
+    a = a * 2.0 ** torch.randint(-4, 4, (rows, depth // 64 + 1)).repeat_interleave(64, 1)[:, :depth] / before
+    w = torch.randint(-127, 128, (depth, columns), dtype=torch.int8)
+
+    def ours(a):
+        operands = map(guards.copy, (a.to(dtype), before, w.T.contiguous() if transposed else w))
+        out = guards.empty(rows, columns)
+        return kernels.matmul_int8(instruction_set, *operands, transposed, guards.copy(after), out, guards.copy(bias))
+
+    exact = (a.double() * before) @ w.double() * after + bias
+    assert (ours(a) - exact).norm() < 1e-6 * exact.norm()
+    a = torch.randn(rows, depth).to(dtype)
+    exact = rounded_by_groups(a.double() * before) @ w.double() * after + bias
+    assert (ours(a) - exact).norm() < 1e-3 * exact.norm()  # a tie may fall either way; rounding itself costs 6e-3
+    a[-1, -1] = torch.inf
+    assert not ours(a)[-1].isfinite().any() and ours(a)[:-1].isfinite().all()
+
+
+@both_precisions
+@pytest.mark.parametrize("rows,inputs,outputs", [(1, 32, 5), (9, 100, 600), (9, 600, 70)])
+def test_int4_linear(guards, monkeypatch, dtype, rows, inputs, outputs):
+    monkeypatch.setattr(native_quantized, "_TILE", 1)
+    weight, bias = Int4(torch.randn(outputs, inputs)), torch.randn(outputs)
+    weight.values, weight.ranges = guards.copy(weight.values), guards.copy(weight.ranges)
+
+    def formula(x):
+        return F.linear(x, weight.expanded().double(), bias.double())
+
+    check(
+        guards, dtype, lambda m, x: m.linear(x, weight, bias, (), dtype), formula, torch.randn(rows, inputs).to(dtype)
+    )
 
 
 @pytest.mark.parametrize("stored", [BF16, torch.float16])
@@ -257,7 +305,9 @@ def test_adamw_with_clipping(guards, count):
     ours = [guards.copy(x) for x in (start, torch.zeros(count), torch.zeros(count))]
     for number, grad in enumerate(map(guards.copy, grads), 1):
         scale = min(1.0, 1 / (ops.global_norm([grad]).item() + 1e-6))
-        ops.adamw(ours[0], grad, *ours[1:], AdamWStep(0.1, 0.9, 0.95, 1e-8, 0.1, scale, number))
+        ops.adamw(
+            ours[0], grad, *ours[1:], AdamWStep(0.1, 0.9, 0.95, 1e-8, 0.1, *map(torch.tensor, (scale, number, True)))
+        )
     for triple in zip(ours, with_torch(FP32), with_torch(FP64), strict=True):
         assert_as_good(*triple, FP32)
 

@@ -21,7 +21,7 @@ from nanotrain.data.splits import row_loader
 from nanotrain.data.templates import choose_template
 from nanotrain.data.tokenizer import tokenizer_in
 from nanotrain.errors import UserError
-from nanotrain.jobs.generate import prompt_ids
+from nanotrain.jobs.speaker import prompt_ids
 
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 PLAIN = byte_level()
@@ -91,7 +91,14 @@ def test_every_response_is_scored_with_its_end_token_and_nothing_else(tmp_path, 
     opening = theirs.apply_chat_template(
         row["messages"][: 1 + bool(system)], add_generation_prompt=True, return_dict=False
     )
-    assert prompt_ids(tokenizer, template, "The cat", system) == opening
+    assert (
+        prompt_ids(
+            tokenizer,
+            template,
+            [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": "The cat"}],
+        )
+        == opening
+    )
 
 
 def test_the_real_smollm2_gets_the_ids_of_transformers(encode):

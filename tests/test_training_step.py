@@ -1,23 +1,17 @@
 """The step and the schedule, against transformers and torch.optim."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from tiny import load_ours, random_model
+from tiny import example, load_ours, random_model, trainer_for
 
-from nanotrain.data.example import Example, Examples
+from nanotrain.data.example import Examples
 from nanotrain.data.loader import Loader
 from nanotrain.model.layout import model_layout
 from nanotrain.ops import backend
 from nanotrain.settings import Pretrain
 from nanotrain.train.plan import make_plan
-from nanotrain.train.step import Trainer
-
-
-def example(tokens, scored=None):
-    return Example(tokens.numpy(), np.arange(len(tokens)) >= len(tokens) - (scored or len(tokens) - 1))
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen2"])
@@ -25,7 +19,7 @@ def test_twenty_steps_match_transformers_with_torch_adamw(tmp_path, either_backe
     theirs = random_model(variant)
     theirs.save_pretrained(tmp_path)
     ours, spec = load_ours(tmp_path)
-    trainer = Trainer(ours, Pretrain(weight_decay=0.1, clip=1.0), pass_tokens=80)
+    trainer = trainer_for(ours, 80, Pretrain(weight_decay=0.1, clip=1.0))
     groups = [
         {"params": [p for p in theirs.parameters() if (p.dim() > 1) == decays], "weight_decay": 0.1 * decays}
         for decays in (True, False)
@@ -52,16 +46,14 @@ def test_rows_with_1_and_9_scored_tokens_weigh_1_to_9(tmp_path, either_backend, 
     expected = (1 * losses[0, -1:].mean() + 9 * losses[1, -9:].mean()) / 10
     expected.backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in theirs.parameters()])
-    outcome = Trainer(load_ours(tmp_path)[0], Pretrain(), pass_tokens).step(
-        [example(rows[0], 1), example(rows[1], 9)], 0
-    )
+    outcome = trainer_for(load_ours(tmp_path)[0], pass_tokens).step([example(rows[0], 1), example(rows[1], 9)], 0)
     assert outcome == pytest.approx((expected.item(), norm.item()), rel=1e-5)
 
 
 def test_dropout_does_not_depend_on_the_pass_size(tmp_path):
     random_model("phi", resid_pdrop=0.3).save_pretrained(tmp_path)
     rows = list(map(example, torch.randint(301, (4, 12))))
-    trainers = [Trainer(load_ours(tmp_path)[0], Pretrain(), size) for size in (11, 44)]
+    trainers = [trainer_for(load_ours(tmp_path)[0], size) for size in (11, 44)]
     first, second = ([trainer.step(rows, 0) for _ in range(2)] for trainer in trainers)
     assert first[1] == pytest.approx(second[1], rel=1e-5)
     assert first[0].loss != pytest.approx(first[1].loss, rel=1e-4)  # each step has its own masks
@@ -70,11 +62,11 @@ def test_dropout_does_not_depend_on_the_pass_size(tmp_path):
 def test_fp16_lowers_its_loss_scale_until_the_gradient_is_finite(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
     rows = list(map(example, torch.randint(301, (2, 12))))
-    expected = Trainer(load_ours(tmp_path)[0], Pretrain(), 100).step(rows, 0)
+    expected = trainer_for(load_ours(tmp_path)[0], 100).step(rows, 0)
     with backend.use("reference"):
         model = load_ours(tmp_path)[0]
         model.compute_dtype = torch.float16
-        trainer = Trainer(model, Pretrain(), 100)
+        trainer = trainer_for(model, 100)
         trainer.state.loss_scale = 2.0**24
         outcomes = [trainer.step(rows, 0) for _ in range(14)]
     assert 0 < trainer.state.updates < 14 and trainer.state.skipped_in_a_row == 0

@@ -2,11 +2,16 @@
 
 import itertools
 
+import numpy as np
 import torch
 import transformers
 
 from nanotrain.batch import Batch
+from nanotrain.data.example import Example
 from nanotrain.model import folder
+from nanotrain.settings import Pretrain
+from nanotrain.train.engine import Arrangement, Engine
+from nanotrain.train.step import Trainer
 
 CPU = torch.device("cpu")
 _SHAPE = {
@@ -57,9 +62,11 @@ def random_model(variant, **changes):
     return model
 
 
-def load_ours(path, frozen_for=None):
+def load_ours(path, frozen_for=None, quantized=None):
     spec = folder.read_spec(path, str(path))
-    return folder.load_model(path, spec, CPU, frozen_for), spec
+    return folder.load_model(
+        path, spec, CPU, folder.Storage(frozen_for or torch.float32, bool(frozen_for), quantized)
+    ), spec
 
 
 def load_theirs(path):
@@ -68,6 +75,14 @@ def load_theirs(path):
     )
     assert not any(report.values()), report
     return model
+
+
+def trainer_for(model, pass_tokens, settings=None, device=CPU, **arrangement):
+    return Trainer(Engine(model, Arrangement(device, pass_tokens, **arrangement)), settings or Pretrain())
+
+
+def example(tokens, scored=None):
+    return Example(tokens.numpy(), np.arange(len(tokens)) >= len(tokens) - (scored or len(tokens) - 1))
 
 
 def packed(documents):

@@ -16,14 +16,14 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
 # transformers 5 imposes NFC and this split on the tokenizer of any Qwen2 model, whatever tokenizer.json says.
-_QWEN_SPLIT = (
+QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
 def _use_qwen_split(tokenizer: Any) -> None:
     tokenizer.normalizer = normalizers.NFC()
-    split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT), "isolated")
+    split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
     tokenizer.decoder = decoders.ByteLevel()
@@ -110,7 +110,7 @@ def for_qwen2(tokenizer: Tokenizer) -> Tokenizer:
     _use_qwen_split(changed)
     definition = json.loads(changed.to_str())
     definition["model"]["ignore_merges"] = False
-    if _QWEN_SPLIT in str(tokenizer.definition["pre_tokenizer"]).replace("\\\\", "\\") and (
+    if QWEN_SPLIT in str(tokenizer.definition["pre_tokenizer"]).replace("\\\\", "\\") and (
         definition["normalizer"] == tokenizer.definition["normalizer"]
     ):
         return tokenizer

@@ -69,8 +69,9 @@ def _empty(source: Source) -> UserError:
 
 
 class Corpus:
-    def __init__(self, folder: Path, text_column: str | None, parse_special: bool) -> None:
-        self.folder, self.text_column, self.parse_special = folder, text_column, parse_special
+    def __init__(self, folder: Path, text_column: str | None, parse_special: bool, follows: bool = False) -> None:
+        """One that `follows` finds what another process has just written, and must not write it again."""
+        self.folder, self.text_column, self.parse_special, self.follows = folder, text_column, parse_special, follows
         make_folder(folder)
         self._record: dict[str, Any] = {"format": "nanotrain data", "version": PREPARED_VERSION}
         if (folder / PREPARED).exists():
@@ -85,7 +86,8 @@ class Corpus:
 
     def _remember(self, **entries: Any) -> None:
         self._record |= entries
-        write_json(self.folder / PREPARED, self._record)
+        if not self.follows:
+            write_json(self.folder / PREPARED, self._record)
 
     def _sample(self, sources: Sequence[Source]) -> Iterator[str]:
         """The start of each source, whatever the weights, so that new weights keep the tokenizer."""
@@ -125,7 +127,8 @@ class Corpus:
             else:
                 (self.folder / "chat_template.jinja").unlink(missing_ok=True)
             self._remember(tokenizer=tokenizer.fingerprint, trained_on=None, sources=[])
-        tokenizer.save(self.folder)
+        if not self.follows:
+            tokenizer.save(self.folder)
 
     def list_sources(self, parts: Sequence[Tokenized]) -> None:
         """Makes the folder usable as --data."""
@@ -151,7 +154,8 @@ class Corpus:
                     f"{file.path} was written with another tokenizer than {tokenizer.origin}. Prepare it again with "
                     "this one."
                 )
-            file.check_sample(tokenizer.size)
+            if source.holds_tokens:  # our own are checked as they are found or written
+                file.check_sample(tokenizer.size)
         count = min(limit for limit in (sum(f.count for f in files), budget, source.token_limit) if limit is not None)
         if not count:
             raise _empty(source)

@@ -16,6 +16,10 @@ class Example(NamedTuple):
         """The tokens that the model reads. The last is only a target."""
         return len(self.tokens) - 1
 
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.scored[1:]))
+
 
 @dataclass(frozen=True)
 class Examples:

@@ -47,5 +47,5 @@ class Loader:
         epoch, index = divmod(before[number], part.count)
         return part.at(shuffled(index, part.count, f"{self.seed}/{number}/{epoch}"))
 
-    def held_out_examples(self) -> Iterator[Example]:
-        return (example for part in self.held_out for example in part)
+    def held_out_examples(self, first: int = 0, every: int = 1) -> Iterator[Example]:
+        return (part.at(index) for part in self.held_out for index in range(first, part.count, every))

@@ -128,7 +128,7 @@ def _training_split(folder: Path) -> list[Path]:
 def _files(name: str) -> list[Path]:
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
-    path = Path(os.path.expanduser(name))
+    path = Path(name)
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):

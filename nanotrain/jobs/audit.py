@@ -12,6 +12,7 @@ from nanotrain.data.example import Example
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.jobs.work import Work
 from nanotrain.train.plan import Plan
 
 _SHOWN_CHARACTERS = 500  # of each prompt or response
@@ -63,13 +64,28 @@ def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:
     ]
 
 
-def describe_shares(loader: Loader, plan: Plan, unit: str) -> list[str]:
-    return [
-        "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)".format(
-            **share, unit=unit
-        )
-        for share in shares(loader, plan)
-    ]
+def _unit(work: Work) -> str:
+    return "rows" if work.fine_tunes else "windows"
+
+
+def describe_work(work: Work) -> dict[str, str]:
+    total, trained, held_out = work.parameters(), work.parameters(only_trained=True), work.loader.held_out
+    count, tokens = sum(part.count for part in held_out), sum(part.tokens for part in held_out)
+    return {
+        **work.description,
+        "Parameters": f"{total:,}" + (f", of which {trained:,} are trained" if trained < total else ""),
+        "Held out": f"{count:,} {_unit(work)}, {tokens:,} tokens" if count else "nothing",
+    }
+
+
+def describe_plan(work: Work, plan: Plan) -> dict[str, str]:
+    line = "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)"
+    tokens = round(plan.examples * work.loader.mean_length)
+    return {
+        "Data": "\n".join(line.format(**share, unit=_unit(work)) for share in shares(work.loader, plan)),
+        "Steps": f"{plan.steps:,} of {plan.per_step:,} {_unit(work)}, {tokens:,} tokens; "
+        f"{plan.optimizer} at {plan.peak_lr:.3g}, {plan.schedule}, {plan.warmup:,} to warm up",
+    }
 
 
 def histogram(lengths: np.ndarray) -> str:

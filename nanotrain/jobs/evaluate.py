@@ -14,6 +14,7 @@ from nanotrain.jobs import audit
 from nanotrain.jobs.pretrained import Pretrained
 from nanotrain.settings import Evaluate
 from nanotrain.train import hardware
+from nanotrain.train.engine import Arrangement, Engine
 from nanotrain.train.step import summed_loss
 
 _PASS_TOKENS = 2048
@@ -43,10 +44,10 @@ def run(settings: Evaluate) -> None:
     tables = [encoder.encode(source, tally) for source in sources]
     audit.show_tally(tally)
 
-    model, examples = start.load(device, hardware.DTYPES[precision]), every_row(tables)
+    model, examples = start.load(device, hardware.DTYPES[precision], True, settings.base_precision), every_row(tables)
     hardware.keep_freed_memory()
     with console.progress("Scoring", examples.count, iterable=examples) as counted:
-        nats, tokens = summed_loss(model, counted, _PASS_TOKENS)
+        nats, tokens = summed_loss(Engine(model, Arrangement(device, _PASS_TOKENS)), counted)
     if not math.isfinite(nats):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
     result: dict[str, float | str] = {"loss": nats / tokens, "perplexity": math.exp(min(700, nats / tokens))}

@@ -1,44 +1,93 @@
-"""Writes a model, or an adapter merged into its base, as a plain transformers folder."""
+"""Writes a model, or an adapter merged into its base, as a transformers folder or a GGUF file, and uploads it."""
 
 import os
 from pathlib import Path
 
 import torch
 
-from nanotrain import console
+from nanotrain import console, upload
 from nanotrain.errors import UserError
 from nanotrain.files import atomic
+from nanotrain.jobs import card
+from nanotrain.jobs.gguf_file import GgufWriter
 from nanotrain.jobs.pretrained import Pretrained, write_notes
 from nanotrain.model import folder, lora
+from nanotrain.model.decoder import Decoder
 from nanotrain.settings import Export
 from nanotrain.train.hardware import DTYPES
 
 
-def _out(settings: Export) -> Path:
+def _dtype(settings: Export) -> str:
+    name = "fp16" if settings.dtype == "f16" else settings.dtype or ("fp16" if settings.gguf else "fp32")
+    if name == "q8_0" and not settings.gguf:
+        raise UserError("--dtype q8_0 is a format of GGUF. Add --gguf, or choose fp32, bf16 or fp16.")
+    return name
+
+
+def _out(settings: Export, dtype: str) -> Path:
     if settings.out:
-        return Path(os.path.abspath(Path(settings.out).expanduser()))
-    model, label = Path(settings.model).expanduser(), "merged" if settings.merge else settings.dtype
-    if (model / "run.json").is_file():
-        return model / label
-    return Path(f"{model.resolve()}-{label}") if model.is_dir() else Path("runs", f"{model.name}-{label}")
+        out = Path(os.path.abspath(settings.out))
+    else:
+        model, label = Path(settings.model), "merged" if settings.merge else dtype
+        label = f"{dtype.replace('fp', 'f')}.gguf" if settings.gguf else label
+        if (model / "run.json").is_file():
+            out = model / (f"{model.resolve().name}-{label}" if settings.gguf else label)
+        else:
+            out = Path(f"{model.resolve()}-{label}") if model.is_dir() else Path("runs", f"{model.name}-{label}")
+    if settings.gguf and out.is_dir():
+        raise UserError(f"{out} is a folder, and --gguf writes one file. Name that file, such as {out / 'model.gguf'}.")
+    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already, and nothing is overwritten. Remove it, or choose another --out.")
+    return out
 
 
-def run(settings: Export) -> None:
-    start, out, dtype = Pretrained(settings.model, settings.revision), _out(settings), DTYPES[settings.dtype]
-    if start.adapter and not settings.merge:
+def _plain_model(start: Pretrained, dtype: str) -> Decoder:
+    model, rounded = start.load(torch.device("cpu"), torch.float32), DTYPES.get(dtype, torch.float16)
+    lora.merge(model, rounded)
+    if not all(parameter.to(rounded).isfinite().all() for parameter in model.parameters()):
+        raise UserError(f"some weights of {start.name} are not finite in {dtype}. Try --dtype fp32.")
+    return model
+
+
+def _write_folder(path: Path, start: Pretrained, dtype: str) -> None:
+    tokenizer, model = start.tokenizer, _plain_model(start, dtype)
+    path.mkdir()
+    folder.ModelWriter(model, start.spec, start.generation, DTYPES[dtype]).save(path)
+    tokenizer.save(path, start.spec.max_length)
+    write_notes(path, start.notes.get("template"), start.notes.get("seq_len"))
+    card.write_exported(path, start.folder, start.name, start.base_name if start.adapter else None)
+
+
+def _write(settings: Export) -> Path:
+    start, dtype = Pretrained(settings.model, settings.revision), _dtype(settings)
+    if start.adapter and not settings.merge and not settings.gguf:
         raise UserError(f"{settings.model} is an adapter, which peft loads as it is. Add --merge for a plain model.")
     if settings.merge and not start.adapter:
         console.note(f"{settings.model} is no adapter, so there is nothing to merge")
-    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already, and nothing is overwritten. Remove it, or choose another --out.")
-    tokenizer, model = start.tokenizer, start.load(torch.device("cpu"), torch.float32)
-    lora.merge(model, dtype)
-    if not all(parameter.to(dtype).isfinite().all() for parameter in model.parameters()):
-        raise UserError(f"some weights of {settings.model} are not finite in {settings.dtype}. Try --dtype fp32.")
+    out, gguf = _out(settings, dtype), GgufWriter(start) if settings.gguf else None
+    if settings.push:
+        upload.check(settings.push, settings.public, "gguf" if gguf else "model")
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(out) as partial:
-        partial.mkdir()
-        folder.ModelWriter(model, start.spec, start.generation, dtype).save(partial)
-        tokenizer.save(partial, start.spec.max_length)
-        write_notes(partial, start.notes.get("template"), start.notes.get("seq_len"))
+        gguf.write(partial, _plain_model(start, dtype), dtype) if gguf else _write_folder(partial, start, dtype)
     console.say(f"Wrote {out}")
+    return out
+
+
+def _is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def run(settings: Export) -> None:
+    """With --push and nothing to convert, what --model names is uploaded as it is."""
+    path = Path(settings.model)
+    converts = settings.merge or settings.gguf or settings.dtype or settings.out
+    if not settings.push or converts or not path.exists():
+        path = _write(settings)
+    elif not _is_gguf(path):
+        path = Pretrained(settings.model).folder
+    if settings.push:
+        upload.push(path, settings.push, settings.public)

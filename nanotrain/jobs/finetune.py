@@ -2,11 +2,13 @@
 
 import datetime
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nanotrain import console
 from nanotrain.data import rows as rows_module
@@ -18,15 +20,17 @@ from nanotrain.data.splits import row_loader
 from nanotrain.data.templates import Template
 from nanotrain.errors import UserError
 from nanotrain.files import fingerprint
-from nanotrain.jobs.generate import continuation, prompt_ids
 from nanotrain.jobs.pretrained import Pretrained, write_notes
-from nanotrain.jobs.training import Job, Work
+from nanotrain.jobs.speaker import continuation, prompt_ids
+from nanotrain.jobs.training import Job
+from nanotrain.jobs.work import Work
 from nanotrain.model import folder, lora
 from nanotrain.model.adapter import AdapterConfig, AdapterWriter, target_names
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.sampling import Sampler
 from nanotrain.settings import Finetune, flag
 from nanotrain.train.checkpoints import Saver
+from nanotrain.train.report import Listener
 
 _PEFT_KEYS = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "rslora": "use_rslora"}
 
@@ -125,8 +129,9 @@ def _work(
             console.note(f"{start.name} never learned {tokenizer.decode(unseen)}, so their embeddings are trained too")
         config.apply(shape.requires_grad_(False), family, settings.seed)
 
-    def build() -> tuple[Decoder, Saver]:
-        model = start.load(job.device, job.dtype, frozen=settings.lora)
+    def build(device: torch.device) -> tuple[Decoder, Saver]:
+        dtype = job.machine.dtype if settings.lora else job.machine.state_dtype
+        model = start.load(device, dtype, settings.lora, settings.base_precision)
         if config and start.adapter:
             lora.train_rows(model, config.rows(model, family))
             lora.set_dropout(model, config.json["lora_dropout"])
@@ -135,11 +140,11 @@ def _work(
         writer = (
             AdapterWriter(model, family, config, generation)
             if config
-            else folder.ModelWriter(model, start.spec, generation)
+            else folder.ModelWriter(model, start.spec, generation, dtype)
         )
 
-        def save(path: Path) -> None:
-            writer.save(path)
+        def save(path: Path, weights: Mapping[str, Tensor]) -> None:
+            writer.save(path, weights)
             tokenizer.save(path, start.spec.max_length, template.for_transformers if template else None)
             kind = template.kind if template else start.notes.get("template")
             write_notes(path, kind, settings.seq_len, start.base_weights if config else None)
@@ -147,7 +152,7 @@ def _work(
         return model, Saver(save, writer.weights_file, writer.layout)
 
     def sample(model: Decoder) -> str:
-        ids = prompt_ids(tokenizer, template, settings.sample_prompt or "", None)
+        ids = prompt_ids(tokenizer, template, [{"role": "user", "content": settings.sample_prompt or ""}])
         answer = continuation(model, tokenizer, ids, max(0, min(60, start.spec.max_length - len(ids))), ends, Sampler())
         return console.printable(f"> {settings.sample_prompt}\n{''.join(answer)}")
 
@@ -162,7 +167,17 @@ def _work(
     lengths = [table.lengths for table in tables]
     shown = sample if settings.sample_prompt else None
     work = Work(
-        shape, build, loader, tokenizer, tally, description, _counts(tables, tally) | sizes, shown, True, lengths
+        shape,
+        build,
+        loader,
+        tokenizer,
+        tally,
+        description,
+        _counts(tables, tally) | sizes,
+        shown,
+        start.base_name,
+        True,
+        lengths,
     )
     contents = {
         "content.examples": _contents(tables),
@@ -171,8 +186,8 @@ def _work(
     return work, contents
 
 
-def run(settings: Finetune) -> None:
-    job = Job(settings)
+def run(settings: Finetune, listeners: Sequence[Listener] = ()) -> None:
+    job = Job(settings, listeners)
     own_weights = None if settings.lora else job.own_weights(settings.model)
     start = Pretrained(own_weights or settings.model, settings.revision)
     start.spec.check_trainable()

@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from nanotrain import console
 from nanotrain.data import readers
@@ -11,17 +14,21 @@ from nanotrain.data.corpus import Corpus, Tokenized, budgets
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import Source
 from nanotrain.data.windows import window_loader
+from nanotrain.errors import UserError
 from nanotrain.files import fingerprint
 from nanotrain.jobs import audit
-from nanotrain.jobs.generate import continuation
 from nanotrain.jobs.pretrained import write_notes
 from nanotrain.jobs.shape import Shape, find_shape, is_shape
-from nanotrain.jobs.training import Job, Work
+from nanotrain.jobs.speaker import continuation
+from nanotrain.jobs.training import Job
+from nanotrain.jobs.work import Work
 from nanotrain.model import folder
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.sampling import Sampler
 from nanotrain.settings import Pretrain
+from nanotrain.train import tuned
 from nanotrain.train.checkpoints import Saver
+from nanotrain.train.report import Listener
 
 _DRY_RUN_HUB_TOKENS = 2_000_000
 
@@ -33,16 +40,20 @@ def _settle_defaults(settings: Pretrain, shape: Shape) -> None:
         shape.spec = shape.spec.changed(max_position_embeddings=settings.seq_len)
     shape.spec.check_length(settings.seq_len)
     shape.spec.check_trainable()
+    if settings.optimizer == "muon" and not shape.start:
+        tuned.settle(settings, config)
     settings.lr = settings.lr or (1e-4 if shape.start else round(min(3e-3, 0.4 / config.hidden_size), 5))
 
 
-def _budgets(settings: Pretrain, sources: Sequence[Source]) -> list[int | None]:
+def _budgets(settings: Pretrain, sources: Sequence[Source], step_size: int) -> list[int | None]:
     """Files are read whole unless --data-tokens says otherwise. A Hub stream stops at what the run can use."""
     assert settings.seq_len
     if settings.data_tokens:
         limits = budgets(sources, settings.data_tokens)
+    elif settings.minutes and not all(source.files for source in sources):
+        raise UserError("with --minutes, nothing says how much of a Hub data set to read. Add --data-tokens.")
     else:
-        step = settings.batch_size * settings.grad_accum * settings.seq_len
+        step = step_size * settings.seq_len
         needed = (settings.steps or 0) * step or settings.tokens
         with_held_out = needed and math.ceil((needed + step) / (1 - (settings.eval_fraction or 0.01)))
         spare = 3 * settings.seq_len
@@ -65,8 +76,9 @@ def _contents(sources: Sequence[Source]) -> str:
     return fingerprint([(source.fingerprint, source.weight, source.token_limit) for source in sources])
 
 
-def _work(job: Job, settings: Pretrain, shape: Shape, corpus: Corpus, limits: list[int | None]) -> Work:
+def _work(job: Job, settings: Pretrain, shape: Shape, prepared: Path, limits: list[int | None]) -> Work:
     assert settings.seq_len
+    corpus = Corpus(prepared, settings.text_column, settings.parse_special_tokens, follows=not job.world.leads)
     tally, tokenizer = Tally(), shape.tokenizer(corpus, job.sources)
     parts = [corpus.tokenized(source, tokenizer, n, tally) for source, n in zip(job.sources, limits, strict=True)]
     eval_parts = [corpus.tokenized(source, tokenizer, None, tally) for source in job.eval_sources]
@@ -77,17 +89,20 @@ def _work(job: Job, settings: Pretrain, shape: Shape, corpus: Corpus, limits: li
         ids = {"bos_token_id": next(iter(tokenizer.begin), tokenizer.end), "eos_token_id": tokenizer.end}
         spec, generation = spec.changed(**ids, pad_token_id=None), ids | {"pad_token_id": tokenizer.end}
 
-    def build() -> tuple[Decoder, Saver]:
+    def build(device: torch.device) -> tuple[Decoder, Saver]:
+        dtype = job.machine.state_dtype
         if shape.start:
-            model = shape.start.load(job.device, job.dtype, frozen=False)
+            model = shape.start.load(device, dtype, frozen=False)
         else:
             model = Decoder(spec.config)
             model.initialize(settings.seed)
-            model.to(job.device)
-        writer = folder.ModelWriter(model, spec, generation)
+            if settings.optimizer == "muon":
+                tuned.rescale(model)
+            model.to(device, dtype)
+        writer = folder.ModelWriter(model, spec, generation, dtype)
 
-        def save(path: Path) -> None:
-            writer.save(path)
+        def save(path: Path, weights: Mapping[str, Tensor]) -> None:
+            writer.save(path, weights)
             tokenizer.save(path, spec.max_length)
             write_notes(path, shape.start.notes.get("template") if shape.start else None, settings.seq_len)
 
@@ -111,11 +126,14 @@ def _work(job: Job, settings: Pretrain, shape: Shape, corpus: Corpus, limits: li
         "train_rows": sum(part.count for part in loader.parts),
         "eval_rows": sum(part.count for part in loader.held_out),
     }
-    return Work(folder.on_meta(spec), build, loader, tokenizer, tally, description, counts, sample, lengths=[lengths])
+    base = shape.start.name if shape.start else None
+    return Work(
+        folder.on_meta(spec), build, loader, tokenizer, tally, description, counts, sample, base, False, [lengths]
+    )
 
 
-def run(settings: Pretrain) -> None:
-    job = Job(settings)
+def run(settings: Pretrain, listeners: Sequence[Listener] = ()) -> None:
+    job = Job(settings, listeners)
     own_weights = job.own_weights(settings.model) if not is_shape(settings) else None
     shape = find_shape(dataclasses.replace(settings, model=own_weights) if own_weights else settings, job.sources)
     _settle_defaults(settings, shape)
@@ -130,11 +148,10 @@ def run(settings: Pretrain) -> None:
         run.expect(job.identity() | contents | {f"model.{key}": shape.spec.json[key] for key in keys}, settings.extend)
         if not run.has_progress:
             job.check_could_fit(folder.on_meta(shape.spec))
-        wanted = _budgets(settings, job.sources)
+        wanted = _budgets(settings, job.sources, job.step_size)
         if (limits := run.choose("budgets", wanted)) != wanted:
             console.say("warning: a Hub data set is read only as far as the run's first length needed, so it repeats.")
-        corpus = Corpus(run.path / "data", settings.text_column, settings.parse_special_tokens)
-        work = _work(job, settings, shape, corpus, limits)
+        work = job.world.leader_first(lambda: _work(job, settings, shape, run.path / "data", limits))
         sizes = [part.tokens for part in work.loader.parts]
         run.expect({"content.tokens": fingerprint([work.tokenizer.fingerprint, sizes])})
         job.run(run, work, shape.start.content if shape.start and not own_weights else None)

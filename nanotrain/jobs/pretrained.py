@@ -107,9 +107,13 @@ class Pretrained:
         base, own = self.base_weights, [self.folder / adapter.ADAPTER_FILE] if self.adapter else []
         return fingerprint([base, _content_of([self.base_folder / "config.json", *own])])
 
-    def load(self, device: torch.device, dtype: torch.dtype, frozen: bool = True) -> Decoder:
+    def load(
+        self, device: torch.device, dtype: torch.dtype, frozen: bool = True, base_precision: str = "auto"
+    ) -> Decoder:
+        """`dtype` is what a frozen model will compute in, or else that of the weights."""
         self._download()
-        model = folder.load_model(self.base_folder, self.spec, device, dtype if frozen else None)
+        storage = folder.Storage(dtype, frozen, None if base_precision == "auto" else base_precision)
+        model = folder.load_model(self.base_folder, self.spec, device, storage)
         model.compute_dtype = dtype
         if self.adapter:
             if self.notes.get("base") and self.notes["base"] != self.base_weights:

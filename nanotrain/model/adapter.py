@@ -2,10 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from nanotrain.errors import UserError
 from nanotrain.files import read_json, write_json
@@ -172,7 +174,7 @@ class AdapterWriter:
         self.model, self.config, self.generation = model, config, generation
         self.layout = adapter_layout(model, family)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
         write_json(folder / CONFIG_FILE, self.config.json)
         write_json(folder / "generation_config.json", self.generation)
-        tensor_files.write(folder / ADAPTER_FILE, dict(self.model.named_parameters()), self.layout)
+        tensor_files.write(folder / ADAPTER_FILE, weights or dict(self.model.named_parameters()), self.layout)

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nanotrain import ops
 from nanotrain.batch import Batch
 from nanotrain.model.config import DecoderConfig
+from nanotrain.model.dropout import Dropout
 from nanotrain.model.kv_cache import KVCache
 from nanotrain.model.rotary import cos_and_sin
+from nanotrain.ops import device, reference
 from nanotrain.ops.shapes import Noise, Rows
 
 
@@ -27,9 +28,6 @@ class Context:
     dtype: torch.dtype
     noise: Noise | None  # None switches dropout off
     cache: KVCache | None
-
-    def dropout(self, x: Tensor, rate: float, site: str) -> Tensor:
-        return ops.dropout(x, rate, self.noise.at(site)) if rate and self.noise else x
 
 
 class Linear(nn.Module):
@@ -76,7 +74,8 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.empty(width)) if layer_norm else None
 
     def forward(self, stream: Tensor, branch: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return ops.add_norm(stream, branch, self.weight, self.bias, self.eps, self.layer_norm, dtype)
+        bias = None if self.bias is None else self.bias.float()
+        return ops.add_norm(stream, branch, self.weight.float(), bias, self.eps, self.layer_norm, dtype)
 
 
 class Attention(nn.Module):
@@ -97,8 +96,12 @@ class Attention(nn.Module):
             qkv = ops.rope(qkv, context.cos, context.sin, None, self.heads, torch.float32)
             mixed = context.cache.attend(self.name, qkv).to(x.dtype)
         else:
-            qkv = ops.rope(qkv, context.cos, context.sin, context.batch.positions, self.heads, x.dtype)
-            mixed = ops.attention(qkv, context.batch.boundaries, self.heads)
+            batch = context.batch
+            qkv = ops.rope(qkv, context.cos, context.sin, batch.positions, self.heads, x.dtype)
+            if batch.extent:
+                mixed = device.attention(qkv, batch.positions, batch.boundaries, batch.extent, self.heads)
+            else:
+                mixed = ops.attention(qkv, batch.boundaries, self.heads)
         return self.out(mixed.contiguous(), context.noise, x.dtype)
 
     def _norm_heads(self, norm: Norm, x: Tensor) -> Tensor:
@@ -121,20 +124,22 @@ class Block(nn.Module):
 
     def __init__(self, config: DecoderConfig, name: str) -> None:
         super().__init__()
-        self.name, self.parallel, self.dropout = name, config.parallel_residual, config.residual_dropout
+        self.parallel = config.parallel_residual
         self.attention_norm = Norm(config.hidden_size, config.norm_eps, config.layer_norm)
         self.attention = Attention(config, name)
         self.mlp_norm = None if config.shared_norm else Norm(config.hidden_size, config.norm_eps, config.layer_norm)
         self.mlp = MLP(config)
+        self.attention_dropout = Dropout(config.residual_dropout, f"{name}.attention")
+        self.mlp_dropout = Dropout(config.residual_dropout, f"{name}.mlp")
 
     def forward(self, stream: Tensor, branch: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
         stream, x = self.attention_norm(stream, branch, context.dtype)
-        attended = context.dropout(self.attention(x, context), self.dropout, f"{self.name}.attention")
+        attended = self.attention_dropout(self.attention(x, context), context.noise)
         if self.mlp_norm:
             stream, x = self.mlp_norm(stream, None if self.parallel else attended, context.dtype)
         if self.parallel:
             stream = stream + attended
-        return stream, context.dropout(self.mlp(x, context), self.dropout, f"{self.name}.mlp")
+        return stream, self.mlp_dropout(self.mlp(x, context), context.noise)
 
 
 class Decoder(nn.Module):
@@ -145,7 +150,9 @@ class Decoder(nn.Module):
         self.config = config
         self.compute_dtype = torch.float32
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
+        self.again = reference.again  # how that is done
         self.embedding = TokenTable(config, config.head_bias and config.tied)
+        self.embedding_dropout = Dropout(config.embedding_dropout, "embedding")
         self.blocks = nn.ModuleList(Block(config, f"blocks.{index}") for index in range(config.layers))
         self.norm = Norm(config.hidden_size, config.norm_eps, config.layer_norm)
         self.head = None if config.tied else TokenTable(config, config.head_bias)
@@ -168,8 +175,11 @@ class Decoder(nn.Module):
         stream, branch = self._run_blocks(batch, noise, None)
         if len(batch.scored) < len(batch.tokens):
             stream, branch = stream[batch.scored], branch[batch.scored]
+        return self.loss(stream, branch, batch.targets)
+
+    def loss(self, stream: Tensor, branch: Tensor, targets: Tensor) -> Tensor:
         _, hidden = self.norm(stream, branch, self.compute_dtype)
-        return (self.head or self.embedding).loss(hidden, batch.targets)
+        return (self.head or self.embedding).loss(hidden, targets)
 
     def logits(self, batch: Batch, cache: KVCache | None = None, last_only: bool = False) -> Tensor:
         """(tokens, vocab_size), or (1, vocab_size). The head runs in fp32, so its weight needs no shift."""
@@ -179,13 +189,11 @@ class Decoder(nn.Module):
 
     def _run_blocks(self, batch: Batch, noise: Noise | None, cache: KVCache | None) -> tuple[Tensor, Tensor]:
         context = Context(batch, *cos_and_sin(self.config, batch.positions), self.compute_dtype, noise, cache)
-        stream = context.dropout(self.embedding.embed(batch.tokens), self.config.embedding_dropout, "embedding")
+        stream = self.embedding_dropout(self.embedding.embed(batch.tokens), noise)
         branch = None
         for block in self.blocks:
             if self.recompute and torch.is_grad_enabled():
-                stream, branch = checkpoint(
-                    block, stream, branch, context, use_reentrant=False, preserve_rng_state=False
-                )
+                stream, branch = self.again(block, stream, branch, context)
             else:
                 stream, branch = block(stream, branch, context)
         assert branch is not None

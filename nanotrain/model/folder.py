@@ -1,11 +1,12 @@
 """Model folders as transformers reads and writes them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nanotrain.errors import UserError
 from nanotrain.files import read_json, write_json
@@ -14,6 +15,7 @@ from nanotrain.model.decoder import Decoder
 from nanotrain.model.layout import Layout, model_layout
 from nanotrain.model.spec import Spec, parse_spec
 from nanotrain.model.tensor_files import MODEL_FILE, Entry
+from nanotrain.ops import quantized
 
 _LEGACY_BUFFERS = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias")
 
@@ -47,33 +49,43 @@ def _entries(folder: Path, spec: Spec) -> dict[str, Entry]:
     return {name: entry for name, entry in entries.items() if not name.endswith(_LEGACY_BUFFERS)}
 
 
-def allocate(
-    model: Decoder, stored_as: Mapping[str, torch.dtype | None], device: torch.device, frozen_for: torch.dtype | None
-) -> None:
-    """Gives a model on the meta device its memory, uninitialised."""
-    for name, parameter in list(model.named_parameters()):
-        dtype = torch.float32
-        if frozen_for and parameter.dim() == 2:
-            # The head is shifted before it is rounded, so it stays as stored; so does all that fp32 can widen.
-            rounded_now = name.startswith("blocks.") and frozen_for != torch.float32
-            dtype = frozen_for if rounded_now else stored_as[name] or dtype
+@dataclass(frozen=True)
+class Storage:
+    """How a model's weights are kept in memory."""
+
+    dtype: torch.dtype = torch.float32  # of trained weights, or what a frozen model will compute in
+    frozen: bool = False
+    quantized: str | None = None  # the blocks' matrices of a frozen model: "int8" or "int4"
+
+    def dtype_of(self, name: str, dimensions: int, stored_as: torch.dtype) -> torch.dtype:
+        if not self.frozen:
+            return self.dtype
+        if dimensions < 2:
+            return torch.float32
+        # The head is shifted before it is rounded, so it stays as stored; so does all that fp32 can widen.
+        return self.dtype if name.startswith("blocks.") and self.dtype != torch.float32 else stored_as
+
+    def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
+        """Replaces a parameter of a model on the meta device."""
         owner, _, attribute = name.rpartition(".")
-        memory = torch.empty(parameter.shape, dtype=dtype, device=device)
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(memory, requires_grad=not frozen_for))
+        weight: Any
+        if self.quantized and name.startswith("blocks.") and values.dim() == 2:
+            weight = quantized.KINDS[self.quantized](values.to(device).float())
+        else:
+            dtype = self.dtype_of(name, values.dim(), values.dtype)
+            weight = nn.Parameter(values.to(device, dtype), requires_grad=not self.frozen)
+        delattr(model.get_submodule(owner), attribute)
+        setattr(model.get_submodule(owner), attribute, weight)
 
 
-def load_model(folder: Path, spec: Spec, device: torch.device, frozen_for: torch.dtype | None = None) -> Decoder:
-    """Loads fp32 weights to train or, given the dtype that it will compute in, a frozen model in less memory."""
+def load_model(folder: Path, spec: Spec, device: torch.device, storage: Storage) -> Decoder:
+    """One tensor at a time, so that loading takes little more memory than the result."""
     model = on_meta(spec)
-    layout, entries = model_layout(model, spec.family), _entries(folder, spec)
-    tensor_files.check_entries(entries, layout, dict(model.named_parameters()), spec.origin)
-    allocate(model, {place.parameter: entries[name].dtype for name, place in layout.items()}, device, frozen_for)
-    tensor_files.read_into(dict(model.named_parameters()), layout, entries, spec.origin)
+    layout, entries, shapes = model_layout(model, spec.family), _entries(folder, spec), dict(model.named_parameters())
+    tensor_files.check_entries(entries, layout, shapes, spec.origin)
+    for name, values in tensor_files.assembled(shapes, layout, entries):
+        storage.put(model, name, values, device)
     return model
-
-
-def stored_dtype(folder: Path, spec: Spec) -> torch.dtype:
-    return _entries(folder, spec)[f"{spec.family.modules['embedding']}.weight"].dtype or torch.float32
 
 
 class ModelWriter:
@@ -85,7 +97,7 @@ class ModelWriter:
         self.model, self.spec, self.generation, self.dtype = model, spec, generation, dtype
         self.layout: Layout = model_layout(model, spec.family)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
         write_json(folder / "config.json", self.spec.json | {"torch_dtype": str(self.dtype).removeprefix("torch.")})
         write_json(folder / "generation_config.json", self.generation)
-        tensor_files.write(folder / MODEL_FILE, dict(self.model.named_parameters()), self.layout, self.dtype)
+        tensor_files.write(folder / MODEL_FILE, weights or dict(self.model.named_parameters()), self.layout, self.dtype)

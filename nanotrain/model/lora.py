@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nanotrain import ops
 from nanotrain.model.decoder import Decoder, Linear, TokenTable
+from nanotrain.model.dropout import Dropout
 from nanotrain.model.layout import StoredModule
 from nanotrain.ops.shapes import LowRank, Noise, Rows
 
@@ -26,21 +27,21 @@ class Adapter(nn.Module):
     def __init__(self, target: Target, inputs: int, dropout: float, generator: torch.Generator) -> None:
         super().__init__()
         assert target.module.rows
-        self.name, self.rows, self.scale, self.dropout = target.module.name, target.module.rows, target.scale, dropout
+        self.name, self.rows, self.scale = target.module.name, target.module.rows, target.scale
+        self.dropout = Dropout(dropout, self.name)
         bound = 1 / math.sqrt(inputs)  # peft's initialisation
         self.a = nn.Parameter(torch.empty(target.rank, inputs).uniform_(-bound, bound, generator=generator))
         self.b = nn.Parameter(torch.zeros(self.rows.stop - self.rows.start, target.rank))
 
     def low_rank(self, noise: Noise | None) -> LowRank:
-        own_noise = noise.at(self.name) if noise and self.dropout else None
-        return LowRank(self.a, self.b, self.rows.start, self.scale, self.dropout, own_noise)
+        return LowRank(self.a, self.b, self.rows.start, self.scale, self.dropout.rate, self.dropout.own(noise))
 
 
 class LoraLinear(Linear):
     def __init__(self, base: Linear) -> None:
         nn.Module.__init__(self)
         self.widths, self.weight, self.bias = base.widths, base.weight, base.bias
-        self.adapters = nn.ModuleList()
+        self.adapters: nn.ModuleList = base.adapters if isinstance(base, LoraLinear) else nn.ModuleList()
 
     def each_adapter(self) -> list[Adapter]:
         return [adapter for adapter in self.adapters if isinstance(adapter, Adapter)]
@@ -63,7 +64,7 @@ class PartlyTrainedTable(TokenTable):
     def __init__(self, base: TokenTable, ids: Sequence[int]) -> None:
         nn.Module.__init__(self)
         self.weight, self.bias = base.weight, base.bias
-        self.ids = torch.tensor(ids, device=base.weight.device)
+        self.ids = nn.Buffer(torch.tensor(ids, device=base.weight.device))
         self.values = nn.Parameter(base.weight[self.ids].float())
 
     def trained_rows(self) -> Rows:
@@ -94,7 +95,7 @@ def add_adapters(model: Decoder, targets: Sequence[Target], dropout: float, seed
 def set_dropout(model: Decoder, rate: float) -> None:
     for module in model.modules():
         if isinstance(module, Adapter):
-            module.dropout = rate
+            module.dropout.rate = rate
 
 
 def train_rows(model: Decoder, rows: Mapping[str, Sequence[int]]) -> None:

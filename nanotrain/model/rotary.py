@@ -8,9 +8,8 @@ from torch import Tensor
 from nanotrain.model.config import DecoderConfig
 
 
-def cos_and_sin(config: DecoderConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Each (tokens, rotary_size / 2), in fp32."""
-    channels = torch.arange(0, config.rotary_size, 2, dtype=torch.float32, device=positions.device)
+def frequencies(config: DecoderConfig, device: torch.device) -> Tensor:
+    channels = torch.arange(0, config.rotary_size, 2, dtype=torch.float32, device=device)
     frequencies = 1.0 / config.rope_theta ** (channels / config.rotary_size)
     if scaling := config.rope_scaling:
         kept: Tensor | float = 0.0  # how much of the unscaled frequency stays
@@ -19,5 +18,10 @@ def cos_and_sin(config: DecoderConfig, positions: Tensor) -> tuple[Tensor, Tenso
             low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
             kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = kept * frequencies + (1 - kept) * frequencies / scaling.factor
-    angles = positions[:, None].float() * frequencies
+    return frequencies
+
+
+def cos_and_sin(config: DecoderConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Each (tokens, rotary_size / 2), in fp32."""
+    angles = positions[:, None].float() * frequencies(config, positions.device)
     return angles.cos(), angles.sin()

@@ -1,6 +1,7 @@
 """Reads and writes safetensors through a layout, one tensor at a time. The files are untrusted."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -91,6 +92,19 @@ def read_into(tensors: Mapping[str, Tensor], layout: Layout, entries: Mapping[st
     check_entries(entries, layout, tensors, origin)
     for name, place in layout.items():
         place.put(tensors, read_tensor(entries[name], name))
+
+
+def assembled(
+    names: Mapping[str, Tensor], layout: Layout, entries: Mapping[str, Entry]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each of `names` in turn, whole, on the CPU, and as exact as it is stored."""
+    for ours, like in names.items():
+        parts = [name for name, place in layout.items() if place.parameter == ours]
+        dtype = functools.reduce(torch.promote_types, (entries[name].dtype or torch.float32 for name in parts))
+        whole = torch.empty(like.shape, dtype=dtype)
+        for name in parts:
+            layout[name].put({ours: whole}, read_tensor(entries[name], name))
+        yield ours, whole
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype | None = None) -> None:

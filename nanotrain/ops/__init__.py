@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from nanotrain.ops import backend, reference
@@ -17,7 +18,7 @@ def _dispatched(specification: _Op) -> _Op:
 
     @functools.wraps(specification)
     def op(first: Any, *rest: Any) -> Any:
-        on_cpu = (first if isinstance(first, Tensor) else first[0]).is_cpu
+        on_cpu = (first if isinstance(first, Tensor) else first[0]).is_cpu and not torch.compiler.is_compiling()
         library = backend.current().library if on_cpu else None
         return native(library, first, *rest) if library else specification(first, *rest)
 
@@ -35,3 +36,4 @@ dropout = _dispatched(reference.dropout)
 head_loss = _dispatched(reference.head_loss)
 global_norm = _dispatched(reference.global_norm)
 adamw = _dispatched(reference.adamw)
+orthogonalize = reference.orthogonalize

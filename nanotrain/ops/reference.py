@@ -4,18 +4,25 @@ Activations are (tokens, width) with no batch dimension. An op's matmul operands
 everything else is computed in fp32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nanotrain.ops import quantized
 from nanotrain.ops.shapes import Activation, AdamWStep, Heads, LowRank, Noise, Rows, head_chunk_rows
 
 
 def _wide(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
+
+
+def again(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Keeps only the arguments for the backward pass, which runs the function once more."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -26,7 +33,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def dropout(x: Tensor, rate: float, noise: Noise) -> Tensor:
-    tokens = torch.arange(noise.first_token, noise.first_token + len(x), device=x.device)
+    tokens = torch.arange(len(x), device=x.device) + noise.first_token
     row_keys = _scramble(_scramble(tokens) ^ noise.seed)
     draws = _scramble(row_keys[:, None] + torch.arange(x.shape[1], device=x.device) & 0xFFFFFFFF)
     return torch.where(draws >= int(rate * 2**32), x / (1 - rate), 0)
@@ -36,11 +43,22 @@ def embed(weight: Tensor, tokens: Tensor) -> Tensor:
     return F.embedding(tokens, weight).float()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[LowRank], dtype: torch.dtype) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Tensor | quantized.Quantized,
+    bias: Tensor | None,
+    adapters: Sequence[LowRank],
+    dtype: torch.dtype,
+) -> Tensor:
     """x @ weight.T + bias + the adapters' outputs, as `dtype`."""
-    y = F.linear(x, weight.to(x.dtype))
+    y = F.linear(x, weight.to(x.dtype)) if isinstance(weight, Tensor) else quantized.product(x, weight)
+    return finish_linear(y, x, bias, adapters, dtype)
+
+
+def finish_linear(y: Tensor, x: Tensor, bias: Tensor | None, adapters: Sequence[LowRank], dtype: torch.dtype) -> Tensor:
+    """All of `linear` but its large product, which is `y`."""
     if adapters:
-        y = y.to(dtype)
+        y = y.to(dtype, copy=True)
     for a, b, first, scale, rate, noise in adapters:
         low = F.linear(dropout(x, rate, noise) if rate and noise else x, a.to(x.dtype))
         y[:, first : first + len(b)] += F.linear(low * scale, b.to(x.dtype))
@@ -107,7 +125,8 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
 def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: Rows | None, targets: Tensor) -> Tensor:
     """The summed cross-entropy of hidden @ weight.T + bias, holding one chunk of logits at a time.
 
-    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see.
+    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see. A target of
+    Batch's NO_TARGET counts for nothing.
     """
     if trained:
         weight = _wide(weight).index_copy(0, *trained)
@@ -118,22 +137,44 @@ def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: Rows
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
         return F.cross_entropy(linear(rows, weight, bias, (), _wide(rows[:0]).dtype), row_targets, reduction="sum")
 
-    rows = head_chunk_rows(len(hidden), len(weight))
+    rows = head_chunk_rows(len(hidden), len(weight), hidden.is_cpu)
     if rows >= len(hidden):
         return chunk_loss(hidden, targets)
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+    return torch.stack([again(chunk_loss, *chunk) for chunk in chunks]).sum()
 
 
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors), 2, torch.float32)))
 
 
-def adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep) -> None:
-    """Updates weight, mean and square in place."""
-    grad = grad * step.grad_scale
-    mean.lerp_(grad, 1 - step.beta1)
-    square.mul_(step.beta2).addcmul_(grad, grad, value=1 - step.beta2)
-    deviation = (square / (1 - step.beta2**step.number)).sqrt_().add_(step.eps)
-    weight.mul_(1 - step.lr * step.weight_decay)
-    weight.addcdiv_(mean, deviation, value=-step.lr / (1 - step.beta1**step.number))
+def _rounded_at_random(x: Tensor, draws: Tensor) -> Tensor:
+    """To one of the two nearest bf16 values, so that the mean is x and small updates are not lost."""
+    return (x.view(torch.int32) + (draws & 0xFFFF).int() & -0x10000).view(torch.float32).bfloat16()
+
+
+def adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep, key: Tensor | int = 0) -> None:
+    """Updates weight, mean and square in place. In bf16, `key` (32 bits) and the step decide their rounding."""
+    grad, number = grad.float() * step.grad_scale, step.number.float()
+    new_mean = mean.float().lerp(grad, 1 - step.beta1)
+    new_square = square.float() * step.beta2 + grad * grad * (1 - step.beta2)
+    deviation = (new_square / (1 - step.beta2**number)).sqrt() + step.eps
+    change = new_mean / deviation * (step.lr / (1 - step.beta1**number))
+    new = [weight.float() * (1 - step.lr * step.weight_decay) - change, new_mean, new_square]
+    if weight.dtype == torch.bfloat16:
+        index = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
+        draws = _scramble(index + _scramble(_scramble(step.number) ^ key) & 0xFFFFFFFF)
+        new = list(map(_rounded_at_random, new, (draws, draws >> 16, _scramble(draws))))
+    for old, value in zip((weight, mean, square), new, strict=True):
+        old.copy_(torch.where(step.applies, value, old))
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """(count, rows, columns), with every singular value brought near 1 by Keller Jordan's Newton-Schulz quintic."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if is_tall else x

@@ -1,7 +1,7 @@
 """Small descriptions that ops take beside their tensors."""
 
 import hashlib
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -24,19 +24,29 @@ class Heads(NamedTuple):
         return [count * self.size for count in self.counts]
 
 
+class Extent(NamedTuple):
+    """What the host knows of a batch's documents without reading the device."""
+
+    longest: int  # no document has more tokens
+    uniform: bool  # each has exactly that many
+
+
 class AdamWStep(NamedTuple):
-    lr: float
+    """The tensors are scalars on the weights' device, where the step is judged."""
+
+    lr: Any  # a float, or a scalar tensor
     beta1: float
     beta2: float
     eps: float
     weight_decay: float
-    grad_scale: float  # multiplies the gradient first: clipping and loss scaling
-    number: int  # from 1
+    grad_scale: Tensor  # multiplies the gradient first: clipping and loss scaling
+    number: Tensor  # int64, from 1
+    applies: Tensor  # bool; where it is false, nothing changes
 
 
-def head_chunk_rows(tokens: int, vocabulary: int) -> int:
-    """Tokens whose logits exist at once: about 32 MB of them, but enough to repay reading the head's weight."""
-    most = max(256, (8 << 20) // vocabulary)
+def head_chunk_rows(tokens: int, vocabulary: int, on_cpu: bool = True) -> int:
+    """Tokens whose logits exist at once: 32 MB of them, or 1 GB on a GPU, but enough to repay reading the head."""
+    most = max(256, (8 << 20 if on_cpu else 256 << 20) // vocabulary)
     chunks = max(1, -(-tokens // most))
     return max(1, -(-tokens // chunks))
 
@@ -45,8 +55,8 @@ class Noise(NamedTuple):
     """Names dropout masks. An element's fate depends on the seed, its token's number in the step and its column,
     so masks are never stored and do not change with how a step is cut into passes."""
 
-    seed: int  # 32 bits
-    first_token: int
+    seed: Any  # an int of 32 bits; under torch.compile, which would trace again for each int, a tensor
+    first_token: Any
 
     def at(self, site: str) -> "Noise":
         digest = hashlib.blake2s(f"{self.seed}/{site}".encode(), digest_size=4).digest()

@@ -30,6 +30,11 @@ def parse_count(text: str) -> int | None:
     return int(Decimal(match[1].replace("_", "")) * 1000 ** " kmbt".index(match[2].lower() or " ")) if match else None
 
 
+def of_size(size: str) -> str:
+    """The recipe behind --size."""
+    return str(_FOLDER / "sizes" / f"{size}.toml")
+
+
 def read(name: str) -> dict[str, Any]:
     path = _FOLDER / f"{name}.toml" if name in built_in() else Path(name)
     if not os.path.isfile(path):
@@ -47,15 +52,17 @@ def read(name: str) -> dict[str, Any]:
 
 def _converted(value: Any, kind: Any) -> Any:
     """Raises a ValueError that says what was wanted."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
         return _converted(value, parts[0])
     if origin is typing.Literal:
         if value not in parts:
             raise ValueError(f"one of {', '.join(parts)}")
         return value
     if origin is tuple:
-        items = value if isinstance(value, list) else [value]
+        items = value if isinstance(value, list | tuple) else [value]
         if parts[-1] is not ... and len(items) != len(parts):
             raise ValueError(f"a list of {len(parts)}")
         return tuple(_converted(item, parts[0]) for item in items)
@@ -64,6 +71,14 @@ def _converted(value: Any, kind: Any) -> Any:
     if type(value) is not kind or (kind is str and "\0" in value):
         raise ValueError(_DESCRIPTIONS[kind])
     return value
+
+
+def checked(key: str, value: Any, kind: Any, where: str = "") -> Any:
+    """The value of a setting as its flag would give it."""
+    try:
+        return _converted((parse_count(value) or value) if key in COUNTS and isinstance(value, str) else value, kind)
+    except ValueError as error:
+        raise UserError(f"{where}{key} is {value!r:.60}, and must be {error}.") from None
 
 
 def values_for(name: str, settings: type, also_known: type | None = None) -> dict[str, Any]:
@@ -80,10 +95,5 @@ def values_for(name: str, settings: type, also_known: type | None = None) -> dic
             if key.startswith(("lora", "template")) and "lora" not in kinds:
                 cure = "It is one for nanotrain.finetune."
             raise UserError(f"the recipe {name} has the unknown key '{key:.60}'. {cure}")
-        try:
-            if key in COUNTS and isinstance(value, str):
-                value = parse_count(value) or value
-            values[key] = _converted(value, kinds[key])
-        except ValueError as error:
-            raise UserError(f"in the recipe {name}, {key} is {value!r:.60}, and must be {error}.") from None
+        values[key] = checked(key, value, kinds[key], f"in the recipe {name}, ")
     return {key: value for key, value in values.items() if key in typing.get_type_hints(settings)}

@@ -4,10 +4,13 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from nanotrain import console
 from nanotrain.errors import UserError
@@ -25,6 +28,7 @@ from nanotrain.files import (
 )
 from nanotrain.model import tensor_files
 from nanotrain.model.layout import Layout
+from nanotrain.train import sharding
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
 
@@ -36,7 +40,7 @@ _STATE_FILE, _OPTIMIZER_FILE = "state.json", "optimizer.safetensors"
 class Saver:
     """Writes the trained weights as a folder that transformers or peft loads."""
 
-    save: Callable[[Path], None]
+    save: Callable[[Path, Mapping[str, Tensor]], None]
     weights_file: str
     layout: Layout
 
@@ -70,12 +74,13 @@ def newest_run_record(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def verified_state(path: Path) -> State:
+def verified(path: Path) -> dict[str, Any]:
+    """The content of state.json, once every file has passed its checksum."""
     record = _record(path)
     for name, digest in record["files"].items():
         if name not in os.listdir(path) or not (path / name).is_file() or sha256(path / name) != digest:
             raise UserError(f"{path / name} is missing or fails its checksum.")
-    return State(**record["state"])
+    return record
 
 
 def set_aside(path: Path, label: str) -> Path:
@@ -84,6 +89,8 @@ def set_aside(path: Path, label: str) -> Path:
 
 
 class Checkpoints:
+    """Every rank calls the public methods. The leader does the writing."""
+
     def __init__(self, folder: Path, trainer: Trainer, saver: Saver, keep: int, run: dict[str, Any]) -> None:
         self.folder, self.trainer, self.saver, self.keep, self.run = folder, trainer, saver, keep, run
         self._moments = {
@@ -93,23 +100,26 @@ class Checkpoints:
         }
         self._moment_layout = {
             f"{kind}.{name}": dataclasses.replace(place, parameter=f"{kind}.{place.parameter}")
-            for kind in trainer.optimizer.moments
+            for kind, named in trainer.optimizer.moments.items()
             for name, place in saver.layout.items()
+            if place.parameter in named
         }
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
-    def newest(self) -> Path | None:
-        return next(map(self.path, reversed(steps_in(self.folder))), None)
-
     def save(self) -> None:
+        world = self.trainer.world
+        weights, moments = (sharding.gathered(tensors, world) for tensors in (self.trainer.parameters, self._moments))
+        world.on_leader(lambda: self._write(weights, moments))
+
+    def _write(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
         state = self.trainer.state
         self.folder.mkdir(exist_ok=True)
         with atomic(self.path(state.step)) as partial:
             partial.mkdir()
-            self.saver.save(partial)
-            tensor_files.write(partial / _OPTIMIZER_FILE, self._moments, self._moment_layout)
+            self.saver.save(partial, weights)
+            tensor_files.write(partial / _OPTIMIZER_FILE, moments, self._moment_layout)
             files = {path.name: sha256(path) for path in sorted(partial.iterdir())}
             record = {"version": VERSION, "state": dataclasses.asdict(state), "files": files, "run": self.run}
             write_json(partial / _STATE_FILE, with_checksum(record))
@@ -125,33 +135,41 @@ class Checkpoints:
             if only_ours and step != self.trainer.state.best_step:
                 remove(path.rename(path.with_name(path.name + PARTIAL)))
 
-    def _read(self, path: Path, tensors: dict[str, Any], layout: Layout) -> None:
-        tensor_files.read_into(tensors, layout, tensor_files.read_headers(path), str(path))
+    def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
+        entries = tensor_files.read_headers(path)
+        shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+        tensor_files.check_entries(entries, layout, shapes, str(path))
+        for name, whole in tensor_files.assembled(shapes, layout, entries):
+            sharding.put(tensors[name], whole, self.trainer.world)
 
     def load_weights(self, step: int) -> None:
-        verified_state(self.path(step))
+        verified(self.path(step))
         self._read(self.path(step) / self.saver.weights_file, self.trainer.parameters, self.saver.layout)
 
-    def resume(self) -> None:
-        """Puts the newest whole checkpoint, if there is one, into the trainer."""
+    def _newest_whole_state(self) -> dict[str, Any] | None:
         for leftover in self.folder.glob(f"step-*{PARTIAL}"):
             remove(leftover)
-        while path := self.newest():
+        for path in map(self.path, reversed(steps_in(self.folder))):
             try:
-                state = verified_state(path)
-                most_drawn = state.step * _record(path)["run"]["identity"]["step_size"]
-                if path != self.path(state.step) or state.position > most_drawn:
-                    raise UserError(f"{path} holds step {state.step}, at position {state.position} in the data.")
+                record = verified(path)
+                step, position = record["state"]["step"], record["state"]["position"]
+                if path != self.path(step) or position > step * record["run"]["identity"]["step_size"]:
+                    raise UserError(f"{path} holds step {step}, at position {position} in the data.")
             except NewerFormat:
                 raise
             except UserError as error:
                 console.say(f"warning: {error} That checkpoint is set aside as {set_aside(path, 'damaged')}.")
                 continue
-            if _record(path)["run"]["origin"] != self.run["origin"]:
+            if record["run"]["origin"] != self.run["origin"]:
                 raise UserError(f"{path} belongs to another run. Move it away, or use it as --model with a new --out.")
+            return record["state"]
+        return None
+
+    def resume(self) -> None:
+        """Puts the newest whole checkpoint, if there is one, into the trainer."""
+        if state := self.trainer.world.on_leader(self._newest_whole_state):
+            self.trainer.state, path = State(**state), self.path(state["step"])
             self._read(path / self.saver.weights_file, self.trainer.parameters, self.saver.layout)
             self._read(path / _OPTIMIZER_FILE, self._moments, self._moment_layout)
-            self.trainer.state = state
             console.say(f"Resuming from {path}")
-            self._prune()
-            break
+            self.trainer.world.on_leader(self._prune)

@@ -15,8 +15,9 @@ from nanotrain.errors import UserError
 from nanotrain.ops import backend
 from nanotrain.ops.native import library
 from nanotrain.settings import Computing
+from nanotrain.train import world
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}  # around FP8
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -36,6 +37,10 @@ def choose_device(settings: Computing) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
         raise UserError(f"--device is {name}. Use auto, cpu, cuda, cuda:N or mps.")
+    if name.startswith("cuda:") and world.local_size() > 1:
+        raise UserError(f"--device {name} would put {world.local_size()} processes on one GPU. Use --device cuda.")
+    if name == "cuda":
+        name = f"cuda:{world.local_rank()}" if world.is_one_of_many() else name
     device = torch.device(name)
     if device.type == "cpu":
         if warning := backend.current().warning:
@@ -43,8 +48,16 @@ def choose_device(settings: Computing) -> torch.device:
         return device
     if not (torch.backends.mps.is_available() if name == "mps" else (device.index or 0) < torch.cuda.device_count()):
         raise UserError(f"torch {torch.__version__} finds no device {name}. Use --device cpu, or check the driver.")
-    console.note("the GPU path is plain torch, is not tuned, and has not been tested on a GPU")
-    return device
+    if device.type == "mps":
+        return device
+    torch.cuda.set_device(device.index or 0)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    return torch.device("cuda", device.index or 0)
+
+
+def compiles(device: torch.device) -> bool:
+    """On a CPU, the kernels are faster than what torch.compile writes."""
+    return device.type == "cuda"
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -64,11 +77,20 @@ def choose_precision(settings: Computing, device: torch.device) -> str:
             raise UserError("--precision fp16 is for GPUs. On a CPU, use auto, bf16 or fp32.")
         console.note(f"the recipe's fp16 is for GPUs; on this CPU it becomes {best}")
         return best
+    if settings.precision in ("bf16", "fp8") and device.type == "cuda":
+        needed, found = (8, 9) if settings.precision == "fp8" else (8, 0), torch.cuda.get_device_capability(device)
+        if found < needed:
+            raise UserError(
+                f"--precision {settings.precision} needs a GPU of compute capability {needed[0]}.{needed[1]} or more, "
+                f"and this {torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}. Use --precision {best}."
+            )
+    if settings.precision == "fp8" and device.type == "mps":
+        raise UserError("Apple's GPU has no FP8. Use --precision auto.")
     return best if settings.precision == "auto" else settings.precision
 
 
 def kernels_name(device: torch.device) -> str:
-    return backend.current().name if device.type == "cpu" else "reference"
+    return backend.current().name if device.type == "cpu" else "cuda" if device.type == "cuda" else "reference"
 
 
 def _processor() -> str:

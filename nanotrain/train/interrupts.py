@@ -14,6 +14,8 @@ _HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 class StopRequests:
     """A first signal only asks, so the step is finished and saved. A second one exits at once."""
 
+    NONE = -1
+
     def __init__(self, deadline: float | None) -> None:
         self._deadline = deadline
         self._signal = 0
@@ -39,8 +41,8 @@ class StopRequests:
             os.write(2, b"\nSaving after this step. A second signal exits at once.\n")
 
     @property
-    def status(self) -> int | None:
-        """The exit status, once a stop is due."""
+    def status(self) -> int:
+        """The exit status, once a stop is due, or NONE."""
         if self._signal:
             return 128 + self._signal
-        return 0 if self._deadline and time.monotonic() >= self._deadline else None
+        return 0 if self._deadline and time.monotonic() >= self._deadline else self.NONE

@@ -11,6 +11,7 @@ import torch
 from nanotrain.errors import UserError
 from nanotrain.model.config import DecoderConfig
 from nanotrain.model.decoder import Decoder
+from nanotrain.ops import quantized
 from nanotrain.ops.shapes import head_chunk_rows
 
 _PROCESS = 320e6  # Python, torch and the tokenizer
@@ -29,6 +30,9 @@ class Footprint:
     operand_bytes: int  # of one activation
     recompute: bool
     trains_mlp: bool  # a layer that learns nothing keeps no input
+    state_bytes: int = 4  # of a trained weight, and of its gradient and each moment
+    shards: int = 1
+    on_gpu: bool = False
 
     def _per_token(self) -> float:
         config, size = self.config, self.operand_bytes
@@ -42,6 +46,13 @@ class Footprint:
         kept = config.hidden_size * (4 + size) if self.recompute else block
         return config.layers * kept + (1 + self.recompute) * block
 
+    def quantized(self, kind: str) -> "Footprint":
+        config, size = self.config, quantized.KINDS[kind].bits / 8
+        widths = sum(config.heads.widths) + config.heads.widths[0] + sum(config.mlp_widths) + config.mlp_size
+        tables = config.vocab_size * (1 if config.tied else 2)
+        frozen = config.hidden_size * (config.layers * widths * size + 2 * tables)
+        return dataclasses.replace(self, frozen_bytes=int(frozen))
+
     def usual_pass(self, length: int, step_tokens: int) -> int:
         wanted = min(8192, max(1024, int(_PASS_BYTES / self._per_token())), step_tokens)
         return max(1, round(wanted / length)) * length
@@ -49,27 +60,23 @@ class Footprint:
     def peak(self, pass_tokens: int) -> int:
         config = self.config
         head = config.vocab_size * config.hidden_size
-        logits = 4 * head_chunk_rows(pass_tokens, config.vocab_size) * config.vocab_size
+        logits = 4 * head_chunk_rows(pass_tokens, config.vocab_size, not self.on_gpu) * config.vocab_size
         shifted_head = 2 * head * (self.operand_bytes == 2)
         head_gradient = 0 if self.frozen_bytes else 4 * head
-        states = 16 * self.trained  # weight, gradient and two moments
-        return int(
-            _PROCESS
-            + self.frozen_bytes
-            + states
-            + pass_tokens * self._per_token()
-            + logits
-            + shifted_head
-            + head_gradient
-        )
+        weights = (self.frozen_bytes + 4 * self.state_bytes * self.trained) / self.shards
+        needed = weights + pass_tokens * self._per_token() + logits + shifted_head + head_gradient
+        if self.on_gpu:  # torch's ops keep more than the kernels: softmax beside logits, and weights in 16 bits
+            needed += 1.5 * logits + self.operand_bytes * self.trained * (self.operand_bytes < self.state_bytes)
+        return int(_PROCESS + needed)
 
 
-def footprint_of(model: Decoder, dtype: torch.dtype, recompute: bool) -> Footprint:
+def footprint_of(model: Decoder, dtype: torch.dtype, recompute: bool, base_precision: str = "auto") -> Footprint:
     """`model` may be on the meta device. Frozen weights are taken to be stored in 16 bits, as nearly all are."""
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
     trains_mlp = any(parameter.requires_grad for name, parameter in model.named_parameters() if ".mlp." in name)
-    return Footprint(model.config, trained, 2 * frozen, dtype.itemsize, recompute, trains_mlp)
+    footprint = Footprint(model.config, trained, 2 * frozen, dtype.itemsize, recompute, trains_mlp)
+    return footprint.quantized(base_precision) if base_precision != "auto" else footprint
 
 
 def _number(pattern: str, path: Path) -> int:
@@ -118,6 +125,9 @@ def check_fits(footprint: Footprint, length: int, pass_tokens: int, room: int | 
         options.append((f"--recompute --seq-len {halved} --pass-tokens {halved}", lean, halved))
     if could_freeze:
         options.append((f"--lora --recompute --pass-tokens {length}", frozen, length))
+    for kind in quantized.KINDS if could_freeze or footprint.frozen_bytes else ():
+        flags = f"{'--lora ' * could_freeze}--base-precision {kind} --recompute --pass-tokens {length}"
+        options.append((flags, (frozen if could_freeze else lean).quantized(kind), length))
     fitting = (f"With {flags} it would need {gigabytes(f.peak(n))}." for flags, f, n in options if f.peak(n) <= room)
     raise UserError(
         f"this run needs about {gigabytes(footprint.peak(pass_tokens))} of memory, and {gigabytes(room)} is free. "

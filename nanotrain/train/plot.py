@@ -10,11 +10,11 @@ _PANELS = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", 
 _MOST_POINTS = 4000
 
 
-def draw(metrics: Path, path: Path) -> None:
+def draw(folder: Path) -> None:
     from matplotlib.figure import Figure
 
     series: dict[str, list[tuple[int, float]]] = {name: [] for name in (*_PANELS, "eval_loss")}
-    with metrics.open("rb") as file:
+    with (folder / "metrics.jsonl").open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError, KeyError):  # an edited line must not cost the run its result
                 row = json.loads(line)
@@ -31,5 +31,5 @@ def draw(metrics: Path, path: Path) -> None:
     if series["eval_loss"]:
         axes["loss"].plot(*zip(*series["eval_loss"], strict=True), "o-", markersize=4, label="held-out")
         axes["loss"].legend()
-    with atomic(path) as partial:
+    with atomic(folder / "loss.png") as partial:
         figure.savefig(partial, format="png", dpi=100)

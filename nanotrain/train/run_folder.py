@@ -23,6 +23,7 @@ from nanotrain.files import (
 )
 from nanotrain.settings import LENGTHS, flag
 from nanotrain.train import checkpoints
+from nanotrain.train.world import World
 
 T = TypeVar("T")
 
@@ -65,11 +66,23 @@ def _stored_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def _lock(path: Path, stack: contextlib.ExitStack) -> None:
+    make_folder(path)
+    if not (path / "run.json").exists() and os.path.isfile(path / "run.lock"):
+        refuse_foreign(path, ["run.lock"] if (path / "run.lock").stat().st_size else [])
+    try:  # the system frees the lock when its process dies
+        stack.enter_context(filelock.FileLock(path / "run.lock").acquire(blocking=False))
+    except filelock.Timeout:
+        raise UserError(f"another process is running in {path}. Let it finish, or choose another --out.") from None
+
+
 class RunFolder:
     """Until a run has saved something, there is nothing to protect and any settings may replace its own."""
 
-    def __init__(self, path: Path, command: str) -> None:
-        self.path, self.final, self.checkpoints = path, path / "final", path / "checkpoints"
+    def __init__(self, path: Path, command: str, world: World) -> None:
+        self.path, self.final, self.checkpoints, self.world = path, path / "final", path / "checkpoints", world
+        if not world.leads and not (path / "run.lock").exists():
+            raise UserError(f"rank {world.rank} cannot see {path}. Put --out on storage that all machines share.")
         stored = _stored_record(path)
         if "steps" not in stored:  # no run has begun here
             refuse_foreign(path, _OURS)
@@ -80,24 +93,15 @@ class RunFolder:
         self._header: dict[str, Any] = {"format": _FORMAT, "version": VERSION, "command": command}
         self._identity: dict[str, Any] = {}
         self._chosen: dict[str, Any] = dict(self._stored.get("chosen", {}))
-        if not stored:
+        if not stored and world.leads:
             write_json(path / "run.json", with_checksum(self._header))
 
     @classmethod
     @contextlib.contextmanager
-    def locked(cls, path: Path, command: str) -> Iterator["RunFolder"]:
-        make_folder(path)
-        if not (path / "run.json").exists() and os.path.isfile(path / "run.lock"):
-            refuse_foreign(path, ["run.lock"] if (path / "run.lock").stat().st_size else [])
-        lock = filelock.FileLock(path / "run.lock")  # the system frees it when its process dies
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"another process is running in {path}. Let it finish, or choose another --out.") from None
-        try:
-            yield cls(path, command)
-        finally:
-            lock.release()
+    def locked(cls, path: Path, command: str, world: World) -> Iterator["RunFolder"]:
+        with contextlib.ExitStack() as stack:
+            world.on_leader(lambda: _lock(path, stack))
+            yield world.leader_first(lambda: cls(path, command, world))
 
     @property
     def has_progress(self) -> bool:
@@ -105,8 +109,17 @@ class RunFolder:
 
     def choose(self, name: str, automatic: T, given: T | None = None) -> T:
         """An automatic choice is made once, so that a resume on another machine or day trains the same thing."""
-        self._chosen[name] = self._chosen.get(name, automatic) if given is None else given
+        self._chosen[name] = self.world.on_leader(lambda: self._chosen.get(name, automatic) if given is None else given)
         return self._chosen[name]
+
+    def chosen(self, name: str) -> Any:
+        return self._chosen.get(name)
+
+    def processes(self, per_process: int) -> int:
+        """How many times `per_process` a step takes. The same flags keep a run's step under any number of ranks."""
+        stored = self._stored.get("identity", {}).get("step_size")
+        is_same_step = stored in (None, per_process * self.world.size)
+        return self.choose("processes", 1, self.world.size if is_same_step else None)
 
     def expect(self, identity: dict[str, Any], extend: bool = False) -> None:
         """Refuses to go on where these differ from what the run was started with. Older runs lack the key of a
@@ -131,6 +144,9 @@ class RunFolder:
 
     def begin(self, steps: int) -> dict[str, Any]:
         """Returns the record, for checkpoints to carry."""
+        return self.world.on_leader(lambda: self._begin(steps))
+
+    def _begin(self, steps: int) -> dict[str, Any]:
         if self.final.exists():
             if not checkpoints.steps_in(self.checkpoints):
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")

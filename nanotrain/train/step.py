@@ -1,21 +1,23 @@
 """One optimizer step. Pretraining, fine-tuning and the benchmark all take this one."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from nanotrain import ops
+from nanotrain.batch import Batch
 from nanotrain.data.example import Example
-from nanotrain.data.packing import pack
-from nanotrain.model.decoder import Decoder
+from nanotrain.data.loader import Loader
+from nanotrain.data.packing import passes
 from nanotrain.ops.shapes import Noise
 from nanotrain.settings import Training
-from nanotrain.train.optimizer import AdamW
+from nanotrain.train import sharding
+from nanotrain.train.engine import Engine
+from nanotrain.train.guard import Guard
+from nanotrain.train.optimizer import Optimizer
 from nanotrain.train.state import State
-
-_UPDATES_BEFORE_A_LARGER_SCALE = 2000
 
 
 class Outcome(NamedTuple):
@@ -23,65 +25,86 @@ class Outcome(NamedTuple):
     grad_norm: float
 
 
-@torch.no_grad()
-def summed_loss(model: Decoder, examples: Iterable[Example], pass_tokens: int) -> tuple[float, int]:
-    """Nats, and the number of scored tokens."""
-    total, count = 0.0, 0
-    for batch in pack(examples, pass_tokens):
-        total += model(batch.to(model.device)).item()
-        count += len(batch.targets)
-    return total, count
+class Load(NamedTuple):
+    """This rank's part of a step, on its way to the device, and the totals of all ranks."""
+
+    batches: list[tuple[Batch, int]]  # each with the number, in the step, of its first token
+    examples: int
+    tokens: int
+    scored: int
+
+
+def summed_loss(engine: Engine, examples: Iterable[Example]) -> tuple[float, int]:
+    """Nats, and the number of scored tokens, over all ranks."""
+    nats, count = 0.0, 0
+    for taken in engine.world.in_step(passes(examples, engine.pass_tokens)):
+        nats += engine.world.sum(engine.loss(taken)).item()
+        count += sum(example.targets for example in taken)
+    return nats, sum(engine.world.gather(count)[0])
 
 
 class Trainer:
-    def __init__(self, model: Decoder, settings: Training, pass_tokens: int) -> None:
-        self.model, self.pass_tokens, self.clip, self.seed = model, pass_tokens, settings.clip, settings.seed
-        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.optimizer = AdamW(self.parameters, settings.betas, settings.weight_decay)
+    """`prepare` and `launch` never wait for the device. `read` does."""
+
+    def __init__(self, engine: Engine, settings: Training) -> None:
+        self.engine, self.model, self.world = engine, engine.model, engine.world
+        self.clip, self.seed = settings.clip, settings.seed
+        self.parameters = {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+        self.optimizer = Optimizer(self.model, self.parameters, settings, engine.is_compiled)
         self.state = State()
-        self.scales_loss = model.compute_dtype == torch.float16
+        self._guard: Guard | None = None
+        self._outcome = torch.empty(2)
+
+    def prepare(self, examples: Sequence[Example]) -> Load:
+        engine, taken = self.engine, list(passes(examples, self.engine.pass_tokens))
+        sizes = [sum(example.length for example in part) for part in taken]
+        counts, tokens, scored, lengths = self.world.gather(
+            len(examples), sum(sizes), sum(example.targets for example in examples), len(taken)
+        )
+        taken += [[]] * (max(lengths) - len(taken))  # every rank runs the same number of passes
+        first = sum(tokens[: self.world.rank])
+        batches = [(engine.batch_of(part).to(engine.device), first + sum(sizes[:n])) for n, part in enumerate(taken)]
+        return Load(batches, sum(counts), sum(tokens), sum(scored))
+
+    def launch(self, load: Load, lr: float) -> None:
+        """The loss is the mean over the step's scored tokens, however they fall into passes and ranks."""
+        state, engine = self.state, self.engine
+        guard = self._guard = self._guard or Guard(state, engine.device, self.model.compute_dtype == torch.float16)
+        # Gradients are summed as they come, and divided by the count inside the update. Only fp16 cannot afford that.
+        factor = guard.loss_scale / load.scored if guard.scales_loss else 1.0
+        seed = Noise(0, 0).at(f"{self.seed}/{state.step}").seed
+        losses = [
+            engine.add_gradients(batch, Noise(seed, first), factor, number == len(load.batches))
+            for number, (batch, first) in enumerate(load.batches, 1)
+        ]
+        to_mean = self.world.size / (factor * load.scored)
+        loss, grad_norm = self.world.sum(torch.stack(losses).sum()) / load.scored, self._grad_norm() * to_mean
+        applies = guard.judge(loss, grad_norm)
+        clipping = (self.clip / (grad_norm + 1e-6)).clamp(max=1) if self.clip else torch.ones_like(grad_norm)
+        self.optimizer.update(lr, to_mean * clipping, guard.updates, applies)
+        engine.clear_gradients(list(self.parameters.values()))
+        self._outcome = torch.stack([loss, grad_norm])
+        state.step, state.position, state.tokens = (
+            state.step + 1,
+            state.position + load.examples,
+            state.tokens + load.tokens,
+        )
+
+    def _grad_norm(self) -> Tensor:
+        norm = ops.global_norm([sharding.local(parameter.grad) for parameter in self.parameters.values()])
+        return self.world.sum(norm.square()).sqrt() if sharding.is_sharded(self.model.norm.weight) else norm
+
+    def read(self) -> Outcome:
+        """The last step's outcome. It also brings `state` up to date."""
+        if self._guard:
+            self._guard.hand_back(self.state)
+            self._guard = None
+        return Outcome(*self._outcome.tolist())
 
     def step(self, examples: Sequence[Example], lr: float) -> Outcome:
-        """The loss is the mean over the step's scored tokens, however they fall into passes."""
-        state = self.state
-        batches = list(pack(examples, self.pass_tokens))
-        scored = sum(len(batch.targets) for batch in batches)
-        # Gradients are summed as they come, and divided by the count inside the update. Only fp16 cannot afford that.
-        upstream = state.loss_scale / scored if self.scales_loss else 1.0
-        seed = Noise(0, 0).at(f"{self.seed}/{state.step}").seed
-        losses, tokens = [], 0
-        for batch in batches:
-            with ops.gradients_in_place():
-                loss = self.model(batch.to(self.model.device), Noise(seed, tokens))
-            (loss * upstream).backward()
-            losses.append(loss.detach())
-            tokens += len(batch.tokens)
+        self.launch(self.prepare(examples), lr)
+        return self.read()
 
-        to_mean = 1 / (upstream * scored)
-        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        outcome = Outcome(torch.stack(losses).sum().item() / scored, ops.global_norm(gradients).item() * to_mean)
-        finite = math.isfinite(outcome.loss + outcome.grad_norm)
-        if finite:
-            clipping = min(1.0, self.clip / (outcome.grad_norm + 1e-6)) if self.clip else 1.0
-            state.updates += 1
-            self.optimizer.update(lr, to_mean * clipping, state.updates)
-        for parameter in self.parameters.values():
-            parameter.grad = None
-        self._count(finite, overflowed=self.scales_loss and math.isfinite(outcome.loss) and state.loss_scale > 1)
-        state.step, state.position, state.tokens = state.step + 1, state.position + len(examples), state.tokens + tokens
-        return outcome
-
-    def _count(self, finite: bool, overflowed: bool) -> None:
-        state = self.state
-        if finite:
-            state.skipped_in_a_row, state.updates_at_this_scale = 0, state.updates_at_this_scale + 1
-            if self.scales_loss and state.updates_at_this_scale >= _UPDATES_BEFORE_A_LARGER_SCALE:
-                state.loss_scale, state.updates_at_this_scale = state.loss_scale * 2, 0
-        elif overflowed:  # the scale's fault, not the run's
-            state.loss_scale, state.updates_at_this_scale = state.loss_scale / 2, 0
-        else:
-            state.skipped_in_a_row += 1
-
-    def held_out_loss(self, examples: Iterable[Example]) -> float:
-        total, count = summed_loss(self.model, examples, self.pass_tokens)
-        return total / count
+    def held_out_loss(self, loader: Loader) -> float:
+        nats, count = summed_loss(self.engine, loader.held_out_examples(self.world.rank, self.world.size))
+        return nats / count

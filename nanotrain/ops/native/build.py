@@ -22,7 +22,7 @@ FAILURES = "failures.txt"
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 INSTRUCTION_SETS = {  # best first
-    "avx512bf16": [*_AVX512, "-mavx512bf16"],
+    "avx512bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
     "avx512": _AVX512,
     "avx2": _AVX2,
     "portable": [],

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.autograd import Function
 
 from nanotrain.ops import reference
-from nanotrain.ops.native import kernels, loss
+from nanotrain.ops.native import kernels, loss, quantized
 from nanotrain.ops.native.kernels import FP32
 from nanotrain.ops.native.library import Library
-from nanotrain.ops.shapes import Activation, Heads, LowRank, Noise
+from nanotrain.ops.quantized import Quantized
+from nanotrain.ops.shapes import Activation, AdamWStep, Heads, LowRank, Noise
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -34,7 +35,7 @@ def gradients_in_place() -> Iterator[None]:
 
 
 def _gradient_so_far(weight: Tensor) -> Tensor | None:
-    return weight.grad if _in_place.get() and weight.is_leaf else None
+    return weight.grad if _in_place.get() and weight.is_leaf and weight.dtype == FP32 else None
 
 
 def _product(
@@ -49,23 +50,35 @@ class _Linear(Function):
         ctx: Any,
         library: Library,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Quantized,
         bias: Tensor | None,
         adapters: Sequence[LowRank],
         dtype: torch.dtype,
         *factors: Tensor,  # each adapter's a and b again, where autograd can see them
     ) -> Tensor:
-        y = _product(library, x.dtype, x, weight.T, dtype, bias)
+        ctx.quantized, ctx.so_far, dense = None, None, None
+        if isinstance(weight, Quantized):
+            y, ctx.quantized = quantized.product(library, x, weight, True, dtype, bias), weight
+        else:
+            y, ctx.so_far, dense = (
+                _product(library, x.dtype, x, weight.T, dtype, bias),
+                _gradient_so_far(weight),
+                weight,
+            )
         lows = [kernels.lora_forward(library, adapter, x, y) for adapter in adapters]
-        ctx.library, ctx.operands, ctx.adapters, ctx.so_far = library, x.dtype, adapters, _gradient_so_far(weight)
-        ctx.save_for_backward(x if adapters or ctx.needs_input_grad[2] else None, weight, *lows)
+        ctx.library, ctx.operands, ctx.adapters = library, x.dtype, adapters
+        ctx.save_for_backward(x if adapters or ctx.needs_input_grad[2] else None, dense, *lows)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Gradients:
         x, weight, *lows = ctx.saved_tensors
         want_x, want_weight, want_bias = ctx.needs_input_grad[1:4]
-        d_x = _product(ctx.library, ctx.operands, d_y, weight, ctx.operands) if want_x else None
+        d_x = None
+        if want_x and ctx.quantized:
+            d_x = quantized.product(ctx.library, d_y, ctx.quantized, False, ctx.operands)
+        elif want_x:
+            d_x = _product(ctx.library, ctx.operands, d_y, weight, ctx.operands)
         if want_weight and ctx.so_far is not None:
             kernels.matmul(ctx.library, ctx.operands, d_y.T, x, ctx.so_far, accumulate=True)
             want_weight = False
@@ -77,10 +90,15 @@ class _Linear(Function):
 
 
 def linear(
-    library: Library, x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[LowRank], dtype: torch.dtype
+    library: Library,
+    x: Tensor,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    adapters: Sequence[LowRank],
+    dtype: torch.dtype,
 ) -> Tensor:
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    return _Linear.apply(library, x, weight, bias, adapters, dtype, *factors)
+    return _Linear.apply(library, x, weight, bias if bias is None else bias.float(), adapters, dtype, *factors)
 
 
 class _Embed(Function):
@@ -198,7 +216,12 @@ class _Activate(Function):
 
 
 def global_norm(library: Library, tensors: Sequence[Tensor]) -> Tensor:
-    return torch.tensor(math.sqrt(sum(kernels.sum_of_squares(library, x) for x in tensors)))
+    return torch.tensor(math.sqrt(sum(kernels.sum_of_squares(library, x.float()) for x in tensors)))
+
+
+def adamw(library: Library, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep) -> None:
+    if step.applies:
+        kernels.adamw(library, weight, grad, mean, square, step)
 
 
 add_norm = _AddNorm.apply
@@ -207,4 +230,3 @@ attention = _Attention.apply
 activate = _Activate.apply
 dropout = _Dropout.apply
 head_loss = loss.head_loss
-adamw = kernels.adamw

@@ -77,6 +77,41 @@ def matmul(
     return out if bias is None else out.add_(bias)
 
 
+def matmul_int8(
+    library: Library,
+    a: Tensor,
+    before: Tensor,
+    values: Tensor,
+    transposed: bool,
+    after: Tensor,
+    out: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """out = (a * before) @ values * after + bias, or with `values` transposed. a is rounded to int8 too."""
+    (rows, depth), columns = a.shape, len(after)
+    _check(a.dtype, (rows, depth), a)
+    _check(torch.int8, (columns, depth) if transposed else (depth, columns), values)
+    _check(FP32, (depth,), before)
+    _check(FP32, (columns,), after, bias)
+    _check(out.dtype, (rows, columns), out)
+    if rows:
+        sizes = transposed, rows, columns, depth
+        library.call("matmul_int8", _code(a.dtype), _code(out.dtype), a, before, values, after, out, bias, *sizes)
+    return out
+
+
+def expand_int4(library: Library, values: Tensor, ranges: Tensor, dtype: torch.dtype) -> Tensor:
+    """Takes some rows and groups of an Int4's buffers."""
+    (rows, groups, _), stride = values.shape, values.stride(0) // 16
+    _check(torch.uint8, (groups, 16), values[0])
+    _check(torch.float16, (groups, 2), ranges[0])
+    if len(ranges) != rows or ranges.stride(0) != 2 * stride:
+        raise ValueError("int4 values and ranges do not belong together")
+    out = empty(rows, 32 * groups, dtype=dtype)
+    library.call("expand_int4", _code(dtype), values, ranges, out, rows, groups, stride)
+    return out
+
+
 def _attention_shape(qkv: Tensor, boundaries: Tensor, heads: Heads) -> tuple[Tensor, int, int, int, int]:
     _check(qkv.dtype, (len(qkv), sum(heads.widths)), qkv)
     _check(torch.int32, (len(boundaries),), boundaries)
@@ -255,4 +290,6 @@ def sum_of_squares(library: Library, x: Tensor) -> float:
 
 def adamw(library: Library, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep) -> None:
     _check(FP32, weight.shape, weight, grad, mean, square)
-    library.call("adamw", weight, grad, mean, square, weight.numel(), *step)
+    library.call(
+        "adamw", weight, grad, mean, square, weight.numel(), *step[:5], float(step.grad_scale), int(step.number)
+    )

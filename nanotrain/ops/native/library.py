@@ -14,6 +14,8 @@ from nanotrain.ops.native import build
 # The C ABI of kernels/library.cpp: p is a pointer, i an int64, d a double.
 _SIGNATURES = {
     "matmul": "i piii piii pii p i iii",
+    "matmul_int8": "ii pppppp iiii",
+    "expand_int4": "i ppp iii",
     "attention_forward": "i pppp iiii",
     "attention_backward": "i pppppp iiii",
     "norm_forward": "i ppppppp ii d i",

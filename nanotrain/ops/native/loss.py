@@ -72,5 +72,5 @@ class _HeadLoss(Function):
 def head_loss(
     library: Library, hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: Rows | None, targets: Tensor
 ) -> Tensor:
-    row_values = trained.values if trained else None
+    row_values, bias = trained.values if trained else None, bias if bias is None else bias.float()
     return _HeadLoss.apply(hidden, weight, bias, row_values, trained, targets, library, torch.is_grad_enabled())

@@ -1,0 +1,168 @@
+"""The commands as functions. A keyword is a flag's name, with _ for -."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+import tempfile
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from nanotrain import recipes, usage
+from nanotrain.errors import Stopped, UserError
+from nanotrain.files import read_json
+from nanotrain.resolve import resolve
+from nanotrain.settings import Finetune, Generate, Pretrain, Settings, Training
+
+if TYPE_CHECKING:
+    from nanotrain.jobs.speaker import Speaker
+
+Name: TypeAlias = str | os.PathLike[str]
+Data: TypeAlias = Name | Iterable[Name] | Iterable[Mapping[str, Any]]
+Setting: TypeAlias = Name | float | bool | Sequence[str] | Sequence[float] | None
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+
+_INTERRUPTED = 130
+_SAMPLING = {"system", "max_new_tokens", "temperature", "top_k", "top_p", "seed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """A line of metrics.jsonl. None stands for what was not measured, or not finite."""
+
+    step: int
+    tokens: int
+    loss: float | None
+    lr: float
+    grad_norm: float | None
+    tokens_per_s: float
+    eval_loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """`final` and `summary` are None after a dry run, or when the run was stopped; the same call then goes on."""
+
+    out: Path
+    final: Path | None
+    summary: dict[str, Any] | None
+
+
+def _flags(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = typing.get_type_hints(kind)
+    for name in given.keys() - kinds.keys():
+        raise usage.unknown(kind, name, spell=lambda name: f"{name}=")
+    return {name: recipes.checked(name, value, kinds[name]) for name, value in given.items() if value is not None}
+
+
+def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name | list[Any] | None:
+    """Rows pass through a file, so that they are read, checked and recognised on resume as any others are."""
+    if data is None or isinstance(data, str | os.PathLike):
+        return data
+    if isinstance(data, Mapping):
+        raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
+    path, names, count = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.jsonl"), [], 0
+    with path.open("w", encoding="ascii") as file:
+        for count, item in enumerate(data, 1):
+            if not isinstance(item, Mapping):
+                names.append(item)
+                continue
+            try:
+                file.write(json.dumps(dict(item), default=_plain) + "\n")
+            except (TypeError, ValueError, RecursionError) as error:
+                raise UserError(f"row {count} of {name} cannot be written as JSON ({error}).") from None
+    if not count or 0 < len(names) < count:
+        raise UserError(f"{name} is empty, or mixes rows with other things. Give either paths, or rows as dicts.")
+    return names or path
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # arrays, numpy's numbers, dates
+        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _train(
+    kind: type[Training], data: Data | None, held_out: Data | None, on_step: Any, given: Mapping[str, Setting]
+) -> Run:
+    with contextlib.ExitStack() as stack:
+        sources = {"data": _sources(data, "data", stack), "eval_data": _sources(held_out, "eval_data", stack)}
+        settings = resolve(kind, _flags(kind, {**given, **sources}))
+        job = importlib.import_module(f"nanotrain.jobs.{kind.__name__.lower()}")
+        try:
+            job.run(settings, [lambda line: on_step(Step(**line))] if on_step else [])
+            has_finished = not settings.dry_run
+        except Stopped as stop:
+            if stop.status:
+                raise KeyboardInterrupt if stop.status == _INTERRUPTED else SystemExit(stop.status) from None
+            has_finished = False
+    out = Path(settings.out or "")
+    if not has_finished:
+        return Run(out=out, final=None, summary=None)
+    return Run(out=out, final=out / "final", summary=read_json(out / "summary.json"))
+
+
+def pretrain(
+    data: Data | None = None,
+    *,
+    eval_data: Data | None = None,
+    on_step: Callable[[Step], object] | None = None,
+    **settings: Setting,
+) -> Run:
+    """`nanotrain pretrain`. `data` is one source or several, or rows with a `text`, such as a datasets.Dataset."""
+    return _train(Pretrain, data, eval_data, on_step, settings)
+
+
+def finetune(
+    data: Data | None = None,
+    *,
+    eval_data: Data | None = None,
+    on_step: Callable[[Step], object] | None = None,
+    **settings: Setting,
+) -> Run:
+    """`nanotrain finetune`. `data` is one source or several, or rows, such as a datasets.Dataset."""
+    return _train(Finetune, data, eval_data, on_step, settings)
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, speaker: "Speaker", settings: Generate) -> None:
+        self._speaker, self._settings = speaker, settings
+
+    def stream(self, prompt: Prompt, **sampling: Setting) -> Iterator[str]:
+        """The text as it comes. `sampling` takes system, max_new_tokens, temperature, top_k, top_p and seed."""
+        for name in _flags(Generate, sampling).keys() - _SAMPLING:
+            raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
+        settings = dataclasses.replace(self._settings, **_flags(Generate, sampling))
+        settings.check()
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if not messages or not all(isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in messages):
+            raise UserError("a prompt is text, or a list of messages that each have a role and a content.")
+        if not isinstance(prompt, str) and not self._speaker.template:
+            raise UserError(f"{settings.model} just continues text. Give it text, or load it with a template.")
+        return self._speaker.stream(list(map(dict, messages)), settings)
+
+    def generate(self, prompt: Prompt, **sampling: Setting) -> str:
+        """The continuation of a text, or the answer to it or to a list of messages."""
+        return "".join(self.stream(prompt, **sampling))
+
+
+def load(model: Name | Run, **settings: Setting) -> Model:
+    """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
+    from nanotrain.jobs.speaker import Speaker
+
+    name = model.out if isinstance(model, Run) else model
+    resolved = resolve(Generate, _flags(Generate, {**settings, "model": name}))
+    speaker = Speaker(resolved)
+    speaker.load()
+    return Model(speaker, resolved)
+
+
+def generate(model: Name | Run, prompt: Prompt, **settings: Setting) -> str:
+    """`nanotrain generate`, for one prompt. For several, `load` the model once."""
+    return load(model, **settings).generate(prompt)

@@ -1,0 +1,90 @@
+"""FP8 products for the blocks' linear layers, put on a decoder from outside by swapping its modules.
+
+Weights are stored as before, so nothing else knows of FP8. Only training passes use it: the held-out loss and
+samples are those of the model as it is exported.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanotrain.model.decoder import Decoder, Linear
+from nanotrain.model.lora import LoraLinear
+from nanotrain.ops import reference
+from nanotrain.ops.shapes import Noise
+
+MULTIPLE = 16  # of tokens, and of both sides of a weight
+Product = Callable[[Tensor, Tensor], Tensor]  # x, weight -> x @ weight.T
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """x scaled to fill the range of `dtype`, and the factor that undoes it."""
+    largest = torch.finfo(dtype).max
+    unit = x.abs().amax().float().clamp(min=1e-12) / largest
+    return (x.float() / unit).clamp(-largest, largest).to(dtype), unit
+
+
+def _multiply(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    """a @ b. CUDA wants a by rows and b by columns."""
+    return torch._scaled_mm(a.contiguous(), b.T.contiguous().T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
+
+
+class _ScaledProduct(torch.autograd.Function):
+    """One scale a tensor, from its largest value now. Gradients take e5m2, for its range."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        (x8, x_unit), (w8, w_unit) = _narrowed(x, torch.float8_e4m3fn), _narrowed(weight, torch.float8_e4m3fn)
+        ctx.save_for_backward(x8, x_unit, weight)  # narrowing the weight again costs less than keeping a copy
+        return _multiply(x8, w8.T, x_unit, w_unit, x.dtype, fast=True)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x8, x_unit, weight = ctx.saved_tensors
+        (d8, d_unit), (w8, w_unit) = _narrowed(d_y, torch.float8_e5m2), _narrowed(weight, torch.float8_e4m3fn)
+        d_x = _multiply(d8, w8, d_unit, w_unit, d_y.dtype) if ctx.needs_input_grad[0] else None
+        return d_x, _multiply(d8.T, x8, d_unit, x_unit, weight.dtype) if ctx.needs_input_grad[1] else None
+
+
+def scaled_product(x: Tensor, weight: Tensor) -> Tensor:
+    return _ScaledProduct.apply(x, weight)
+
+
+class Fp8Linear(LoraLinear):
+    """Takes over a layer's weight, bias and adapters, if it has any. Those two stay in 16 bits or more."""
+
+    def __init__(self, base: Linear, product: Product) -> None:
+        super().__init__(base)
+        self.product = product
+
+    def forward(self, x: Tensor, noise: Noise | None, dtype: torch.dtype) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(x, noise, dtype)
+        adapters = [adapter.low_rank(noise) for adapter in self.each_adapter()]
+        return reference.finish_linear(self.product(x, self.weight), x, self.bias, adapters, dtype)
+
+
+def _linears(model: Decoder) -> dict[str, Linear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+
+
+def _fits(linear: Linear) -> bool:
+    return not any(size % MULTIPLE for size in linear.weight.shape)
+
+
+def unfit(model: Decoder) -> list[str]:
+    """The kinds of layer that FP8 cannot take, each with its shape."""
+    names = (f"{name.split('.', 2)[2]} {tuple(m.weight.shape)}" for name, m in _linears(model).items() if not _fits(m))
+    return list(dict.fromkeys(names))
+
+
+def fits_any(model: Decoder) -> bool:
+    return any(map(_fits, _linears(model).values()))
+
+
+def swap(model: Decoder, product_for: Callable[[Linear], Product]) -> None:
+    for name, linear in _linears(model).items():
+        if _fits(linear):
+            model.set_submodule(name, Fp8Linear(linear, product_for(linear)))

@@ -1,0 +1,87 @@
+"""Frozen weights in 8 or 4 bits, which `linear` takes in place of a tensor."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+GROUP = 32  # int4 values that share a range
+
+
+class Quantized(nn.Module):
+    """Made from an fp32 weight, which it may overwrite."""
+
+    bits: float
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.shape = weight.shape
+
+    def expanded(self) -> Tensor:
+        """The weight that it stands for, in fp32."""
+        raise NotImplementedError
+
+
+class Int8(Quantized):
+    """weight = row_scales[:, None] * values * column_scales, which a product can take in either direction."""
+
+    bits = 8
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight)
+
+        def largest(dim: int) -> Tensor:
+            return torch.maximum(weight.amax(dim), -weight.amin(dim)).clamp(min=1e-20)
+
+        self.row_scales = nn.Buffer(largest(1))
+        weight /= self.row_scales[:, None]
+        self.column_scales = nn.Buffer(largest(0) / 127)
+        self.values = nn.Buffer(weight.div_(self.column_scales).round_().to(torch.int8))
+
+    def expanded(self) -> Tensor:
+        return self.values * self.column_scales * self.row_scales[:, None]
+
+
+class Int4(Quantized):
+    """Each GROUP inputs of a row have 16 even levels from their least value to their greatest (kernels/int4.h)."""
+
+    bits = 4 + 32 / GROUP
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight)
+        groups = -(-weight.shape[1] // GROUP)
+        self.values = nn.Buffer(weight.new_empty(len(weight), groups, GROUP // 2, dtype=torch.uint8))
+        self.ranges = nn.Buffer(weight.new_empty(len(weight), groups, 2, dtype=torch.float16))  # step, minimum
+        for rows, values, ranges in zip(*(x.split(128) for x in (weight, self.values, self.ranges)), strict=True):
+            x = F.pad(rows, (0, groups * GROUP - rows.shape[1])).unflatten(1, (groups, GROUP))
+            least = x.amin(2)
+            ranges.copy_(torch.stack([(x.amax(2) - least) / 15, least], dim=2))
+            step, minimum = ranges.float().split(1, dim=2)
+            low, high = x.sub_(minimum).div_(step.clamp(min=1e-20)).round_().clamp_(0, 15).chunk(2, dim=2)
+            values.copy_(low.add(high, alpha=16))
+
+    def expanded(self) -> Tensor:
+        step, minimum = self.ranges.float().split(1, dim=2)
+        levels = torch.cat([self.values & 15, self.values >> 4], dim=2)
+        return (levels * step + minimum).flatten(1)[:, : self.shape[1]]
+
+
+KINDS: dict[str, type[Quantized]] = {"int8": Int8, "int4": Int4}
+
+
+class _Product(torch.autograd.Function):
+    """Expands the weight again for the backward pass, where autograd would keep every layer's expansion."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Quantized) -> Tensor:
+        ctx.weight = weight
+        return x @ weight.expanded().to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
+        return d_y @ ctx.weight.expanded().to(d_y.dtype), None
+
+
+def product(x: Tensor, weight: Quantized) -> Tensor:
+    return _Product.apply(x, weight)
