@@ -1,7 +1,7 @@
 """Held-out bits a byte against seconds of training: a plain transformers AdamW loop, and our tuned Muon.
 
-Both take the same shape, tokenizer and windows, in the same order. Each run has a process of its own. A run whose
-result is in --out already is not repeated.
+Both take the same shape, tokenizer and windows, in the same order. Each run has a process of its own, and they take
+turns step by step, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ from nanotrain.train.machine import Machine
 from nanotrain.train.plan import make_plan
 from nanotrain.train.step import Trainer, summed_loss
 
+Run = tuple[int, float | None]  # steps, and for transformers the learning rate
 Contestant = tuple[Iterator[object], Callable[[list[Example]], float]]  # a step for each item; nats on some windows
 
 
@@ -91,7 +93,7 @@ def _transformers(spec: Spec, loader: Loader, settings: Pretrain) -> Contestant:
     return train(), torch.no_grad()(lambda windows: sum(nats([window]).item() for window in windows))
 
 
-def _measure(arguments: argparse.Namespace, steps: int, baseline_lr: float | None, path: Path) -> None:
+def _measure(arguments: argparse.Namespace, steps: int, baseline_lr: float | None, turns: Connection) -> None:
     sources, spec = find_sources([str(arguments.out / "data")]), recipe_shape(arguments.shape)
     tokenizer, length = tokenizer_of_token_files(sources), spec.max_length
     assert tokenizer
@@ -104,16 +106,33 @@ def _measure(arguments: argparse.Namespace, steps: int, baseline_lr: float | Non
 
     settings = Pretrain(steps=steps, batch_size=arguments.batch_size, lr=baseline_lr)
     stepping, score = (_transformers if baseline_lr else _ours)(spec, loader, settings)
-    seconds, points = 0.0, []
+    seconds = 0.0
+    turns.send(None)
     for step in range(1, steps + 1):
-        started = time.perf_counter()
+        turns.recv()
+        started, point = time.perf_counter(), None
         next(stepping)
         seconds += time.perf_counter() - started
         if step in {math.ceil(steps * part / arguments.points) for part in range(1, arguments.points + 1)}:
             bits = score(windows) / math.log(2) / len(text.encode())
-            points.append({"tokens": step * settings.batch_size * length, "seconds": seconds, "bits_per_byte": bits})
-            print(f"{path.stem}: step {step}, {seconds:.0f} s, {bits:.3f} bits a byte", file=sys.stderr)
-    path.write_text(json.dumps(points))
+            point = {"tokens": step * settings.batch_size * length, "seconds": seconds, "bits_per_byte": bits}
+        turns.send(point)
+
+
+def _in_turns(arguments: argparse.Namespace, runs: dict[str, Run]) -> dict[str, list[dict[str, Any]]]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, run in runs.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=_measure, args=(arguments, *run, theirs), daemon=True).start()
+        theirs.close()
+        pipes[name].recv()
+    curves: dict[str, list[dict[str, Any]]] = {name: [] for name in runs}
+    for _, name in sorted(((step + 0.5) / steps, name) for name, (steps, _) in runs.items() for step in range(steps)):
+        pipes[name].send(None)
+        if point := pipes[name].recv():
+            curves[name].append(point)
+            print(f"{name}: {point['seconds']:.0f} s, {point['bits_per_byte']:.3f} bits a byte", file=sys.stderr)
+    return curves
 
 
 def _draw(curves: dict[str, list[dict[str, Any]]], goal: float, path: Path) -> None:
@@ -147,17 +166,10 @@ def main() -> None:
     ):
         sys.exit(status)
 
-    runs: dict[str, tuple[int, float | None]] = {f"nanotrain, {n} steps": (n, None) for n in arguments.our_steps}
+    runs: dict[str, Run] = {f"nanotrain, {steps} steps": (steps, None) for steps in arguments.our_steps}
     runs |= {f"transformers, {arguments.steps} steps at {lr:g}": (arguments.steps, lr) for lr in arguments.lr}
-    curves = {}
-    for name, run in runs.items():
-        if not (path := arguments.out / f"{name}, batch {arguments.batch_size}.json").exists():
-            process = multiprocessing.get_context("spawn").Process(target=_measure, args=(arguments, *run, path))
-            process.start()
-            process.join()
-            if process.exitcode:
-                sys.exit(f"error: {name} ended with status {process.exitcode}.")
-        curves[name] = json.loads(path.read_text())
+    curves = _in_turns(arguments, runs)
+    (arguments.out / "time-to-loss.json").write_text(json.dumps(curves))
     ends = {name: points[-1] for name, points in curves.items()}
     goal = min([end for name, end in ends.items() if runs[name][1]] or ends.values(), key=lambda e: e["bits_per_byte"])
     print(f"{'':40}{'bits/byte':>10}{'tokens':>18}{'seconds':>15}")

@@ -43,6 +43,7 @@ def test_200_steps_end_within_2_percent_of_bf16(tmp_path):
 @pytest.mark.parametrize("flags", [FP8, TE, [*TE, "--fp8-scaling", "delayed"]], ids=["torch", "te", "delayed"])
 def test_lora_recomputation_resume_and_export(tmp_path, finetuning, base_model, monkeypatch, flags):
     te_stand_in.install(monkeypatch)
+    finetuning += ["--lr", 1e-3]  # at the fixture's rate, any two runs soon part
     run("finetune", *finetuning, "--precision", "bf16", "--out", tmp_path / "bf16")
     run("finetune", *finetuning, *flags, "--out", tmp_path / "whole")
     run("finetune", *finetuning, *flags, "--recompute", "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")

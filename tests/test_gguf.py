@@ -71,9 +71,12 @@ def test_a_model_pretrained_here_with_its_own_tokenizer(tmp_path, base_model, dt
 @pytest.mark.parametrize("variant", ["llama3", "llama-biased", "mistral", "qwen2", "qwen3"])
 def test_every_family_and_kind_of_tokenizer(tmp_path, variant):
     unbiased = {"attention_bias": False} if variant == "qwen3" else {}
-    random_model(variant, vocab_size=384, **unbiased).save_pretrained(tmp_path / "model")
-    kind = {"mistral": "metaspace", "llama-biased": "prepend"}.get(variant)
-    (tokenizer_kinds.sentencepiece_like(kind) if kind else tokenizer_kinds.byte_level()).save(tmp_path / "model")
+    model, kind = random_model(variant, vocab_size=384, **unbiased), {"mistral": "metaspace", "llama-biased": "prepend"}
+    tokenizer = tokenizer_kinds.sentencepiece_like(kind[variant]) if variant in kind else tokenizer_kinds.byte_level()
+    halves = [id_ for id_ in range(384) if not tokenizer.decode([id_]).isascii()]
+    model.lm_head.weight.data[halves] = 0  # the server refuses to answer with half of a character
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save(tmp_path / "model")
     assert_same_in_llama_cpp(tmp_path / "model", tmp_path / "a.gguf", "fp32")
 
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -163,9 +164,16 @@ def test_the_check_needs_no_tyro_or_datasets_and_carries_on_past_a_failure(tmp_p
     assert "| resume | passed" in report and "| --shape llama-465k --batch-size 2 | nanotrain" in report
 
 
-def test_the_modal_launcher_builds_offline():
+def test_the_modal_launcher_builds_offline(monkeypatch):
     spec = importlib.util.spec_from_file_location("modal_run", ROOT / "examples/modal_run.py")
     spec.loader.exec_module(launcher := importlib.util.module_from_spec(spec))
-    function = launcher.train.spec
-    assert function.gpus == "H100" and list(function.volumes) == ["/volume"] and len(function.secrets) >= 1
-    assert list(launcher.app.registered_entrypoints) == ["main"]
+    assert list(launcher.app.registered_functions) == ["train"] and list(launcher.app.registered_entrypoints) == [
+        "main"
+    ]
+    started = []
+    monkeypatch.setattr(
+        launcher.subprocess, "run", lambda command, **options: started.append((command, options["cwd"]))
+    )
+    monkeypatch.setattr(launcher, "volume", types.SimpleNamespace(commit=lambda: started.append("committed")))
+    launcher.train.local("pretrain --data 'my books'")
+    assert started == [(["nanotrain", "pretrain", "--data", "my books"], "/volume"), "committed"]

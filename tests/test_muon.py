@@ -21,7 +21,7 @@ from nanotrain.settings import Finetune, Pretrain
 from nanotrain.train.optimizer import muon_momentum
 
 
-@pytest.mark.parametrize("shape", [(3, 20, 50), (1, 50, 20)])
+@pytest.mark.parametrize("shape", [(3, 20, 50), (1, 50, 20), (2, 30, 45)])
 def test_orthogonalizing_keeps_singular_vectors_and_levels_the_values(shape):
     matrices = torch.randn(shape)
     left, _, right = torch.linalg.svd(matrices.double(), full_matrices=False)

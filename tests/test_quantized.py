@@ -43,6 +43,7 @@ def test_logits_are_near_transformers_and_no_matrix_stays_in_floating_point(
 def test_lora_follows_the_unquantised_run_resumes_and_loads_in_peft(
     tmp_path, finetuning, base_model, either_backend, kind, capsys
 ):
+    finetuning += ["--lr", 1e-3]  # at the fixture's rate, any two runs soon part
     arguments = [*finetuning, "--base-precision", kind, "--precision", "fp32"]
     run("finetune", *finetuning, "--precision", "fp32", "--out", tmp_path / "plain")
     run("finetune", *arguments, "--out", tmp_path / "whole")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nanotrain.ops import backend, reference
+from nanotrain.ops import backend, newton_schulz, reference
 from nanotrain.ops.native import functions
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
@@ -36,4 +36,4 @@ dropout = _dispatched(reference.dropout)
 head_loss = _dispatched(reference.head_loss)
 global_norm = _dispatched(reference.global_norm)
 adamw = _dispatched(reference.adamw)
-orthogonalize = reference.orthogonalize
+orthogonalize = newton_schulz.orthogonalize

@@ -167,14 +167,3 @@ def adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: Adam
         new = list(map(_rounded_at_random, new, (draws, draws >> 16, _scramble(draws))))
     for old, value in zip((weight, mean, square), new, strict=True):
         old.copy_(torch.where(step.applies, value, old))
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """(count, rows, columns), with every singular value brought near 1 by Keller Jordan's Newton-Schulz quintic."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if is_tall else matrices
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if is_tall else x
