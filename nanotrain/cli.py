@@ -33,7 +33,7 @@ def _flags(kind: type[Settings], argv: Sequence[str]) -> dict[str, Any]:
             prefix, value = "", argument
         count = recipes.parse_count(value) if given and given[-1] in recipes.COUNTS else None
         arguments.append(argument if count is None else f"{prefix}{count}")
-    parsed = tyro.cli(kind, args=arguments, prog=f"python -m nanotrain.{kind.__name__.lower()}")
+    parsed = tyro.cli(kind, args=arguments, prog=f"nanotrain {kind.__name__.lower()}")
     return {name: getattr(parsed, name) for name in given}
 
 

@@ -19,6 +19,7 @@ from nanotrain.model.layout import model_layout
 from nanotrain.resolve import resolve
 from nanotrain.settings import Finetune, Pretrain
 from nanotrain.train.optimizer import muon_momentum
+from nanotrain.train.step import Trainer
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 50), (1, 50, 20), (2, 30, 45)])
@@ -112,8 +113,6 @@ def test_a_run_from_release_1_keeps_what_its_recipe_said_then(tmp_path, kind, re
 
 
 def test_minutes_plan_the_run_once_and_measuring_leaves_no_trace(tmp_path, pretraining, monkeypatch, capsys):
-    from nanotrain.train.step import Trainer
-
     now, launch = [0.0], Trainer.launch  # a clock on which a step takes two seconds, and nothing else any time
 
     def slow_launch(self, *arguments):

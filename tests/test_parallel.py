@@ -13,6 +13,8 @@ from commands import assert_close_metrics, assert_same_run, run, summary, weight
 from processes import Process
 from shared_data import ROOT
 
+from nanotrain.train.step import Trainer
+
 FP32 = ["--precision", "fp32", "--threads", 1]
 both_ways = pytest.mark.parametrize("way", [[], ["--shard"]], ids=["ddp", "fsdp2"])
 
@@ -91,15 +93,11 @@ def test_a_killed_rank_resumes_exactly_and_goes_on_in_one_process(tmp_path, job,
 
 
 def kill_at_step(step):
-    from nanotrain.train.step import Trainer
-
     launch = Trainer.launch
     Trainer.launch = lambda self, *a: os.kill(os.getpid(), 9) if self.state.step + 1 == step else launch(self, *a)
 
 
 def signal_at_step_2():
-    from nanotrain.train.step import Trainer
-
     launch = Trainer.launch
     Trainer.launch = lambda self, *a: (self.state.step == 1 and os.kill(os.getpid(), signal.SIGTERM), launch(self, *a))
 

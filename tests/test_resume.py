@@ -13,7 +13,7 @@ from processes import Process
 
 from nanotrain.data.loader import Loader
 from nanotrain.files import with_checksum
-from nanotrain.train import loop
+from nanotrain.train.step import Trainer
 
 AFTER_ONE_STEP = ["--stop-after-minutes", 1e-9]
 
@@ -28,10 +28,10 @@ def saved(out):
 
 def signal_in_step(step, *numbers):
     """As under `2>&1 | tee`, whatever reads the messages is gone by then."""
-    real = loop.take_step
+    real = Trainer.launch
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
-    def take_step(trainer, *rest):
+    def launch(trainer, *rest):
         for number in numbers * (trainer.state.step + 1 == step):
             reader, writer = os.pipe()
             os.close(reader)
@@ -39,7 +39,7 @@ def signal_in_step(step, *numbers):
             signal.raise_signal(number)
         return real(trainer, *rest)
 
-    loop.take_step = take_step
+    Trainer.launch = launch
 
 
 @pytest.fixture

@@ -51,6 +51,6 @@ def run(settings: Prepare) -> None:
         {
             "Tokenizer": f"{tokenizer.size:,} tokens",
             "Data": "\n".join(lines),
-            "Next": f"python -m nanotrain.pretrain --data {out}",
+            "Next": f"nanotrain pretrain --data {out}",
         }
     )

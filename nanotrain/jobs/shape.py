@@ -96,7 +96,7 @@ def find_shape(settings: Prepare, sources: Sequence[Source]) -> Shape:
     else:
         start = Pretrained(name, getattr(settings, "revision", None))
         if start.adapter:
-            raise UserError(f"{name} is an adapter. Merge it first, with `python -m nanotrain.export --merge`.")
+            raise UserError(f"{name} is an adapter. Merge it first, with `nanotrain export --merge`.")
         if settings.tokenizer or settings.vocab_size:
             raise UserError(f"{name} was trained with its own tokenizer. Leave out --tokenizer and --vocab-size.")
         return Shape(start.spec, start, start.tokenizer)

@@ -22,8 +22,8 @@ class KVCache:
         queries, new = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1).split([heads.query, 2 * heads.kv])
         self._layers[layer][:, self.length : end] = new
         keys, values = self._layers[layer][None, :, :end].chunk(2, dim=1)
-        visible = None
-        if len(qkv) > 1:
-            visible = torch.ones(len(qkv), end, dtype=torch.bool, device=qkv.device).tril(self.length)
+        if len(qkv) == 1:  # the queries of a group see the same keys, as the tokens of one head would
+            return F.scaled_dot_product_attention(queries.view(1, heads.kv, -1, heads.size), keys, values).reshape(1, -1)
+        visible = torch.ones(len(qkv), end, dtype=torch.bool, device=qkv.device).tril(self.length)
         out = F.scaled_dot_product_attention(queries[None], keys, values, visible, enable_gqa=True)
         return out[0].transpose(0, 1).flatten(1)

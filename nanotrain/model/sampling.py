@@ -29,7 +29,7 @@ class Sampler:
         return probabilities / probabilities.sum()
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate(
     model: Decoder, prompt: list[int], max_new_tokens: int, stop: Collection[int], sampler: Sampler, known_tokens: int
 ) -> Iterator[int]:

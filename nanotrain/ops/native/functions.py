@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,19 @@ def gradients_in_place() -> Iterator[None]:
 
 def _gradient_so_far(weight: Tensor) -> Tensor | None:
     return weight.grad if _in_place.get() and weight.is_leaf and weight.dtype == FP32 else None
+
+
+class _NoContext:
+    needs_input_grad = (False,) * 8
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def _op(function: type[Function]) -> Callable[..., Any]:
+    """Without gradients, it goes around autograd, whose bookkeeping outweighs the kernel for a single token."""
+    return lambda *given: function.apply(*given) if torch.is_grad_enabled() else function.forward(_NoContext(), *given)
 
 
 def _product(
@@ -98,7 +111,7 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    return _Linear.apply(library, x, weight, bias if bias is None else bias.float(), adapters, dtype, *factors)
+    return _op(_Linear)(library, x, weight, bias if bias is None else bias.float(), adapters, dtype, *factors)
 
 
 class _Embed(Function):
@@ -224,9 +237,9 @@ def adamw(library: Library, weight: Tensor, grad: Tensor, mean: Tensor, square: 
         kernels.adamw(library, weight, grad, mean, square, step)
 
 
-add_norm = _AddNorm.apply
-rope = _Rope.apply
-attention = _Attention.apply
-activate = _Activate.apply
-dropout = _Dropout.apply
+add_norm = _op(_AddNorm)
+rope = _op(_Rope)
+attention = _op(_Attention)
+activate = _op(_Activate)
+dropout = _op(_Dropout)
 head_loss = loss.head_loss

@@ -1,0 +1,76 @@
+"""For .ci/release: writes model folders, and checks them in whichever transformers is installed, and in lm-eval."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import torch
+
+TEXT = "It's 12345 o'clock,  café café!\n\n\t x_y(中文) The cat sat."
+
+
+def write(root):
+    import tiny
+    from commands import run, write_examples, write_text
+
+    from nanotrain.batch import Batch
+    from nanotrain.jobs.pretrained import Pretrained
+
+    root.mkdir()
+    text, examples = write_text(root / "text.txt"), write_examples(root / "examples.jsonl")
+    for variant in tiny.VARIANTS:
+        tiny.random_model(variant).config.to_json_file(shape := root / f"{variant}.json")
+        flags = ["--seq-len", 64, "--steps", 8, "--optimizer", "muon"]
+        run("pretrain", "--data", text, "--model", shape, *flags, "--out", root / variant)
+    run("finetune", "--lora", "--model", root / "qwen2", "--data", examples, "--steps", 2, "--out", root / "adapter")
+    run("export", "--model", root / "adapter", "--merge", "--out", root / "merged/final")
+    for name in [*tiny.VARIANTS, "merged"]:
+        start = Pretrained(str(root / name / "final"))
+        ids = start.tokenizer.encode([TEXT], [True])[0]
+        logits = start.load(torch.device("cpu"), torch.float32).logits(Batch.unscored(ids))
+        (root / name / "expected.json").write_text(json.dumps([ids, logits.tolist()]))
+
+
+def check(root):
+    import transformers
+
+    for path in sorted(root.glob("*/expected.json")):
+        (ids, logits), folder = json.loads(path.read_text()), path.with_name("final")
+        assert transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids == ids, folder
+        found = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0]
+        torch.testing.assert_close(found, torch.tensor(logits), atol=1e-4, rtol=0)
+        print(f"{path.parent.name}: the same ids and logits in transformers {transformers.__version__}")
+
+
+def harness(root):
+    import lm_eval
+    from commands import sentences, write_rows
+
+    from nanotrain.data.example import Example
+    from nanotrain.data.packing import pack
+    from nanotrain.jobs.pretrained import Pretrained
+
+    texts, folder = sentences(20, seed=9), root / "llama/final"
+    rows = write_rows(root / "task.jsonl", [{"text": text} for text in texts])
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(rows)}},
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "text",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    }
+    found = lm_eval.simple_evaluate("hf", f"pretrained={folder}", [task], device="cpu")["results"]["local"]
+    start = Pretrained(str(folder))
+    tokens = [torch.tensor([start.tokenizer.end, *ids]).numpy() for ids in start.tokenizer.encode(texts, [True] * 20)]
+    (batch,) = pack([Example(ids, ids >= 0) for ids in tokens], 10_000)
+    ours = start.load(torch.device("cpu"), torch.float32)(batch).item() / math.log(2) / sum(map(len, texts))
+    print(f"bits a byte: {found['bits_per_byte,none']:.5f} by lm-eval, and {ours:.5f} by nanotrain")
+    assert math.isclose(found["bits_per_byte,none"], ours, rel_tol=1e-4)
+
+
+if __name__ == "__main__":
+    {"write": write, "check": check, "harness": harness}[sys.argv[1]](Path(sys.argv[2]))
