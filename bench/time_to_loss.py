@@ -104,7 +104,9 @@ def _measure(arguments: argparse.Namespace, steps: int, baseline_lr: float | Non
     cuts = (ids[first : first + length + 1] for first in range(0, len(ids) - 1, length))
     windows = [Example(cut, np.ones(len(cut), bool)) for cut in cuts]
 
-    settings = Pretrain(steps=steps, batch_size=arguments.batch_size if baseline_lr else arguments.our_batch_size, lr=baseline_lr)
+    settings = Pretrain(
+        steps=steps, batch_size=arguments.batch_size if baseline_lr else arguments.our_batch_size, lr=baseline_lr
+    )
     stepping, score = (_transformers if baseline_lr else _ours)(spec, loader, settings)
     seconds = 0.0
     turns.send(None)

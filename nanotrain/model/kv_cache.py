@@ -16,14 +16,19 @@ class KVCache:
         self._layers: dict[str, Tensor] = {}
 
     def attend(self, layer: str, qkv: Tensor) -> Tensor:
-        heads, end = self.heads, self.length + len(qkv)
+        heads, count = self.heads, qkv.shape[0]
+        end = self.length + count
         if layer not in self._layers:
-            self._layers[layer] = qkv.new_empty(2 * heads.kv, self.capacity, heads.size)
-        queries, new = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1).split([heads.query, 2 * heads.kv])
-        self._layers[layer][:, self.length : end] = new
-        keys, values = self._layers[layer][None, :, :end].chunk(2, dim=1)
-        if len(qkv) == 1:  # the queries of a group see the same keys, as the tokens of one head would
-            return F.scaled_dot_product_attention(queries.view(1, heads.kv, -1, heads.size), keys, values).reshape(1, -1)
-        visible = torch.ones(len(qkv), end, dtype=torch.bool, device=qkv.device).tril(self.length)
-        out = F.scaled_dot_product_attention(queries[None], keys, values, visible, enable_gqa=True)
+            self._layers[layer] = qkv.new_empty(1, 2 * heads.kv, self.capacity, heads.size)
+        queries, new = (
+            qkv.view(1, count, -1, heads.size).transpose(1, 2).split_with_sizes([heads.query, 2 * heads.kv], 1)
+        )
+        self._layers[layer].narrow(2, self.length, count).copy_(new)
+        keys, values = self._layers[layer].narrow(2, 0, end).chunk(2, dim=1)
+        if count == 1:  # the queries of a group see the same keys, as the tokens of one head would
+            return F.scaled_dot_product_attention(queries.view(1, heads.kv, -1, heads.size), keys, values).reshape(
+                1, -1
+            )
+        visible = torch.ones(count, end, dtype=torch.bool, device=qkv.device).tril(self.length)
+        out = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return out[0].transpose(0, 1).flatten(1)

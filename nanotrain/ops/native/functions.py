@@ -54,7 +54,7 @@ def _op(function: type[Function]) -> Callable[..., Any]:
 def _product(
     library: Library, operands: torch.dtype, a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
-    return kernels.matmul(library, operands, a, b, kernels.empty(len(a), b.shape[1], dtype=dtype), bias)
+    return kernels.matmul(library, operands, a, b, kernels.empty(a.shape[0], b.shape[1], dtype=dtype), bias)
 
 
 class _Linear(Function):
@@ -102,6 +102,9 @@ class _Linear(Function):
         return None, d_x, d_weight, d_y.sum(dim=0, dtype=FP32) if want_bias else None, None, None, *d_factors
 
 
+_linear = _op(_Linear)
+
+
 def linear(
     library: Library,
     x: Tensor,
@@ -111,7 +114,7 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    return _op(_Linear)(library, x, weight, bias if bias is None else bias.float(), adapters, dtype, *factors)
+    return _linear(library, x, weight, bias if bias is None else bias.float(), adapters, dtype, *factors)
 
 
 class _Embed(Function):

@@ -11,7 +11,7 @@ from torch import Tensor
 from nanotrain.ops.native.library import Library
 from nanotrain.ops.shapes import Activation, AdamWStep, Heads, LowRank, Noise
 
-FP32 = torch.float32
+FP32, _CPU = torch.float32, torch.device("cpu")
 _ACTIVATION_TYPES = {FP32: 0, torch.bfloat16: 1}
 _WEIGHT_TYPES = {**_ACTIVATION_TYPES, torch.float16: 2}
 
@@ -24,7 +24,7 @@ def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
     """
     count = math.prod(shape)
     if count < 16384:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(*shape, dtype=dtype, device=_CPU)
     memory = np.empty(count * dtype.itemsize + 64, np.uint8)
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % 64).resize_(shape)
 
@@ -44,9 +44,12 @@ def _check(dtype: torch.dtype, shape: tuple[int, ...], *tensors: Tensor | None) 
 def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
     if not x.is_cpu:
         raise ValueError(f"a kernel got a tensor on {x.device}")
-    if 1 not in x.stride():
-        x = x.contiguous()
-    return x, _code(x.dtype, _WEIGHT_TYPES), *typing.cast(tuple[int, int], x.stride())
+    row, column = x.stride()
+    return (
+        (x, _code(x.dtype, _WEIGHT_TYPES), row, column)
+        if 1 in (row, column)
+        else _operand(x.clone(memory_format=torch.contiguous_format))
+    )
 
 
 def matmul(

@@ -5,6 +5,7 @@ import enum
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,6 +31,7 @@ _SIGNATURES = {
     "adamw": "pppp i dddddd i",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+_PLAIN = {int, float, bool, type(None)}  # quicker to test for than a tensor
 
 
 class Feature(enum.IntFlag):
@@ -55,8 +57,8 @@ class Library:
         # AMX and the matrix units of Arm processors are reached through torch's matmul.
         self.own_matmul = name != "portable" and not (name == "avx512bf16" and Feature.AMX in cpu_features())
 
-    def call(self, op: str, *arguments: torch.Tensor | float | None) -> None:
-        if self._functions[op](*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]):
+    def call(self, op: str, *arguments: Any) -> None:
+        if self._functions[op](*[a if type(a) in _PLAIN else a.data_ptr() for a in arguments]):
             raise MemoryError(f"the {op} kernel ran out of memory")
 
 
