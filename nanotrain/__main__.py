@@ -11,6 +11,8 @@ COMMANDS = {kind.__name__.lower(): kind for kind in (Pretrain, Finetune, Prepare
 
 def main() -> int:
     name, *flags = sys.argv[1:] or ["--help"]
+    if name == "help" and flags:
+        name, flags = flags[0], ["--help"]
     if name in COMMANDS:
         return cli.main(COMMANDS[name], flags)
     if name == "--version":

@@ -51,6 +51,10 @@ class Run:
     final: Path | None
     summary: dict[str, Any] | None
 
+    def __fspath__(self) -> str:
+        """A run serves wherever a model's path does."""
+        return str(self.out)
+
 
 def _flags(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
     kinds = typing.get_type_hints(kind)
@@ -63,6 +67,8 @@ def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name 
     """Rows pass through a file, so that they are read, checked and recognised on resume as any others are."""
     if data is None or isinstance(data, str | os.PathLike):
         return data
+    if not isinstance(data, Iterable):
+        raise UserError(f"{name} is {data!r:.60}. Give a path, a list of paths, or rows as dicts.")
     if isinstance(data, Mapping):
         raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
     path, names, count = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.jsonl"), [], 0
@@ -77,6 +83,8 @@ def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name 
                 raise UserError(f"row {count} of {name} cannot be written as JSON ({error}).") from None
     if not count or 0 < len(names) < count:
         raise UserError(f"{name} is empty, or mixes rows with other things. Give either paths, or rows as dicts.")
+    if any(isinstance(item, str) and (len(item) > 1000 or "\n" in item) for item in names):
+        raise UserError(f'the strings in {name} are taken for paths. Give each text as a row: {{"text": ...}}.')
     return names or path
 
 
@@ -89,6 +97,8 @@ def _plain(value: Any) -> Any:
 def _train(
     kind: type[Training], data: Data | None, held_out: Data | None, on_step: Any, given: Mapping[str, Setting]
 ) -> Run:
+    if on_step is not None and not callable(on_step):
+        raise UserError(f"on_step is {on_step!r:.60}, and must be a function that takes a Step.")
     with contextlib.ExitStack() as stack:
         sources = {"data": _sources(data, "data", stack), "eval_data": _sources(held_out, "eval_data", stack)}
         settings = resolve(kind, _flags(kind, {**given, **sources}))
@@ -138,10 +148,12 @@ class Model:
         """The text as it comes. `sampling` takes system, max_new_tokens, temperature, top_k, top_p and seed."""
         for name in _flags(Generate, sampling).keys() - _SAMPLING:
             raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
-        settings = dataclasses.replace(self._settings, **_flags(Generate, sampling))
+        greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
+        settings = dataclasses.replace(self._settings, **greedy | _flags(Generate, sampling))
         settings.check()
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if not messages or not all(isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in messages):
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        is_list = isinstance(messages, Sequence) and len(messages) > 0
+        if not is_list or not all(isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in messages):
             raise UserError("a prompt is text, or a list of messages that each have a role and a content.")
         if not isinstance(prompt, str) and not self._speaker.template:
             raise UserError(f"{settings.model} just continues text. Give it text, or load it with a template.")
@@ -152,17 +164,16 @@ class Model:
         return "".join(self.stream(prompt, **sampling))
 
 
-def load(model: Name | Run, **settings: Setting) -> Model:
+def load(model: Name, **settings: Setting) -> Model:
     """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
     from nanotrain.jobs.speaker import Speaker
 
-    name = model.out if isinstance(model, Run) else model
-    resolved = resolve(Generate, _flags(Generate, {**settings, "model": name}))
+    resolved = resolve(Generate, _flags(Generate, settings) | {"model": recipes.checked("model", model, str)})
     speaker = Speaker(resolved)
     speaker.load()
     return Model(speaker, resolved)
 
 
-def generate(model: Name | Run, prompt: Prompt, **settings: Setting) -> str:
+def generate(model: Name, prompt: Prompt, **settings: Setting) -> str:
     """`nanotrain generate`, for one prompt. For several, `load` the model once."""
     return load(model, **settings).generate(prompt)

@@ -42,6 +42,17 @@ def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
     return _download(name, revision, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
 
 
+def fetch_card(name: str, revision: str | None) -> Path | None:
+    """README.md, which is fetched apart so that a cached model still loads offline without it."""
+    try:
+        card = (
+            fetch(name) if Path(name).expanduser().exists() else _download(name, revision, ("README.md",))
+        ) / "README.md"
+    except UserError:
+        return None
+    return card if card.is_file() else None
+
+
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 

@@ -36,12 +36,19 @@ def _is_from_release_1(out: Path) -> bool:
     return False
 
 
+def _is_meant_as_before(name: str, flags: dict[str, Any]) -> bool:
+    """Whether the flags were chosen for what the recipe said then, or go only with that."""
+    if name == "llama-guanaco":
+        return bool(flags.get("lora")) or flags.get("optimizer") == "muon"
+    usual = "adamw" if flags.keys() & {"model", "lr", "shard", "state_precision"} else "muon"
+    return "size" not in flags and flags.get("optimizer", usual) == "adamw"
+
+
 def _recipe_values(kind: type[Settings], name: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     also_known = Pretrain if kind is Prepare else None
     values = recipes.values_for(name, kind, also_known) if name else {}
-    rules_out_the_change = flags.get("optimizer") == "adamw" if kind is Pretrain else flags.get("lora")
     out = Path(flags.get("out") or f"runs/{name}")
-    if name in _IN_RELEASE_1 and kind is not Prepare and (rules_out_the_change or _is_from_release_1(out)):
+    if name in _IN_RELEASE_1 and kind is not Prepare and (_is_meant_as_before(name, flags) or _is_from_release_1(out)):
         values |= _IN_RELEASE_1[name]
     if size := flags.get("size", values.get("size")):
         if "model" in flags and "size" in flags:

@@ -207,7 +207,9 @@ class Training(Publishing, Computing, Tokenizing):
             return value == wanted if wanted else value not in (None, False, "auto")
 
         if is_on(first) and is_on(second):
-            raise UserError(f"{first} and {second} do not go together: {reason}. Leave one out.")
+            is_implied = "muon" in first + second and "optimizer" in self.from_recipe
+            cure = "Add --optimizer adamw, in place of the recipe's or size's Muon" if is_implied else "Leave one out"
+            raise UserError(f"{first} and {second} do not go together: {reason}. {cure}.")
 
 
 @dataclass(kw_only=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from nanotrain import console, hub
 from nanotrain.errors import UserError
+from nanotrain.files import read_json
 
 _MODEL, _ADAPTER, _SHARDS = "model.safetensors", "adapter_config.json", "model.safetensors.index.json"
 _MUST_NOT_JOIN = {"model": (_ADAPTER, _SHARDS), "adapter": (_MODEL, _SHARDS), "gguf": ()}  # loaders would mix them
@@ -70,6 +72,8 @@ def push(path: Path, repository: str, public: bool) -> None:
     afterwards = f" Nothing is lost: `{again}` uploads it."
     kind = "gguf" if path.is_file() else "adapter" if (path / _ADAPTER).exists() else "model"
     check(repository, public, kind, afterwards)
+    if kind == "adapter" and os.path.isabs(base := read_json(path / _ADAPTER)["base_model_name_or_path"]):
+        console.say(f"warning: this adapter names its base as {base}, which others cannot load. Merge it for them.")
     if not console.is_live():
         utils.disable_progress_bars()
     console.say(f"Uploading {path}")
@@ -78,5 +82,6 @@ def push(path: Path, repository: str, public: bool) -> None:
             HfApi().upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=repository)
         else:
             wanted = [*hub.SMALL_FILES, *hub.WEIGHT_FILES, "README.md"]
-            HfApi().upload_folder(repo_id=repository, folder_path=path, allow_patterns=wanted)
+            stale = [name for name in hub.SMALL_FILES if not (path / name).exists()]  # such as a chat template
+            HfApi().upload_folder(repo_id=repository, folder_path=path, allow_patterns=wanted, delete_patterns=stale)
     console.say(f"Uploaded to {HfApi().endpoint}/{repository}")

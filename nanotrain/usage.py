@@ -109,6 +109,14 @@ _ELSEWHERE = {  # what transformers, peft and TRL call them
     "max_length": "seq_len",
     "model_name_or_path": "model",
     "dataset_name": "data",
+    "save_steps": "save_every",
+    "eval_steps": "eval_every",
+    "logging_steps": "log_every",
+    "warmup_ratio": "warmup",
+    "push_to_hub": "push",
+    "bf16": "precision",
+    "fp16": "precision",
+    "r": "lora_rank",
 }
 
 

@@ -70,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "tree":
             inside = re.escape(f"{path}/" * bool(path)) + (".*" if "recursive=true" in url.query.lower() else "[^/]*")
             found = [entry for entry in self._entries(files) if re.fullmatch(inside, entry["path"])]
-            return self._send(found) if found else self._send({}, 404, X_Error_Code="EntryNotFound")
+            return self._send(found) if found or not path else self._send({}, 404, X_Error_Code="EntryNotFound")
         found = {"id": repository, "sha": COMMIT, "private": repository in self.server.private}
         return self._send(found | {"siblings": [{"rfilename": name} for name in files]})
 
@@ -88,7 +88,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _commit(self, name, body):
         for line in map(json.loads, body.splitlines()):
             value = line["value"]
-            if line["key"] != "header":
+            if line["key"] == "deletedFile":
+                del self.server.repositories[name][value["path"]]
+            elif line["key"] != "header":
                 content = self.server.large[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
                 self.server.repositories[name][value["path"]] = content
         return self._send({"commitUrl": f"{self.server.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})

@@ -134,3 +134,11 @@ def test_minutes_plan_the_run_once_and_measuring_leaves_no_trace(tmp_path, pretr
     assert_same_run(tmp_path / "out", tmp_path / "counted")
     run("pretrain", *arguments, "--minutes", 2, "--extend", "--out", tmp_path / "out")
     assert summary(tmp_path / "out")["steps"] > 2 * steps
+
+
+def test_flags_that_were_chosen_for_adamw_keep_it_without_data():
+    assert [resolve(Pretrain, flags).optimizer for flags in ({}, {"lr": 1e-3}, {"shard": True})] == [
+        "muon",
+        *["adamw"] * 2,
+    ]
+    assert resolve(Pretrain, {"size": "350m", "optimizer": "adamw"}).lr is None

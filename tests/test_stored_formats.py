@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from commands import assert_same_run, metrics, run
 
+from nanotrain.resolve import _is_from_release_1
+
 STORED = Path(__file__).parent / "stored"
 
 
@@ -43,3 +45,10 @@ def test_a_prepared_folder_gives_the_run_that_its_text_gives(expected):
 def test_checkpoints_load_as_models(expected, capsys):
     run("evaluate", "--model", "finetune/checkpoints/step-1", "--data", "examples.jsonl", "--json")
     assert json.loads(capsys.readouterr().out)["rows"] == 8
+
+
+def test_a_run_of_release_1_is_known_as_one_after_it_has_gone_on(expected):
+    was_old = _is_from_release_1(Path("pretrain"))
+    run("pretrain", "--recipe", "pretrain.toml", "--out", "pretrain")
+    run("pretrain", "--recipe", "pretrain.toml", "--out", "new")
+    assert was_old == _is_from_release_1(Path("pretrain")) and not _is_from_release_1(Path("new"))

@@ -73,3 +73,19 @@ def test_users_text_cannot_break_the_card(tmp_path, finetuning):
     }
     assert '- `` a --- license: mit `<b>": {x}.jsonl ``: ' in card.text and str(tmp_path) not in card.text
     assert "- lora_rank: `16`" in card.text and re.search(r"Best held-out loss: \d", card.text)
+
+
+def test_a_later_push_leaves_no_file_that_would_change_the_model(hub, online, base_model):
+    hub.repositories["me/model"], hub.private = {"chat_template.jinja": b"old", "notes.txt": b"mine"}, {"me/model"}
+    online(0, "export", "--model", base_model, "--push", "me/model")
+    assert hub.repositories["me/model"] == files_of(base_model) | {"notes.txt": b"mine"}
+
+
+def test_an_export_keeps_a_hub_models_licence_and_a_folder_without_weights_stays_here(
+    tmp_path, hub, online, base_model
+):
+    hub.repositories["me/model"] = files_of(base_model) | {"README.md": b"---\nlicense: cc-by-nc-4.0\n---\n"}
+    online(0, "export", "--model", "me/model", "--out", tmp_path / "copy")
+    assert ModelCard.load(tmp_path / "copy/README.md").data.license == "cc-by-nc-4.0"
+    (tmp_path / "copy/model.safetensors").unlink()
+    assert "no safetensors" in online(2, "export", "--model", tmp_path / "copy", "--push", "me/other")

@@ -83,11 +83,11 @@ def write(folder: Path, summary: dict[str, Any], base: str | None) -> None:
     _write(folder, base, names, is_adapter, body)
 
 
-def write_exported(folder: Path, source: Path, name: str, merged_into: str | None) -> None:
+def write_exported(folder: Path, card: Path | None, name: str, merged_into: str | None) -> None:
     """Keeps the card of the source, which may hold its licence."""
-    if not (source / FILE).is_file():
+    if not card:
         return _write(folder, merged_into or name, [], False, [f"Exported from {_code(name)} with nanotrain."])
-    text = (source / FILE).read_bytes()
+    text = card.read_bytes()
     if merged_into:
         text = re.sub(rb'(?m)^library_name: "?peft"?', b'library_name: "transformers"', text, count=1)
         text += b"\nIn these files, the adapter is merged into its base model.\n"

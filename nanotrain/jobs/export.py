@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from nanotrain import console, upload
+from nanotrain import console, hub, upload
 from nanotrain.errors import UserError
 from nanotrain.files import atomic
 from nanotrain.jobs import card
 from nanotrain.jobs.gguf_file import GgufWriter
 from nanotrain.jobs.pretrained import Pretrained, write_notes
-from nanotrain.model import folder, lora
+from nanotrain.model import adapter, folder, lora, tensor_files
 from nanotrain.model.decoder import Decoder
 from nanotrain.settings import Export
 from nanotrain.train.hardware import DTYPES
@@ -34,6 +34,8 @@ def _out(settings: Export, dtype: str) -> Path:
             out = model / (f"{model.resolve().name}-{label}" if settings.gguf else label)
         else:
             out = Path(f"{model.resolve()}-{label}") if model.is_dir() else Path("runs", f"{model.name}-{label}")
+    if out.suffix == ".gguf" and not settings.gguf:
+        raise UserError(f"{out} would be a transformers folder. Add --gguf, or choose another name.")
     if settings.gguf and out.is_dir():
         raise UserError(f"{out} is a folder, and --gguf writes one file. Name that file, such as {out / 'model.gguf'}.")
     if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
@@ -55,7 +57,9 @@ def _write_folder(path: Path, start: Pretrained, dtype: str) -> None:
     folder.ModelWriter(model, start.spec, start.generation, DTYPES[dtype]).save(path)
     tokenizer.save(path, start.spec.max_length)
     write_notes(path, start.notes.get("template"), start.notes.get("seq_len"))
-    card.write_exported(path, start.folder, start.name, start.base_name if start.adapter else None)
+    card.write_exported(
+        path, hub.fetch_card(start.name, start.revision), start.name, start.base_name if start.adapter else None
+    )
 
 
 def _write(settings: Export) -> Path:
@@ -88,6 +92,9 @@ def run(settings: Export) -> None:
     if not settings.push or converts or not path.exists():
         path = _write(settings)
     elif not _is_gguf(path):
-        path = Pretrained(settings.model).folder
+        start = Pretrained(settings.model)
+        path = start.folder
+        weights = [path / adapter.ADAPTER_FILE] if start.adapter else tensor_files.model_files(path, start.name)
+        tensor_files.read_headers(*weights)  # refuses what is missing or cut short
     if settings.push:
         upload.push(path, settings.push, settings.public)

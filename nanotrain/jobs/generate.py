@@ -1,6 +1,7 @@
 """Prints a model's continuation of a prompt, or its answer; or chats."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 
@@ -19,6 +20,8 @@ def _show(piece: str) -> str:
 
 
 def _typed_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # such a line is refused, and the chat goes on
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (importing it gives input() its editing keys)

@@ -17,7 +17,7 @@ def _directly(x: Tensor) -> Tensor:
 
 
 def _on_the_gram_matrix(x: Tensor) -> Tensor:
-    """The same in half the work for a wide x. It squares the condition number, which bf16 cannot afford."""
+    """The same in half the work for a wide x. It squares the condition number, which bf16 and TF32 cannot afford."""
     gram, factors = x @ x.mT, list[Tensor]()
     for _ in range(_STEPS):
         if factors:
@@ -32,5 +32,6 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT.contiguous() if is_tall else matrices
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = _on_the_gram_matrix(x) if x.element_size() > 2 and x.shape[2] >= 2 * x.shape[1] else _directly(x)
+    has_digits = x.is_cpu and x.element_size() > 2
+    x = _on_the_gram_matrix(x) if has_digits and x.shape[2] >= 2 * x.shape[1] else _directly(x)
     return x.mT if is_tall else x

@@ -54,6 +54,8 @@ def _converted(value: Any, kind: Any) -> Any:
     """Raises a ValueError that says what was wanted."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    elif getattr(value, "shape", None) == ():  # numpy's numbers
+        value = value.item()
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return _converted(value, parts[0])

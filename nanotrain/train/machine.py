@@ -70,7 +70,8 @@ class Machine:
         settings = self.settings
         plain = memory.footprint_of(shape, self.dtype, settings.recompute, getattr(settings, "base_precision", "auto"))
         shards = self.world.size if self.shards else 1
-        plain = dataclasses.replace(plain, state_bytes=self.state_dtype.itemsize, shards=shards, on_gpu=self.on_gpu)
+        plain = dataclasses.replace(plain, state_bytes=self.state_dtype.itemsize, on_gpu=self.on_gpu)
+        plain = dataclasses.replace(plain, shards=shards, has_buckets=self.world.size > shards)
         lean = dataclasses.replace(plain, recompute=True)
         is_needed = room is not None and lean.peak(length) <= room < plain.peak(length)
         return lean if is_needed and not settings.is_set("recompute") else plain

@@ -32,6 +32,7 @@ class Footprint:
     trains_mlp: bool  # a layer that learns nothing keeps no input
     state_bytes: int = 4  # of a trained weight, and of its gradient and each moment
     shards: int = 1
+    has_buckets: bool = False  # DDP's, which hold the gradients once more
     on_gpu: bool = False
 
     def _per_token(self) -> float:
@@ -63,7 +64,7 @@ class Footprint:
         logits = 4 * head_chunk_rows(pass_tokens, config.vocab_size, not self.on_gpu) * config.vocab_size
         shifted_head = 2 * head * (self.operand_bytes == 2)
         head_gradient = 0 if self.frozen_bytes else 4 * head
-        weights = (self.frozen_bytes + 4 * self.state_bytes * self.trained) / self.shards
+        weights = (self.frozen_bytes + (4 + self.has_buckets) * self.state_bytes * self.trained) / self.shards
         needed = weights + pass_tokens * self._per_token() + logits + shifted_head + head_gradient
         if self.on_gpu:  # torch's ops keep more than the kernels: softmax beside logits, and weights in 16 bits
             needed += 1.5 * logits + self.operand_bytes * self.trained * (self.operand_bytes < self.state_bytes)

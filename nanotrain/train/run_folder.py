@@ -151,7 +151,9 @@ class RunFolder:
             if not checkpoints.steps_in(self.checkpoints):
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")
             checkpoints.set_aside(self.final, f"step-{self._stored['steps']}")
-        identity = self._stored.get("identity", {}) | self._identity
+        # A key that an older run lacks stays out while it is None: resolve.py tells that run's release by it.
+        identity = self._stored.get("identity", self._identity)
+        identity = identity | {name: value for name, value in self._identity.items() if identity.get(name) != value}
         origin = self._stored.get("origin") or fingerprint(identity)
         record = self._header | {"origin": origin, "steps": steps, "identity": identity, "chosen": self._chosen}
         write_json(self.path / "run.json", with_checksum(record))
