@@ -186,7 +186,12 @@ def resume(on: str) -> None:
         assert whole.summary and resumed.summary
         torch.testing.assert_close(resumed.summary["final_loss"], whole.summary["final_loss"], rtol=2e-3, atol=0)
         for base in ("auto", "int8", "int4"):
-            flags = shared | {"lora": True, "lr": 3e-3, "base_precision": base, "out": f"{scratch}/{base}"}
+            flags: dict[str, Any] = shared | {
+                "lora": True,
+                "lr": 3e-3,
+                "base_precision": base,
+                "out": f"{scratch}/{base}",
+            }
             tuned = nanotrain.finetune(texts, model=whole.out, **flags)
             assert tuned.summary and tuned.summary["best_eval_loss"] < tuned.summary["initial_eval_loss"], base
         assert nanotrain.generate(tuned, "7 and", device=on, max_new_tokens=4)
