@@ -104,9 +104,7 @@ def _measure(arguments: argparse.Namespace, steps: int, baseline_lr: float | Non
     cuts = (ids[first : first + length + 1] for first in range(0, len(ids) - 1, length))
     windows = [Example(cut, np.ones(len(cut), bool)) for cut in cuts]
 
-    settings = Pretrain(
-        steps=steps, batch_size=arguments.batch_size if baseline_lr else arguments.our_batch_size, lr=baseline_lr
-    )
+    settings = Pretrain(steps=steps, batch_size=arguments.batch_size, lr=baseline_lr)
     stepping, score = (_transformers if baseline_lr else _ours)(spec, loader, settings)
     seconds = 0.0
     turns.send(None)
@@ -155,11 +153,10 @@ def main() -> None:
     add("--held-out", type=Path, required=True, help="a text file")
     add("--out", type=Path, default=Path("runs/time-to-loss"), help="a folder for this data and shape")
     add("--shape", default="qwen2-19m", help="a recipe, or a --size of pretrain")
-    add("--batch-size", type=int, default=4, help="of the transformers loop")
-    add("--our-batch-size", type=int, default=2)
+    add("--batch-size", type=int, default=4)
     add("--steps", type=int, default=200, help="of the transformers loop")
     add("--lr", type=float, nargs="*", default=[6e-4, 1.5e-3, 3e-3], help="for it to try; the best counts")
-    add("--our-steps", type=int, nargs="*", default=[100], help="each is a whole run, with its own schedule")
+    add("--our-steps", type=int, nargs="*", default=[60], help="each is a whole run, with its own schedule")
     add("--points", type=int, default=4, help="times that each run is scored")
     arguments = parser.parse_args()
     if Path(recipes.of_size(arguments.shape)).is_file():

@@ -9,7 +9,7 @@ from nanotrain.model.decoder import Decoder, Linear
 from nanotrain.settings import Pretrain
 
 _SETTINGS = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99), "weight_decay": 0.02}
-_LR_AT_WIDTH_128, _EMBEDDING_PACE = 8e-3, 3.75
+_LR_AT_WIDTH_128, _EMBEDDING_PACE = 8e-3, 1.75
 
 
 def settle(settings: Pretrain, config: DecoderConfig) -> None:
