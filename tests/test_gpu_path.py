@@ -6,6 +6,7 @@ import subprocess
 import sys
 import types
 
+import modal
 import pytest
 import torch
 from commands import assert_close_metrics, refused, run, summary, weights
@@ -167,9 +168,7 @@ def test_the_check_needs_no_tyro_or_datasets_and_carries_on_past_a_failure(tmp_p
 def test_the_modal_launcher_builds_offline(monkeypatch):
     spec = importlib.util.spec_from_file_location("modal_run", ROOT / "examples/modal_run.py")
     spec.loader.exec_module(launcher := importlib.util.module_from_spec(spec))
-    assert list(launcher.app.registered_functions) == ["train"] and list(launcher.app.registered_entrypoints) == [
-        "main"
-    ]
+    assert isinstance(launcher.train, modal.Function) and launcher.app.name == "nanotrain"
     started = []
     monkeypatch.setattr(
         launcher.subprocess, "run", lambda command, **options: started.append((command, options["cwd"]))
