@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from nanotrain import console
 from nanotrain.ops.shapes import AdamWStep, Extent, Heads
@@ -24,6 +23,8 @@ def attention(qkv: Tensor, positions: Tensor, boundaries: Tensor, extent: Extent
     if heads.kv < heads.query:  # only some of torch's kernels take grouped queries
         k, v = (x.repeat_interleave(heads.query // heads.kv, dim=1) for x in (k, v))
     if not extent.uniform and has_varlen(qkv, heads):
+        from torch.nn.attention.varlen import varlen_attn  # brings torch's compiler along: a second, and 80 MB
+
         out = varlen_attn(q, k, v, boundaries, boundaries, extent.longest, extent.longest, window_size=(-1, 0))
         assert isinstance(out, Tensor)
         return out.flatten(1)
