@@ -13,9 +13,8 @@ struct Curve {
 
 // x * sigmoid(z), given z and its derivative in x.
 NT_INLINE Curve gated_by_sigmoid(Vec x, Vec z, Vec z_slope) {
-  Vec small = exp2(-max(z, -z) * kLog2E), inverse = 1.f / (1.f + small);
-  Vec sigmoid = select(z < 0.f, small * inverse, inverse);
-  return {x * sigmoid, sigmoid + x * z_slope * small * inverse * inverse};
+  Vec odds = exp2(max(splat(-60), z) * -kLog2E), sigmoid = 1.f / (1.f + odds), value = x * sigmoid;
+  return {value, sigmoid + value * z_slope * (odds * sigmoid)};
 }
 
 template <Activation kKind>
@@ -40,17 +39,18 @@ void activate(const T* x, const T* d_out, T* result, i64 rows, i64 width) {
   constexpr bool kGated = kKind == kSwiglu;
   parallel_rows(rows, width, [=](i64 row) {
     i64 in = row * width * (kGated ? 2 : 1), out = row * width;
-    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
-      Vec gate = load(x + in + i, n), up = kGated ? load(x + in + width + i, n) : splat(1);
-      if (d_out) {
-        Curve at = curve<kKind>(gate);
-        Vec d_y = load(d_out + out + i, n);
-        store(result + in + i, d_y * up * at.slope, n);
-        if (kGated) store(result + in + width + i, d_y * at.value, n);
-      } else {
-        store(result + out + i, curve<kKind>(gate).value * up, n);
-      }
+    auto up = [=](i64 i, i64 n) NT_LAMBDA { return kGated ? load(x + in + width + i, n) : splat(1); };
+    if (!d_out) {
+      return each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
+        store(result + out + i, curve<kKind>(load(x + in + i, n)).value * up(i, n), n);
+      });
     }
+    each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
+      Curve at = curve<kKind>(load(x + in + i, n));
+      Vec d_y = load(d_out + out + i, n);
+      store(result + in + i, d_y * up(i, n) * at.slope, n);
+      if (kGated) store(result + in + width + i, d_y * at.value, n);
+    });
   });
 }
 

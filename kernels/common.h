@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <type_traits>
 
 #include "simd.h"
@@ -37,16 +38,38 @@ NT_INLINE void prefetch(const T* base, i64 offset, i64 count) {
   for (uintptr_t at = first; at < first + count * sizeof(T); at += 64) __builtin_prefetch((const void*)at, 0, 2);
 }
 
-// 2^x for x < 127, within 2e-7 relative. Zero from -127 down; NaN stays NaN.
-NT_INLINE Vec exp2(Vec x) {
+// Calls body(i, n) for each vector of a row. In all but the last, n is a constant and costs no branch.
+template <i64 kCount = kLanes, class Body>
+NT_INLINE void each_vector(i64 width, Body body) {
+  i64 i = 0;
+  for (; i + kCount <= width; i += kCount) body(i, kCount);
+  if (i < width) body(i, width - i);
+}
+
+// Each x becomes 2^x, for x < 127: zero from -127 down, and NaN stays NaN. The relative error is
+// 2e-7, or 1e-4 if kForBf16, which rounds by 4e-3. Taking several by turns hides their latency.
+template <bool kForBf16 = false, int kCount>
+NT_INLINE void exp2_each(Vec (&x)[kCount]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low mantissa bits
-  x = max(splat(-127.f), x);
-  Vec shifted = x + kRounder, f = x - (shifted - kRounder);
-  Vec p = f * 1.326472721e-3f + 9.671512813e-3f;  // minimax on [-0.5, 0.5]
-  p = p * f + 5.550733745e-2f;
-  p = p * f + 2.402224208e-1f;
-  p = p * f + 6.931469776e-1f;
-  return (p * f + 1.f) * (Vec)((Bits)shifted << 23);
+  // Minimax on [-0.5, 0.5], highest power first.
+  constexpr float kFine[] = {1.326472721e-3f, 9.671512813e-3f, 5.550733745e-2f, 2.402224208e-1f, 6.931469776e-1f, 1};
+  constexpr float kCoarse[] = {5.5008909e-2f, 2.4221118e-1f, 6.9328295e-1f, 1};
+  constexpr int kTerms = kForBf16 ? std::size(kCoarse) : std::size(kFine);
+  const float* terms = kForBf16 ? kCoarse : kFine;
+  Vec shifted[kCount], p[kCount];
+  NT_UNROLL for (int i = 0; i < kCount; i++) x[i] = max(splat(-127.f), x[i]);
+  NT_UNROLL for (int i = 0; i < kCount; i++) shifted[i] = x[i] + kRounder;
+  NT_UNROLL for (int i = 0; i < kCount; i++) x[i] -= shifted[i] - kRounder, p[i] = splat(terms[0]);
+  NT_UNROLL for (int term = 1; term < kTerms; term++) {
+    NT_UNROLL for (int i = 0; i < kCount; i++) p[i] = p[i] * x[i] + terms[term];
+  }
+  NT_UNROLL for (int i = 0; i < kCount; i++) x[i] = p[i] * (Vec)((Bits)shifted[i] << 23);
+}
+
+NT_INLINE Vec exp2(Vec x) {
+  Vec one[] = {x};
+  exp2_each(one);
+  return one[0];
 }
 
 }  // namespace nt

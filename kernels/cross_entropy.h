@@ -19,9 +19,9 @@ void center_rows(const T* weight, bf16* out, float* mean, i64 rows, i64 width) {
   });
   for (i64 i = 0; i < width; i += kLanes) store(mean + i, sum_parts(partials + i, tasks, padded) / float(rows), width - i);
   parallel_rows(rows, width, [=](i64 row) {
-    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+    each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
       store(out + row * width + i, load(weight + row * width + i, n) - load(mean + i, n), n);
-    }
+    });
   });
 }
 
@@ -59,9 +59,9 @@ void cross_entropy(float* logits, const i64* targets, float* losses, i64 rows, i
 
     x[target] -= sum;
     float inverse = 1 / sum;
-    for (i64 i = 0, n = vocabulary; n > 0; i += kLanes, n -= kLanes) {
+    each_vector(vocabulary, [=](i64 i, i64 n) NT_LAMBDA {
       store(reinterpret_cast<T*>(x) + i, load(x + i, n) * inverse, n);
-    }
+    });
   });
 }
 

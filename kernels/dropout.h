@@ -34,9 +34,9 @@ template <class T>
 void dropout(const T* x, T* out, i64 rows, i64 width, Mask mask, float scale) {
   parallel_rows(rows, width, [=](i64 row) {
     uint32_t key = mask.row_key(row);
-    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+    each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
       store(out + row * width + i, mask.apply(load(x + row * width + i, n) * scale, key, i), n);
-    }
+    });
   });
 }
 

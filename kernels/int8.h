@@ -28,7 +28,7 @@ class Int8Matmul {
         }
       }
     });
-    parallel_blocks(rows_, columns_, depth_, block_groups_ * kGroupWords, [&](Range rows, Range columns) {
+    Blocks(rows_, columns_, depth_, block_groups_ * kGroupWords, 1).each([&](Range rows, Range columns, i64) {
       run_block(groups, after + columns.first, c.at(rows.first, columns.first), rows, columns);
     });
   }

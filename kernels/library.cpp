@@ -3,7 +3,8 @@
 
 #include "activation.h"
 #include "adamw.h"
-#include "attention.h"
+#include "attention_backward.h"
+#include "attention_forward.h"
 #include "cross_entropy.h"
 #include "dropout.h"
 #include "int4.h"
@@ -75,7 +76,7 @@ NT_EXPORT int nt_attention_forward(Dtype dtype, const void* qkv, void* out, floa
                                    i64 documents, i64 heads, i64 kv_heads, i64 head_size) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    AttentionOn<T>((const T*)qkv, {boundaries, documents, heads, kv_heads, head_size}).forward((T*)out, log_sums);
+    AttentionForward<T>({boundaries, documents, heads, kv_heads, head_size}, (const T*)qkv, (T*)out, log_sums).run();
   });
 }
 
@@ -84,8 +85,8 @@ NT_EXPORT int nt_attention_backward(Dtype dtype, const void* qkv, const void* ou
                                     i64 kv_heads, i64 head_size) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    AttentionOn<T>((const T*)qkv, {boundaries, documents, heads, kv_heads, head_size})
-        .backward((const T*)out, log_sums, (const T*)d_out, (T*)d_qkv);
+    AttentionShape shape{boundaries, documents, heads, kv_heads, head_size};
+    AttentionBackward<T>(shape, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_qkv).run((const T*)out);
   });
 }
 

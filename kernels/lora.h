@@ -24,7 +24,8 @@ class Lora {
   Lora(Adapter adapter, const T* x, i64 tokens)
       : adapter_(adapter), x_(x), tokens_(tokens), inputs_(adapter.inputs), outputs_(adapter.outputs),
         rank_(adapter.rank), wide_inputs_(pitch(inputs_)), wide_outputs_(pitch(outputs_)),
-        wide_rank_(round_up(rank_, kLanes)), rank_words_(words_in<kPairs>(rank_)) {}
+        wide_rank_(round_up(rank_, kLanes)), rank_words_(words_in<kPairs>(rank_)),
+        strip_(std::clamp<i64>(round_up(ceil_div(tokens, thread_count()), kTileRows), kTileRows, 48)) {}
 
   // low (tokens, rank) receives scale * dropout(x) a', for backward.
   void forward(float* low, Y* y, i64 y_stride) const {
@@ -32,9 +33,9 @@ class Lora {
     shared_scratch.divide({{a, words_in<kPairs>(inputs_) * wide_rank_}, {b, rank_words_ * wide_outputs_}});
     pack_transposed<kPairs>(adapter_.a, inputs_, rank_, inputs_, a, wide_rank_);
     pack_transposed<kPairs>(adapter_.b, rank_, outputs_, rank_, b, wide_outputs_);
-    parallel(ceil_div(tokens_, kStrip), [&](i64 task) {
-      i64 first = task * kStrip, rows = std::min(kStrip, tokens_ - first);
-      float* buffer = task_scratch.floats(kStrip * std::max(wide_inputs_, wide_rank_));
+    parallel(ceil_div(tokens_, strip_), [&](i64 task) {
+      i64 first = task * strip_, rows = std::min(strip_, tokens_ - first);
+      float* buffer = task_scratch.floats(strip_ * std::max(wide_inputs_, wide_rank_));
       float* h = low + first * rank_;
       multiply<kPairs>(dropped_rows(first, rows, buffer), {a, wide_rank_}, Output<float>{h, rank_}, rows, rank_,
                        words_in<kPairs>(inputs_));
@@ -47,7 +48,7 @@ class Lora {
   // Adds to d_x, if there is one, and writes d_a and d_b.
   void backward(const float* low, const Y* d_y, i64 y_stride, T* d_x, float* d_a, float* d_b) const {
     // Each task sums its own d_a and d_b', over a fixed run of strips.
-    i64 strips = ceil_div(tokens_, kStrip), tasks = std::min(strips, thread_count());
+    i64 strips = ceil_div(tokens_, strip_), tasks = std::min(strips, thread_count());
     i64 partial_size = rank_ * (wide_inputs_ + wide_outputs_);
     float *a, *b, *partials;
     shared_scratch.divide({{a, rank_words_ * wide_inputs_}, {b, words_in<kPairs>(outputs_) * wide_rank_},
@@ -58,44 +59,41 @@ class Lora {
       float* partial = partials + task * partial_size;
       std::fill_n(partial, partial_size, 0.f);
       for (i64 strip = strips * task / tasks; strip < strips * (task + 1) / tasks; strip++) {
-        i64 first = strip * kStrip;
-        backward_strip(first, std::min(kStrip, tokens_ - first), a, b, low + first * rank_, d_y + first * y_stride,
+        i64 first = strip * strip_;
+        backward_strip(first, std::min(strip_, tokens_ - first), a, b, low + first * rank_, d_y + first * y_stride,
                        y_stride, d_x, partial, partial + rank_ * wide_inputs_);
       }
     });
     auto total = [&](i64 at) { return sum_parts(partials + at, tasks, partial_size); };
-    for (i64 r = 0; r < rank_; r++) {
-      for (i64 i = 0; i < inputs_; i += kLanes) store(d_a + r * inputs_ + i, total(r * wide_inputs_ + i), inputs_ - i);
-    }
-    for (i64 r = 0; r < rank_; r += kLanes) {
-      for (i64 i = 0; i < outputs_; i += kLanes) {
+    parallel_rows(ceil_div(std::max(inputs_, outputs_), kLanes), 2 * tasks * rank_ * kLanes, [&](i64 vector) {
+      i64 i = vector * kLanes;
+      for (i64 r = 0; i < inputs_ && r < rank_; r++) store(d_a + r * inputs_ + i, total(r * wide_inputs_ + i), inputs_ - i);
+      for (i64 r = 0; i < outputs_ && r < rank_; r += kLanes) {
         Vec block[kLanes] = {};
         for (i64 j = 0; j < kLanes && r + j < rank_; j++) block[j] = total(rank_ * wide_inputs_ + (r + j) * wide_outputs_ + i);
         transpose(block);
         for (i64 j = 0; j < kLanes && i + j < outputs_; j++) store(d_b + (i + j) * rank_ + r, block[j], rank_ - r);
       }
-    }
+    });
   }
 
  private:
-  static constexpr bool kPairs = kHasBf16Dot && std::is_same_v<T, bf16>;
-  static constexpr i64 kStrip = 48, kStep = kPerWord<kPairs>;
-
-  // An odd number of cache lines, so that the rows of a strip fall in different sets.
-  static i64 pitch(i64 width) { return round_up(width, 16) | 16; }
+  static constexpr bool kPairs = kMultipliesPairs<T>;
+  static constexpr i64 kStep = kPerWord<kPairs>;
 
   // dropout(x) for a strip, unscaled, as a left operand.
   Left dropped_rows(i64 first, i64 rows, float* buffer) const {
     if (!adapter_.mask.threshold) return left_rows<kPairs>(x_ + first * inputs_, inputs_, rows, inputs_, buffer);
+    const Mask mask = adapter_.mask;
     for (i64 row = 0; row < rows; row++) {
-      uint32_t key = adapter_.mask.row_key(first + row);
-      auto kept = [&](i64 i) {
-        return i < inputs_ ? adapter_.mask.apply(load(x_ + (first + row) * inputs_ + i, inputs_ - i), key, i) : Vec{};
-      };
-      for (i64 i = 0; i < inputs_; i += kStep * kLanes) {
-        if constexpr (kPairs) store(buffer + row * wide_inputs_ + i / 2, pairs_along(kept(i), kept(i + kLanes)));
-        else store(buffer + row * wide_inputs_ + i, kept(i));
-      }
+      uint32_t key = mask.row_key(first + row);
+      const T* x = x_ + (first + row) * inputs_;
+      float* out = buffer + row * wide_inputs_;
+      auto kept = [=](i64 i, i64 n) NT_LAMBDA { return n > 0 ? mask.apply(load(x + i, n), key, i) : Vec{}; };
+      each_vector<kStep * kLanes>(inputs_, [=](i64 i, i64 n) NT_LAMBDA {
+        if constexpr (kPairs) store(out + i / 2, pairs_along(kept(i, n), kept(i + kLanes, n - kLanes)));
+        else store(out + i, kept(i, n));
+      });
     }
     return {buffer, wide_inputs_, 1};
   }
@@ -103,8 +101,8 @@ class Lora {
   void backward_strip(i64 first, i64 rows, const float* a, const float* b, const float* h, const Y* d_y, i64 y_stride,
                       T* d_x, float* d_a, float* d_b) const {
     float *wide, *d_h, *thin, *through;
-    task_scratch.divide({{wide, kStrip * std::max(wide_inputs_, wide_outputs_)}, {d_h, kStrip * rank_},
-                         {thin, kStrip * wide_rank_}, {through, kTileRows * wide_inputs_}});
+    task_scratch.divide({{wide, strip_ * std::max(wide_inputs_, wide_outputs_)}, {d_h, strip_ * rank_},
+                         {thin, strip_ * wide_rank_}, {through, kTileRows * wide_inputs_}});
     i64 row_words = words_in<kPairs>(rows);
     multiply<kPairs>(left_rows<kPairs>(d_y, y_stride, rows, outputs_, wide), {b, wide_rank_}, Output<float>{d_h, rank_},
                      rows, rank_, words_in<kPairs>(outputs_));
@@ -122,23 +120,23 @@ class Lora {
         multiply<kPairs>(left_rows<kPairs>(d_h + top * rank_, rank_, count, rank_, thin), {a, pitch},
                          Output<float>{through, pitch}, count, inputs, rank_words_);
       }
-      for (i64 row = 0; row < count; row += kStep) {
+      each_vector<kStep>(count, [&](i64 row, i64 height) NT_LAMBDA {
         i64 token = first + top + row;
         const T* x = x_ + token * inputs;
         uint32_t keys[2] = {mask.row_key(token), mask.row_key(token + 1)};
-        for (i64 i = 0, n = inputs; n > 0; i += kLanes, n -= kLanes) {
+        each_vector(inputs, [&](i64 i, i64 n) NT_LAMBDA {
           Vec kept[kStep] = {};
           NT_UNROLL for (int j = 0; j < kStep; j++) {
-            if (row + j == count) break;
+            if (j == height) break;
             Ints keep = mask.keeps(keys[j], i);
             kept[j] = select(keep, load(x + j * inputs + i, n), Vec{});
             if (!d_x) continue;
             T* out = d_x + (token + j) * inputs + i;
             store(out, load(out, n) + select(keep, load(through + (row + j) * pitch + i, n), Vec{}), n);
           }
-          store(wide + (top + row) / kStep * pitch + i, words_of<kPairs>(kept));
-        }
-      }
+          store_words<kPairs>(wide + (top + row) / kStep * pitch + i, pitch, kept);
+        });
+      });
     }
     multiply<kPairs>(left_columns<kPairs>(d_h, rank_, rows, rank_, thin), {wide, pitch}, Output<float>{d_a, pitch, true},
                      rank_, inputs, row_words);
@@ -146,7 +144,7 @@ class Lora {
 
   Adapter adapter_;
   const T* x_;
-  i64 tokens_, inputs_, outputs_, rank_, wide_inputs_, wide_outputs_, wide_rank_, rank_words_;
+  i64 tokens_, inputs_, outputs_, rank_, wide_inputs_, wide_outputs_, wide_rank_, rank_words_, strip_;
 };
 
 }  // namespace nt

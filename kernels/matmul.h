@@ -29,41 +29,57 @@ class Matmul {
     // So are those in fp32, where one long chain of additions would be the largest error.
     i64 words = words_in<kPairs>(depth), most_words = kPairs && a.column_stride == 1 ? 1024 : 256;
     block_words_ = ceil_div(words, ceil_div(words, most_words));
+    block_depth_ = block_words_ * kPerWord<kPairs>;
   }
 
   template <class T>
   void run(Output<T> c) const {
-    parallel_blocks(rows_, columns_, depth_, block_words_, [&](Range rows, Range columns) {
-      run_block(c.at(rows.first, columns.first), rows, columns);
+    Blocks blocks(rows_, columns_, depth_, block_words_, depth_ / 256);
+    if (blocks.layers() == 1) {
+      return blocks.each([&](Range rows, Range columns, i64) { run_block(c, rows, columns, {0, depth_}); });
+    }
+    i64 stride = pitch(columns_), layer_size = rows_ * stride;
+    float* layers = shared_scratch.floats(blocks.layers() * layer_size);
+    blocks.each([&](Range rows, Range columns, i64 layer) {
+      Output<float> partial{layers + layer * layer_size, stride, false, layer ? nullptr : c.bias};
+      run_block(partial, rows, columns, share(depth_, kDepthUnit, layer, blocks.layers()));
+    });
+    parallel_rows(rows_, blocks.layers() * columns_, [&](i64 row) {
+      add_up(layers + row * stride, blocks.layers(), layer_size, c.at(row, 0), columns_);
     });
   }
 
  private:
   static constexpr i64 kStripRows = 96;  // rows of a that are packed at once
+  static constexpr i64 kDepthUnit = 32;  // layers begin on cache lines
   static constexpr i64 kRowsAhead = 8;   // of a strided operand, which no hardware prefetcher follows
 
+  // One row of c from fp32 partial sums.
   template <class T>
-  void run_block(Output<T> c, Range rows, Range columns) const {
-    i64 block_depth = block_words_ * kPerWord<kPairs>;
+  static void add_up(const float* partials, i64 count, i64 stride, Output<T> c, i64 columns) {
+    each_vector(columns, [=](i64 i, i64 n) NT_LAMBDA {
+      store(c.out + i, sum_parts(partials + i, count, stride) + (c.accumulate ? load(c.out + i, n) : Vec{}), n);
+    });
+  }
+
+  template <class T>
+  void run_block(Output<T> whole, Range rows, Range columns, Range layer) const {
+    Output<T> c = whole.at(rows.first, columns.first);
     // Partial sums over a deep product stay in fp32 until the last is in.
-    bool staged = !std::is_same_v<T, float> && depth_ > block_depth;
+    bool staged = !std::is_same_v<T, float> && layer.count > block_depth_;
+    i64 padded = round_up(columns.count, kTileColumns);
     float *panels, *strip, *stage;
-    task_scratch.divide({{panels, block_words_ * round_up(columns.count, kTileColumns)},
+    task_scratch.divide({{panels, block_words_ * padded},
                          {strip, kStripRows / kTileRows * tile_pitch()},
-                         {stage, staged ? rows.count * columns.count : 0}});
-    for (i64 k = 0; k < depth_; k += block_depth) {
-      Range depth{k, std::min(block_depth, depth_ - k)};
+                         {stage, staged ? rows.count * padded : 0}});
+    for (i64 k = 0; k < layer.count; k += block_depth_) {
+      Range depth{layer.first + k, std::min(block_depth_, layer.count - k)};
       const float* bias = k ? nullptr : c.bias;
       pack_block(depth, columns, panels);
-      if (staged) stream(Output<float>{stage, columns.count, k > 0, bias}, rows, columns.count, depth, panels, strip);
+      if (staged) stream(Output<float>{stage, padded, k > 0, bias}, rows, columns.count, depth, panels, strip);
       else stream(Output<T>{c.out, c.stride, c.accumulate || k > 0, bias}, rows, columns.count, depth, panels, strip);
     }
-    for (i64 row = 0; staged && row < rows.count; row++) {
-      for (i64 i = 0, n = columns.count; n > 0; i += kLanes, n -= kLanes) {
-        T* out = c.out + row * c.stride + i;
-        store(out, load(stage + row * columns.count + i, n) + (c.accumulate ? load(out, n) : Vec{}), n);
-      }
-    }
+    for (i64 row = 0; staged && row < rows.count; row++) add_up(stage + row * padded, 1, 0, c.at(row, 0), columns.count);
   }
 
   // A block of b as panels of (words, kTileColumns), one after another.
@@ -87,21 +103,25 @@ class Matmul {
   // A strip of a transposed a as tiles of (words, kTileRows), so that each is read in one run. A
   // store reaches past its word, into what the next ones overwrite.
   void pack_strip(Range rows, Range depth, float* tiles) const {
-    a_.visit(rows.first, depth.first, [&](auto* a) {
-      i64 stride = a_.column_stride, pitch = tile_pitch();
+    i64 stride = a_.column_stride, pitch = tile_pitch();
+    a_.visit(rows.first, depth.first, [=](auto* a) {
       for (i64 k = 0; k < depth.count; k += kPerWord<kPairs>, a += kPerWord<kPairs> * stride) {
         for (i64 i = 0; i < kPerWord<kPairs>; i++) prefetch(a, (kRowsAhead + i) * stride, rows.count);
         float* out = tiles + k / kPerWord<kPairs> * kTileRows;
-        for (i64 row = 0; row < rows.count; row += kTileRows, out += pitch) {
+        i64 row = 0, remaining = depth.count - k;
+        for (; kLanes >= kTileRows && remaining > 1 && row + kLanes <= rows.count; row += kTileRows, out += pitch) {
+          store(out, words_across<kPairs>(a + row, stride, 2, kLanes));
+        }
+        for (; row < rows.count; row += kTileRows, out += pitch) {
           for (i64 i = 0; i < kTileRows && row + i < rows.count; i += kLanes) {
-            store(out + i, words_across<kPairs>(a + row + i, stride, depth.count - k, rows.count - row - i));
+            store(out + i, words_across<kPairs>(a + row + i, stride, remaining, rows.count - row - i));
           }
         }
       }
     });
   }
 
-  i64 tile_pitch() const { return round_up(block_words_ * kTileRows + kLanes, 16) | 16; }
+  i64 tile_pitch() const { return pitch(block_words_ * kTileRows + kLanes); }
 
   template <class T>
   void stream(Output<T> c, Range rows, i64 columns, Range depth, const float* panels, float* buffer) const {
@@ -128,7 +148,7 @@ class Matmul {
   }
 
   Matrix a_, b_;
-  i64 rows_, columns_, depth_, block_words_;
+  i64 rows_, columns_, depth_, block_words_, block_depth_;
 };
 
 // One row by a transposed b, as in generating a token: b is read once, as it lies.

@@ -14,28 +14,28 @@ void norm_forward(const float* stream, const T* branch, const float* weight, con
     i64 at = row * width;
     const float* x = (branch ? sum : stream) + at;
     Vec total{}, squares{};
-    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+    each_vector(width, [=, &total, &squares](i64 i, i64 n) NT_LAMBDA {
       Vec value = load(stream + at + i, n);
       if (branch) store(sum + at + i, value += load(branch + at + i, n), n);
       total += value;
       squares += value * value;
-    }
+    });
     float mean = 0;
     if (centered) {
       mean = sum_lanes(total) / width;
       squares = Vec{};
-      for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      each_vector(width, [=, &squares](i64 i, i64 n) NT_LAMBDA {
         Vec value = select(lane_index() < int32_t(n), load(x + i, n) - mean, Vec{});
         squares += value * value;
-      }
+      });
     }
     float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps);
     stats[2 * row] = mean;
     stats[2 * row + 1] = inverse;
-    for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+    each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
       Vec value = (load(x + i, n) - mean) * inverse * load(weight + i, n);
       store(out + at + i, bias ? value + load(bias + i, n) : value, n);
-    }
+    });
   });
 }
 
@@ -54,7 +54,7 @@ void norm_backward(const float* sum, const float* weight, const float* stats, co
       i64 at = row * width;
       float mean = stats[2 * row], inverse = stats[2 * row + 1];
       Vec total{}, along{};
-      for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      each_vector(width, [=, &total, &along](i64 i, i64 n) NT_LAMBDA {
         Vec normed = (load(sum + at + i, n) - mean) * inverse, d_y = load(d_out + at + i, n);
         Vec d_normed = d_y * load(weight + i, n);
         total += d_normed;
@@ -63,15 +63,15 @@ void norm_backward(const float* sum, const float* weight, const float* stats, co
           store(partial + i, load(partial + i) + d_y * normed);
           store(partial + padded + i, load(partial + padded + i) + d_y);
         }
-      }
+      });
       float shift = centered ? sum_lanes(total) / width : 0, slope = sum_lanes(along) / width;
-      for (i64 i = 0, n = width; n > 0; i += kLanes, n -= kLanes) {
+      each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
         Vec normed = (load(sum + at + i, n) - mean) * inverse;
         Vec d_x = (load(d_out + at + i, n) * load(weight + i, n) - shift - normed * slope) * inverse;
         if (d_sum) d_x += load(d_sum + at + i, n);
         store(d_stream + at + i, d_x, n);
         if (d_branch) store(d_branch + at + i, d_x, n);
-      }
+      });
     }
   });
   for (i64 part = 0; d_affine && part < 2; part++) {

@@ -17,6 +17,13 @@ constexpr i64 words_in(i64 depth) { return ceil_div(depth, kPerWord<kPairs>); }
 template <bool kPairs, class T>
 constexpr bool kIsWordType = std::is_same_v<T, std::conditional_t<kPairs, bf16, float>>;
 
+// Whether products of activations of type T take pairs.
+template <class T>
+constexpr bool kMultipliesPairs = kHasBf16Dot && std::is_same_v<T, bf16>;
+
+// An odd number of cache lines, so that rows this far apart fall in different sets.
+constexpr i64 pitch(i64 words) { return round_up(words, 16) | 16; }
+
 // Calls body with true_type where bf16 operands are asked for and can be multiplied as pairs.
 // Elsewhere they are widened and multiplied as floats.
 template <class Body>
@@ -31,7 +38,7 @@ NT_INLINE Vec words_along(const T* p, i64 n) {
   if constexpr (!kPairs) {
     return load(p, n);
   } else {
-    if (kIsWordType<kPairs, T> && n >= 2 * kLanes) return read<Vec>(p, kLanes);
+    if (kIsWordType<kPairs, T> && (n >= 2 * kLanes || n % 2 == 0)) return read<Vec>(p, n / 2);
     return pairs_along(load(p, n), n > kLanes ? load(p + kLanes, n - kLanes) : Vec{});
   }
 }
@@ -48,11 +55,13 @@ NT_INLINE Vec words_across(const T* p, i64 stride, i64 remaining, i64 n) {
   }
 }
 
-// A vector of words from neighbouring rows that are in registers.
-template <bool kPairs>
-NT_INLINE Vec words_of(const Vec (&rows)[kPerWord<kPairs>]) {
-  if constexpr (kPairs) return pairs_across(rows[0], rows[1]);
-  else return rows[0];
+// Neighbouring rows that are in registers, as rows of words.
+template <bool kPairs, int kRows>
+NT_INLINE void store_words(float* out, i64 stride, const Vec (&rows)[kRows]) {
+  NT_UNROLL for (int i = 0; i < kRows; i += kPerWord<kPairs>, out += stride) {
+    if constexpr (kPairs) store(out, pairs_across(rows[i], rows[i + 1]));
+    else store(out, rows[i]);
+  }
 }
 
 // Each function writes whole vectors, zero beyond the source: out_stride is a multiple of kLanes.
@@ -60,45 +69,46 @@ NT_INLINE Vec words_of(const Vec (&rows)[kPerWord<kPairs>]) {
 // source (rows, depth) -> out (rows, words)
 template <bool kPairs, class T>
 void pack_rows(const T* source, i64 stride, i64 rows, i64 depth, float* out, i64 out_stride) {
-  for (i64 row = 0; row < rows; row++) {
-    for (i64 k = 0, word = 0; k < depth; k += kLanes * kPerWord<kPairs>, word += kLanes) {
-      store(out + row * out_stride + word, words_along<kPairs>(source + row * stride + k, depth - k));
-    }
+  for (i64 row = 0; row < rows; row++, source += stride, out += out_stride) {
+    each_vector<kLanes * kPerWord<kPairs>>(depth, [=](i64 k, i64 n) NT_LAMBDA {
+      store(out + k / kPerWord<kPairs>, words_along<kPairs>(source + k, n));
+    });
   }
 }
 
 // source (rows, depth) -> out (words, rows)
 template <bool kPairs, class T>
 void pack_transposed(const T* source, i64 stride, i64 rows, i64 depth, float* out, i64 out_stride) {
-  i64 words = words_in<kPairs>(depth);
-  for (i64 row = 0; row < rows; row += kLanes) {
-    for (i64 k = 0, word = 0; k < depth; k += kLanes * kPerWord<kPairs>, word += kLanes) {
+  each_vector(rows, [=](i64 row, i64 height) NT_LAMBDA {
+    each_vector<kLanes * kPerWord<kPairs>>(depth, [=](i64 k, i64 n) NT_LAMBDA {
       Vec block[kLanes];
       NT_UNROLL for (int i = 0; i < kLanes; i++) {
-        block[i] = row + i < rows ? words_along<kPairs>(source + (row + i) * stride + k, depth - k) : Vec{};
+        block[i] = i < height ? words_along<kPairs>(source + (row + i) * stride + k, n) : Vec{};
       }
       transpose(block);
       NT_UNROLL for (int i = 0; i < kLanes; i++) {
-        if (word + i < words) store(out + (word + i) * out_stride + row, block[i]);
+        if (i < words_in<kPairs>(n)) store(out + (k / kPerWord<kPairs> + i) * out_stride + row, block[i]);
       }
-    }
-  }
+    });
+  });
 }
 
 // source (depth, columns) -> out (words, columns)
 template <bool kPairs, class T>
 void pack_columns(const T* source, i64 stride, i64 depth, i64 columns, float* out, i64 out_stride) {
-  for (i64 k = 0; k < depth; k += kPerWord<kPairs>, out += out_stride) {
-    for (i64 column = 0; column < columns; column += kLanes) {
-      store(out + column, words_across<kPairs>(source + k * stride + column, stride, depth - k, columns - column));
-    }
-  }
+  each_vector<kPerWord<kPairs>>(depth, [=](i64 k, i64 height) NT_LAMBDA {
+    each_vector(columns, [=](i64 column, i64 n) NT_LAMBDA {
+      store(out + k / kPerWord<kPairs> * out_stride + column, words_across<kPairs>(source + k * stride + column, stride, height, n));
+    });
+  });
 }
 
 // A left operand: word w of row r is words[r * row_stride + w * word_stride].
 struct Left {
   const float* words;
   i64 row_stride, word_stride;
+
+  Left at(i64 row, i64 word) const { return {words + row * row_stride + word * word_stride, row_stride, word_stride}; }
 };
 
 template <bool kPairs>

@@ -9,29 +9,38 @@ struct RopeShape {
   i64 tokens, heads, kv_heads, head_size, pairs;  // channels i and i + pairs turn together
 };
 
+// As each_vector, but the last vector steps back to be whole: without AVX-512, partial stores are slow.
+template <class Body>
+NT_INLINE void each_overlapping(i64 width, Body body) {
+  if (width < kLanes) return each_vector(width, body);
+  for (i64 i = 0; i < width; i += kLanes) body(std::min(i, width - kLanes), kLanes);
+}
+
 // cos and sin are (tokens, pairs). direction is 1, or -1 for the gradient. Given positions, each
 // key loses its document's first key, which at position 0 is not turned.
 template <class In, class Out>
 void rope(const In* qkv, const float* cos, const float* sin, const i64* positions, Out* out, RopeShape shape,
           float direction) {
-  i64 size = shape.head_size, pairs = shape.pairs, all_heads = shape.heads + 2 * shape.kv_heads;
-  parallel_rows(shape.tokens, all_heads * size, [=](i64 token) {
-    for (i64 head = 0; head < all_heads; head++) {
-      bool turned = head < shape.heads + shape.kv_heads;
-      const In *x = qkv + (token * all_heads + head) * size, *origin = nullptr;
-      if (positions && turned && head >= shape.heads) {
-        origin = x - std::clamp<i64>(positions[token], 0, token) * all_heads * size;
-      }
-      Out* y = out + (token * all_heads + head) * size;
-      auto put = [&](i64 i, Vec value, i64 n) { store(y + i, origin ? value - load(origin + i, n) : value, n); };
-      for (i64 i = 0, n = turned ? pairs : 0; n > 0; i += kLanes, n -= kLanes) {
-        Vec c = load(cos + token * pairs + i, n), s = load(sin + token * pairs + i, n) * direction;
+  i64 size = shape.head_size, pairs = shape.pairs, width = (shape.heads + 2 * shape.kv_heads) * size;
+  i64 first_key = shape.heads * size, first_value = first_key + shape.kv_heads * size;
+  parallel_rows(shape.tokens, width, [=](i64 token) {
+    const In *x = qkv + token * width, *origin = positions ? x - std::clamp<i64>(positions[token], 0, token) * width : nullptr;
+    Out* y = out + token * width;
+    auto put = [=](i64 i, Vec value, i64 n) NT_LAMBDA {
+      store(y + i, origin && i >= first_key ? value - load(origin + i, n) : value, n);
+    };
+    each_overlapping(pairs, [=](i64 pair, i64 n) NT_LAMBDA {
+      Vec c = load(cos + token * pairs + pair, n), s = load(sin + token * pairs + pair, n) * direction;
+      for (i64 i = pair; i < first_value; i += size) {
         Vec low = load(x + i, n), high = load(x + pairs + i, n);
         put(i, low * c - high * s, n);
         put(pairs + i, high * c + low * s, n);
       }
-      for (i64 i = turned ? 2 * pairs : 0; i < size; i += kLanes) put(i, load(x + i, size - i), size - i);
-    }
+    });
+    each_overlapping(size - 2 * pairs, [=](i64 channel, i64 n) NT_LAMBDA {
+      for (i64 i = 2 * pairs + channel; i < first_value; i += size) put(i, load(x + i, n), n);
+    });
+    each_overlapping(width - first_value, [=](i64 i, i64 n) NT_LAMBDA { store(y + first_value + i, load(x + first_value + i, n), n); });
   });
 }
 

@@ -10,6 +10,7 @@
 #endif
 
 #define NT_INLINE inline __attribute__((always_inline))
+#define NT_LAMBDA __attribute__((always_inline))
 #define NT_UNROLL _Pragma("GCC unroll 16")
 
 namespace nt {
@@ -20,7 +21,7 @@ struct fp16 { uint16_t bits; };
 
 // kTileVectors: the width of the matmul's register tile. kCacheFloats: the share of L2 that a
 // packed operand may take.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(NT_EMULATE_PAIRS)
 constexpr int kLanes = 16, kTileVectors = 4, kCacheFloats = 128 << 10;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileVectors = 2, kCacheFloats = 48 << 10;
@@ -146,7 +147,7 @@ NT_INLINE Vec pairs_across(Vec first, Vec second) {
   Bits order = (Bits)lane_index() * 0x10001 + (kLanes << 16);
   return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)pairs_along(first, second));
 }
-#elif defined(NT_EMULATE_PAIRS)  // slow: lets any processor test the code that uses pairs, and VNNI
+#elif defined(NT_EMULATE_PAIRS)  // slow: lets any processor test the code for pairs, VNNI and 16 lanes
 constexpr bool kHasBf16Dot = true;
 
 NT_INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
@@ -302,8 +303,9 @@ NT_INLINE void transpose(Vec (&rows)[kLanes]) {
     rows[i + 4] = _mm256_permute2f128_ps(next[i], next[i + 4], 0x31);
   }
 #else
-  NT_UNROLL for (int i = 0; i < kLanes; i++) {
-    next[i] = Vec{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+  for (int i = 0; i < kLanes; i++) {
+    if constexpr (kLanes == 4) next[i] = Vec{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+    else for (int j = 0; j < kLanes; j++) next[i][j] = rows[j][i];
   }
   NT_UNROLL for (int i = 0; i < kLanes; i++) rows[i] = next[i];
 #endif

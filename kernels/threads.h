@@ -19,26 +19,40 @@ inline i64 thread_count() {
   return count;
 }
 
-// Runs task(0) ... task(count - 1), each on whichever thread is free. No result may depend on
-// which one that is.
-template <class Task>
-void parallel(i64 count, Task task) {
-  struct Queue {
-    Task& task;
-    i64 count;
-    std::atomic<i64> next{0};
-  } queue{task, count};
-  auto drain = [](i64, i64, void* context) {
-    Queue& queue = *static_cast<Queue*>(context);
-    for (i64 i; (i = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.count;) queue.task(i);
+// Each thread starts on its own run of tasks, so that from op to op it meets the same rows, which
+// are in its cache. Then it helps with the others' runs.
+inline void run_tasks(i64 count, void (*task)(const void*, i64), const void* context) {
+  struct alignas(64) Run {
+    std::atomic<i64> next;
+    i64 end;
+  } runs[256];
+  i64 threads = count > 1 ? std::min(count, thread_count()) : 1, run_count = std::min<i64>(threads, std::size(runs));
+  for (i64 i = 0; i < run_count; i++) {
+    runs[i].next.store(count * i / run_count, std::memory_order_relaxed);
+    runs[i].end = count * (i + 1) / run_count;
+  }
+  auto work = [&](i64 thread) {
+    for (i64 turn = 0; turn < run_count; turn++) {
+      Run& run = runs[(thread + turn) % run_count];
+      while (run.next.load(std::memory_order_relaxed) < run.end) {
+        if (i64 i = run.next.fetch_add(1, std::memory_order_relaxed); i < run.end) task(context, i);
+      }
+    }
   };
-  if (count <= 1) return drain(0, 0, &queue);
+  if (threads == 1) return work(0);
+  auto start = [](i64 thread, i64, void* erased) { (*static_cast<decltype(work)*>(erased))(thread); };
   // torch reports an exception in a task by its status, and tasks throw only bad_alloc.
-  if (torch_parallel_for(0, std::min(count, thread_count()), 1, drain, &queue)) throw std::bad_alloc();
+  if (torch_parallel_for(0, threads, 1, start, &work)) throw std::bad_alloc();
+}
+
+// Runs task(0) ... task(count - 1). No result may depend on which thread runs which.
+template <class Task>
+void parallel(i64 count, const Task& task) {
+  run_tasks(count, [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); }, &task);
 }
 
 // Rows to a task, so that each has enough elements to be worth handing out.
-inline i64 rows_per_task(i64 width) { return ceil_div(16384, std::max<i64>(width, 1)); }
+inline i64 rows_per_task(i64 width) { return ceil_div(8192, std::max<i64>(width, 1)); }
 
 template <class Body>
 void parallel_rows(i64 rows, i64 width, Body body) {

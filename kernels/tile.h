@@ -11,6 +11,8 @@ constexpr int kTileRows = 6, kTileColumns = kTileVectors * kLanes;
 struct Right {
   const float* words;
   i64 stride;
+
+  Right at(i64 word, i64 column) const { return {words + word * stride + column, stride}; }
 };
 
 // Where a product goes: out = product + bias, added to what is there if accumulate.
@@ -26,49 +28,66 @@ struct Output {
   }
 };
 
+template <bool kPairs, int kRows, int kVectors>
+NT_INLINE void add_word(Vec (&sum)[kRows][kVectors], Left& a, Right& b) {
+  Vec column[kVectors];
+  NT_UNROLL for (int v = 0; v < kVectors; v++) column[v] = load(b.words + v * kLanes);
+  NT_UNROLL for (int r = 0; r < kRows; r++) {
+    uint32_t bits;
+    std::memcpy(&bits, a.words + r * a.row_stride, sizeof bits);
+    Vec word = (Vec)(Bits{} + bits);
+    NT_UNROLL for (int v = 0; v < kVectors; v++) {
+      if constexpr (kPairs) sum[r][v] = dot_pairs(sum[r][v], word, column[v]);
+      else sum[r][v] += word * column[v];
+    }
+  }
+  a.words += a.word_stride;
+  b.words += b.stride;
+}
+
+// sum = a x b; words > 0.
+template <bool kPairs, int kRows, int kVectors>
+NT_INLINE void sum_tile(Vec (&sum)[kRows][kVectors], Left a, Right b, i64 words) {
+  NT_UNROLL for (int r = 0; r < kRows; r++) {
+    NT_UNROLL for (int v = 0; v < kVectors; v++) sum[r][v] = Vec{};
+  }
+  if constexpr (kVectors > 1) {
+    do add_word<kPairs>(sum, a, b);
+    while (--words);
+  } else {  // so few sums would wait for each other: odd words get their own
+    Vec odd[kRows][1];
+    NT_UNROLL for (int r = 0; r < kRows; r++) odd[r][0] = Vec{};
+    for (; words > 1; words -= 2) add_word<kPairs>(sum, a, b), add_word<kPairs>(odd, a, b);
+    if (words) add_word<kPairs>(sum, a, b);
+    NT_UNROLL for (int r = 0; r < kRows; r++) sum[r][0] += odd[r][0];
+  }
+}
+
+template <int kRows, int kVectors, class T>
+NT_INLINE void write_tile(const Vec (&sum)[kRows][kVectors], Output<T> c, i64 columns) {
+  NT_UNROLL for (int r = 0; r < kRows; r++, c.out += c.stride) {
+    NT_UNROLL for (int v = 0; v < kVectors; v++) {
+      i64 n = v + 1 < kVectors ? kLanes : columns - v * kLanes;
+      Vec value = sum[r][v];
+      if (c.bias) value += load(c.bias + v * kLanes, n);
+      if (c.accumulate) value += load(c.out + v * kLanes, n);
+      store(c.out + v * kLanes, value, n);
+    }
+  }
+}
+
 template <bool kPairs, int kRows, int kVectors, class T>
 __attribute__((noinline)) void tile(const Left& a, const Right& b, const Output<T>& c, i64 columns, i64 words) {
-  Vec sum[kRows][kVectors];
   NT_UNROLL for (int r = 0; r < kRows; r++) {
     NT_UNROLL for (int v = 0; v < kVectors; v++) {
-      sum[r][v] = Vec{};
       if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(c.out + r * c.stride + v * kLanes, 1);
     }
   }
-  const float *left = a.words, *right = b.words;
-  do {
-    Vec column[kVectors];
-    NT_UNROLL for (int v = 0; v < kVectors; v++) column[v] = load(right + v * kLanes);
-    NT_UNROLL for (int r = 0; r < kRows; r++) {
-      uint32_t bits;
-      std::memcpy(&bits, left + r * a.row_stride, sizeof bits);
-      Vec word = (Vec)(Bits{} + bits);
-      NT_UNROLL for (int v = 0; v < kVectors; v++) {
-        if constexpr (kPairs) sum[r][v] = dot_pairs(sum[r][v], word, column[v]);
-        else sum[r][v] += word * column[v];
-      }
-    }
-    left += a.word_stride;
-    right += b.stride;
-  } while (--words);
-
-  const Output<T> to = c;  // a copy, which the stores cannot alias
-  auto write_out = [&](i64 width, const float* bias, bool accumulate) __attribute__((always_inline)) {
-    NT_UNROLL for (int r = 0; r < kRows; r++) {
-      NT_UNROLL for (int v = 0; v < kVectors; v++) {
-        i64 n = v + 1 < kVectors ? kLanes : width - v * kLanes;
-        T* out = to.out + r * to.stride + v * kLanes;
-        Vec value = sum[r][v];
-        if (bias) value += load(bias + v * kLanes, n);
-        if (accumulate) value += load(out, n);
-        store(out, value, n);
-      }
-    }
-  };
-  // Attention's and LoRA's products are so shallow that these branches count.
-  if (kRows < kTileRows || columns < kVectors * kLanes || to.bias) write_out(columns, to.bias, to.accumulate);
-  else if (to.accumulate) write_out(kVectors * kLanes, nullptr, true);
-  else write_out(kVectors * kLanes, nullptr, false);
+  Vec sum[kRows][kVectors];
+  sum_tile<kPairs>(sum, a, b, words);
+  if (kRows < kTileRows || columns < kVectors * kLanes || c.bias) write_tile(sum, c, columns);
+  else if (c.accumulate) write_tile(sum, Output<T>{c.out, c.stride, true}, kVectors * kLanes);
+  else write_tile(sum, Output<T>{c.out, c.stride}, kVectors * kLanes);
 }
 
 // Picks the smallest tile that covers rows x columns, or the full one.
@@ -85,13 +104,33 @@ NT_INLINE void fitted_tile(const Left& a, const Right& b, const Output<T>& c, i6
   tile<kPairs, kRows, kVectors>(a, b, c, columns, words);
 }
 
-// c (rows, columns) = a (rows, words) x b (words, columns), for operands in cache; words > 0.
+// Attention's and LoRA's products are so shallow that a call and a branch for each tile would count.
+template <bool kPairs, bool kAccumulate, int kVectors = kTileVectors, class T>
+__attribute__((noinline)) void whole_tiles(Left a, Right b, T* out, i64 stride, i64 rows, i64 columns, i64 words) {
+  constexpr i64 kColumns = kVectors * kLanes;
+  i64 done = columns / kColumns * kColumns;
+  for (i64 row = 0; done && row < rows; row += kTileRows) {
+    for (i64 column = 0; column < done; column += kColumns) {
+      Vec sum[kTileRows][kVectors];
+      sum_tile<kPairs>(sum, a.at(row, 0), b.at(0, column), words);
+      write_tile(sum, Output<T>{out + row * stride + column, stride, kAccumulate}, kColumns);
+    }
+  }
+  if constexpr (kVectors > 1) {
+    if (done == columns) return;
+    whole_tiles<kPairs, kAccumulate, kVectors - 1>(a, b.at(0, done), out + done, stride, rows, columns - done, words);
+  }
+}
+
+// c (rows, columns) = a (rows, words) x b (words, columns), for operands in cache; words > 0, and no bias.
 template <bool kPairs, class T>
 void multiply(Left a, Right b, Output<T> c, i64 rows, i64 columns, i64 words) {
-  for (i64 row = 0; row < rows; row += kTileRows) {
-    Left left{a.words + row * a.row_stride, a.row_stride, a.word_stride};
-    for (i64 column = 0; column < columns; column += kTileColumns) {
-      fitted_tile<kPairs>(left, {b.words + column, b.stride}, c.at(row, column), rows - row, columns - column, words);
+  i64 whole_rows = rows / kTileRows * kTileRows, whole_columns = columns / kLanes * kLanes;
+  auto run = c.accumulate ? whole_tiles<kPairs, true, kTileVectors, T> : whole_tiles<kPairs, false, kTileVectors, T>;
+  run(a, b, c.out, c.stride, whole_rows, whole_columns, words);
+  for (i64 row = whole_columns < columns ? 0 : whole_rows; row < rows; row += kTileRows) {
+    for (i64 column = row < whole_rows ? whole_columns : 0; column < columns; column += kTileColumns) {
+      fitted_tile<kPairs>(a.at(row, 0), b.at(0, column), c.at(row, column), rows - row, columns - column, words);
     }
   }
 }

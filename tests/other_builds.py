@@ -13,7 +13,7 @@ from nanotrain.ops.native import build, library
 _SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _BUILDS = {  # instruction set, compiler, further flags, what runs the program
     "sanitized": (None, [], _SANITIZERS, []),
-    "pairs": ("portable", [], ["-DNT_EMULATE_PAIRS"], []),
+    "pairs": ("portable", [], ["-DNT_EMULATE_PAIRS", "-O0", "-Wno-psabi"], []),
     "aarch64": ("portable", ["aarch64-linux-gnu-g++"], [], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
 }
 # Every machine checks the bf16 pair code, in hardware if it can.

@@ -312,11 +312,13 @@ def test_adamw_with_clipping(guards, count):
         assert_as_good(*triple, FP32)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize("threads", [1, 2, 3, 16, 64])
 def test_any_number_of_threads(guards, instruction_set, monkeypatch, threads):
     torch.set_num_threads(threads)
     check_attention(guards, BF16, Heads(2, 1, 32), [700])
-    test_linear(guards, instruction_set, monkeypatch, BF16, True, 700, 130, 200)
+    check_attention(guards, FP32, Heads(2, 2, 24), [451, 3, 130])
+    for dtype, shape in itertools.product((FP32, BF16), [(700, 130, 200), (2101, 20, 30), (5, 2101, 30)]):
+        test_linear(guards, instruction_set, monkeypatch, dtype, True, *shape)
     test_linear_with_adapters(guards, BF16, 0.3, 200, 96, 161, 16)
     test_add_norm(guards, FP32, True, 300, 96)
 
