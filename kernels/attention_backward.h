@@ -76,9 +76,10 @@ class AttentionBackward : Attention {
       longest = std::max(longest, length);
       work += length * length;
     }
-    for (i64 shares = 1;; shares++) {
-      double tasks = shares * kv_heads_ * work / (longest * longest);
-      if (tasks >= 0.85 * threads * std::ceil(tasks / threads) || shares * kWide >= longest) return shares;
+    double tasks = kv_heads_ * work / (longest * longest);  // in units of the longest
+    for (double places = threads;; places += threads) {
+      i64 shares = places / tasks;
+      if (shares * tasks >= 0.85 * places) return std::min(shares, ceil_div(longest, kWide));
     }
   }
 

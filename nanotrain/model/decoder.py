@@ -138,7 +138,7 @@ class Block(nn.Module):
         if self.mlp_norm:
             stream, x = self.mlp_norm(stream, None if self.parallel else attended, context.dtype)
         if self.parallel:
-            stream = stream + attended
+            stream = ops.add(stream, attended)
         return stream, self.mlp_dropout(self.mlp(x, context), context.noise)
 
 

@@ -28,6 +28,7 @@ def _dispatched(specification: _Op) -> _Op:
 gradients_in_place = functions.gradients_in_place
 embed = _dispatched(reference.embed)
 linear = _dispatched(reference.linear)
+add = _dispatched(reference.add)
 add_norm = _dispatched(reference.add_norm)
 rope = _dispatched(reference.rope)
 attention = _dispatched(reference.attention)

@@ -65,6 +65,10 @@ def finish_linear(y: Tensor, x: Tensor, bias: Tensor | None, adapters: Sequence[
     return (y if bias is None else y + bias).to(dtype)
 
 
+def add(stream: Tensor, branch: Tensor) -> Tensor:
+    return stream + branch
+
+
 def add_norm(
     stream: Tensor,
     branch: Tensor | None,

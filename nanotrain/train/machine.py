@@ -83,8 +83,7 @@ class Machine:
     def usual_pass(self, footprint: memory.Footprint, length: int, examples: int, mean: float, room: int | None) -> int:
         """For a step in which this process takes that many examples, of that mean length."""
         if not self.on_gpu:
-            usual = footprint.usual_pass(length, examples * length)
-            return usual if room is None or footprint.peak(usual) <= room else length
+            return footprint.usual_pass(length, examples * length, torch.get_num_threads(), room)
         are_windows = mean == length
         for passes in range(1, examples):  # as few as fit. Rows vary, and a second pass costs more than some slack.
             count = math.ceil(examples / passes)

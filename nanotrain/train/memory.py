@@ -15,7 +15,8 @@ from nanotrain.ops import quantized
 from nanotrain.ops.shapes import head_chunk_rows
 
 _PROCESS = 320e6  # Python, torch and the tokenizer
-_PASS_BYTES = 256e6  # of activations; larger passes gain no speed
+_PASS_BYTES = 256e6  # of activations; larger passes gain no speed on a few threads
+_THREAD_TOKENS = 128
 _CONTAINER_FILES = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
@@ -54,9 +55,14 @@ class Footprint:
         frozen = config.hidden_size * (config.layers * widths * size + 2 * tables)
         return dataclasses.replace(self, frozen_bytes=int(frozen))
 
-    def usual_pass(self, length: int, step_tokens: int) -> int:
-        wanted = min(8192, max(1024, int(_PASS_BYTES / self._per_token())), step_tokens)
-        return max(1, round(wanted / length)) * length
+    def usual_pass(self, length: int, step_tokens: int, threads: int, room: int | None) -> int:
+        """On a CPU: enough tokens to repay each op's Python and to keep the threads busy, if they fit."""
+        few_threads = min(8192, max(1024, int(_PASS_BYTES / self._per_token())))
+        for wanted in (*range(threads * _THREAD_TOKENS, few_threads, -1024), few_threads):
+            size = max(1, round(min(wanted, step_tokens) / length)) * length
+            if room is None or self.peak(size) <= room * (0.5 if wanted > few_threads else 1):
+                return size
+        return length
 
     def peak(self, pass_tokens: int) -> int:
         config = self.config

@@ -145,6 +145,18 @@ class _Dropout(Function):
         return None, kernels.dropout(ctx.library, d_out.contiguous(), *ctx.mask), None, None
 
 
+class _Add(Function):
+    """The sum is kept until the backward pass, so it should not come from torch's allocator: see kernels.empty."""
+
+    @staticmethod
+    def forward(ctx: Any, library: Library, stream: Tensor, branch: Tensor) -> Tensor:
+        return kernels.empty(*stream.shape).copy_(branch).add_(stream)
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> Gradients:
+        return None, d_total, d_total
+
+
 class _AddNorm(Function):
     @staticmethod
     def forward(
@@ -240,6 +252,7 @@ def adamw(library: Library, weight: Tensor, grad: Tensor, mean: Tensor, square: 
         kernels.adamw(library, weight, grad, mean, square, step)
 
 
+add = _op(_Add)
 add_norm = _op(_AddNorm)
 rope = _op(_Rope)
 attention = _op(_Attention)

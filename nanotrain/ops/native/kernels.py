@@ -25,7 +25,8 @@ def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
     count = math.prod(shape)
     if count < 16384:
         return torch.empty(*shape, dtype=dtype, device=_CPU)
-    memory = np.empty(count * dtype.itemsize + 64, np.uint8)
+    # The room for aligning grows a little faster than the size, so that a freed block can hold two of half its size.
+    memory = np.empty(int((count * dtype.itemsize) ** 1.0003), np.uint8)
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % 64).resize_(shape)
 
 
