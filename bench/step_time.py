@@ -14,7 +14,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora", "llama2-7b", "llama3-8b")
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-PEERS = {"stock": (False, {}), "compiled": (True, {}), "tuned": (False, KEEP_MEMORY)}  # compile?, environment
+PEERS = {"stock": {}, "compiled": {}, "tuned": KEEP_MEMORY, "litgpt": KEEP_MEMORY}  # each with its environment
 VARIANTS = {  # of our own step
     "te-bf16": {"precision": "bf16", "fp8_backend": "te"},
     "te-fp8": {"precision": "fp8", "fp8_backend": "te"},
@@ -44,7 +44,7 @@ def _arguments() -> argparse.Namespace:
     add("--optimizer", choices=["adamw", "muon"], default="adamw")
     add("--no-compile", dest="compile", action="store_false")
     add("--variants", nargs="+", choices=VARIANTS, default=[], help="also time our step in these ways")
-    add("--peers", nargs="*", choices=PEERS, help="also time transformers: all three ways, or those named")
+    add("--peers", nargs="*", choices=PEERS, help="also time transformers and litgpt: all, or those named")
     add("--profile", action="store_true", help="show where the time goes, op by op")
     add("--json", action="store_true", help="print one JSON object")
     add(
@@ -62,6 +62,11 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.peers is not None and not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         parser.error("--peers needs transformers and peft: pip install '.[test]'")
+    has_litgpt = importlib.util.find_spec("litgpt")
+    if "litgpt" in (arguments.peers or []) and not has_litgpt:
+        parser.error("--peers litgpt needs litgpt: pip install litgpt")
+    if arguments.peers == []:
+        arguments.peers = [peer for peer in PEERS if peer != "litgpt" or (has_litgpt and not arguments.weights)]
     if arguments.weights and arguments.layers:
         parser.error("--layers shrinks a model with random weights, not one from --weights")
     if arguments.weights and os.path.exists(arguments.weights):
@@ -82,7 +87,7 @@ def _in_own_process(name: str, task: dict[str, Any], environment: dict[str, str]
 
 def _measure(arguments: argparse.Namespace) -> dict[str, list[Result]]:
     """Contestants take turns, so that a machine whose speed drifts treats them alike."""
-    peers = [] if arguments.peers is None else arguments.peers or list(PEERS)
+    peers = arguments.peers or []
     runs: dict[str, list[Result]] = {"nanotrain": []}
     for _ in range(arguments.rounds or (3 if peers or arguments.variants else 1)):
         runs["nanotrain"].append(_in_own_process("nanotrain", vars(arguments) | {"peer": None}, {}))
@@ -94,9 +99,9 @@ def _measure(arguments: argparse.Namespace) -> dict[str, list[Result]]:
         if arguments.shape in ("llama2-7b", "llama3-8b"):
             ways.pop("autocast", None)  # its fp32 state fits no card
         for peer, (way, autocast) in ((peer, way) for peer in peers for way in ways.items()):
-            name, (compiled, environment) = f"transformers {peer}, {way}", PEERS[peer]
-            task = vars(arguments) | {"precision": precision, "peer": {"autocast": autocast, "compiled": compiled}}
-            runs.setdefault(name, []).append(_in_own_process(name, task, environment))
+            name = f"litgpt, {way}" if peer == "litgpt" else f"transformers {peer}, {way}"
+            task = vars(arguments) | {"precision": precision, "peer": {"name": peer, "autocast": autocast}}
+            runs.setdefault(name, []).append(_in_own_process(name, task, PEERS[peer]))
     return runs
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench import contestants, limits, op_profile
+from bench import limits, op_profile, own_step, peers
 from bench.shapes import LR, SHAPES, Shape
 from nanotrain.errors import UserError
 from nanotrain.jobs.pretrained import Pretrained
@@ -29,7 +29,7 @@ def _peak_mb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def _timed(step: contestants.Step, device: torch.device) -> tuple[float, float]:
+def _timed(step: own_step.Step, device: torch.device) -> tuple[float, float]:
     """The loss, and the seconds."""
     if device.type != "cuda":
         started = time.perf_counter()
@@ -42,7 +42,7 @@ def _timed(step: contestants.Step, device: torch.device) -> tuple[float, float]:
     return loss, start.elapsed_time(end) / 1e3
 
 
-def _step_seconds(step: contestants.Step, device: torch.device, steps: int | None, seconds: float) -> list[float]:
+def _step_seconds(step: own_step.Step, device: torch.device, steps: int | None, seconds: float) -> list[float]:
     times: list[float] = []
     while len(times) < (steps or _LEAST_STEPS) or (not steps and sum(times) < seconds):
         loss, taken = _timed(step, device)
@@ -77,9 +77,9 @@ def measure(task: dict[str, Any]) -> dict[str, Any]:
     precision = hardware.choose_precision(settings, device)
     with tempfile.TemporaryDirectory() as scratch:
         if task["peer"]:
-            step = contestants.with_transformers(shape, precision, device, **task["peer"])
+            step = peers.step_of(shape, precision, device, **task["peer"])
         else:
-            step, footprint, pass_tokens = contestants.ours(shape, settings, task["weights"], Path(scratch))
+            step, footprint, pass_tokens = own_step.ours(shape, settings, task["weights"], Path(scratch))
         step()
         result: dict[str, Any] = {"first_step_s": time.time() - task["started"], "step_tokens": shape.tokens}
         _step_seconds(step, device, _WARM_UP_STEPS.get(device.type, 2) - 1, 0)

@@ -1,6 +1,7 @@
 """The benchmark runs and counts correctly. How fast anything is, no test asks."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -35,3 +36,16 @@ def test_one_json_object_with_a_peer_and_a_profile():
         assert row["mfu"] > 0 and row["peak_mb"] > 0
     assert {row["op"]: row["calls"] for row in report["profile"]}["attention_backward"] == 4
     assert report["backend"] != "reference"
+
+
+def test_a_whole_fine_tune_beside_trl(tmp_path, base_model):
+    rows = [{"instruction": f"Count to {n}.", "context": "", "response": "one two three"} for n in range(40)]
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = shutil.copytree(base_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 768}))
+    flags = [data, "--model", model, "--rows", "32", "--score-from", "32"]
+    done = subprocess.run([sys.executable, ROOT / "bench/finetune_time.py", *flags], stdout=subprocess.PIPE)
+    ours, trl = json.loads(done.stdout).values()
+    assert ours["loss"] == pytest.approx(trl["loss"], rel=0.05)
+    assert min(ours["seconds"], trl["seconds"], ours["peak_mb"], trl["peak_mb"]) > 0

@@ -40,9 +40,9 @@ class Footprint:
         config, size = self.config, self.operand_bytes
         norms = 1 if config.shared_norm else 2
         wide = sum(config.heads.widths) + config.heads.widths[0] + sum(config.mlp_widths) + config.mlp_size
-        block = (
-            norms * config.hidden_size * (4 + size) + wide * size + config.qk_norm * 4 * sum(config.heads.widths[:2])
-        )
+        streams = 1 if config.parallel_residual else 2
+        block = config.hidden_size * (4 * streams + norms * size) + wide * size
+        block += config.qk_norm * 4 * sum(config.heads.widths[:2])
         if not self.trains_mlp:
             block -= (config.mlp_size + (norms - 1) * config.hidden_size) * size
         kept = config.hidden_size * (4 + size) if self.recompute else block

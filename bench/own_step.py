@@ -1,4 +1,4 @@
-"""A training step, ready to call: ours, and the one that people write with transformers and peft."""
+"""Our training step, ready to call."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.shapes import LORA, LR, Shape
+from bench.shapes import Shape
 from nanotrain import hub
 from nanotrain.data.corpus import Tokenized
 from nanotrain.data.sources import Source
@@ -56,32 +56,3 @@ def ours(shape: Shape, settings: Finetune, weights: str | None, scratch: Path) -
     trainer = Trainer(engine, settings)
     steps = launched_steps(trainer, loader, make_plan(settings, loader))
     return lambda: next(steps) or trainer.read().loss, footprint, pass_tokens
-
-
-def with_transformers(shape: Shape, precision: str, device: torch.device, autocast: bool, compiled: bool) -> Step:
-    """With `autocast` the weights are fp32; without, they have the precision's dtype."""
-    import peft
-    import transformers
-
-    dtype, keys = DTYPES[precision], shape.spec.json | {"use_cache": False}
-    config = transformers.AutoConfig.for_model(**keys)
-    with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32 if autocast else dtype)
-    if shape.lora_targets:
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=list(shape.lora_targets), **LORA))
-    model.to(device).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=LR, fused=True)
-    forward = torch.compile(model) if compiled else model
-
-    def step() -> float:
-        ids = torch.randint(config.vocab_size, (shape.windows, shape.length), device=device)
-        with torch.autocast(device.type, dtype, enabled=autocast):
-            loss = forward(input_ids=ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
