@@ -11,9 +11,10 @@ struct Curve {
   Vec value, slope;
 };
 
-// x * sigmoid(z), given z and its derivative in x.
+// x * sigmoid(z), given z and its derivative in x. The floor on z keeps exp2 in its range.
 NT_INLINE Curve gated_by_sigmoid(Vec x, Vec z, Vec z_slope) {
-  Vec odds = exp2(max(splat(-60), z) * -kLog2E), sigmoid = 1.f / (1.f + odds), value = x * sigmoid;
+  Vec odds = exp2(max(splat(-60), z) * -kLog2E), sigmoid = select(z < -60.f, Vec{}, 1.f / (1.f + odds));
+  Vec value = x * sigmoid;
   return {value, sigmoid + value * z_slope * (odds * sigmoid)};
 }
 

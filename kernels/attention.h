@@ -9,6 +9,9 @@
 // time, and the strip meets every block.
 #pragma once
 
+#include <utility>
+#include <vector>
+
 #include "threads.h"
 #include "tile.h"
 
@@ -25,7 +28,7 @@ class Attention {
   static constexpr i64 kNarrow = 16;        // of them at once on the diagonal, where the others would be masked
   static constexpr i64 kStrip = 3 * kWide;  // tokens in a strip
   static constexpr int kAtOnce = 4;         // rows of scores in registers
-  static constexpr i64 kMostBlocks = 8;
+  static constexpr i64 kMostBlocks = 8, kMostBlockFloats = 96 << 10;  // that a task holds at once
 
   explicit Attention(AttentionShape shape)
       : boundaries_(shape.boundaries), documents_(shape.documents), heads_(shape.heads), kv_heads_(shape.kv_heads),
@@ -33,11 +36,13 @@ class Attention {
         qkv_stride_((heads_ + 2 * kv_heads_) * size_), out_stride_(heads_ * size_), padded_size_(round_up(size_, kLanes)),
         strip_floats_(kStrip * pitch(size_)), scale_(1 / std::sqrt(float(size_))) {}
 
+  i64 length(i64 document) const { return boundaries_[document + 1] - boundaries_[document]; }
   i64 query(i64 token, i64 head) const { return token * qkv_stride_ + head * size_; }
   i64 key(i64 token, i64 kv_head) const { return query(token, heads_ + kv_head); }
   i64 value(i64 token, i64 kv_head) const { return query(token, heads_ + kv_heads_ + kv_head); }
 
-  static i64 blocks_in_cache(i64 block_floats) { return std::clamp<i64>((96 << 10) / block_floats, 1, kMostBlocks); }
+  static i64 blocks_in_cache(i64 block_floats) { return std::clamp<i64>(kMostBlockFloats / block_floats, 1, kMostBlocks); }
+  static float* take_rows(float*& next, i64 rows) { return std::exchange(next, next + rows * kWide); }
 
   // One head of a strip as a left operand, (tokens, head_size) or transposed.
   template <class T>

@@ -13,9 +13,14 @@ class AttentionBackward : Attention {
         size_words_(words_in<kPairs>(size_)), block_floats_((2 * size_words_ + 2 * size_ + padded_size_ / kStep) * kWide) {}
 
   void run(const T* out) {
-    i64 shares = shares_of_a_document(), copy_size = heads_ * tokens_ * padded_size_;
-    float* d_queries;
-    shared_scratch.divide({{deltas_, heads_ * tokens_}, {d_queries, shares * copy_size}});
+    std::vector<Document> documents = divided_documents();
+    std::vector<Task> tasks;
+    for (const Document& document : documents) {
+      for (i64 i = 0; i < kv_heads_ * document.shares; i++) tasks.push_back({&document, i / document.shares, i % document.shares});
+    }
+    const Document& last = documents.back();
+    shared_scratch.divide({{deltas_, heads_ * tokens_}, {d_queries_, last.offset + last.shares * last.copy_size}});
+
     parallel_rows(tokens_, out_stride_, [&](i64 token) {
       for (i64 head = 0; head < heads_; head++) {
         i64 at = token * out_stride_ + head * size_;
@@ -24,15 +29,15 @@ class AttentionBackward : Attention {
         deltas_[head * tokens_ + token] = sum_lanes(sum);
       }
     });
-    parallel(documents_ * kv_heads_ * shares, [&](i64 task) {
-      i64 share = task % shares, kv_head = task / shares % kv_heads_, d = task / shares / kv_heads_;
-      run_task(boundaries_[d], boundaries_[d + 1], kv_head, share, shares, d_queries + share * copy_size);
-    });
-    parallel_rows(tokens_, shares * out_stride_, [&](i64 token) {
+    parallel(tasks.size(), [&](i64 task) { run_task(tasks[task]); });
+    parallel_rows(tokens_, out_stride_, [&](i64 token) {
+      const Document& document = documents[std::upper_bound(boundaries_, boundaries_ + documents_, token) - boundaries_ - 1];
       for (i64 head = 0; head < heads_; head++) {
-        const float* part = d_queries + (head * tokens_ + token) * padded_size_;
+        const float* part = d_query(document, 0, head, token);
         T* to = d_qkv_ + query(token, head);
-        each_vector(size_, [&](i64 i, i64 n) NT_LAMBDA { store(to + i, sum_parts(part + i, shares, copy_size) * scale_, n); });
+        each_vector(size_, [=, parts = document.shares, stride = document.copy_size, scale = scale_](i64 i, i64 n) NT_LAMBDA {
+          store(to + i, sum_parts(part + i, parts, stride) * scale, n);
+        });
       }
     });
   }
@@ -40,6 +45,17 @@ class AttentionBackward : Attention {
  private:
   static constexpr bool kPairs = kMultipliesPairs<T>;
   static constexpr i64 kStep = kPerWord<kPairs>;
+
+  // Where documents and heads give too few tasks, several share a document's keys. Each then sums
+  // its own copy of the queries' gradient, (heads, length, padded_size), from d_queries_[offset] on.
+  struct Document {
+    i64 start, end, shares, offset, copy_size;
+  };
+
+  struct Task {
+    const Document* document;
+    i64 kv_head, share;
+  };
 
   struct Block {
     i64 first, count;
@@ -52,8 +68,9 @@ class AttentionBackward : Attention {
     const float *log_sums, *deltas;
 
     Queries from(i64 row) const {
-      return {by_token.at(row, 0),       by_channel.at(0, row / kStep), d_out_by_token.at(row, 0),
-              d_out_by_channel.at(0, row / kStep), log_sums + row,      deltas + row};
+      i64 word = row / kStep;
+      return {by_token.at(row, 0), by_channel.at(0, word), d_out_by_token.at(row, 0), d_out_by_channel.at(0, word),
+              log_sums + row, deltas + row};
     }
   };
 
@@ -67,46 +84,62 @@ class AttentionBackward : Attention {
     }
   };
 
-  // Where documents and heads give too few tasks, several share a document's keys. Each of them
-  // sums its own copy of the queries' gradient, so they are no more than it takes to fill the threads.
-  i64 shares_of_a_document() const {
-    double longest = 1, work = 0, threads = thread_count();
+  // The fewest shares of the longest document that keep the threads busy, counting the last round of tasks.
+  i64 shares_of_longest(i64 longest) const {
+    constexpr double kBusyEnough = 0.85;
+    double tasks = 0;  // without sharing, each weighed against the longest
+    for (i64 d = 0; d < documents_; d++) tasks += kv_heads_ * std::pow(double(length(d)) / longest, 2);
+    i64 threads = thread_count(), places = threads;
+    if (threads == 1) return 1;
+    while (std::floor(places / tasks) * tasks < kBusyEnough * places) places += threads;
+    return i64(places / tasks);
+  }
+
+  std::vector<Document> divided_documents() const {
+    i64 longest = 1, offset = 0;
+    for (i64 d = 0; d < documents_; d++) longest = std::max(longest, length(d));
+    i64 most = shares_of_longest(longest);
+    std::vector<Document> documents;
     for (i64 d = 0; d < documents_; d++) {
-      double length = boundaries_[d + 1] - boundaries_[d];
-      longest = std::max(longest, length);
-      work += length * length;
+      i64 shares = std::min(ceil_div(most * length(d) * length(d), longest * longest), ceil_div(length(d), kWide));
+      documents.push_back({boundaries_[d], boundaries_[d + 1], shares, offset, heads_ * length(d) * padded_size_});
+      offset += shares * documents.back().copy_size;
     }
-    double tasks = kv_heads_ * work / (longest * longest);  // in units of the longest
-    for (double places = threads;; places += threads) {
-      i64 shares = places / tasks;
-      if (shares * tasks >= 0.85 * places) return std::min(shares, ceil_div(longest, kWide));
-    }
+    return documents;
   }
 
-  void run_task(i64 start, i64 end, i64 kv_head, i64 share, i64 shares, float* d_queries) const {
-    for (i64 head = kv_head * group_; head < (kv_head + 1) * group_; head++) {
-      std::fill_n(d_queries + (head * tokens_ + start) * padded_size_, (end - start) * padded_size_, 0.f);
-    }
-    // Early keys meet the most queries, so blocks are dealt to the shares back and forth.
-    auto first_of = [&](i64 turn) { return start + (turn * shares + (turn % 2 ? shares - 1 - share : share)) * kWide; };
-    for (i64 turn = 0, most = blocks_in_cache(block_floats_); first_of(turn) < end;) {
-      Block blocks[kMostBlocks];
-      i64 count = 0;
-      for (; count < most && first_of(turn) < end; turn++) blocks[count++].first = first_of(turn);
-      run_blocks(blocks, count, end, kv_head, d_queries);
-    }
+  float* d_query(const Document& document, i64 share, i64 head, i64 token) const {
+    i64 row = head * (document.end - document.start) + token - document.start;
+    return d_queries_ + document.offset + share * document.copy_size + row * padded_size_;
   }
 
-  void run_blocks(Block* blocks, i64 count, i64 end, i64 kv_head, float* d_queries) const {
+  void run_task(Task task) const {
+    auto [start, end, shares, offset, copy_size] = *task.document;
+    std::fill_n(d_query(*task.document, task.share, task.kv_head * group_, start), copy_size / kv_heads_, 0.f);
+    Block blocks[kMostBlocks];
+    i64 count = 0;
+    for (i64 turn = 0;; turn++) {  // early keys meet the most queries, so blocks are dealt back and forth
+      i64 first = start + (turn * shares + (turn % 2 ? shares - 1 - task.share : task.share)) * kWide;
+      if (first >= end) break;
+      blocks[count].first = first;
+      blocks[count].count = std::min(kWide, end - first);
+      if (++count == blocks_in_cache(block_floats_)) run_blocks(task, blocks, std::exchange(count, 0));
+    }
+    if (count) run_blocks(task, blocks, count);
+  }
+
+  void run_blocks(Task task, Block* blocks, i64 count) const {
+    i64 end = task.document->end, kv_head = task.kv_head;
     float *next, *strips, *weights, *d_scores, *d_score_rows;
     task_scratch.divide({{next, count * block_floats_}, {strips, 4 * strip_floats_}, {weights, kStrip * kWide},
                          {d_scores, kStrip * kWide}, {d_score_rows, kStrip * kWide / 2}});
     Scores scores{weights, d_scores, reinterpret_cast<bf16*>(d_score_rows)};
-    for (Block* block = blocks; block < blocks + count; block++, next += block_floats_) {
-      float* keys = next + 2 * size_ * kWide;
-      *block = {block->first, std::min(kWide, end - block->first), keys, keys + size_words_ * kWide, next,
-                next + size_ * kWide, keys + 2 * size_words_ * kWide};
-      std::fill_n(next, 2 * size_ * kWide, 0.f);
+    for (Block* block = blocks; block < blocks + count; block++) {
+      block->keys = take_rows(next, size_words_);
+      block->values = take_rows(next, size_words_);
+      block->key_rows = take_rows(next, padded_size_ / kStep);
+      std::fill_n(block->d_keys = take_rows(next, size_), size_ * kWide, 0.f);
+      std::fill_n(block->d_values = take_rows(next, size_), size_ * kWide, 0.f);
       const T *k = qkv_ + key(block->first, kv_head), *v = qkv_ + value(block->first, kv_head);
       pack_transposed<kPairs>(k, qkv_stride_, block->count, size_, block->keys, kWide);
       pack_transposed<kPairs>(v, qkv_stride_, block->count, size_, block->values, kWide);
@@ -115,13 +148,13 @@ class AttentionBackward : Attention {
 
     for (i64 head = kv_head * group_; head < (kv_head + 1) * group_; head++) {
       for (i64 strip = blocks[0].first; strip < end; strip += kStrip) {
-        i64 length = std::min(kStrip, end - strip);
-        Queries queries = packed(head, strip, length, strips);
-        Output<float> d_strip{d_queries + (head * tokens_ + strip) * padded_size_, padded_size_, true};
+        i64 height = std::min(kStrip, end - strip);
+        Queries queries = packed(head, strip, height, strips);
+        Output<float> d_strip{d_query(*task.document, task.share, head, strip), padded_size_, true};
         for (const Block* block = blocks; block < blocks + count; block++) {
-          for (i64 at = std::max<i64>(0, block->first - strip), rows; at < length; at += rows) {
+          for (i64 at = std::max<i64>(0, block->first - strip), rows; at < height; at += rows) {
             bool on_diagonal = strip + at == block->first;
-            rows = std::min(on_diagonal ? kWide : kStrip, length - at);
+            rows = std::min(on_diagonal ? kWide : kStrip, height - at);
             meet(*block, queries.from(at), rows, on_diagonal, scores, d_strip.at(at, 0));
           }
         }
@@ -168,7 +201,8 @@ class AttentionBackward : Attention {
     };
     product(queries.by_token, block.keys + first_lane, scores.weights, false, rows, size_words_);
     product(queries.d_out_by_token, block.values + first_lane, scores.d_scores, false, rows, size_words_);
-    for (i64 row = 0; on_diagonal && row < std::min(rows, lanes); row++) {
+    i64 masked_rows = on_diagonal ? std::min(rows, lanes) : 0;
+    for (i64 row = 0; row < masked_rows; row++) {
       for (i64 lane = 0; lane < lanes; lane += kLanes) {
         float* cell = scores.weights + row * kWide + lane;
         store(cell, select(lane_index() <= int32_t(row - lane), load(cell), splat(-INFINITY)));
@@ -203,6 +237,7 @@ class AttentionBackward : Attention {
   const float* log_sums_;
   T* d_qkv_;
   float* deltas_ = nullptr;  // (heads, tokens): out . d_out
+  float* d_queries_ = nullptr;
   i64 size_words_, block_floats_;
 };
 

@@ -1,8 +1,6 @@
 // Attention's forward pass: blocks of queries meet strips of keys and values.
 #pragma once
 
-#include <vector>
-
 #include "attention.h"
 
 namespace nt {
@@ -50,26 +48,27 @@ class AttentionForward : Attention {
     task_scratch.divide({{next, count * block_floats_}, {key_buffer, strip_floats_}, {value_buffer, strip_floats_},
                          {scores, kStrip * kWide}});
     Block blocks[kMostBlocks];
-    for (i64 i = 0; i < count; i++, next += block_floats_) {
+    for (i64 i = 0; i < count; i++) {
       i64 number = task.first_block + i, first = task.start + number / group_ * kWide;
       Block& block = blocks[i] = {task.kv_head * group_ + number % group_, first, std::min(kWide, task.end - first),
-                                  next + (size_ + 2) * kWide, next + 2 * kWide, next + kWide, next};
+                                  take_rows(next, size_words_), take_rows(next, size_), take_rows(next, 1), take_rows(next, 1)};
       pack_transposed<kPairs>(qkv_ + query(first, block.head), qkv_stride_, block.count, size_, block.queries, kWide);
     }
 
     i64 end = blocks[count - 1].first + blocks[count - 1].count;
     for (i64 strip = task.start; strip < end; strip += kStrip) {
-      i64 length = std::min(kStrip, end - strip);
-      Left keys = by_token(qkv_ + key(strip, task.kv_head), qkv_stride_, length, key_buffer);
-      Left values = by_channel(qkv_ + value(strip, task.kv_head), qkv_stride_, length, value_buffer);
+      i64 height = std::min(kStrip, end - strip);
+      Left keys = by_token(qkv_ + key(strip, task.kv_head), qkv_stride_, height, key_buffer);
+      Left values = by_channel(qkv_ + value(strip, task.kv_head), qkv_stride_, height, value_buffer);
       for (const Block* block = blocks; block < blocks + count; block++) {
-        i64 before = std::min(length, block->first - strip), lanes = round_up(block->count, kLanes);
+        i64 before = std::min(height, block->first - strip), lanes = round_up(block->count, kLanes);
         auto meet = [&](i64 at, i64 rows, i64 lane, i64 width) {
           attend(*block, keys.at(at, 0), values.at(0, at / kStep), rows, lane, width, strip + at == task.start,
                  at == before, scores);
         };
         if (before > 0) meet(0, before, 0, lanes);
-        for (i64 lane = 0; 0 <= before && before < length && lane < lanes; lane += kNarrow) {
+        if (before < 0 || before == height) continue;  // its diagonal is in another strip
+        for (i64 lane = 0; lane < lanes; lane += kNarrow) {
           meet(before, std::min(block->count, lane + kNarrow), lane, std::min(kNarrow, lanes - lane));
         }
       }

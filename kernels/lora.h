@@ -25,7 +25,7 @@ class Lora {
       : adapter_(adapter), x_(x), tokens_(tokens), inputs_(adapter.inputs), outputs_(adapter.outputs),
         rank_(adapter.rank), wide_inputs_(pitch(inputs_)), wide_outputs_(pitch(outputs_)),
         wide_rank_(round_up(rank_, kLanes)), rank_words_(words_in<kPairs>(rank_)),
-        strip_(std::clamp<i64>(round_up(ceil_div(tokens, thread_count()), kTileRows), kTileRows, 48)) {}
+        strip_(std::clamp<i64>(round_up(ceil_div(tokens, thread_count()), kTileRows), kTileRows, kLongestStrip)) {}
 
   // low (tokens, rank) receives scale * dropout(x) a', for backward.
   void forward(float* low, Y* y, i64 y_stride) const {
@@ -79,7 +79,7 @@ class Lora {
 
  private:
   static constexpr bool kPairs = kMultipliesPairs<T>;
-  static constexpr i64 kStep = kPerWord<kPairs>;
+  static constexpr i64 kLongestStrip = 48, kStep = kPerWord<kPairs>;
 
   // dropout(x) for a strip, unscaled, as a left operand.
   Left dropped_rows(i64 first, i64 rows, float* buffer) const {
@@ -113,12 +113,12 @@ class Lora {
 
     // One draw of the mask serves both x, for d_a, and the gradient that goes back through it.
     const Mask mask = adapter_.mask;
-    const i64 inputs = inputs_, pitch = wide_inputs_;
+    const i64 inputs = inputs_, stride = wide_inputs_;
     for (i64 top = 0; top < rows; top += kTileRows) {
       i64 count = std::min<i64>(kTileRows, rows - top);
       if (d_x) {
-        multiply<kPairs>(left_rows<kPairs>(d_h + top * rank_, rank_, count, rank_, thin), {a, pitch},
-                         Output<float>{through, pitch}, count, inputs, rank_words_);
+        multiply<kPairs>(left_rows<kPairs>(d_h + top * rank_, rank_, count, rank_, thin), {a, stride},
+                         Output<float>{through, stride}, count, inputs, rank_words_);
       }
       each_vector<kStep>(count, [&](i64 row, i64 height) NT_LAMBDA {
         i64 token = first + top + row;
@@ -132,13 +132,13 @@ class Lora {
             kept[j] = select(keep, load(x + j * inputs + i, n), Vec{});
             if (!d_x) continue;
             T* out = d_x + (token + j) * inputs + i;
-            store(out, load(out, n) + select(keep, load(through + (row + j) * pitch + i, n), Vec{}), n);
+            store(out, load(out, n) + select(keep, load(through + (row + j) * stride + i, n), Vec{}), n);
           }
-          store_words<kPairs>(wide + (top + row) / kStep * pitch + i, pitch, kept);
+          store_words<kPairs>(wide + (top + row) / kStep * stride + i, stride, kept);
         });
       });
     }
-    multiply<kPairs>(left_columns<kPairs>(d_h, rank_, rows, rank_, thin), {wide, pitch}, Output<float>{d_a, pitch, true},
+    multiply<kPairs>(left_columns<kPairs>(d_h, rank_, rows, rank_, thin), {wide, stride}, Output<float>{d_a, stride, true},
                      rank_, inputs, row_words);
   }
 

@@ -103,16 +103,16 @@ class Matmul {
   // A strip of a transposed a as tiles of (words, kTileRows), so that each is read in one run. A
   // store reaches past its word, into what the next ones overwrite.
   void pack_strip(Range rows, Range depth, float* tiles) const {
-    i64 stride = a_.column_stride, pitch = tile_pitch();
+    i64 stride = a_.column_stride, step = tile_pitch();
     a_.visit(rows.first, depth.first, [=](auto* a) {
       for (i64 k = 0; k < depth.count; k += kPerWord<kPairs>, a += kPerWord<kPairs> * stride) {
         for (i64 i = 0; i < kPerWord<kPairs>; i++) prefetch(a, (kRowsAhead + i) * stride, rows.count);
         float* out = tiles + k / kPerWord<kPairs> * kTileRows;
         i64 row = 0, remaining = depth.count - k;
-        for (; kLanes >= kTileRows && remaining > 1 && row + kLanes <= rows.count; row += kTileRows, out += pitch) {
+        for (; kLanes >= kTileRows && remaining > 1 && row + kLanes <= rows.count; row += kTileRows, out += step) {
           store(out, words_across<kPairs>(a + row, stride, 2, kLanes));
         }
-        for (; row < rows.count; row += kTileRows, out += pitch) {
+        for (; row < rows.count; row += kTileRows, out += step) {
           for (i64 i = 0; i < kTileRows && row + i < rows.count; i += kLanes) {
             store(out + i, words_across<kPairs>(a + row + i, stride, remaining, rows.count - row - i));
           }

@@ -54,12 +54,19 @@ NT_INLINE void sum_tile(Vec (&sum)[kRows][kVectors], Left a, Right b, i64 words)
   if constexpr (kVectors > 1) {
     do add_word<kPairs>(sum, a, b);
     while (--words);
-  } else {  // so few sums would wait for each other: odd words get their own
-    Vec odd[kRows][1];
-    NT_UNROLL for (int r = 0; r < kRows; r++) odd[r][0] = Vec{};
-    for (; words > 1; words -= 2) add_word<kPairs>(sum, a, b), add_word<kPairs>(odd, a, b);
-    if (words) add_word<kPairs>(sum, a, b);
-    NT_UNROLL for (int r = 0; r < kRows; r++) sum[r][0] += odd[r][0];
+  } else {  // so few sums would wait for each other: words take turns among several sets
+    constexpr int kSets = kRows > 3 ? 2 : 4;
+    Vec sets[kSets][kRows][1];
+    NT_UNROLL for (int set = 0; set < kSets; set++) {
+      NT_UNROLL for (int r = 0; r < kRows; r++) sets[set][r][0] = Vec{};
+    }
+    for (; words >= kSets; words -= kSets) {
+      NT_UNROLL for (int set = 0; set < kSets; set++) add_word<kPairs>(sets[set], a, b);
+    }
+    for (; words; words--) add_word<kPairs>(sets[0], a, b);
+    NT_UNROLL for (int r = 0; r < kRows; r++) {
+      NT_UNROLL for (int set = 0; set < kSets; set += 2) sum[r][0] += sets[set][r][0] + sets[set + 1][r][0];
+    }
   }
 }
 

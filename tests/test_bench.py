@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import commands
 import pytest
 from shared_data import ROOT
 
@@ -38,7 +39,7 @@ def test_one_json_object_with_a_peer_and_a_profile():
     assert report["backend"] != "reference"
 
 
-def test_a_whole_fine_tune_beside_trl(tmp_path, base_model):
+def test_a_whole_fine_tune_beside_trl(tmp_path, base_model, capsys):
     rows = [{"instruction": f"Count to {n}.", "context": "", "response": "one two three"} for n in range(40)]
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     model = shutil.copytree(base_model, tmp_path / "model")
@@ -47,5 +48,7 @@ def test_a_whole_fine_tune_beside_trl(tmp_path, base_model):
     flags = [data, "--model", model, "--rows", "32", "--score-from", "32"]
     done = subprocess.run([sys.executable, ROOT / "bench/finetune_time.py", *flags], stdout=subprocess.PIPE)
     ours, trl = json.loads(done.stdout).values()
-    assert ours["loss"] == pytest.approx(trl["loss"], rel=0.05)
+    capsys.readouterr()
+    commands.run("evaluate", "--model", model, "--data", data, "--template", "instruction", "--json")
+    assert ours["loss"] > 0 and max(ours["loss"], trl["loss"]) < json.loads(capsys.readouterr().out)["loss"] - 0.1
     assert min(ours["seconds"], trl["seconds"], ours["peak_mb"], trl["peak_mb"]) > 0

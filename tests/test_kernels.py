@@ -241,7 +241,9 @@ def check_attention(guards, dtype, heads, lengths, spread=1.0):
 
 
 @both_precisions
-@pytest.mark.parametrize("lengths", [[2], [64, 64], [1, 17, 65, 2, 130], [301]], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [[2] * 30, [64, 64], [1, 17, 65, 2, 130], [301]], ids=["short", "blocks", "ragged", "long"]
+)
 @pytest.mark.parametrize("heads", [(1, 1, 7), (4, 4, 24), (6, 2, 64), (2, 2, 80), (3, 1, 128)], ids=str)
 def test_attention(guards, dtype, heads, lengths):
     check_attention(guards, dtype, Heads(*heads), lengths)

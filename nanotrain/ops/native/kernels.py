@@ -23,10 +23,10 @@ def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
     that keep glibc from joining them again, which cost a LoRA run on rows of varied length an extra gigabyte.
     """
     count = math.prod(shape)
-    if count < 16384:
+    if (size := count * dtype.itemsize) < 65536:
         return torch.empty(*shape, dtype=dtype, device=_CPU)
     # The room for aligning grows a little faster than the size, so that a freed block can hold two of half its size.
-    memory = np.empty(int((count * dtype.itemsize) ** 1.0003), np.uint8)
+    memory = np.empty(int(size**1.0003), np.uint8)
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % 64).resize_(shape)
 
 
