@@ -2,17 +2,21 @@
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora", "llama2-7b", "llama3-8b")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from bench.contestant import Contestant
+
+LARGE_SHAPES = ("llama2-7b", "llama3-8b")
+SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora", *LARGE_SHAPES)
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 PEERS = {"stock": {}, "compiled": {}, "tuned": KEEP_MEMORY, "litgpt": KEEP_MEMORY}  # each with its environment
 VARIANTS = {  # of our own step
@@ -74,35 +78,48 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _in_own_process(name: str, task: dict[str, Any], environment: dict[str, str]) -> Result:
-    print(f"Timing {name}", file=sys.stderr)
-    command = [sys.executable, "-m", "bench.worker", json.dumps(task | {"started": time.time()})]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
-    if done.returncode == 2:
-        sys.exit(2)
-    if done.returncode:
-        sys.exit(f"error: {name} ended with status {done.returncode}.")
-    return json.loads(done.stdout.splitlines()[-1])
+def _rivals(arguments: argparse.Namespace, precision: str) -> Iterator[Contestant]:
+    """Each starts when it is asked for."""
+    for variant in arguments.variants:
+        yield Contestant(f"nanotrain {variant}", vars(arguments) | VARIANTS[variant], {})
+    ways = {"fp32": False} if precision == "fp32" else {f"{precision} weights": False, "autocast": True}
+    if arguments.shape in LARGE_SHAPES:
+        ways.pop("autocast", None)  # its fp32 state fits no card
+    for peer, (way, autocast) in itertools.product(arguments.peers or [], ways.items()):
+        name = f"litgpt, {way}" if peer == "litgpt" else f"transformers {peer}, {way}"
+        task = vars(arguments) | {"precision": precision, "peer": {"name": peer, "autocast": autocast}}
+        yield Contestant(name, task, PEERS[peer])
+
+
+def _by_turns(arguments: argparse.Namespace, *contestants: Contestant) -> list[list[float]]:
+    """The seconds of each one's steps."""
+    rows: list[list[float]] = []
+    while len(rows) < (arguments.steps or 3) or (not arguments.steps and sum(map(max, rows)) < arguments.seconds):
+        rows.append([contestant.step(after_another=len(contestants) > 1) for contestant in contestants])
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def _round(arguments: argparse.Namespace) -> dict[str, Result]:
+    """A CPU's speed drifts within seconds, so our steps take turns with each rival's. A GPU holds one at a time."""
+    ours, results = Contestant("nanotrain", vars(arguments), {}), {}
+    has_rivals = arguments.peers or arguments.variants
+    paired = has_rivals and ours.facts["on_cpu"] and arguments.shape not in LARGE_SHAPES
+    if not paired:
+        (beside,) = _by_turns(arguments, ours)
+        results[ours.name] = ours.finish()
+    for rival in _rivals(arguments, ours.facts["precision"].replace("fp8", "bf16")):
+        if paired:
+            beside, _ = _by_turns(arguments, ours, rival)
+        else:
+            _by_turns(arguments, rival)
+        results[rival.name] = rival.finish() | {"lead": statistics.median(rival.seconds) / statistics.median(beside)}
+    return results | {ours.name: ours.finish()} if paired else results
 
 
 def _measure(arguments: argparse.Namespace) -> dict[str, list[Result]]:
-    """Contestants take turns, so that a machine whose speed drifts treats them alike."""
-    peers = arguments.peers or []
-    runs: dict[str, list[Result]] = {"nanotrain": []}
-    for _ in range(arguments.rounds or (3 if peers or arguments.variants else 1)):
-        runs["nanotrain"].append(_in_own_process("nanotrain", vars(arguments) | {"peer": None}, {}))
-        for variant in arguments.variants:
-            name, task = f"nanotrain {variant}", vars(arguments) | VARIANTS[variant] | {"peer": None}
-            runs.setdefault(name, []).append(_in_own_process(name, task, {}))
-        precision = runs["nanotrain"][0]["precision"].replace("fp8", "bf16")
-        ways = {"fp32": False} if precision == "fp32" else {f"{precision} weights": False, "autocast": True}
-        if arguments.shape in ("llama2-7b", "llama3-8b"):
-            ways.pop("autocast", None)  # its fp32 state fits no card
-        for peer, (way, autocast) in ((peer, way) for peer in peers for way in ways.items()):
-            name = f"litgpt, {way}" if peer == "litgpt" else f"transformers {peer}, {way}"
-            task = vars(arguments) | {"precision": precision, "peer": {"name": peer, "autocast": autocast}}
-            runs.setdefault(name, []).append(_in_own_process(name, task, PEERS[peer]))
-    return runs
+    count = arguments.rounds or (3 if arguments.peers or arguments.variants else 1)
+    rounds = [_round(arguments) for _ in range(count)]
+    return {name: [results[name] for results in rounds] for name in rounds[0]}
 
 
 def _summarised(runs: list[Result], full_rate: float) -> Result:
@@ -116,7 +133,7 @@ def _summarised(runs: list[Result], full_rate: float) -> Result:
         "mfu": runs[0]["step_tokens"] / seconds / full_rate,
         "peak_mb": max(run["peak_mb"] for run in runs),
         "first_step_s": runs[0]["first_step_s"],
-    }
+    } | ({"lead": statistics.median(run["lead"] for run in runs)} if "lead" in runs[0] else {})
 
 
 def _report(shape: str, runs: dict[str, list[Result]]) -> Result:
@@ -141,7 +158,7 @@ def _show(report: Result) -> None:
     )
     print(f"{'':36}{'tokens/s':>10}{'step ms':>10}{'spread':>8}{'MFU':>6}{'peak MB':>9}{'first step':>12}{'lead':>8}")
     for name, row in {"nanotrain": report, **report["peers"]}.items():
-        lead = "" if row is report else f"{report['tokens_per_s'] / row['tokens_per_s']:.2f}x"
+        lead = "" if row is report else f"{row['lead']:.2f}x"
         print(
             f"{name:36}{row['tokens_per_s']:10,.0f}{row['step_ms']:10,.1f}{row['spread']:8.1%}{row['mfu']:6.0%}"
             f"{row['peak_mb']:9,.0f}{row['first_step_s']:10.1f} s{lead:>8}"

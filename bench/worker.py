@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import math
+import os
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,6 @@ from nanotrain.settings import Finetune
 from nanotrain.train import hardware
 
 _WARM_UP_STEPS = {"cpu": 2, "cuda": 5}
-_LEAST_STEPS = 3
 
 
 def _peak_mb(device: torch.device) -> float:
@@ -29,27 +30,28 @@ def _peak_mb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def _timed(step: own_step.Step, device: torch.device) -> tuple[float, float]:
-    """The loss, and the seconds."""
-    if device.type != "cuda":
+def _timed(step: own_step.Step, device: torch.device) -> float:
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        loss = step()
+        end.record()
+        end.synchronize()
+        seconds = start.elapsed_time(end) / 1e3
+    else:
         started = time.perf_counter()
-        return step(), time.perf_counter() - started
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    loss = step()
-    end.record()
-    end.synchronize()
-    return loss, start.elapsed_time(end) / 1e3
+        loss, seconds = step(), time.perf_counter() - started
+    if not math.isfinite(loss):
+        raise ArithmeticError("the loss is not finite, so this step's time says nothing")
+    return seconds
 
 
-def _step_seconds(step: own_step.Step, device: torch.device, steps: int | None, seconds: float) -> list[float]:
+def _profile(step: own_step.Step, device: torch.device, seconds: float, matmul_rate: float) -> list[dict[str, Any]]:
     times: list[float] = []
-    while len(times) < (steps or _LEAST_STEPS) or (not steps and sum(times) < seconds):
-        loss, taken = _timed(step, device)
-        times.append(taken)
-        if not math.isfinite(loss):
-            raise ArithmeticError("the loss is not finite, so this step's time says nothing")
-    return times
+    with op_profile.recording() as totals:
+        while len(times) < 3 or sum(times) < seconds:
+            times.append(_timed(step, device))
+    return op_profile.rows(totals, len(times), sum(times), matmul_rate, limits.memory_rate())
 
 
 def _shape(task: dict[str, Any]) -> Shape:
@@ -70,7 +72,8 @@ def _settings(task: dict[str, Any], shape: Shape) -> Finetune:
     return settings
 
 
-def measure(task: dict[str, Any]) -> dict[str, Any]:
+def answers(task: dict[str, Any]) -> Iterator[Any]:
+    """What is known after the warm-up, the seconds of each step that standard input asks for, and the rest."""
     shape = _shape(task)
     settings = _settings(task, shape)
     device = hardware.choose_device(settings)
@@ -81,32 +84,35 @@ def measure(task: dict[str, Any]) -> dict[str, Any]:
         else:
             step, footprint, pass_tokens = own_step.ours(shape, settings, task["weights"], Path(scratch))
         step()
-        result: dict[str, Any] = {"first_step_s": time.time() - task["started"], "step_tokens": shape.tokens}
-        _step_seconds(step, device, _WARM_UP_STEPS.get(device.type, 2) - 1, 0)
-        result |= {"seconds": _step_seconds(step, device, task["steps"], task["seconds"]), "peak_mb": _peak_mb(device)}
-        if task["peer"]:
-            return result
-        result |= {
-            "estimated_mb": footprint.peak(pass_tokens) / 1e6,
-            "matmul_rate": limits.matmul_rate(hardware.DTYPES[precision], device),
-            "flops_per_token": shape.flops_per_token(),
-            "batch": [shape.windows, shape.length],
-            "precision": precision,
-            "backend": hardware.kernels_name(device),
-            "hardware": hardware.describe(device),
-        }
-        if task["profile"]:
-            with op_profile.recording() as totals:
-                times = _step_seconds(step, device, None, task["seconds"] / 2)
-            result["profile"] = op_profile.rows(
-                totals, len(times), sum(times), result["matmul_rate"], limits.memory_rate()
-            )
-    return result
+        facts = {"first_step_s": time.time() - task["started"], "step_tokens": shape.tokens, "precision": precision}
+        for _ in range(_WARM_UP_STEPS.get(device.type, 2) - 1):
+            _timed(step, device)
+        yield facts | {"on_cpu": device.type == "cpu"}
+        while (request := sys.stdin.readline()) == "step\n":
+            yield _timed(step, device)
+        if not request:  # the benchmark is gone
+            return
+        result: dict[str, Any] = {"peak_mb": _peak_mb(device)}
+        if not task["peer"]:
+            result |= {
+                "estimated_mb": footprint.peak(pass_tokens) / 1e6,
+                "matmul_rate": limits.matmul_rate(hardware.DTYPES[precision], device),
+                "flops_per_token": shape.flops_per_token(),
+                "batch": [shape.windows, shape.length],
+                "backend": hardware.kernels_name(device),
+                "hardware": hardware.describe(device),
+            }
+            if task["profile"]:
+                result["profile"] = _profile(step, device, task["seconds"] / 2, result["matmul_rate"])
+        yield result
 
 
 if __name__ == "__main__":
-    try:
-        print(json.dumps(measure(json.loads(sys.argv[1]))))
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    with open(os.dup(1), "w") as channel:
+        os.dup2(2, 1)  # what libraries print must not pass for an answer
+        try:
+            for answer in answers(json.loads(sys.argv[1])):
+                print(json.dumps(answer), file=channel, flush=True)
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)

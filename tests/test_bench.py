@@ -37,6 +37,8 @@ def test_one_json_object_with_a_peer_and_a_profile():
         assert row["mfu"] > 0 and row["peak_mb"] > 0
     assert {row["op"]: row["calls"] for row in report["profile"]}["attention_backward"] == 4
     assert report["backend"] != "reference"
+    stock = report["peers"]["transformers stock, fp32"]
+    assert stock["lead"] == pytest.approx(stock["step_ms"] / report["step_ms"])  # one round, so of the same steps
 
 
 def test_a_whole_fine_tune_beside_trl(tmp_path, base_model, capsys):

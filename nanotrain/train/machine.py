@@ -11,7 +11,7 @@ from nanotrain.model import fp8
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops.shapes import Extent
-from nanotrain.settings import Training
+from nanotrain.settings import Finetune, Training
 from nanotrain.train import hardware, memory, world
 from nanotrain.train.engine import Arrangement, Engine
 
@@ -22,6 +22,7 @@ class Machine:
     def __init__(self, settings: Training) -> None:
         self.settings, self.device = settings, hardware.choose_device(settings)
         self.precision = hardware.choose_precision(settings, self.device)
+        self.base_precision = settings.base_precision if isinstance(settings, Finetune) else "auto"
         self.world = world.join(self.device)
         self.shards = settings.shard and self.world.size > 1
         if settings.shard and not self.shards:
@@ -55,7 +56,7 @@ class Machine:
             f"{self.world.size} processes ({'FSDP2' if self.shards else 'DDP'})": self.world.size > 1,
             "Transformer Engine": self.te,
             "bf16 state": settings.state_precision == "bf16",
-            f"{getattr(settings, 'base_precision', '')} base": getattr(settings, "base_precision", "auto") != "auto",
+            f"{self.base_precision} base": self.base_precision != "auto",
             "compiled": self.compiles,
             "recomputing": settings.recompute,
         }
@@ -68,7 +69,7 @@ class Machine:
     def footprint(self, shape: Decoder, length: int, room: int | None) -> memory.Footprint:
         """It recomputes if nothing else fits, unless --no-recompute forbids it. That changes no result."""
         settings = self.settings
-        plain = memory.footprint_of(shape, self.dtype, settings.recompute, getattr(settings, "base_precision", "auto"))
+        plain = memory.footprint_of(shape, self.dtype, settings.recompute, self.base_precision)
         shards = self.world.size if self.shards else 1
         plain = dataclasses.replace(plain, state_bytes=self.state_dtype.itemsize, on_gpu=self.on_gpu)
         plain = dataclasses.replace(plain, shards=shards, has_buckets=self.world.size > shards)
