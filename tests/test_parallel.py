@@ -130,3 +130,25 @@ def test_two_torchrun_agents(tmp_path, pretraining):
             agent.terminate()
     assert summary(tmp_path / "two")["hardware"]["processes"] == 2
     assert_matches(tmp_path / "two", tmp_path / "one")
+
+
+_THREADS_AT_EXIT = """
+import atexit, glob, torch
+from nanotrain.train import world
+count = lambda: print(sum("gloo" in open(name).read() for name in glob.glob("/proc/self/task/*/comm")))
+atexit.register(count)
+kept = world.join(torch.device("cpu"))
+kept.gather(0)
+count()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_no_thread_of_the_groups_is_left_when_python_shuts_down():
+    shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", _THREADS_AT_EXIT]
+    ranks = [subprocess.Popen(command, cwd=ROOT, env=shared | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"]
+    for rank in ranks:
+        running, at_exit = map(int, rank.communicate(timeout=200)[0].split()[-2:])
+        assert running > 0 and at_exit == 0

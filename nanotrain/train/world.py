@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,7 +27,9 @@ _PATIENCE = datetime.timedelta(days=7)  # the leader may be preparing data; a pr
 class World:
     rank: int = 0
     size: int = 1
-    hosts: Any = None  # a gloo group, through which the hosts agree without waiting for their GPUs
+    # A gloo group, through which the hosts agree without waiting for their GPUs. The reference is weak, so that its
+    # threads end with destroy_process_group: one that frees a tensor while Python shuts down aborts the process.
+    hosts: Callable[[], Any] = lambda: None
 
     @property
     def leads(self) -> bool:
@@ -45,7 +48,7 @@ class World:
         """For each of the numbers, every rank's."""
         rows = [torch.tensor(numbers) for _ in range(self.size)]
         if self.size > 1:
-            dist.all_gather(rows, torch.tensor(numbers), self.hosts)
+            dist.all_gather(rows, torch.tensor(numbers), self.hosts())
         return list(zip(*(row.tolist() for row in rows), strict=True))
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -74,7 +77,7 @@ class World:
         if not size:
             raise Stopped(2)  # the leader says why
         message = torch.tensor(list(text.ljust(size)), dtype=torch.uint8)
-        dist.broadcast(message, 0, self.hosts)
+        dist.broadcast(message, 0, self.hosts())
         return json.loads(bytes(message.tolist()))
 
     def leader_first(self, work: Callable[[], T]) -> T:
@@ -112,4 +115,5 @@ def join(device: torch.device) -> World:
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
-    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+    hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return World(dist.get_rank(), dist.get_world_size(), weakref.ref(hosts))
