@@ -39,7 +39,8 @@ def source_hash() -> int | None:
     """Identifies the C++ sources, or is None in an installed copy, which has none."""
     if not (SOURCES / "library.cpp").is_file():
         return None
-    files = sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
+    files = [path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp")]
+    files.sort(key=lambda path: path.parts)  # the same order on every system
     return int.from_bytes(hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()[:8])
 
 
