@@ -6,7 +6,7 @@
 #include <iterator>
 #include <type_traits>
 
-#include "simd.h"
+#include "arch/simd.h"
 
 namespace nt {
 

@@ -1,18 +1,18 @@
 // The C ABI. nanotrain/ops/native/library.py lists the same signatures, and kernels.py beside it
 // checks shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
 
-#include "activation.h"
-#include "adamw.h"
-#include "attention_backward.h"
-#include "attention_forward.h"
-#include "cross_entropy.h"
-#include "dropout.h"
-#include "int4.h"
-#include "int8.h"
-#include "lora.h"
-#include "matmul.h"
-#include "norm.h"
-#include "rope.h"
+#include "gemm/int8.h"
+#include "gemm/matmul.h"
+#include "ops/activation.h"
+#include "ops/adamw.h"
+#include "ops/attention_backward.h"
+#include "ops/attention_forward.h"
+#include "ops/cross_entropy.h"
+#include "ops/dropout.h"
+#include "ops/int4.h"
+#include "ops/lora.h"
+#include "ops/norm.h"
+#include "ops/rope.h"
 
 #define NT_EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -1,7 +1,7 @@
 // Around the head's matmul: its weight made ready before, and softmax, loss and gradient after.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

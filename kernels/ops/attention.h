@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "threads.h"
-#include "tile.h"
+#include "../threads.h"
+#include "../gemm/tile.h"
 
 namespace nt {
 

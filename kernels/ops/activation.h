@@ -1,7 +1,7 @@
 // The MLP's nonlinearities. For SwiGLU a row of x holds the gate, then the up projection.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

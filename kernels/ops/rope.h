@@ -1,7 +1,7 @@
 // Rotary position embedding of the query and key heads in a row of qkv; values are copied.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

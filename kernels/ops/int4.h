@@ -1,7 +1,7 @@
 // Expands a tile of an int4 weight, for a matmul in floating point.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

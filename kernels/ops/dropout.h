@@ -2,7 +2,7 @@
 // reference.py has the same hash.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

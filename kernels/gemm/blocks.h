@@ -2,7 +2,7 @@
 // the operands, into layers along the depth.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 #include "tile.h"
 
 namespace nt {

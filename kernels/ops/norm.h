@@ -1,7 +1,7 @@
 // RMSNorm and LayerNorm of the fp32 residual stream, with the add that comes before them.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "dropout.h"
-#include "tile.h"
+#include "../gemm/tile.h"
 
 namespace nt {
 

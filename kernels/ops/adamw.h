@@ -1,7 +1,7 @@
 // The gradient's norm, and AdamW with clipping folded in: one pass over each tensor.
 #pragma once
 
-#include "threads.h"
+#include "../threads.h"
 
 namespace nt {
 

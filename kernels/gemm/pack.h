@@ -3,7 +3,7 @@
 // which is why fp32 weights need no bf16 copy.
 #pragma once
 
-#include "common.h"
+#include "../common.h"
 
 namespace nt {
 
