@@ -13,9 +13,11 @@ namespace nt {
 enum Dtype : i64 { kFp32, kBf16, kFp16 };
 
 constexpr float kLog2E = 1.44269504088896f;
+constexpr i64 kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);  // of a cache line
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+constexpr i64 round_down(i64 a, i64 b) { return a / b * b; }
 
 // Calls body with a zero of the activation type that dtype names.
 template <class Body>
@@ -35,7 +37,8 @@ NT_INLINE void with_weight_type(Dtype dtype, Body body) {
 template <class T>
 NT_INLINE void prefetch(const T* base, i64 offset, i64 count) {
   uintptr_t first = uintptr_t(base) + offset * sizeof(T);
-  for (uintptr_t at = first; at < first + count * sizeof(T); at += 64) __builtin_prefetch((const void*)at, 0, 2);
+  uintptr_t end = first + count * sizeof(T);
+  for (uintptr_t at = first; at < end; at += kLineBytes) __builtin_prefetch((const void*)at, 0, 2);
 }
 
 // Calls body(i, n) for each vector of a row. In all but the last, n is a constant and costs no branch.

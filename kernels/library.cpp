@@ -1,6 +1,7 @@
 // The C ABI. nanotrain/ops/native/library.py lists the same signatures, and kernels.py beside it
 // checks shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
 
+#include "arch/cpu_features.h"
 #include "gemm/int8.h"
 #include "gemm/matmul.h"
 #include "ops/activation.h"
@@ -49,20 +50,21 @@ NT_EXPORT void nt_init(decltype(torch_parallel_for) parallel_for, decltype(torch
 NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_column, void* b, Dtype b_type, i64 b_row,
                         i64 b_column, void* c, Dtype c_type, i64 c_row, const float* bias, i64 accumulate, i64 rows,
                         i64 columns, i64 depth) {
-  return guarded([&] {
-    matmul(operands, {a, a_type, a_row, a_column}, {b, b_type, b_row, b_column}, {c, c_type, c_row, 1}, bias,
-           accumulate, rows, columns, depth);
+  Matrix left{a, a_type, a_row, a_column}, right{b, b_type, b_row, b_column}, out{c, c_type, c_row, 1};
+  return typed(operands, [&](auto type) {
+    matmul<KernelFor<decltype(type)>>(left, right, out, bias, accumulate, rows, columns, depth);
   });
 }
 
-NT_EXPORT int nt_matmul_int8(Dtype a_type, Dtype c_type, const void* a, const float* before, const int8_t* w,
-                             const float* after, void* c, const float* bias, i64 transposed, i64 rows, i64 columns,
-                             i64 depth) {
+NT_EXPORT int nt_matmul_int8(Dtype a_type, Dtype c_type, const void* a, const float* depth_scales, const int8_t* w,
+                             const float* column_scales, void* c, const float* bias, i64 transposed, i64 rows,
+                             i64 columns, i64 depth) {
   return typed(a_type, [&](auto in) {
     with_type(c_type, [&](auto out) {
+      using A = decltype(in);
       using C = decltype(out);
-      Int8Matmul(w, transposed, rows, columns, depth)
-          .run((const decltype(in)*)a, before, after, Output<C>{(C*)c, columns, false, bias});
+      Int8Matmul<Int8Kernel> product(w, transposed, rows, columns, depth);
+      product.run((const A*)a, depth_scales, column_scales, Output<C>{(C*)c, columns, false, bias});
     });
   });
 }
@@ -76,7 +78,9 @@ NT_EXPORT int nt_attention_forward(Dtype dtype, const void* qkv, void* out, floa
                                    i64 documents, i64 heads, i64 kv_heads, i64 head_size) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    AttentionForward<T>({boundaries, documents, heads, kv_heads, head_size}, (const T*)qkv, (T*)out, log_sums).run();
+    attention::Shape shape{boundaries, documents, heads, kv_heads, head_size};
+    attention::Forward<KernelFor<T>, T> pass(shape, (const T*)qkv, (T*)out, log_sums);
+    pass.run();
   });
 }
 
@@ -85,8 +89,9 @@ NT_EXPORT int nt_attention_backward(Dtype dtype, const void* qkv, const void* ou
                                     i64 kv_heads, i64 head_size) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    AttentionShape shape{boundaries, documents, heads, kv_heads, head_size};
-    AttentionBackward<T>(shape, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_qkv).run((const T*)out);
+    attention::Shape shape{boundaries, documents, heads, kv_heads, head_size};
+    attention::Backward<KernelFor<T>, T> pass(shape, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_qkv);
+    pass.run((const T*)out);
   });
 }
 
@@ -136,18 +141,18 @@ NT_EXPORT int nt_dropout(Dtype dtype, const void* x, void* out, i64 rows, i64 wi
   });
 }
 
-// Without d_a this is the forward pass, which writes low and adds to y; with it, y is y's gradient.
-NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a, const float* b, float* low, void* y,
-                      void* d_x, float* d_a, float* d_b, i64 y_stride, i64 tokens, i64 inputs, i64 outputs, i64 rank,
-                      double scale, double rate, i64 seed, i64 first_token) {
+// Without d_a this is the forward pass, which writes hidden and adds to y; with it, y is y's gradient.
+NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a, const float* b, float* hidden,
+                      void* y, void* d_x, float* d_a, float* d_b, i64 y_stride, i64 tokens, i64 inputs, i64 outputs,
+                      i64 rank, double scale, double rate, i64 seed, i64 first_token) {
   Adapter adapter{a, b, inputs, outputs, rank, float(scale / (1 - rate)), {rate, seed, first_token}};
   return typed(x_type, [&](auto in) {
     with_type(y_type, [&](auto out) {
       using T = decltype(in);
       using Y = decltype(out);
-      Lora<T, Y> lora(adapter, (const T*)x, tokens);
-      if (d_a) lora.backward(low, (const Y*)y, y_stride, (T*)d_x, d_a, d_b);
-      else lora.forward(low, (Y*)y, y_stride);
+      Lora<KernelFor<T>, T, Y> lora(adapter, (const T*)x, tokens);
+      if (d_a) lora.backward(hidden, (const Y*)y, y_stride, (T*)d_x, d_a, d_b);
+      else lora.forward(hidden, (Y*)y, y_stride);
     });
   });
 }

@@ -51,6 +51,20 @@ void parallel(i64 count, const Task& task) {
   run_tasks(count, [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); }, &task);
 }
 
+struct Range {
+  i64 first, count;
+
+  i64 end() const { return first + count; }
+};
+
+// One of several nearly equal parts, which begin at multiples of unit.
+inline Range share(i64 size, i64 unit, i64 part, i64 parts) {
+  i64 units = ceil_div(size, unit);
+  i64 first = units * part / parts * unit;
+  i64 end = units * (part + 1) / parts * unit;
+  return {first, std::min(size, end) - first};
+}
+
 // Rows to a task, so that each has enough elements to be worth handing out.
 inline i64 rows_per_task(i64 width) { return ceil_div(8192, std::max<i64>(width, 1)); }
 

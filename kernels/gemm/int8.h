@@ -1,152 +1,179 @@
-// c = (a * before) x w * after + bias for an int8 w, multiplied as integers.
+// c = (a * depth_scales) x w * column_scales + bias for an int8 w, multiplied as integers.
 //
 // w has a scale for each row and each column, so one copy serves the forward pass and, transposed,
-// the input's gradient. `before` holds the scales along the depth, and `after` the others. a is
-// rounded to int8 as it comes, with a scale for every kGroup values of a row, which keeps an
-// outlying channel from costing the whole row its digits.
+// the input's gradient. a is quantized to int8 as it comes, with a scale for every kGroup values of
+// a row, which keeps an outlying channel from costing the whole row its digits.
 #pragma once
 
 #include "blocks.h"
 
 namespace nt {
 
+template <class Kernel>
 class Int8Matmul {
  public:
   // w is (columns, depth) if transposed, else (depth, columns).
   Int8Matmul(const int8_t* w, bool transposed, i64 rows, i64 columns, i64 depth)
-      : w_(w), transposed_(transposed), rows_(rows), columns_(columns), depth_(depth), groups_(ceil_div(depth, kGroup)),
-        block_groups_(ceil_div(groups_, ceil_div(groups_ * kGroupWords, 512))) {}
+      : w_(w), transposed_(transposed), rows_(rows), columns_(columns), depth_(depth) {
+    groups_ = ceil_div(depth, kGroup);
+    i64 depth_blocks = ceil_div(groups_ * kGroupWords, kMaxBlockWords);
+    block_groups_ = ceil_div(groups_, depth_blocks);
+  }
 
   template <class A, class C>
-  void run(const A* a, const float* before, const float* after, Output<C> c) const {
-    auto* groups = reinterpret_cast<Group*>(shared_scratch.floats(ceil_div(rows_, kTileRows) * groups_ * sizeof(Group) / 4));
-    parallel_rows(ceil_div(rows_, kTileRows), kTileRows * depth_, [&](i64 tile) {
+  void run(const A* a, const float* depth_scales, const float* column_scales, Output<C> c) const {
+    i64 tiles = ceil_div(rows_, kTileRows);
+    auto* groups = reinterpret_cast<Group*>(shared_scratch.floats(tiles * groups_ * sizeof(Group) / sizeof(float)));
+    parallel_rows(tiles, kTileRows * depth_, [&](i64 tile) {
       for (int r = 0; r < kTileRows; r++) {  // the last tile repeats its last row
         const A* row = a + std::min(tile * kTileRows + r, rows_ - 1) * depth_;
         for (i64 g = 0; g < groups_; g++) {
-          round_group(row + g * kGroup, before + g * kGroup, depth_ - g * kGroup, groups[tile * groups_ + g], r);
+          i64 k = g * kGroup;
+          quantize(row + k, depth_scales + k, depth_ - k, groups[tile * groups_ + g], r);
         }
       }
     });
-    Blocks(rows_, columns_, depth_, block_groups_ * kGroupWords, 1).each([&](Range rows, Range columns, i64) {
-      run_block(groups, after + columns.first, c.at(rows.first, columns.first), rows, columns);
+    Blocks<Kernel> blocks(rows_, columns_, depth_, block_groups_ * kGroupWords, 1);
+    blocks.each([&](Range rows, Range columns, i64) {
+      run_block(groups, column_scales + columns.first, c.at(rows.first, columns.first), rows, columns);
     });
   }
 
  private:
-  static constexpr i64 kGroup = 64, kGroupWords = kGroup / kIntsPerWord, kTileFloats = kTileRows * kTileColumns;
+  static constexpr int kPerWord = Kernel::kPerWord;
+  static constexpr int kTileRows = Kernel::kTileRows, kTileVectors = Kernel::kTileVectors;
+  static constexpr i64 kTileColumns = Kernel::kTileColumns, kTileFloats = kTileRows * kTileColumns;
+  static constexpr i64 kGroup = 64, kGroupWords = kGroup / kPerWord;
+  static constexpr i64 kMaxBlockWords = 512;
+  static constexpr i64 kRowsAhead = 16;
+  static constexpr int32_t kWeightOffset = Kernel::kWeightOffset;
+  static constexpr uint32_t kOffsetBits = kWeightOffset * 0x01010101u;  // XOR adds the offset to each byte
 
   struct Group {  // of one tile of a
-    WordPart values[kTileRows][kGroup];
+    typename Kernel::Operand values[kTileRows][kGroup];
     float scales[kTileRows];
-    int32_t offsets[kTileRows];  // take back kWeightOffset
+    int32_t corrections[kTileRows];  // take kWeightOffset back out of the sums
   };
 
+  // The first min(n, kGroup) values of a become row r of the group.
   template <class A>
-  static void round_group(const A* a, const float* before, i64 n, Group& group, int r) {
-    Vec values[kGroup / kLanes], tops{}, zeros{}, sums{};
+  static void quantize(const A* a, const float* depth_scales, i64 n, Group& group, int r) {
+    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    Vec values[kGroup / kLanes], maxima{}, zeros{}, sums{};
     NT_UNROLL for (int v = 0; v < kGroup / kLanes; v++) {
       i64 i = v * kLanes;
-      values[v] = i < n ? load(a + i, n - i) * load(before + i, n - i) : Vec{};
-      tops = max(tops, max(values[v], -values[v]));
+      values[v] = i < n ? load(a + i, n - i) * load(depth_scales + i, n - i) : Vec{};
+      maxima = max(maxima, max(values[v], -values[v]));
       zeros += values[v] * 0.f;  // carries what is not finite into the scale
     }
-    float top = 1e-30f;
-    NT_UNROLL for (int i = 0; i < kLanes; i++) top = std::max(top, tops[i]);
-    float inverse = 127 / top;
+    float absmax = 1e-30f;
+    NT_UNROLL for (int i = 0; i < kLanes; i++) absmax = std::max(absmax, maxima[i]);
+    float inverse = 127 / absmax;
     NT_UNROLL for (int v = 0; v < kGroup / kLanes; v++) {
-      Vec shifted = values[v] * inverse + 0x1.8p23f;  // its low bits are the nearest integer
-      store_parts(group.values[r] + v * kLanes, (Ints)shifted);
-      sums += shifted - 0x1.8p23f;
+      Vec shifted = values[v] * inverse + kRounder;
+      store_truncated(group.values[r] + v * kLanes, (Ints)shifted);
+      sums += shifted - kRounder;
     }
-    group.scales[r] = top / 127 + sum_lanes(zeros);
-    group.offsets[r] = kWeightOffset && std::isfinite(group.scales[r]) ? -kWeightOffset * int32_t(sum_lanes(sums)) : 0;
+    group.scales[r] = absmax / 127 + sum_lanes(zeros);
+    bool corrected = kWeightOffset && std::isfinite(group.scales[r]);
+    group.corrections[r] = corrected ? -kWeightOffset * int32_t(sum_lanes(sums)) : 0;
   }
 
-  // Words first ... first + count of some columns of w, as panels of (count, kTileColumns).
-  void pack(Range words, Range columns, float* panels) const {
-    i64 padded = round_up(columns.count, kTileColumns), end = columns.first + columns.count;
-    auto at = [&](i64 word, i64 i) { return panels + i / kTileColumns * kTileColumns * words.count + word * kTileColumns + i % kTileColumns; };
-    for (i64 i = 0; transposed_ && i < padded; i += kLanes) {
+  // A block of w is packed as panels of (words, kTileColumns), one after another.
+  static float* packed_at(float* panels, i64 words, i64 word, i64 column) {
+    return panels + round_down(column, kTileColumns) * words + word * kTileColumns + column % kTileColumns;
+  }
+
+  void pack_transposed_w(Range words, Range columns, float* panels) const {
+    i64 padded = round_up(columns.count, kTileColumns);
+    for (i64 i = 0; i < padded; i += kLanes) {
       for (i64 word = 0; word < words.count; word += kLanes) {
-        i64 k = (words.first + word) * kIntsPerWord, column = columns.first + i;
+        i64 k = (words.first + word) * kPerWord, column = columns.first + i;
         Vec block[kLanes];
         NT_UNROLL for (int j = 0; j < kLanes; j++) {
-          block[j] = (Vec)(column + j < end && k < depth_ ? ints_along(w_ + (column + j) * depth_ + k, depth_ - k) : Ints{});
+          bool inside = column + j < columns.end() && k < depth_;
+          block[j] = (Vec)(inside ? Kernel::load_words(w_ + (column + j) * depth_ + k, depth_ - k) : Ints{});
         }
         transpose(block);
-        NT_UNROLL for (int j = 0; j < kLanes; j++) store(at(word + j, i), (Vec)((Bits)block[j] ^ kWeightFlip));
+        NT_UNROLL for (int j = 0; j < kLanes; j++) {
+          store(packed_at(panels, words.count, word + j, i), (Vec)((Bits)block[j] ^ kOffsetBits));
+        }
       }
     }
-    for (i64 word = 0; !transposed_ && word < words.count; word++) {
-      i64 k = (words.first + word) * kIntsPerWord;
-      for (int j = 0; j < kIntsPerWord; j++) prefetch(w_, (k + 16 + j) * columns_ + columns.first, columns.count);
+  }
+
+  void pack_w(Range words, Range columns, float* panels) const {
+    constexpr int kBits = 32 / kPerWord;
+    i64 padded = round_up(columns.count, kTileColumns);
+    for (i64 word = 0; word < words.count; word++) {
+      i64 k = (words.first + word) * kPerWord;
+      for (int j = 0; j < kPerWord; j++) prefetch(w_, (k + kRowsAhead + j) * columns_ + columns.first, columns.count);
       for (i64 i = 0; i < padded; i += kLanes) {
-        constexpr int kBits = 32 / kIntsPerWord;
         Bits joined{};
-        NT_UNROLL for (int j = 0; j < kIntsPerWord; j++) {
+        NT_UNROLL for (int j = 0; j < kPerWord; j++) {
           if (k + j >= depth_ || i >= columns.count) break;
-          Bits lanes = (Bits)load_bytes(w_ + (k + j) * columns_ + columns.first + i, columns.count - i);
-          joined |= (lanes & ((1u << kBits) - 1)) << kBits * j;
+          Bits row = (Bits)load(w_ + (k + j) * columns_ + columns.first + i, columns.count - i);
+          joined |= (row & ((1u << kBits) - 1)) << kBits * j;
         }
-        store(at(word, i), (Vec)(joined ^ kWeightFlip));
+        store(packed_at(panels, words.count, word, i), (Vec)(joined ^ kOffsetBits));
       }
     }
   }
 
   // Adds the product of a tile's groups and a panel to sums (kTileRows, kTileColumns).
-  __attribute__((noinline)) static void add_tile(const Group* group, i64 groups, const float* panel, float* sums) {
+  static NT_NOINLINE void add_tile(const Group* group, i64 groups, const float* panel, float* sums) {
+    RightOperand b{panel, kTileColumns};
     for (; groups > 0; groups--, group++) {
       Ints sum[kTileRows][kTileVectors];
       NT_UNROLL for (int r = 0; r < kTileRows; r++) {
-        NT_UNROLL for (int v = 0; v < kTileVectors; v++) sum[r][v] = Ints{} + (kWeightOffset ? group->offsets[r] : 0);
+        int32_t start = kWeightOffset ? group->corrections[r] : 0;
+        NT_UNROLL for (int v = 0; v < kTileVectors; v++) sum[r][v] = Ints{} + start;
       }
-      for (i64 k = 0; k < kGroup; k += kIntsPerWord, panel += kTileColumns) {
-        Ints column[kTileVectors];
-        NT_UNROLL for (int v = 0; v < kTileVectors; v++) column[v] = (Ints)load(panel + v * kLanes);
-        NT_UNROLL for (int r = 0; r < kTileRows; r++) {
-          int32_t word;
-          std::memcpy(&word, group->values[r] + k, sizeof word);
-          NT_UNROLL for (int v = 0; v < kTileVectors; v++) sum[r][v] = dot_ints(sum[r][v], column[v], Ints{} + word);
-        }
-      }
+      LeftOperand a{reinterpret_cast<const float*>(group->values), kGroupWords, 1};
+      for (i64 word = 0; word < kGroupWords; word++) add_word<Kernel>(sum, a, b);
       NT_UNROLL for (int r = 0; r < kTileRows; r++) {
         NT_UNROLL for (int v = 0; v < kTileVectors; v++) {
           float* out = sums + r * kTileColumns + v * kLanes;
-          store(out, load(out) + __builtin_convertvector(sum[r][v], Vec) * group->scales[r]);
+          store(out, load(out) + to_float(sum[r][v]) * group->scales[r]);
         }
       }
     }
   }
 
   template <class C>
-  void run_block(const Group* groups, const float* after, Output<C> c, Range rows, Range columns) const {
+  void run_block(const Group* groups, const float* column_scales, Output<C> c, Range rows, Range columns) const {
     i64 padded = round_up(columns.count, kTileColumns);
     bool staged = groups_ > block_groups_;  // then every tile's sums wait for the next block
     float *panels, *stage;
     task_scratch.divide({{panels, block_groups_ * kGroupWords * padded},
                          {stage, staged ? round_up(rows.count, kTileRows) * padded : kTileFloats}});
     for (i64 g = 0; g < groups_; g += block_groups_) {
-      i64 count = std::min(block_groups_, groups_ - g), words = count * kGroupWords;
-      pack({g * kGroupWords, words}, columns, panels);
+      i64 count = std::min(block_groups_, groups_ - g);
+      Range words{g * kGroupWords, count * kGroupWords};
+      if (transposed_) pack_transposed_w(words, columns, panels);
+      else pack_w(words, columns, panels);
       float* sums = stage;
       for (i64 row = 0; row < rows.count; row += kTileRows) {
         const Group* tile = groups + (rows.first + row) / kTileRows * groups_ + g;
-        for (i64 column = 0; column < padded; column += kTileColumns, sums += staged * kTileFloats) {
-          if (!g) std::fill_n(sums, kTileFloats, 0.f);
-          add_tile(tile, count, panels + column * words, sums);
-          if (g + count == groups_) write(sums, after + column, c.at(row, column), rows.count - row, columns.count - column);
+        for (i64 column = 0; column < padded; column += kTileColumns) {
+          if (g == 0) std::fill_n(sums, kTileFloats, 0.f);
+          add_tile(tile, count, panels + column * words.count, sums);
+          if (g + count == groups_) {
+            write_scaled(sums, column_scales + column, c.at(row, column), rows.count - row, columns.count - column);
+          }
+          if (staged) sums += kTileFloats;
         }
       }
     }
   }
 
   template <class C>
-  static void write(const float* sums, const float* after, Output<C> c, i64 rows, i64 columns) {
+  static void write_scaled(const float* sums, const float* column_scales, Output<C> c, i64 rows, i64 columns) {
     for (i64 i = 0, n = columns; i < kTileColumns && n > 0; i += kLanes, n -= kLanes) {
-      Vec scale = load(after + i, n), bias = c.bias ? load(c.bias + i, n) : Vec{};
+      Vec scale = load(column_scales + i, n);
+      Vec bias = c.bias ? load(c.bias + i, n) : Vec{};
       for (i64 r = 0; r < std::min<i64>(kTileRows, rows); r++) {
-        store(c.out + r * c.stride + i, load(sums + r * kTileColumns + i) * scale + bias, n);
+        store(c.data + r * c.stride + i, load(sums + r * kTileColumns + i) * scale + bias, n);
       }
     }
   }

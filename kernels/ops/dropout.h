@@ -14,11 +14,12 @@ NT_INLINE U scramble(U x) {
   return x ^ x >> 16;
 }
 
-struct Mask {
+struct DropoutMask {
   uint32_t seed, threshold;  // draws below the threshold are dropped
   i64 first_token;
 
-  Mask(double rate, i64 seed, i64 first_token) : seed(seed), threshold(rate * 0x1p32), first_token(first_token) {}
+  DropoutMask(double rate, i64 seed, i64 first_token)
+      : seed(seed), threshold(rate * 0x1p32), first_token(first_token) {}
 
   uint32_t row_key(i64 row) const { return scramble(scramble(uint32_t(first_token + row)) ^ seed); }
 
@@ -31,7 +32,7 @@ struct Mask {
 };
 
 template <class T>
-void dropout(const T* x, T* out, i64 rows, i64 width, Mask mask, float scale) {
+void dropout(const T* x, T* out, i64 rows, i64 width, DropoutMask mask, float scale) {
   parallel_rows(rows, width, [=](i64 row) {
     uint32_t key = mask.row_key(row);
     each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {

@@ -15,10 +15,10 @@ void expand_int4(const int8_t* values, const fp16* ranges, T* out, i64 rows, i64
       Vec range = load(ranges + 2 * (row * stride + first), 2 * count);
       for (i64 g = 0; g < count; g++) {
         for (i64 i = 0; i < 16; i += kLanes) {
-          Ints bytes = load_bytes(values + 16 * (row * stride + first + g) + i, kLanes);
+          Ints bytes = load(values + 16 * (row * stride + first + g) + i);
           T* to = out + 32 * (row * groups + first + g) + i;
-          store(to, __builtin_convertvector(bytes & 15, Vec) * range[2 * g] + range[2 * g + 1]);
-          store(to + 16, __builtin_convertvector(bytes >> 4 & 15, Vec) * range[2 * g] + range[2 * g + 1]);
+          store(to, to_float(bytes & 15) * range[2 * g] + range[2 * g + 1]);
+          store(to + 16, to_float(bytes >> 4 & 15) * range[2 * g] + range[2 * g + 1]);
         }
       }
     }

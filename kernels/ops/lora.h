@@ -4,8 +4,8 @@
 // all of them while the strip is in cache.
 #pragma once
 
-#include "dropout.h"
 #include "../gemm/tile.h"
+#include "dropout.h"
 
 namespace nt {
 
@@ -14,137 +14,185 @@ struct Adapter {
   const float *a, *b;
   i64 inputs, outputs, rank;
   float scale;
-  Mask mask;
+  DropoutMask mask;
 };
 
 // T is the type of x and of its gradient; Y that of the layer's output and of its gradient.
-template <class T, class Y>
+template <class Kernel, class T, class Y>
 class Lora {
  public:
   Lora(Adapter adapter, const T* x, i64 tokens)
-      : adapter_(adapter), x_(x), tokens_(tokens), inputs_(adapter.inputs), outputs_(adapter.outputs),
-        rank_(adapter.rank), wide_inputs_(pitch(inputs_)), wide_outputs_(pitch(outputs_)),
-        wide_rank_(round_up(rank_, kLanes)), rank_words_(words_in<kPairs>(rank_)),
-        strip_(std::clamp<i64>(round_up(ceil_div(tokens, thread_count()), kTileRows), kTileRows, kLongestStrip)) {}
+      : adapter_(adapter), x_(x), tokens_(tokens), threads_(thread_count()),
+        inputs_(adapter.inputs), outputs_(adapter.outputs), rank_(adapter.rank) {
+    input_pitch_ = pitch(inputs_);
+    output_pitch_ = pitch(outputs_);
+    rank_pitch_ = round_up(rank_, kLanes);
+    rank_words_ = words_in<Kernel>(rank_);
+    i64 tokens_per_thread = round_up(ceil_div(tokens, threads_), kTileRows);
+    strip_ = std::clamp(tokens_per_thread, kTileRows, kMaxStrip);
+  }
 
-  // low (tokens, rank) receives scale * dropout(x) a', for backward.
-  void forward(float* low, Y* y, i64 y_stride) const {
+  // hidden (tokens, rank) receives scale * dropout(x) a', for backward.
+  void forward(float* hidden, Y* y, i64 y_stride) const {
+    i64 input_words = words_in<Kernel>(inputs_);
     float *a, *b;
-    shared_scratch.divide({{a, words_in<kPairs>(inputs_) * wide_rank_}, {b, rank_words_ * wide_outputs_}});
-    pack_transposed<kPairs>(adapter_.a, inputs_, rank_, inputs_, a, wide_rank_);
-    pack_transposed<kPairs>(adapter_.b, rank_, outputs_, rank_, b, wide_outputs_);
+    shared_scratch.divide({{a, input_words * rank_pitch_}, {b, rank_words_ * output_pitch_}});
+    pack_transposed<Kernel>(adapter_.a, inputs_, rank_, inputs_, a, rank_pitch_);
+    pack_transposed<Kernel>(adapter_.b, rank_, outputs_, rank_, b, output_pitch_);
     parallel(ceil_div(tokens_, strip_), [&](i64 task) {
-      i64 first = task * strip_, rows = std::min(strip_, tokens_ - first);
-      float* buffer = task_scratch.floats(strip_ * std::max(wide_inputs_, wide_rank_));
-      float* h = low + first * rank_;
-      multiply<kPairs>(dropped_rows(first, rows, buffer), {a, wide_rank_}, Output<float>{h, rank_}, rows, rank_,
-                       words_in<kPairs>(inputs_));
+      i64 first = task * strip_;
+      i64 rows = std::min(strip_, tokens_ - first);
+      float* buffer = task_scratch.floats(strip_ * std::max(input_pitch_, rank_pitch_));
+      float* h = hidden + first * rank_;
+
+      LeftOperand dropped = dropped_rows(first, rows, buffer);
+      multiply<Kernel>(dropped, {a, rank_pitch_}, Output<float>{h, rank_}, rows, rank_, input_words);
       for (i64 i = 0; i < rows * rank_; i++) h[i] *= adapter_.scale;
-      multiply<kPairs>(left_rows<kPairs>(h, rank_, rows, rank_, buffer), {b, wide_outputs_},
-                       Output<Y>{y + first * y_stride, y_stride, true}, rows, outputs_, rank_words_);
+
+      LeftOperand h_rows = left_operand<Kernel>(h, rank_, rows, rank_, buffer);
+      Output<Y> out{y + first * y_stride, y_stride, true};
+      multiply<Kernel>(h_rows, {b, output_pitch_}, out, rows, outputs_, rank_words_);
     });
   }
 
   // Adds to d_x, if there is one, and writes d_a and d_b.
-  void backward(const float* low, const Y* d_y, i64 y_stride, T* d_x, float* d_a, float* d_b) const {
+  void backward(const float* hidden, const Y* d_y, i64 y_stride, T* d_x, float* d_a, float* d_b) const {
     // Each task sums its own d_a and d_b', over a fixed run of strips.
-    i64 strips = ceil_div(tokens_, strip_), tasks = std::min(strips, thread_count());
-    i64 partial_size = rank_ * (wide_inputs_ + wide_outputs_);
+    i64 tasks = std::min(ceil_div(tokens_, strip_), threads_);
     float *a, *b, *partials;
-    shared_scratch.divide({{a, rank_words_ * wide_inputs_}, {b, words_in<kPairs>(outputs_) * wide_rank_},
-                           {partials, tasks * partial_size}});
-    pack_columns<kPairs>(adapter_.a, inputs_, rank_, inputs_, a, wide_inputs_);
-    pack_columns<kPairs>(adapter_.b, rank_, outputs_, rank_, b, wide_rank_);
+    shared_scratch.divide({{a, rank_words_ * input_pitch_},
+                           {b, words_in<Kernel>(outputs_) * rank_pitch_},
+                           {partials, tasks * partial_size()}});
+    pack_columns<Kernel>(adapter_.a, inputs_, rank_, inputs_, a, input_pitch_);
+    pack_columns<Kernel>(adapter_.b, rank_, outputs_, rank_, b, rank_pitch_);
     parallel(tasks, [&](i64 task) {
-      float* partial = partials + task * partial_size;
-      std::fill_n(partial, partial_size, 0.f);
-      for (i64 strip = strips * task / tasks; strip < strips * (task + 1) / tasks; strip++) {
-        i64 first = strip * strip_;
-        backward_strip(first, std::min(strip_, tokens_ - first), a, b, low + first * rank_, d_y + first * y_stride,
-                       y_stride, d_x, partial, partial + rank_ * wide_inputs_);
+      float* partial = partials + task * partial_size();
+      std::fill_n(partial, partial_size(), 0.f);
+      Range tokens = share(tokens_, strip_, task, tasks);
+      for (i64 first = tokens.first; first < tokens.end(); first += strip_) {
+        i64 rows = std::min(strip_, tokens.end() - first);
+        backward_strip(first, rows, a, b, hidden + first * rank_, d_y + first * y_stride, y_stride, d_x, partial);
       }
     });
-    auto total = [&](i64 at) { return sum_parts(partials + at, tasks, partial_size); };
-    parallel_rows(ceil_div(std::max(inputs_, outputs_), kLanes), 2 * tasks * rank_ * kLanes, [&](i64 vector) {
+    reduce_partials(partials, tasks, d_a, d_b);
+  }
+
+ private:
+  static constexpr i64 kPerWord = Kernel::kPerWord, kTileRows = Kernel::kTileRows;
+  static constexpr i64 kMaxStrip = 8 * kTileRows;
+  static_assert(kTileRows % kPerWord == 0, "a tile of tokens is packed as whole words");
+
+  // A task's d_a (rank, input_pitch), then its d_b' (rank, output_pitch).
+  i64 partial_size() const { return rank_ * (input_pitch_ + output_pitch_); }
+
+  // dropout(x) for a strip, unscaled.
+  LeftOperand dropped_rows(i64 first, i64 rows, float* buffer) const {
+    if (!adapter_.mask.threshold) return left_operand<Kernel>(x_ + first * inputs_, inputs_, rows, inputs_, buffer);
+    const DropoutMask mask = adapter_.mask;
+    for (i64 row = 0; row < rows; row++) {
+      uint32_t key = mask.row_key(first + row);
+      const T* x = x_ + (first + row) * inputs_;
+      float* out = buffer + row * input_pitch_;
+      each_vector<kPerWord * kLanes>(inputs_, [=](i64 i, i64 n) NT_LAMBDA {
+        Vec kept[kPerWord];
+        NT_UNROLL for (int part = 0; part < kPerWord; part++) {
+          i64 column = i + part * kLanes, count = n - part * kLanes;
+          kept[part] = count > 0 ? mask.apply(load(x + column, count), key, column) : Vec{};
+        }
+        store(out + i / kPerWord, Kernel::pack_along(kept));
+      });
+    }
+    return {buffer, input_pitch_, 1};
+  }
+
+  void backward_strip(i64 first, i64 rows, const float* a, const float* b, const float* h, const Y* d_y, i64 y_stride,
+                      T* d_x, float* partial) const {
+    float *wide, *d_h, *thin, *d_dropped;  // wide and thin hold each packed operand in turn
+    task_scratch.divide({{wide, strip_ * std::max(input_pitch_, output_pitch_)},
+                         {d_h, strip_ * rank_},
+                         {thin, strip_ * rank_pitch_},
+                         {d_dropped, kTileRows * input_pitch_}});
+    Output<float> d_a{partial, input_pitch_, true};
+    Output<float> d_b{partial + rank_ * input_pitch_, output_pitch_, true};
+    i64 row_words = words_in<Kernel>(rows);
+
+    // d_h = scale * d_y b
+    LeftOperand d_y_rows = left_operand<Kernel>(d_y, y_stride, rows, outputs_, wide);
+    multiply<Kernel>(d_y_rows, {b, rank_pitch_}, Output<float>{d_h, rank_}, rows, rank_, words_in<Kernel>(outputs_));
+    for (i64 i = 0; i < rows * rank_; i++) d_h[i] *= adapter_.scale;
+
+    // d_b' += h' d_y
+    pack_columns<Kernel>(d_y, y_stride, rows, outputs_, wide, output_pitch_);
+    LeftOperand h_columns = transposed_left_operand<Kernel>(h, rank_, rows, rank_, thin);
+    multiply<Kernel>(h_columns, {wide, output_pitch_}, d_b, rank_, outputs_, row_words);
+
+    // d_x += dropout(d_h a), and wide = dropout(x)
+    for (i64 row = 0; row < rows; row += kTileRows) {
+      i64 count = std::min(kTileRows, rows - row);
+      if (d_x) {
+        LeftOperand d_h_rows = left_operand<Kernel>(d_h + row * rank_, rank_, count, rank_, thin);
+        Output<float> out{d_dropped, input_pitch_};
+        multiply<Kernel>(d_h_rows, {a, input_pitch_}, out, count, inputs_, rank_words_);
+      }
+      apply_mask(first + row, count, d_dropped, d_x, wide + row / kPerWord * input_pitch_);
+    }
+
+    // d_a += d_h' dropout(x)
+    LeftOperand d_h_columns = transposed_left_operand<Kernel>(d_h, rank_, rows, rank_, thin);
+    multiply<Kernel>(d_h_columns, {wide, input_pitch_}, d_a, rank_, inputs_, row_words);
+  }
+
+  // One draw of the mask serves both x, which becomes the right operand `dropped`, and the gradient
+  // that goes back through it into d_x.
+  NT_INLINE void apply_mask(i64 first, i64 rows, const float* d_dropped, T* d_x, float* dropped) const {
+    const DropoutMask mask = adapter_.mask;
+    const i64 inputs = inputs_, stride = input_pitch_;
+    each_vector<kPerWord>(rows, [&](i64 row, i64 height) NT_LAMBDA {
+      i64 token = first + row;
+      const T* x = x_ + token * inputs;
+      uint32_t keys[kPerWord];
+      NT_UNROLL for (int j = 0; j < kPerWord; j++) keys[j] = mask.row_key(token + j);
+      each_vector(inputs, [&](i64 i, i64 n) NT_LAMBDA {
+        Vec kept[kPerWord] = {};
+        NT_UNROLL for (int j = 0; j < kPerWord; j++) {
+          if (j == height) break;
+          Ints keep = mask.keeps(keys[j], i);
+          kept[j] = select(keep, load(x + j * inputs + i, n), Vec{});
+          if (!d_x) continue;
+          T* out = d_x + (token + j) * inputs + i;
+          store(out, load(out, n) + select(keep, load(d_dropped + (row + j) * stride + i, n), Vec{}), n);
+        }
+        store(dropped + row / kPerWord * stride + i, Kernel::pack_across(kept));
+      });
+    });
+  }
+
+  void reduce_partials(const float* partials, i64 tasks, float* d_a, float* d_b) const {
+    const float* d_b_partials = partials + rank_ * input_pitch_;
+    i64 size = partial_size();
+    i64 vectors = ceil_div(std::max(inputs_, outputs_), kLanes);
+    parallel_rows(vectors, 2 * tasks * rank_ * kLanes, [&](i64 vector) {
       i64 i = vector * kLanes;
-      for (i64 r = 0; i < inputs_ && r < rank_; r++) store(d_a + r * inputs_ + i, total(r * wide_inputs_ + i), inputs_ - i);
+      for (i64 r = 0; i < inputs_ && r < rank_; r++) {
+        store(d_a + r * inputs_ + i, sum_parts(partials + r * input_pitch_ + i, tasks, size), inputs_ - i);
+      }
       for (i64 r = 0; i < outputs_ && r < rank_; r += kLanes) {
         Vec block[kLanes] = {};
-        for (i64 j = 0; j < kLanes && r + j < rank_; j++) block[j] = total(rank_ * wide_inputs_ + (r + j) * wide_outputs_ + i);
+        for (i64 j = 0; j < kLanes && r + j < rank_; j++) {
+          block[j] = sum_parts(d_b_partials + (r + j) * output_pitch_ + i, tasks, size);
+        }
         transpose(block);
         for (i64 j = 0; j < kLanes && i + j < outputs_; j++) store(d_b + (i + j) * rank_ + r, block[j], rank_ - r);
       }
     });
   }
 
- private:
-  static constexpr bool kPairs = kMultipliesPairs<T>;
-  static constexpr i64 kLongestStrip = 48, kStep = kPerWord<kPairs>;
-
-  // dropout(x) for a strip, unscaled, as a left operand.
-  Left dropped_rows(i64 first, i64 rows, float* buffer) const {
-    if (!adapter_.mask.threshold) return left_rows<kPairs>(x_ + first * inputs_, inputs_, rows, inputs_, buffer);
-    const Mask mask = adapter_.mask;
-    for (i64 row = 0; row < rows; row++) {
-      uint32_t key = mask.row_key(first + row);
-      const T* x = x_ + (first + row) * inputs_;
-      float* out = buffer + row * wide_inputs_;
-      auto kept = [=](i64 i, i64 n) NT_LAMBDA { return n > 0 ? mask.apply(load(x + i, n), key, i) : Vec{}; };
-      each_vector<kStep * kLanes>(inputs_, [=](i64 i, i64 n) NT_LAMBDA {
-        if constexpr (kPairs) store(out + i / 2, pairs_along(kept(i, n), kept(i + kLanes, n - kLanes)));
-        else store(out + i, kept(i, n));
-      });
-    }
-    return {buffer, wide_inputs_, 1};
-  }
-
-  void backward_strip(i64 first, i64 rows, const float* a, const float* b, const float* h, const Y* d_y, i64 y_stride,
-                      T* d_x, float* d_a, float* d_b) const {
-    float *wide, *d_h, *thin, *through;
-    task_scratch.divide({{wide, strip_ * std::max(wide_inputs_, wide_outputs_)}, {d_h, strip_ * rank_},
-                         {thin, strip_ * wide_rank_}, {through, kTileRows * wide_inputs_}});
-    i64 row_words = words_in<kPairs>(rows);
-    multiply<kPairs>(left_rows<kPairs>(d_y, y_stride, rows, outputs_, wide), {b, wide_rank_}, Output<float>{d_h, rank_},
-                     rows, rank_, words_in<kPairs>(outputs_));
-    for (i64 i = 0; i < rows * rank_; i++) d_h[i] *= adapter_.scale;
-    pack_columns<kPairs>(d_y, y_stride, rows, outputs_, wide, wide_outputs_);
-    multiply<kPairs>(left_columns<kPairs>(h, rank_, rows, rank_, thin), {wide, wide_outputs_},
-                     Output<float>{d_b, wide_outputs_, true}, rank_, outputs_, row_words);
-
-    // One draw of the mask serves both x, for d_a, and the gradient that goes back through it.
-    const Mask mask = adapter_.mask;
-    const i64 inputs = inputs_, stride = wide_inputs_;
-    for (i64 top = 0; top < rows; top += kTileRows) {
-      i64 count = std::min<i64>(kTileRows, rows - top);
-      if (d_x) {
-        multiply<kPairs>(left_rows<kPairs>(d_h + top * rank_, rank_, count, rank_, thin), {a, stride},
-                         Output<float>{through, stride}, count, inputs, rank_words_);
-      }
-      each_vector<kStep>(count, [&](i64 row, i64 height) NT_LAMBDA {
-        i64 token = first + top + row;
-        const T* x = x_ + token * inputs;
-        uint32_t keys[2] = {mask.row_key(token), mask.row_key(token + 1)};
-        each_vector(inputs, [&](i64 i, i64 n) NT_LAMBDA {
-          Vec kept[kStep] = {};
-          NT_UNROLL for (int j = 0; j < kStep; j++) {
-            if (j == height) break;
-            Ints keep = mask.keeps(keys[j], i);
-            kept[j] = select(keep, load(x + j * inputs + i, n), Vec{});
-            if (!d_x) continue;
-            T* out = d_x + (token + j) * inputs + i;
-            store(out, load(out, n) + select(keep, load(through + (row + j) * stride + i, n), Vec{}), n);
-          }
-          store_words<kPairs>(wide + (top + row) / kStep * stride + i, stride, kept);
-        });
-      });
-    }
-    multiply<kPairs>(left_columns<kPairs>(d_h, rank_, rows, rank_, thin), {wide, stride}, Output<float>{d_a, stride, true},
-                     rank_, inputs, row_words);
-  }
-
   Adapter adapter_;
   const T* x_;
-  i64 tokens_, inputs_, outputs_, rank_, wide_inputs_, wide_outputs_, wide_rank_, rank_words_, strip_;
+  i64 tokens_, threads_, inputs_, outputs_, rank_;
+  i64 input_pitch_, output_pitch_, rank_pitch_;  // row strides of packed operands
+  i64 rank_words_;
+  i64 strip_;  // tokens in a strip
 };
 
 }  // namespace nt

@@ -1,0 +1,45 @@
+// avx512bf16.h's width, tiles and words without its instructions. Slow, but with it any processor
+// can test the code in gemm/ and ops/ that only that build reaches.
+#pragma once
+
+#include "generic.h"
+
+namespace nt {
+
+struct Emulated : Generic<16> {
+  static constexpr int kCacheFloats = 128 << 10;
+
+  using Fp32Kernel = FloatKernel<6, 4>;
+
+  struct Bf16Kernel : MicroKernel<bf16, Vec, 6, 4> {
+    static NT_INLINE Vec pack_along(const Vec (&parts)[2]) {
+      Halves halves[2] = {to_bf16(parts[0]), to_bf16(parts[1])};
+      Vec words;
+      std::memcpy(&words, halves, sizeof words);
+      return words;
+    }
+    static NT_INLINE Vec pack_across(const Vec (&rows)[2]) {
+      return (Vec)(widen(to_bf16(rows[0])) | widen(to_bf16(rows[1])) << 16);
+    }
+    static NT_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+      sum += (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000);
+      return sum + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
+    }
+  };
+
+  struct Int8Kernel : MicroKernel<int8_t, Ints, 6, 4> {
+    static constexpr int32_t kWeightOffset = 128;
+
+    static NT_INLINE Ints load_words(const int8_t* p, i64 n) { return read_bytes<Ints>(p, n); }
+    static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
+      NT_UNROLL for (int shift = 0; shift <= 24; shift += 8) {
+        Ints unsigned_weight = (Ints)((Bits)b << shift >> 24);
+        Ints value = (Ints)((Bits)a << shift) >> 24;
+        sum += unsigned_weight * value;
+      }
+      return sum;
+    }
+  };
+};
+
+}  // namespace nt

@@ -1,0 +1,182 @@
+// The base of every instruction set: each primitive in the compiler's vector extensions, for any width.
+//
+// An instruction set is a struct that derives from Generic, hides the primitives that it has
+// instructions for, and names three micro-kernels: Fp32Kernel, Bf16Kernel and Int8Kernel.
+//
+// A micro-kernel multiplies 32-bit words. A word holds operands that are neighbours along the summed
+// dimension, the depth: one float, two bf16 or int16 values, or four bytes. Its members are:
+//
+//   Operand, kPerWord          what a word holds, and how many
+//   Accumulator                a vector of sums
+//   kTileRows, kTileVectors    the tile of sums that stays in registers, kTileColumns wide
+//   multiply_add(sum, a, b)    sum + the dot product of a's and b's word, in each lane
+//
+// Those for floating point pack kPerWord vectors of floats into one vector of words:
+//
+//   pack_along(parts)          parts follow each other along the depth
+//   pack_across(rows)          rows lie across the depth: lane i of each goes into word i
+//
+// Those for int8 take the weights as b:
+//
+//   load_words(p, n)           words from the n bytes at p, and zeros after them
+//   kWeightOffset              what multiply_add expects to have been added to each weight
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define NT_INLINE inline __attribute__((always_inline))
+#define NT_NOINLINE __attribute__((noinline))
+#define NT_LAMBDA __attribute__((always_inline))
+#define NT_UNROLL _Pragma("GCC unroll 16")
+
+namespace nt {
+
+using i64 = int64_t;
+struct bf16 { uint16_t bits; };
+struct fp16 { uint16_t bits; };
+
+template <class T, int kCount>
+struct VectorType {
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+
+template <class T, int kCount>
+using Vector = typename VectorType<T, kCount>::type;
+
+// The first min(n, sizeof(V)) bytes at p, and zeros.
+template <class V>
+NT_INLINE V read_bytes(const int8_t* p, i64 n) {
+  V v{};
+  if (__builtin_expect(n >= i64(sizeof v), 1)) std::memcpy(&v, p, sizeof v);
+  else std::memcpy(&v, p, n);
+  return v;
+}
+
+template <int kWidth>
+struct Generic {
+  static constexpr int kLanes = kWidth;
+  static constexpr int kCacheFloats = 48 << 10;  // the share of L2 that a packed operand may take
+
+  using Vec = Vector<float, kLanes>;
+  using Ints = Vector<int32_t, kLanes>;
+  using Bits = Vector<uint32_t, kLanes>;
+  using Halves = Vector<uint16_t, kLanes>;
+
+  static NT_INLINE Vec splat(float x) { return x - Vec{}; }
+
+  static NT_INLINE Ints lane_index() {
+    Ints index{};
+    NT_UNROLL for (int i = 0; i < kLanes; i++) index[i] = i;
+    return index;
+  }
+
+  // ---- Partial vectors: the first n lanes, 0 < n < kLanes. No byte beyond them is touched.
+
+  template <class V>
+  static NT_NOINLINE V copy_to_vector(const void* p, i64 bytes) {
+    V v{};
+    std::memcpy(&v, p, bytes);
+    return v;
+  }
+
+  template <class V>
+  static NT_INLINE void read_part(V& v, const void* p, i64 n) { v = copy_to_vector<V>(p, n * sizeof(v[0])); }
+
+  template <class V>
+  static NT_NOINLINE void write_part(void* p, V v, i64 n) { std::memcpy(p, &v, n * sizeof(v[0])); }
+
+  // ---- Conversions
+
+  static NT_INLINE Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
+
+  static NT_INLINE Vec from_fp16(Halves h) {
+    Bits bits = widen(h);
+    Bits magnitude = (bits & 0x7fff) << 13;
+    Vec value = (Vec)magnitude * 0x1p112f;                             // moves the exponent's bias from 15 to 127
+    value = value >= 65536.f ? (Vec)(magnitude | 0x7f800000) : value;  // infinity and NaN
+    return (Vec)((Bits)value | (bits & 0x8000) << 16);
+  }
+
+  // Rounds to nearest, ties to even.
+  static NT_INLINE Halves to_bf16(Vec v) {
+    Bits rounded = (Bits)v + 0x7fff + ((Bits)v >> 16 & 1);
+    rounded = (Bits)(v == v ? (Vec)rounded : splat(__builtin_nanf("")));
+    return __builtin_convertvector(rounded >> 16, Halves);
+  }
+
+  static NT_INLINE Ints load_int8(const int8_t* p, i64 n) {
+    return __builtin_convertvector(read_bytes<Vector<int8_t, kLanes>>(p, n), Ints);
+  }
+
+  // ---- Arithmetic and shuffles
+
+  static NT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+  static NT_INLINE Vec sqrt(Vec v) {
+    NT_UNROLL for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
+    return v;
+  }
+
+  static NT_INLINE float sum_lanes(Vec v) {
+    NT_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+      NT_UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
+    }
+    return v[0];
+  }
+
+  static NT_INLINE void transpose(Vec (&rows)[kLanes]) {
+    Vec columns[kLanes];
+    for (int i = 0; i < kLanes; i++) {
+      if constexpr (kLanes == 4) {
+        columns[i] = Vec{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+      } else {
+        for (int j = 0; j < kLanes; j++) columns[i][j] = rows[j][i];
+      }
+    }
+    NT_UNROLL for (int i = 0; i < kLanes; i++) rows[i] = columns[i];
+  }
+
+  // ---- Micro-kernels
+
+  // The types and the tile shape. A micro-kernel adds its packing and its multiply_add.
+  template <class OperandType, class AccumulatorType, int kRows, int kVectors>
+  struct MicroKernel {
+    using Operand = OperandType;
+    using Accumulator = AccumulatorType;
+    static constexpr i64 kPerWord = 4 / sizeof(Operand);
+    static constexpr int kTileRows = kRows;
+    static constexpr int kTileVectors = kVectors;
+    static constexpr int kTileColumns = kVectors * kLanes;
+  };
+
+  // Also serves bf16, widened, where no instruction multiplies it.
+  template <int kRows, int kVectors>
+  struct FloatKernel : MicroKernel<float, Vec, kRows, kVectors> {
+    static NT_INLINE Vec pack_along(const Vec (&parts)[1]) { return parts[0]; }
+    static NT_INLINE Vec pack_across(const Vec (&rows)[1]) { return rows[0]; }
+    static NT_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+  };
+
+  // Multiplies int8 values as int16.
+  template <int kRows, int kVectors>
+  struct Int16Kernel : MicroKernel<int16_t, Ints, kRows, kVectors> {
+    static constexpr int32_t kWeightOffset = 0;
+
+    static NT_INLINE Ints load_words(const int8_t* p, i64 n) {
+      using Shorts = Vector<int16_t, 2 * kLanes>;
+      return (Ints) __builtin_convertvector(read_bytes<Vector<int8_t, 2 * kLanes>>(p, n), Shorts);
+    }
+
+    static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
+      NT_UNROLL for (int shift = 0; shift <= 16; shift += 16) {
+        Ints weight = (Ints)((Bits)b << shift) >> 16;
+        Ints value = (Ints)((Bits)a << shift) >> 16;
+        sum += weight * value;
+      }
+      return sum;
+    }
+  };
+};
+
+}  // namespace nt
