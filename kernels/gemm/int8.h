@@ -122,14 +122,14 @@ class Int8Matmul {
 
   // Adds the product of a tile's groups and a panel to sums (kTileRows, kTileColumns).
   static NT_NOINLINE void add_tile(const Group* group, i64 groups, const float* panel, float* sums) {
-    RightOperand b{panel, kTileColumns};
-    for (; groups > 0; groups--, group++) {
+    for (; groups > 0; groups--, group++, panel += kGroupWords * kTileColumns) {
       Ints sum[kTileRows][kTileVectors];
       NT_UNROLL for (int r = 0; r < kTileRows; r++) {
         int32_t start = kWeightOffset ? group->corrections[r] : 0;
         NT_UNROLL for (int v = 0; v < kTileVectors; v++) sum[r][v] = Ints{} + start;
       }
       LeftOperand a{reinterpret_cast<const float*>(group->values), kGroupWords, 1};
+      RightOperand b{panel, kTileColumns};
       for (i64 word = 0; word < kGroupWords; word++) add_word<Kernel>(sum, a, b);
       NT_UNROLL for (int r = 0; r < kTileRows; r++) {
         NT_UNROLL for (int v = 0; v < kTileVectors; v++) {

@@ -43,8 +43,9 @@ template <class Kernel, class T>
 NT_INLINE Vec words_along(const T* p, i64 n) {
   constexpr i64 kPerWord = Kernel::kPerWord;
   if (kIsOperand<Kernel, T> && (n >= kPerWord * kLanes || n % kPerWord == 0)) return read<Vec>(p, n / kPerWord);
-  Vec parts[kPerWord] = {load(p, n)};
+  Vec parts[kPerWord];
   NT_UNROLL for (int i = 1; i < kPerWord; i++) parts[i] = n > i * kLanes ? load(p + i * kLanes, n - i * kLanes) : Vec{};
+  parts[0] = load(p, n);  // last, or GCC spills more in pack_transposed
   return Kernel::pack_along(parts);
 }
 

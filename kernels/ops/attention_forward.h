@@ -137,7 +137,7 @@ class Forward {
     multiply<Kernel>(values, {scores + first_lane, kBlock}, outputs, head_size, lanes, words_in<Kernel>(rows));
   }
 
-  static Vec column_max(const float* column, i64 rows) {
+  static NT_INLINE Vec column_max(const float* column, i64 rows) {
     Vec maxima[kScoreRows];
     NT_UNROLL for (int i = 0; i < kScoreRows; i++) maxima[i] = load(column + i * kBlock);
     for (i64 row = kScoreRows; row < rows; row += kScoreRows) {
@@ -148,7 +148,7 @@ class Forward {
   }
 
   // Scores become weights, as the words of a right operand. Returns their sum.
-  Vec exponentiate(float* column, i64 rows, Vec maximum) const {
+  NT_INLINE Vec exponentiate(float* column, i64 rows, Vec maximum) const {
     Vec sum{}, scale = splat(layout_.scale * kLog2E);
     for (i64 row = 0; row < rows; row += kScoreRows) {
       Vec weights[kScoreRows];
