@@ -62,7 +62,8 @@ NT_INLINE void exp2_each(Vec (&x)[kCount]) {
   Vec shifted[kCount], p[kCount];
   NT_UNROLL for (int i = 0; i < kCount; i++) x[i] = max(splat(-127.f), x[i]);
   NT_UNROLL for (int i = 0; i < kCount; i++) shifted[i] = x[i] + kRounder;
-  NT_UNROLL for (int i = 0; i < kCount; i++) x[i] -= shifted[i] - kRounder, p[i] = splat(terms[0]);
+  NT_UNROLL for (int i = 0; i < kCount; i++) x[i] -= shifted[i] - kRounder;
+  NT_UNROLL for (int i = 0; i < kCount; i++) p[i] = splat(terms[0]);
   NT_UNROLL for (int term = 1; term < kTerms; term++) {
     NT_UNROLL for (int i = 0; i < kCount; i++) p[i] = p[i] * x[i] + terms[term];
   }

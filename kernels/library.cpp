@@ -47,9 +47,9 @@ NT_EXPORT void nt_init(decltype(torch_parallel_for) parallel_for, decltype(torch
   torch_get_num_threads = get_num_threads;
 }
 
-NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_column, void* b, Dtype b_type, i64 b_row,
-                        i64 b_column, void* c, Dtype c_type, i64 c_row, const float* bias, i64 accumulate, i64 rows,
-                        i64 columns, i64 depth) {
+NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_column, void* b, Dtype b_type,
+                        i64 b_row, i64 b_column, void* c, Dtype c_type, i64 c_row, const float* bias, i64 accumulate,
+                        i64 rows, i64 columns, i64 depth) {
   Matrix left{a, a_type, a_row, a_column}, right{b, b_type, b_row, b_column}, out{c, c_type, c_row, 1};
   return typed(operands, [&](auto type) {
     matmul<KernelFor<decltype(type)>>(left, right, out, bias, accumulate, rows, columns, depth);
@@ -176,5 +176,6 @@ NT_EXPORT int nt_sum_of_squares(const float* x, i64 count, double* result) {
 
 NT_EXPORT int nt_adamw(float* weight, const float* grad, float* mean, float* square, i64 count, double lr, double beta1,
                        double beta2, double eps, double weight_decay, double grad_scale, i64 number) {
-  return guarded([&] { adamw(weight, grad, mean, square, count, {lr, beta1, beta2, eps, weight_decay, grad_scale, number}); });
+  AdamWStep step{lr, beta1, beta2, eps, weight_decay, grad_scale, number};
+  return guarded([&] { adamw(weight, grad, mean, square, count, step); });
 }

@@ -22,11 +22,12 @@ inline i64 thread_count() {
 // Each thread starts on its own run of tasks, so that from op to op it meets the same rows, which
 // are in its cache. Then it helps with the others' runs.
 inline void run_tasks(i64 count, void (*task)(const void*, i64), const void* context) {
-  struct alignas(64) Run {
+  struct alignas(kLineBytes) Run {
     std::atomic<i64> next;
     i64 end;
   } runs[256];
-  i64 threads = count > 1 ? std::min(count, thread_count()) : 1, run_count = std::min<i64>(threads, std::size(runs));
+  i64 threads = count > 1 ? std::min(count, thread_count()) : 1;
+  i64 run_count = std::min<i64>(threads, std::size(runs));
   for (i64 i = 0; i < run_count; i++) {
     runs[i].next.store(count * i / run_count, std::memory_order_relaxed);
     runs[i].end = count * (i + 1) / run_count;
@@ -35,7 +36,8 @@ inline void run_tasks(i64 count, void (*task)(const void*, i64), const void* con
     for (i64 turn = 0; turn < run_count; turn++) {
       Run& run = runs[(thread + turn) % run_count];
       while (run.next.load(std::memory_order_relaxed) < run.end) {
-        if (i64 i = run.next.fetch_add(1, std::memory_order_relaxed); i < run.end) task(context, i);
+        i64 i = run.next.fetch_add(1, std::memory_order_relaxed);
+        if (i < run.end) task(context, i);
       }
     }
   };
@@ -66,7 +68,10 @@ inline Range share(i64 size, i64 unit, i64 part, i64 parts) {
 }
 
 // Rows to a task, so that each has enough elements to be worth handing out.
-inline i64 rows_per_task(i64 width) { return ceil_div(8192, std::max<i64>(width, 1)); }
+inline i64 rows_per_task(i64 width) {
+  constexpr i64 kMinElements = 8192;
+  return ceil_div(kMinElements, std::max<i64>(width, 1));
+}
 
 template <class Body>
 void parallel_rows(i64 rows, i64 width, Body body) {
@@ -92,7 +97,7 @@ class Scratch {
     if (count > capacity_) {
       std::free(memory_);
       capacity_ = 0;
-      memory_ = static_cast<float*>(std::aligned_alloc(64, round_up(count * sizeof(float), 64)));
+      memory_ = static_cast<float*>(std::aligned_alloc(kLineBytes, round_up(count * sizeof(float), kLineBytes)));
       if (!memory_) throw std::bad_alloc();
       capacity_ = count;
     }
@@ -106,11 +111,11 @@ class Scratch {
   };
   void divide(std::initializer_list<Part> parts) {
     i64 total = 0;
-    for (const Part& part : parts) total += round_up(part.count, 16);
+    for (const Part& part : parts) total += round_up(part.count, kLineFloats);
     float* next = floats(total);
     for (const Part& part : parts) {
       part.pointer = next;
-      next += round_up(part.count, 16);
+      next += round_up(part.count, kLineFloats);
     }
   }
 

@@ -29,19 +29,21 @@ struct AdamWStep {
 };
 
 inline void adamw(float* weight, const float* grad, float* mean, float* square, i64 count, AdamWStep step) {
-  float keep = 1 - step.lr * step.weight_decay, grad_scale = step.grad_scale, eps = step.eps;
+  float decay = 1 - step.lr * step.weight_decay;
+  float grad_scale = step.grad_scale, eps = step.eps;
   float new_mean = 1 - step.beta1, old_square = step.beta2, new_square = 1 - step.beta2;
-  float rate = step.lr / (1 - std::pow(step.beta1, step.number));
-  float unbias = 1 / std::sqrt(1 - std::pow(step.beta2, step.number));
+  float step_size = step.lr / (1 - std::pow(step.beta1, step.number));
+  float bias_correction = 1 / std::sqrt(1 - std::pow(step.beta2, step.number));
   parallel(ceil_div(count, kOptimizerChunk), [=](i64 task) {
     for (i64 i = task * kOptimizerChunk; i < std::min(count, (task + 1) * kOptimizerChunk); i += kLanes) {
       i64 n = count - i;
-      Vec g = load(grad + i, n) * grad_scale, m = load(mean + i, n);
+      Vec g = load(grad + i, n) * grad_scale;
+      Vec m = load(mean + i, n);
       m += (g - m) * new_mean;
       Vec v = load(square + i, n) * old_square + g * g * new_square;
       store(mean + i, m, n);
       store(square + i, v, n);
-      store(weight + i, load(weight + i, n) * keep - rate * m / (sqrt(v) * unbias + eps), n);
+      store(weight + i, load(weight + i, n) * decay - step_size * m / (sqrt(v) * bias_correction + eps), n);
     }
   });
 }

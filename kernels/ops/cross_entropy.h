@@ -8,16 +8,20 @@ namespace nt {
 // out = weight - its mean row, so that an offset common to all rows costs no bf16 digits.
 template <class T>
 void center_rows(const T* weight, bf16* out, float* mean, i64 rows, i64 width) {
-  i64 step = 512, tasks = ceil_div(rows, step), padded = round_up(width, 16);
+  constexpr i64 kTaskRows = 512;
+  i64 tasks = ceil_div(rows, kTaskRows);
+  i64 padded = round_up(width, kLineFloats);
   float* partials = shared_scratch.floats(tasks * padded);
   parallel(tasks, [=](i64 task) {
     float* sum = partials + task * padded;
     std::fill_n(sum, padded, 0.f);
-    for (i64 row = task * step; row < std::min(rows, (task + 1) * step); row++) {
+    for (i64 row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); row++) {
       for (i64 i = 0; i < width; i += kLanes) store(sum + i, load(sum + i) + load(weight + row * width + i, width - i));
     }
   });
-  for (i64 i = 0; i < width; i += kLanes) store(mean + i, sum_parts(partials + i, tasks, padded) / float(rows), width - i);
+  for (i64 i = 0; i < width; i += kLanes) {
+    store(mean + i, sum_parts(partials + i, tasks, padded) / float(rows), width - i);
+  }
   parallel_rows(rows, width, [=](i64 row) {
     each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
       store(out + row * width + i, load(weight + row * width + i, n) - load(mean + i, n), n);
@@ -31,24 +35,26 @@ template <class T>
 void cross_entropy(float* logits, const i64* targets, float* losses, i64 rows, i64 vocabulary, bool want_gradient) {
   parallel_rows(rows, vocabulary, [=](i64 row) {
     float* x = logits + row * vocabulary;
-    i64 whole = vocabulary / kLanes * kLanes, rest = vocabulary - whole, target = targets[row];
+    i64 target = targets[row];
+    i64 whole = round_down(vocabulary, kLanes);
+    i64 rest = vocabulary - whole;
     Vec last = splat(-INFINITY);
     if (rest) last = select(lane_index() < int32_t(rest), load(x + whole, rest), last);
 
-    Vec tops = last;
-    for (i64 i = 0; i < whole; i += kLanes) tops = max(tops, load(x + i));
-    float top = tops[0];
-    for (int i = 1; i < kLanes; i++) top = std::max(top, tops[i]);
-    float margin = top - x[target];
+    Vec maxima = last;
+    for (i64 i = 0; i < whole; i += kLanes) maxima = max(maxima, load(x + i));
+    float maximum = maxima[0];
+    for (int i = 1; i < kLanes; i++) maximum = std::max(maximum, maxima[i]);
+    float margin = maximum - x[target];
 
-    Vec sums = exp2((last - top) * kLog2E);
+    Vec sums = exp2((last - maximum) * kLog2E);
     if (rest) store(x + whole, sums, rest);
     double sum = sum_lanes(sums);
     constexpr i64 kRun = 64 * kLanes;  // short fp32 sums stay accurate in any vocabulary
     for (i64 first = 0; first < whole; first += kRun) {
       sums = Vec{};
       for (i64 i = first; i < std::min(whole, first + kRun); i += kLanes) {
-        Vec weight = exp2((load(x + i) - top) * kLog2E);
+        Vec weight = exp2((load(x + i) - maximum) * kLog2E);
         store(x + i, weight);
         sums += weight;
       }

@@ -6,7 +6,7 @@
 namespace nt {
 
 // sum = stream + branch, where there is a branch; out = norm(sum) * weight + bias.
-// centered makes it a LayerNorm. stats (rows, 2) receives each row's mean and inverse deviation.
+// centered makes it a LayerNorm. stats (rows, 2) receives each row's mean and rstd, 1 / deviation.
 template <class T>
 void norm_forward(const float* stream, const T* branch, const float* weight, const float* bias, float* sum, T* out,
                   float* stats, i64 rows, i64 width, float eps, bool centered) {
@@ -16,7 +16,10 @@ void norm_forward(const float* stream, const T* branch, const float* weight, con
     Vec total{}, squares{};
     each_vector(width, [=, &total, &squares](i64 i, i64 n) NT_LAMBDA {
       Vec value = load(stream + at + i, n);
-      if (branch) store(sum + at + i, value += load(branch + at + i, n), n);
+      if (branch) {
+        value += load(branch + at + i, n);
+        store(sum + at + i, value, n);
+      }
       total += value;
       squares += value * value;
     });
@@ -29,11 +32,11 @@ void norm_forward(const float* stream, const T* branch, const float* weight, con
         squares += value * value;
       });
     }
-    float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+    float rstd = 1 / std::sqrt(sum_lanes(squares) / width + eps);
     stats[2 * row] = mean;
-    stats[2 * row + 1] = inverse;
+    stats[2 * row + 1] = rstd;
     each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
-      Vec value = (load(x + i, n) - mean) * inverse * load(weight + i, n);
+      Vec value = (load(x + i, n) - mean) * rstd * load(weight + i, n);
       store(out + at + i, bias ? value + load(bias + i, n) : value, n);
     });
   });
@@ -45,29 +48,34 @@ void norm_forward(const float* stream, const T* branch, const float* weight, con
 template <class T>
 void norm_backward(const float* sum, const float* weight, const float* stats, const float* d_sum, const T* d_out,
                    float* d_stream, T* d_branch, float* d_affine, i64 rows, i64 width, bool centered) {
-  i64 step = std::max<i64>(32, rows_per_task(width)), tasks = ceil_div(rows, step), padded = round_up(width, kLanes);
+  constexpr i64 kMinTaskRows = 32;  // each task has its own partial d_affine
+  i64 step = std::max(kMinTaskRows, rows_per_task(width));
+  i64 tasks = ceil_div(rows, step);
+  i64 padded = round_up(width, kLanes);
   float* partials = shared_scratch.floats(d_affine ? tasks * 2 * padded : 0);
   parallel(tasks, [=](i64 task) {
     float* partial = d_affine ? partials + task * 2 * padded : nullptr;
     if (partial) std::fill_n(partial, 2 * padded, 0.f);
     for (i64 row = task * step; row < std::min(rows, (task + 1) * step); row++) {
       i64 at = row * width;
-      float mean = stats[2 * row], inverse = stats[2 * row + 1];
-      Vec total{}, along{};
-      each_vector(width, [=, &total, &along](i64 i, i64 n) NT_LAMBDA {
-        Vec normed = (load(sum + at + i, n) - mean) * inverse, d_y = load(d_out + at + i, n);
+      float mean = stats[2 * row], rstd = stats[2 * row + 1];
+      Vec total{}, dot{};
+      each_vector(width, [=, &total, &dot](i64 i, i64 n) NT_LAMBDA {
+        Vec normed = (load(sum + at + i, n) - mean) * rstd;
+        Vec d_y = load(d_out + at + i, n);
         Vec d_normed = d_y * load(weight + i, n);
         total += d_normed;
-        along += d_normed * normed;
+        dot += d_normed * normed;
         if (partial) {
           store(partial + i, load(partial + i) + d_y * normed);
           store(partial + padded + i, load(partial + padded + i) + d_y);
         }
       });
-      float shift = centered ? sum_lanes(total) / width : 0, slope = sum_lanes(along) / width;
+      float shift = centered ? sum_lanes(total) / width : 0;
+      float slope = sum_lanes(dot) / width;
       each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
-        Vec normed = (load(sum + at + i, n) - mean) * inverse;
-        Vec d_x = (load(d_out + at + i, n) * load(weight + i, n) - shift - normed * slope) * inverse;
+        Vec normed = (load(sum + at + i, n) - mean) * rstd;
+        Vec d_x = (load(d_out + at + i, n) * load(weight + i, n) - shift - normed * slope) * rstd;
         if (d_sum) d_x += load(d_sum + at + i, n);
         store(d_stream + at + i, d_x, n);
         if (d_branch) store(d_branch + at + i, d_x, n);

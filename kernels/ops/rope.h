@@ -21,16 +21,20 @@ NT_INLINE void each_overlapping(i64 width, Body body) {
 template <class In, class Out>
 void rope(const In* qkv, const float* cos, const float* sin, const i64* positions, Out* out, RopeShape shape,
           float direction) {
-  i64 size = shape.head_size, pairs = shape.pairs, width = (shape.heads + 2 * shape.kv_heads) * size;
-  i64 first_key = shape.heads * size, first_value = first_key + shape.kv_heads * size;
+  i64 size = shape.head_size, pairs = shape.pairs;
+  i64 width = (shape.heads + 2 * shape.kv_heads) * size;
+  i64 first_key = shape.heads * size;
+  i64 first_value = first_key + shape.kv_heads * size;
   parallel_rows(shape.tokens, width, [=](i64 token) {
-    const In *x = qkv + token * width, *origin = positions ? x - std::clamp<i64>(positions[token], 0, token) * width : nullptr;
+    const In* x = qkv + token * width;
+    const In* first_row = positions ? x - std::clamp<i64>(positions[token], 0, token) * width : nullptr;
     Out* y = out + token * width;
     auto put = [=](i64 i, Vec value, i64 n) NT_LAMBDA {
-      store(y + i, origin && i >= first_key ? value - load(origin + i, n) : value, n);
+      store(y + i, first_row && i >= first_key ? value - load(first_row + i, n) : value, n);
     };
     each_overlapping(pairs, [=](i64 pair, i64 n) NT_LAMBDA {
-      Vec c = load(cos + token * pairs + pair, n), s = load(sin + token * pairs + pair, n) * direction;
+      Vec c = load(cos + token * pairs + pair, n);
+      Vec s = load(sin + token * pairs + pair, n) * direction;
       for (i64 i = pair; i < first_value; i += size) {
         Vec low = load(x + i, n), high = load(x + pairs + i, n);
         put(i, low * c - high * s, n);
@@ -40,7 +44,9 @@ void rope(const In* qkv, const float* cos, const float* sin, const i64* position
     each_overlapping(size - 2 * pairs, [=](i64 channel, i64 n) NT_LAMBDA {
       for (i64 i = 2 * pairs + channel; i < first_value; i += size) put(i, load(x + i, n), n);
     });
-    each_overlapping(width - first_value, [=](i64 i, i64 n) NT_LAMBDA { store(y + first_value + i, load(x + first_value + i, n), n); });
+    each_overlapping(width - first_value, [=](i64 i, i64 n) NT_LAMBDA {
+      store(y + first_value + i, load(x + first_value + i, n), n);
+    });
   });
 }
 
