@@ -95,12 +95,15 @@ NT_EXPORT int nt_attention_backward(Dtype dtype, const void* qkv, const void* ou
   });
 }
 
-NT_EXPORT int nt_norm_forward(Dtype dtype, const float* stream, const void* branch, const float* weight,
-                              const float* bias, float* sum, void* out, float* stats, i64 rows, i64 width, double eps,
-                              i64 centered) {
+// Both branches may be null; second_branch is given only beside branch.
+NT_EXPORT int nt_norm_forward(Dtype dtype, const float* stream, const void* branch, const void* second_branch,
+                              const float* weight, const float* bias, float* sum, void* out, float* stats, i64 rows,
+                              i64 width, double eps, i64 centered) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    norm_forward(stream, (const T*)branch, weight, bias, sum, (T*)out, stats, rows, width, eps, centered);
+    auto run = second_branch ? norm_forward<2, T> : branch ? norm_forward<1, T> : norm_forward<0, T>;
+    run(stream, (const T*)branch, (const T*)second_branch, weight, bias, sum, (T*)out, stats, rows, width, eps,
+        centered);
   });
 }
 

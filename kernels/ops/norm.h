@@ -5,21 +5,21 @@
 
 namespace nt {
 
-// sum = stream + branch, where there is a branch; out = norm(sum) * weight + bias.
+// sum = (stream + branch) + second_branch, of which the first kBranches exist. With none, the stream
+// stands for the sum. out = norm(sum) * weight + bias.
 // centered makes it a LayerNorm. stats (rows, 2) receives each row's mean and rstd, 1 / deviation.
-template <class T>
-void norm_forward(const float* stream, const T* branch, const float* weight, const float* bias, float* sum, T* out,
-                  float* stats, i64 rows, i64 width, float eps, bool centered) {
+template <int kBranches, class T>
+void norm_forward(const float* stream, const T* branch, const T* second_branch, const float* weight, const float* bias,
+                  float* sum, T* out, float* stats, i64 rows, i64 width, float eps, bool centered) {
   parallel_rows(rows, width, [=](i64 row) {
     i64 at = row * width;
-    const float* x = (branch ? sum : stream) + at;
+    const float* x = (kBranches > 0 ? sum : stream) + at;
     Vec total{}, squares{};
     each_vector(width, [=, &total, &squares](i64 i, i64 n) NT_LAMBDA {
       Vec value = load(stream + at + i, n);
-      if (branch) {
-        value += load(branch + at + i, n);
-        store(sum + at + i, value, n);
-      }
+      if (kBranches > 0) value += load(branch + at + i, n);
+      if (kBranches > 1) value += load(second_branch + at + i, n);
+      if (kBranches > 0) store(sum + at + i, value, n);
       total += value;
       squares += value * value;
     });

@@ -163,7 +163,7 @@ def norm_forward(
     total = stream if branch is None else empty(rows, width)
     out, stats = empty(rows, width, dtype=dtype), empty(rows, 2)
     library.call(
-        "norm_forward", _code(dtype), stream, branch, weight, bias, total, out, stats, rows, width, eps, centered
+        "norm_forward", _code(dtype), stream, branch, None, weight, bias, total, out, stats, rows, width, eps, centered
     )
     return total, out, stats
 

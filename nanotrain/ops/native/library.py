@@ -19,7 +19,7 @@ _SIGNATURES = {
     "expand_int4": "i ppp iii",
     "attention_forward": "i pppp iiii",
     "attention_backward": "i pppppp iiii",
-    "norm_forward": "i ppppppp ii d i",
+    "norm_forward": "i pppppppp ii d i",
     "norm_backward": "i pppppppp iii",
     "rope": "ii ppppp iiiii d",
     "activate": "ii ppp ii",
