@@ -11,16 +11,16 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nanotrain.jobs.speaker import Speaker
-from nanotrain.model.sampling import Sampler, generate
-from nanotrain.settings import Generate
+from nanotrain.config.settings import Generate
+from nanotrain.inference.sampling import Sampler, generate
+from nanotrain.jobs.generate import generator_for
 
 NEW_TOKENS, ROUNDS = 64, 5
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M") -> None:
-    speaker = Speaker(Generate(model=name, template="none", device="cpu"))
-    ours, ids = speaker.load(), speaker.ids([{"role": "user", "content": "The history of the bicycle begins"}], None)
+    generator = generator_for(Generate(model=name, template="none", device="cpu"))
+    ours, ids = generator.load(), generator.ids([{"role": "user", "content": "The history of the bicycle begins"}])
 
     def theirs(dtype: torch.dtype) -> Callable[[], object]:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)

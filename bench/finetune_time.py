@@ -24,13 +24,13 @@ FLAGS = (
 TURN_SECONDS = {"nanotrain": 1, "TRL": 4}  # unequal, so that both runs span much the same time
 
 
-def _examples(path: Path) -> list[dict[str, str]]:
+def _examples(lines: list[bytes]) -> list[dict[str, str]]:
     def example(row: dict[str, str]) -> dict[str, str]:
         context = f"### Context:\n{row['context'].strip()}\n\n" if row["context"].strip() else ""
         prompt = f"### Instruction:\n{row['instruction'].strip()}\n\n{context}### Response:\n"
         return {"prompt": prompt, "completion": row["response"].strip()}
 
-    return [example(json.loads(line)) for line in path.read_bytes().splitlines()]
+    return [example(json.loads(line)) for line in lines]
 
 
 def train_with_trl(model: str, data: str, out: str, precision: str) -> None:
@@ -55,7 +55,7 @@ def train_with_trl(model: str, data: str, out: str, precision: str) -> None:
         report_to="none",
     )
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
-    rows = datasets.Dataset.from_list(_examples(Path(data)))
+    rows = datasets.Dataset.from_list(_examples(Path(data).read_bytes().splitlines()))
     trainer = trl.SFTTrainer(model, config, train_dataset=rows, peft_config=lora)
     trainer.train()
     assert not trainer.model.is_gradient_checkpointing, "TRL recomputed, which is unfair to it"
@@ -120,12 +120,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.dolly.is_file():
         parser.error(f"{arguments.dolly} is no file")
-    if not (scored := _examples(arguments.dolly)[arguments.score_from :][:100]):
+    lines = arguments.dolly.read_bytes().splitlines()
+    scored = _examples(lines[arguments.score_from :][:100])
+    if not scored:
         parser.error(f"{arguments.dolly} ends before --score-from {arguments.score_from}")
     model = os.path.abspath(arguments.model) if os.path.exists(arguments.model) else arguments.model
     with tempfile.TemporaryDirectory() as scratch:
         data, precision = f"{scratch}/rows.jsonl", arguments.precision
-        Path(data).write_bytes(b"\n".join(arguments.dolly.read_bytes().splitlines()[: arguments.rows]))
+        Path(data).write_bytes(b"\n".join(lines[: arguments.rows]))
         ours = ["--model", model, "--data", data, "--out", f"{scratch}/nanotrain", "--precision", precision]
         theirs = "import sys; from bench.finetune_time import train_with_trl; train_with_trl(*sys.argv[1:])"
         results = _by_turns(

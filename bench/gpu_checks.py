@@ -4,6 +4,7 @@ The yardstick is the CPU in fp32, which the test suite holds against transformer
 """
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import sys
@@ -11,20 +12,25 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 import nanotrain
+from nanotrain.config.defaults import Choices
+from nanotrain.config.settings import Pretrain
 from nanotrain.data.example import Example
-from nanotrain.model import folder
-from nanotrain.model.adapter import AdapterConfig
-from nanotrain.model.spec import parse_spec
-from nanotrain.ops import backend, device, reference
-from nanotrain.ops.shapes import AdamWStep, Extent
-from nanotrain.settings import Pretrain
-from nanotrain.train import hardware
-from nanotrain.train.machine import Machine
+from nanotrain.formats import model_folder
+from nanotrain.formats.adapter import AdapterConfig
+from nanotrain.formats.spec import parse_spec
+from nanotrain.ops import hardware, reference
+from nanotrain.ops.arguments import AdamWState, AdamWStep
+from nanotrain.ops.cpu import library
+from nanotrain.run import setup
+from nanotrain.train import compiling
+from nanotrain.train.engine import Engine, StepShape
+from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.step import Trainer
 
 SKIPPED = 3  # exit status
@@ -40,16 +46,25 @@ class Skipped(Exception):
 
 def _trainer(on: str, shape: dict[str, Any] = _LLAMA, lora: bool = False, rows: bool = True, **flags: Any) -> Trainer:
     settings = Pretrain(**{"device": on, "compile": False, "precision": "fp32"} | flags)  # type: ignore[arg-type]
-    spec, is_fp16 = parse_spec(shape, "the check"), settings.precision == "fp16"
-    settings.precision = "fp32" if is_fp16 else settings.precision  # a CPU would refuse it
-    machine, model = Machine(settings), folder.on_meta(spec).to_empty(device="cpu")
-    machine.precision = "fp16" if is_fp16 else machine.precision
+    spec = parse_spec(shape, "the check")
+    if settings.precision == "fp16":  # a CPU would refuse it
+        machine = setup.machine_for(dataclasses.replace(settings, precision="fp32"))
+        machine = dataclasses.replace(machine, precision="fp16")
+    else:
+        machine = setup.machine_for(settings)
+    model = model_folder.on_meta(spec).to_empty(device="cpu")
+    model.recompute = bool(settings.recompute)
     model.initialize(seed=0)
-    model.to(machine.device, machine.state_dtype)
+    model.to(machine.device, hardware.DTYPES[settings.state_precision])
     if lora:
         config = AdapterConfig.new("", None, ["q_proj", "down_proj"], r=8, lora_dropout=0.1)
         config.apply(model.requires_grad_(False), spec.family, seed=0)
-    return Trainer(machine.engine(model, 3 * LENGTH, Extent(LENGTH, not rows), ROWS), settings)
+    engine = Engine(model, SFT(), machine, 3 * LENGTH, StepShape(examples=ROWS, max_length=LENGTH, uniform=not rows))
+    return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=LENGTH, lr=1e-3)))
+
+
+def without_kernels() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(library, "selected", lambda: None)
 
 
 def _examples(step: int, rows: bool) -> list[Example]:
@@ -59,14 +74,14 @@ def _examples(step: int, rows: bool) -> list[Example]:
 
 
 def _outcomes(trainer: Trainer, rows: bool, steps: int = 4) -> torch.Tensor:
-    return torch.tensor([trainer.step(_examples(step, rows), 1e-3) for step in range(steps)])
+    return torch.tensor([list(trainer.step(_examples(step, rows), 1e-3).values()) for step in range(steps)])
 
 
 def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
     """Losses and gradient norms of some steps."""
     maths = {name: value for name, value in flags.items() if name in ("shape", "lora", "optimizer")}
     expected = _outcomes(_trainer("cpu", rows=rows, **maths), rows, steps)
-    with backend.use("reference"):
+    with without_kernels():
         trainer = _trainer(on, rows=rows, **flags)
         trainer.state.loss_scale = 1024.0
         found = _outcomes(trainer, rows, steps)
@@ -74,7 +89,7 @@ def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
 
 
 def _usual(on: str) -> str:
-    return hardware.choose_precision(Pretrain(), torch.device(on))
+    return hardware.choose_precision("auto", torch.device(on))
 
 
 def _needs(on: str, capability: tuple[int, int]) -> None:
@@ -101,7 +116,7 @@ def packing(on: str) -> None:
 
 def fp16(on: str) -> None:
     _compare(on, precision="fp16")
-    with backend.use("reference"):
+    with without_kernels():
         trainer = _trainer(on, precision="fp16")
         trainer.state.loss_scale = 2.0**28
         outcomes = _outcomes(trainer, True, 20)
@@ -114,8 +129,9 @@ def optimizers(on: str) -> None:
     _compare(on, precision=_usual(on).replace("fp32", "bf16"), state_precision="bf16")
     weight, grad, mean, square = (torch.full((1 << 16,), x, dtype=torch.bfloat16, device=on) for x in (1, 1, 0, 0))
     scalars = (torch.tensor(value, device=on) for value in (1.0, 1, True))
-    update = device.compiled(reference.adamw) if on == "cuda" else reference.adamw
-    update(weight, grad, mean, square, AdamWStep(2e-4, 0.9, 0.95, 1e-8, 0, *scalars))
+    update = compiling.compiled(reference.adamw_bf16) if on == "cuda" else reference.adamw_bf16
+    step = AdamWStep(2e-4, 0.9, 0.95, 1e-8, 0, *scalars)
+    update(weight, AdamWState(grad, mean, square), step, torch.tensor(0, device=on))
     assert abs(weight.double().mean() - (1 - 2e-4)) < 2e-5, "plain rounding would lose this update"
 
 
@@ -152,7 +168,7 @@ def _compiling(on: str, graphs: int) -> Iterator[None]:
 
     counters.clear()
     yield
-    assert not device.warn_uncompiled.cache_info().currsize, "compiling failed"
+    assert not compiling.warn_uncompiled.cache_info().currsize, "compiling failed"
     assert counters["stats"]["unique_graphs"] == graphs, dict(counters["stats"])
     assert not counters["inductor"]["cudagraph_skips"], "CUDA graphs were skipped"
 
@@ -163,7 +179,7 @@ def cuda_graphs(on: str) -> None:
 
 
 def compiled_blocks(on: str) -> None:
-    with _compiling(on, graphs=3):  # the first block, all others, and the head
+    with _compiling(on, graphs=4):  # the first block, all others, the last norm, and the head
         shape = _LLAMA | {"num_hidden_layers": 4}
         _compare(on, steps=20, shape=shape, precision=_usual(on), compile=True, lora=True, recompute=True)
 

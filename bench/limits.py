@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from nanotrain.ops import backend
-from nanotrain.ops.native import kernels
+from nanotrain.ops.cpu import library, products
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device, budget: float = 0.7) -> float:
@@ -24,8 +23,8 @@ def matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
     size = 1536 if device.type == "cpu" else 8192
     a, b, out = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(3))
     seconds = [_best_seconds(lambda: torch.mm(a, b.T, out=out), device)]
-    if device.type == "cpu" and (library := backend.current().library):
-        seconds.append(_best_seconds(lambda: kernels.matmul(library, dtype, a, b.T, out), device))
+    if device.type == "cpu" and library.selected():
+        seconds.append(_best_seconds(lambda: products.matmul(dtype, a, b.T, out), device))
     return 2 * size**3 / min(seconds)
 
 

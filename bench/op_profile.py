@@ -1,8 +1,9 @@
 """Where a step's time goes, kernel by kernel, with the work that each one did."""
 
 import contextlib
-import inspect
+import functools
 import itertools
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -12,61 +13,53 @@ from unittest import mock
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.ops.native import kernels
+from nanotrain.ops.cpu import library, products
 
 Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes, and our own bookkeeping in nanoseconds
 
-_KERNELS = (
-    *(
-        "matmul",
-        "matmul_int8",
-        "expand_int4",
-        "adamw",
-        "attention_forward",
-        "attention_backward",
-        "lora_forward",
-        "lora_backward",
-        "norm_forward",
-    ),
-    *("norm_backward", "rope", "activate", "dropout", "center_rows", "cross_entropy", "sum_of_squares"),
-)
 
-
-def _flops(op: str, given: dict[str, Any]) -> int:
-    passes = 2 if op.endswith("backward") else 1
-    if op.startswith("matmul"):
-        return 2 * given["a"].numel() * given["out"].shape[1]
+def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
+    """The name in the profile and the FLOPs, from the arguments of kernels/library.cpp."""
+    if op == "matmul_int8":
+        return op, 2 * math.prod(arguments[-3:])
     if op.startswith("attention"):
-        pairs = sum((end - start) ** 2 for start, end in itertools.pairwise(given["boundaries"].tolist())) // 2
-        return passes * 4 * pairs * given["heads"].widths[0]
-    if op.startswith("lora"):
-        return passes * 2 * len(given["x"]) * (given["adapter"].a.numel() + given["adapter"].b.numel())
-    return 0
-
-
-def _timed(op: str, kernel: Callable[..., Any], totals: Totals) -> Callable[..., Any]:
-    signature = inspect.signature(kernel)
-
-    def timed(*arguments: Any, **named: Any) -> Any:
-        started = time.perf_counter_ns()
-        result = kernel(*arguments, **named)
-        elapsed = time.perf_counter_ns() - started
-        given = signature.bind(*arguments, **named).arguments
-        touched = [*given.values(), *(result if isinstance(result, tuple) else [result])]
-        size = sum({x.data_ptr(): x.nbytes for x in touched if isinstance(x, Tensor)}.values())
-        totals[op].update(calls=1, nanoseconds=elapsed, flops=_flops(op, given), bytes=size)
-        totals[op].update(bookkeeping=time.perf_counter_ns() - started - elapsed)
-        return result
-
-    return timed
+        boundaries, _, query_heads, _, head_size = arguments[-5:]
+        pairs = sum((end - start) ** 2 for start, end in itertools.pairwise(boundaries.tolist())) // 2
+        return op, (8 if op.endswith("backward") else 4) * pairs * query_heads * head_size
+    if op == "lora":
+        x, a, b, d_a = *arguments[2:5], arguments[8]
+        flops = 2 * len(x) * (a.numel() + b.numel())
+        return ("lora_forward", flops) if d_a is None else ("lora_backward", 2 * flops)
+    return op, 0
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Totals]:
     totals: Totals = defaultdict(Counter)
-    timed: dict[str, Any] = {op: _timed(op, getattr(kernels, op), totals) for op in _KERNELS}
-    muon = _timed("orthogonalize", ops.orthogonalize, totals)
-    with mock.patch.multiple(kernels, **timed), mock.patch.object(ops, "orthogonalize", muon):
+    real_call, real_matmul, real_orthogonalize = library.Library.call, products.matmul, ops.orthogonalize
+
+    def timed(op: str, flops: int, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        started = time.perf_counter_ns()
+        result = function(*arguments, **named)
+        elapsed = time.perf_counter_ns() - started
+        size = sum({x.data_ptr(): x.nbytes for x in (*arguments, result) if isinstance(x, Tensor)}.values())
+        totals[op].update(calls=1, nanoseconds=elapsed, flops=flops, bytes=size)
+        totals[op].update(bookkeeping=time.perf_counter_ns() - started - elapsed)
+        return result
+
+    def call(self: library.Library, op: str, *arguments: Any) -> None:
+        if op == "matmul":  # it is timed further out, where it may be torch's
+            return real_call(self, op, *arguments)
+        return timed(*_work(op, arguments), real_call, self, op, *arguments)
+
+    def matmul(operands: Any, a: Tensor, b: Tensor, *rest: Any, **named: Any) -> Tensor:
+        return timed("matmul", 2 * a.numel() * b.shape[1], real_matmul, operands, a, b, *rest, **named)
+
+    with (
+        mock.patch.object(library.Library, "call", call),
+        mock.patch.object(products, "matmul", matmul),
+        mock.patch.object(ops, "orthogonalize", functools.partial(timed, "orthogonalize", 0, real_orthogonalize)),
+    ):
         yield totals
 
 

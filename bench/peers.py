@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from bench.own_step import Step
 from bench.shapes import LORA, LR, Shape
-from nanotrain.train.hardware import DTYPES
+from nanotrain.model.mixers.attention import AttentionConfig
+from nanotrain.ops.hardware import DTYPES
 
 Loss = Callable[[Tensor], Tensor]  # of (windows, length) token ids
 
@@ -31,22 +32,24 @@ def _litgpt(shape: Shape, dtype: torch.dtype) -> tuple[nn.Module, Loss]:
     from litgpt import lora
     from litgpt.utils import chunked_cross_entropy
 
-    ours = shape.spec.config
+    ours, layer = shape.spec.config, shape.spec.config.layers[0]
+    attention = layer.mixer
+    assert isinstance(attention, AttentionConfig)
     config = litgpt.Config(
         block_size=shape.length,
         padded_vocab_size=ours.vocab_size,
-        n_layer=ours.layers,
+        n_layer=len(ours.layers),
         n_embd=ours.hidden_size,
-        n_head=ours.query_heads,
-        n_query_groups=ours.kv_heads,
-        head_size=ours.head_size,
-        intermediate_size=ours.mlp_size,
-        norm_class_name="LayerNorm" if ours.layer_norm else "RMSNorm",
-        mlp_class_name="LLaMAMLP" if ours.activation == "swiglu" else "GptNeoxMLP",
-        parallel_residual=ours.parallel_residual,
-        rotary_percentage=ours.rotary_fraction,
-        attn_bias=ours.qkv_bias,
-        bias=ours.mlp_bias,
+        n_head=attention.heads.query,
+        n_query_groups=attention.heads.kv,
+        head_size=attention.heads.size,
+        intermediate_size=layer.mlp_size,
+        norm_class_name="LayerNorm" if layer.norm.layer_norm else "RMSNorm",
+        mlp_class_name="LLaMAMLP" if layer.activation == "swiglu" else "GptNeoxMLP",
+        parallel_residual=layer.parallel_residual,
+        rotary_percentage=attention.rotary.size / attention.heads.size,
+        attn_bias=attention.qkv_bias,
+        bias=layer.mlp_bias,
     )
     if shape.lora_targets:
         targets = dict.fromkeys(("lora_query", "lora_key", "lora_value", "lora_projection"), True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nanotrain.jobs.shape import recipe_shape
-from nanotrain.model import folder
-from nanotrain.model.adapter import AdapterConfig
+from nanotrain.formats import model_folder
+from nanotrain.formats.adapter import AdapterConfig
+from nanotrain.formats.shape import recipe_shape
+from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.model.decoder import Decoder
-from nanotrain.model.spec import Spec, parse_spec
 
 LR = 1e-4
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
@@ -73,14 +73,14 @@ class Shape:
         return model
 
     def on_meta(self) -> Decoder:
-        return self.add_lora(folder.on_meta(self.spec))
+        return self.add_lora(model_folder.on_meta(self.spec))
 
     def flops_per_token(self) -> int:
         """6 for each trained and 4 for each frozen matmul weight, and causal attention."""
         model, config = self.on_meta(), self.spec.config
-        weights = [*model.blocks.parameters(), (model.head or model.embedding).weight]
+        weights = [*(w for block in model.blocks for w in block.parameters()), model.lm_head.weight]
         matmuls = sum((6 if w.requires_grad else 4) * w.numel() for w in weights if w.dim() == 2)
-        return matmuls + 6 * config.layers * config.hidden_size * self.length
+        return matmuls + 6 * len(config.layers) * config.hidden_size * self.length
 
 
 def _spec(config: dict[str, Any]) -> Spec:

@@ -7,131 +7,42 @@ turns step by step, so that a machine whose speed drifts treats them alike.
 import argparse
 import json
 import math
-import multiprocessing
+import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nanotrain import cli, recipes
-from nanotrain.data.corpus import Corpus, tokenizer_of_token_files
-from nanotrain.data.example import Example
-from nanotrain.data.loader import Loader
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import find_sources
-from nanotrain.data.windows import window_loader
-from nanotrain.jobs.shape import recipe_shape
-from nanotrain.model.decoder import Decoder
-from nanotrain.model.spec import Spec
-from nanotrain.ops.shapes import Extent
-from nanotrain.settings import Prepare, Pretrain
-from nanotrain.train import hardware, tuned
-from nanotrain.train.loop import launched_steps
-from nanotrain.train.machine import Machine
-from nanotrain.train.plan import make_plan
-from nanotrain.train.step import Trainer, summed_loss
+from bench.contestant import Contestant
+from nanotrain import cli
+from nanotrain.config import recipes
 
 Run = tuple[int, float | None]  # steps, and for transformers the learning rate
-Contestant = tuple[Iterator[object], Callable[[list[Example]], float]]  # a step for each item; nats on some windows
 
 
-def _ours(spec: Spec, loader: Loader, settings: Pretrain) -> Contestant:
-    settings.optimizer, length = "muon", spec.max_length
-    tuned.settle(settings, spec.config)
-    machine, model = Machine(settings), Decoder(spec.config)
-    model.initialize(settings.seed)
-    tuned.rescale(model)
-    footprint = machine.footprint(model, length, None)
-    pass_tokens = machine.usual_pass(footprint, length, settings.batch_size, length, None)
-    engine = machine.engine(model.to(machine.device), pass_tokens, Extent(length, True), settings.batch_size)
-    trainer = Trainer(engine, settings)
-    steps = (trainer.read() for _ in launched_steps(trainer, loader, make_plan(settings, loader)))
-    return steps, lambda windows: summed_loss(engine, windows)[0]
-
-
-def _transformers(spec: Spec, loader: Loader, settings: Pretrain) -> Contestant:
-    import transformers
-
-    assert settings.steps and settings.lr
-    torch.manual_seed(settings.seed)
-    device, steps, size = hardware.choose_device(settings), settings.steps, settings.batch_size
-    config = transformers.AutoConfig.for_model(**spec.json | {"use_cache": False})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)
-    ]
-    optimizer = torch.optim.AdamW(groups, settings.lr, betas=(0.9, 0.95), fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, math.ceil(0.05 * steps), steps)
-    in_bf16 = hardware.choose_precision(settings, device) == "bf16"
-
-    def nats(windows: list[Example]) -> torch.Tensor:
-        ids = torch.from_numpy(np.stack([window.tokens for window in windows]).astype(np.int64)).to(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
-            logits = model(ids[:, :-1]).logits
-        return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="sum")
-
-    def train() -> Iterator[float]:
-        for step in range(steps):
-            loss = nats([loader.at(step * size + index) for index in range(size)]) / (size * spec.max_length)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-            yield loss.item()
-
-    return train(), torch.no_grad()(lambda windows: sum(nats([window]).item() for window in windows))
-
-
-def _measure(arguments: argparse.Namespace, steps: int, baseline_lr: float | None, turns: Connection) -> None:
-    sources, spec = find_sources([str(arguments.out / "data")]), recipe_shape(arguments.shape)
-    tokenizer, length = tokenizer_of_token_files(sources), spec.max_length
-    assert tokenizer
-    parts = [Corpus(arguments.out / "data", None, False).tokenized(s, tokenizer, None, Tally()) for s in sources]
-    loader = window_loader(parts, [], length, tokenizer.size, eval_fraction=0, seed=0)
-    text = arguments.held_out.read_text(encoding="utf-8")
-    ids = np.array([tokenizer.end, *tokenizer.encode([text], [True])[0]])
-    cuts = (ids[first : first + length + 1] for first in range(0, len(ids) - 1, length))
-    windows = [Example(cut, np.ones(len(cut), bool)) for cut in cuts]
-
-    settings = Pretrain(steps=steps, batch_size=arguments.batch_size, lr=baseline_lr)
-    stepping, score = (_transformers if baseline_lr else _ours)(spec, loader, settings)
-    seconds = 0.0
-    turns.send(None)
-    for step in range(1, steps + 1):
-        turns.recv()
-        started, point = time.perf_counter(), None
-        next(stepping)
-        seconds += time.perf_counter() - started
-        if step in {math.ceil(steps * part / arguments.points) for part in range(1, arguments.points + 1)}:
-            bits = score(windows) / math.log(2) / len(text.encode())
-            point = {"tokens": step * settings.batch_size * length, "seconds": seconds, "bits_per_byte": bits}
-        turns.send(point)
-
-
-def _in_turns(arguments: argparse.Namespace, runs: dict[str, Run]) -> dict[str, list[dict[str, Any]]]:
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name, run in runs.items():
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=_measure, args=(arguments, *run, theirs), daemon=True).start()
-        theirs.close()
-        pipes[name].recv()
+def _by_turns(arguments: argparse.Namespace, runs: dict[str, Run]) -> dict[str, list[dict[str, Any]]]:
+    shape = arguments.shape if recipes.built_in_path(arguments.shape) else os.path.abspath(arguments.shape)
+    paths = {"data": os.path.abspath(arguments.out / "data"), "held_out": os.path.abspath(arguments.held_out)}
+    contestants = {}
+    for name, (steps, lr) in runs.items():
+        task = paths | {"shape": shape, "batch_size": arguments.batch_size, "steps": steps, "baseline_lr": lr}
+        contestants[name] = Contestant(name, task, {}, "time_to_loss_worker")
     curves: dict[str, list[dict[str, Any]]] = {name: [] for name in runs}
-    for _, name in sorted(((step + 0.5) / steps, name) for name, (steps, _) in runs.items() for step in range(steps)):
-        pipes[name].send(None)
-        if point := pipes[name].recv():
-            curves[name].append(point)
-            print(f"{name}: {point['seconds']:.0f} s, {point['bits_per_byte']:.3f} bits a byte", file=sys.stderr)
+    turns = [((step - 0.5) / steps, name, step) for name, (steps, _) in runs.items() for step in range(1, steps + 1)]
+    for _, name, step in sorted(turns):
+        contestant, steps = contestants[name], runs[name][0]
+        contestant.step(after_another=len(runs) > 1)
+        if step in {math.ceil(steps * part / arguments.points) for part in range(1, arguments.points + 1)}:
+            seconds, bits = sum(contestant.seconds), contestant.ask("score")
+            tokens = step * contestant.facts["step_tokens"]
+            curves[name].append({"tokens": tokens, "seconds": seconds, "bits_per_byte": bits})
+            print(f"{name}: {seconds:.0f} s, {bits:.3f} bits a byte", file=sys.stderr)
+    for contestant in contestants.values():
+        contestant.finish()
     return curves
 
 
@@ -159,16 +70,15 @@ def main() -> None:
     add("--our-steps", type=int, nargs="*", default=[60], help="each is a whole run, with its own schedule")
     add("--points", type=int, default=4, help="times that each run is scored")
     arguments = parser.parse_args()
-    if Path(recipes.of_size(arguments.shape)).is_file():
+    if recipes.built_in_path(recipes.of_size(arguments.shape)):
         arguments.shape = recipes.of_size(arguments.shape)
-    if status := cli.main(
-        Prepare, ["--data", *arguments.data, "--model", arguments.shape, "--out", f"{arguments.out}/data"]
-    ):
+    flags = ["--data", *arguments.data, "--model", arguments.shape, "--out", f"{arguments.out}/data"]
+    if status := cli.run("prepare", flags):
         sys.exit(status)
 
     runs: dict[str, Run] = {f"nanotrain, {steps} steps": (steps, None) for steps in arguments.our_steps}
     runs |= {f"transformers, {arguments.steps} steps at {lr:g}": (arguments.steps, lr) for lr in arguments.lr}
-    curves = _in_turns(arguments, runs)
+    curves = _by_turns(arguments, runs)
     (arguments.out / "time-to-loss.json").write_text(json.dumps(curves))
     ends = {name: points[-1] for name, points in curves.items()}
     goal = min([end for name, end in ends.items() if runs[name][1]] or ends.values(), key=lambda e: e["bits_per_byte"])

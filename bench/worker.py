@@ -1,9 +1,7 @@
 """Times one contestant in a process of its own, so that its memory and its allocator are its own."""
 
 import dataclasses
-import json
 import math
-import os
 import resource
 import sys
 import tempfile
@@ -14,12 +12,11 @@ from typing import Any
 
 import torch
 
-from bench import limits, op_profile, own_step, peers
+from bench import contestant, limits, op_profile, own_step, peers
 from bench.shapes import LR, SHAPES, Shape
-from nanotrain.errors import UserError
-from nanotrain.jobs.pretrained import Pretrained
-from nanotrain.settings import Finetune
-from nanotrain.train import hardware
+from nanotrain.config.settings import Finetune
+from nanotrain.formats.pretrained import Pretrained
+from nanotrain.ops import hardware
 
 _WARM_UP_STEPS = {"cpu": 2, "cuda": 5}
 
@@ -57,7 +54,7 @@ def _profile(step: own_step.Step, device: torch.device, seconds: float, matmul_r
 def _shape(task: dict[str, Any]) -> Shape:
     shape = SHAPES[task["shape"]]
     spec = Pretrained(task["weights"]).spec if task["weights"] else shape.spec
-    length, layers = task["seq_len"] or shape.length, task["layers"] or spec.config.layers
+    length, layers = task["seq_len"] or shape.length, task["layers"] or len(spec.config.layers)
     spec = spec.changed(max_position_embeddings=max(length, spec.config.max_positions), num_hidden_layers=layers)
     return dataclasses.replace(shape, spec=spec, windows=task["batch_size"] or shape.windows, length=length)
 
@@ -76,13 +73,13 @@ def answers(task: dict[str, Any]) -> Iterator[Any]:
     """What is known after the warm-up, the seconds of each step that standard input asks for, and the rest."""
     shape = _shape(task)
     settings = _settings(task, shape)
-    device = hardware.choose_device(settings)
-    precision = hardware.choose_precision(settings, device)
+    device = hardware.choose_device(settings.device, settings.threads)
+    precision = hardware.choose_precision(settings.precision, device)
     with tempfile.TemporaryDirectory() as scratch:
         if task["peer"]:
             step = peers.step_of(shape, precision, device, **task["peer"])
         else:
-            step, footprint, pass_tokens = own_step.ours(shape, settings, task["weights"], Path(scratch))
+            step, estimate, pass_tokens = own_step.ours(shape, settings, task["weights"], Path(scratch))
         step()
         facts = {"first_step_s": time.time() - task["started"], "step_tokens": shape.tokens, "precision": precision}
         for _ in range(_WARM_UP_STEPS.get(device.type, 2) - 1):
@@ -95,7 +92,7 @@ def answers(task: dict[str, Any]) -> Iterator[Any]:
         result: dict[str, Any] = {"peak_mb": _peak_mb(device)}
         if not task["peer"]:
             result |= {
-                "estimated_mb": footprint.peak(pass_tokens) / 1e6,
+                "estimated_mb": estimate.peak(pass_tokens) / 1e6,
                 "matmul_rate": limits.matmul_rate(hardware.DTYPES[precision], device),
                 "flops_per_token": shape.flops_per_token(),
                 "batch": [shape.windows, shape.length],
@@ -108,11 +105,4 @@ def answers(task: dict[str, Any]) -> Iterator[Any]:
 
 
 if __name__ == "__main__":
-    with open(os.dup(1), "w") as channel:
-        os.dup2(2, 1)  # what libraries print must not pass for an answer
-        try:
-            for answer in answers(json.loads(sys.argv[1])):
-                print(json.dumps(answer), file=channel, flush=True)
-        except UserError as error:
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(2)
+    contestant.serve(answers)

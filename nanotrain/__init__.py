@@ -5,7 +5,6 @@ submodule is internal and may change.
 """
 
 from nanotrain.api import Model, Run, Step, finetune, generate, load, pretrain
-from nanotrain.errors import UserError
+from nanotrain.common import UserError, __version__
 
-__version__ = "0.2.0"
 __all__ = ["Model", "Run", "Step", "UserError", "__version__", "finetune", "generate", "load", "pretrain"]

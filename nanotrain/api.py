@@ -6,20 +6,19 @@ import importlib
 import json
 import os
 import tempfile
-import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from nanotrain import recipes, usage
-from nanotrain.errors import Stopped, UserError
-from nanotrain.files import read_json
-from nanotrain.resolve import resolve
-from nanotrain.settings import Finetune, Generate, Pretrain, Settings, Training
+from nanotrain.common import Stopped, UserError
+from nanotrain.common.files import read_json
+from nanotrain.config import values
+from nanotrain.config.resolve import resolve
+from nanotrain.config.settings import Finetune, Generate, Pretrain, Settings, Training
 
 if TYPE_CHECKING:
-    from nanotrain.jobs.speaker import Speaker
+    from nanotrain.inference.generator import Generator
 
 Name: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = Name | Iterable[Name] | Iterable[Mapping[str, Any]]
@@ -57,10 +56,9 @@ class Run:
 
 
 def _flags(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = typing.get_type_hints(kind)
-    for name in given.keys() - kinds.keys():
-        raise usage.unknown(kind, name, spell=lambda name: f"{name}=")
-    return {name: recipes.checked(name, value, kinds[name]) for name, value in given.items() if value is not None}
+    for name in given.keys() - kind.flags().keys():
+        raise values.unknown(kind, name, spell=lambda name: f"{name}=")
+    return {name: values.setting(kind, name, value, name) for name, value in given.items() if value is not None}
 
 
 def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name | list[Any] | None:
@@ -71,7 +69,8 @@ def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name 
         raise UserError(f"{name} is {data!r:.60}. Give a path, a list of paths, or rows as dicts.")
     if isinstance(data, Mapping):
         raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
-    path, names, count = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.jsonl"), [], 0
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.jsonl")
+    names, count = [], 0
     with path.open("w", encoding="ascii") as file:
         for count, item in enumerate(data, 1):
             if not isinstance(item, Mapping):
@@ -89,8 +88,10 @@ def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name 
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # arrays, numpy's numbers, dates
-        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+    if hasattr(value, "tolist"):  # arrays and numpy's numbers
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
@@ -99,16 +100,22 @@ def _train(
 ) -> Run:
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is {on_step!r:.60}, and must be a function that takes a Step.")
+
+    def listener(line: dict[str, Any]) -> None:
+        on_step(Step(**{field.name: line[field.name] for field in dataclasses.fields(Step)}))
+
     with contextlib.ExitStack() as stack:
         sources = {"data": _sources(data, "data", stack), "eval_data": _sources(held_out, "eval_data", stack)}
         settings = resolve(kind, _flags(kind, {**given, **sources}))
-        job = importlib.import_module(f"nanotrain.jobs.{kind.__name__.lower()}")
+        job = importlib.import_module(f"nanotrain.jobs.{kind.command()}")
         try:
-            job.run(settings, [lambda line: on_step(Step(**line))] if on_step else [])
+            job.run(settings, [listener] if on_step else [])
             has_finished = not settings.dry_run
         except Stopped as stop:
+            if stop.status == _INTERRUPTED:
+                raise KeyboardInterrupt from None
             if stop.status:
-                raise KeyboardInterrupt if stop.status == _INTERRUPTED else SystemExit(stop.status) from None
+                raise SystemExit(stop.status) from None
             has_finished = False
     out = Path(settings.out or "")
     if not has_finished:
@@ -141,23 +148,25 @@ def finetune(
 class Model:
     """What `load` returns."""
 
-    def __init__(self, speaker: "Speaker", settings: Generate) -> None:
-        self._speaker, self._settings = speaker, settings
+    def __init__(self, generator: "Generator", settings: Generate) -> None:
+        self._generator, self._settings = generator, settings
 
     def stream(self, prompt: Prompt, **sampling: Setting) -> Iterator[str]:
         """The text as it comes. `sampling` takes system, max_new_tokens, temperature, top_k, top_p and seed."""
-        for name in _flags(Generate, sampling).keys() - _SAMPLING:
+        from nanotrain.jobs.generate import answer
+
+        flags = _flags(Generate, sampling)
+        for name in flags.keys() - _SAMPLING:
             raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
         greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
-        settings = dataclasses.replace(self._settings, **greedy | _flags(Generate, sampling))
-        settings.check()
+        settings = dataclasses.replace(self._settings, **greedy | flags)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         is_list = isinstance(messages, Sequence) and len(messages) > 0
         if not is_list or not all(isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in messages):
             raise UserError("a prompt is text, or a list of messages that each have a role and a content.")
-        if not isinstance(prompt, str) and not self._speaker.template:
+        if not isinstance(prompt, str) and not self._generator.template:
             raise UserError(f"{settings.model} just continues text. Give it text, or load it with a template.")
-        return self._speaker.stream(list(map(dict, messages)), settings)
+        return answer(self._generator, list(map(dict, messages)), settings)
 
     def generate(self, prompt: Prompt, **sampling: Setting) -> str:
         """The continuation of a text, or the answer to it or to a list of messages."""
@@ -166,12 +175,14 @@ class Model:
 
 def load(model: Name, **settings: Setting) -> Model:
     """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
-    from nanotrain.jobs.speaker import Speaker
+    from nanotrain.jobs.generate import generator_for
 
-    resolved = resolve(Generate, _flags(Generate, settings) | {"model": recipes.checked("model", model, str)})
-    speaker = Speaker(resolved)
-    speaker.load()
-    return Model(speaker, resolved)
+    resolved = resolve(
+        Generate, _flags(Generate, settings) | {"model": values.setting(Generate, "model", model, "model")}
+    )
+    generator = generator_for(resolved)
+    generator.load()
+    return Model(generator, resolved)
 
 
 def generate(model: Name, prompt: Prompt, **settings: Setting) -> str:

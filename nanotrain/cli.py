@@ -1,40 +1,94 @@
 """From a command line to flags, and from errors to one message."""
 
+import argparse
 import dataclasses
 import errno
+import functools
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
-from nanotrain import console, recipes, usage
-from nanotrain.errors import Stopped, UserError
-from nanotrain.resolve import resolve
-from nanotrain.settings import Settings, flag
+from nanotrain.common import Stopped, UserError, console
+from nanotrain.config import values
+from nanotrain.config.resolve import resolve
+from nanotrain.config.settings import COMMANDS, GROUPS, Settings, flag, name_of
+
+_PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 
 
-def _flags(kind: type[Settings], argv: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, and no others."""
-    import tyro
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message:.300}. See `{self.prog} --help`.")
 
-    names = {field.name for field in dataclasses.fields(kind)}
-    arguments: list[str] = []
-    given: list[str] = []
+
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, items: Any, option_string: str | None = None) -> None:
+        if hasattr(namespace, self.dest):
+            raise UserError(f"{flag(self.dest)} is given twice. Give it once, followed by all of its values.")
+        setattr(namespace, self.dest, items)
+
+
+def _from_text(text: str, kind: Any, is_optional: bool) -> Any:
+    try:
+        return None if is_optional and text == "None" else kind(text)
+    except ValueError:
+        return text  # it may be a count such as 1B; if not, checking it gives the message
+
+
+def _syntax(kind: Any) -> dict[str, Any]:
+    """How argparse reads a flag of this type."""
+    parts, syntax = typing.get_args(kind), dict[str, Any]()
+    is_optional = type(None) in parts
+    if typing.get_origin(kind) is tuple:
+        syntax = {"nargs": "*", "action": _Once} if parts[-1] is ... else {"nargs": len(parts)}
+    item = parts[0] if syntax or is_optional else kind
+    if item is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    choices = typing.get_args(item)
+    convert = functools.partial(_from_text, kind=str if choices else item, is_optional=is_optional)
+    return syntax | {"type": convert, "metavar": "|".join(choices) or _PLACEHOLDERS[item]}
+
+
+def _help(field: dataclasses.Field[Any]) -> str:
+    text, default = field.metadata["help"], field.default
+    if default is dataclasses.MISSING:
+        return f"{text} Required."
+    if default is None or default is False or default == ():
+        return text
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+    return f"{text} [{'on' if default is True else shown}]"
+
+
+def _parser(kind: type[Settings]) -> _Parser:
+    parser = _Parser(
+        prog=f"nanotrain {kind.command()}",
+        usage="%(prog)s [flags]",
+        description=kind.__doc__,
+        argument_default=argparse.SUPPRESS,  # so that only the flags that were given come back
+        allow_abbrev=False,
+    )
+    groups, types = {title: parser.add_argument_group(title) for title in GROUPS}, typing.get_type_hints(kind)
+    for name, field in kind.flags().items():
+        group, required = groups[field.metadata["group"]], field.default is dataclasses.MISSING
+        group.add_argument(flag(name), help=_help(field), required=required, **_syntax(types[name]))
+    return parser
+
+
+def _respelled(kind: type[Settings], argv: Sequence[str]) -> Iterator[str]:
+    """argparse takes neither --batch_size nor --data=a b, and does not suggest a flag."""
     for argument in argv:
-        spelled, equals, value = argument.partition("=")
-        name = spelled.removeprefix("--").replace("-", "_").removeprefix("no_")
-        if argument.startswith("--") and name in names:
-            if name in given and name in ("data", "eval_data", "lora_targets", "track"):
-                raise UserError(f"{flag(name)} is given twice. Give it once, followed by all of its values.")
-            given.append(name)
-            prefix = spelled + equals
+        option, equals, value = argument.partition("=")
+        if not option.startswith("--") or " " in option:
+            yield argument
+        elif name_of(option).removeprefix("no_") not in kind.flags():
+            raise values.unknown(kind, name_of(option))
+        elif equals and not value.startswith("-"):
+            yield from (option.replace("_", "-"), value)
         else:
-            prefix, value = "", argument
-        count = recipes.parse_count(value) if given and given[-1] in recipes.COUNTS else None
-        arguments.append(argument if count is None else f"{prefix}{count}")
-    parsed = tyro.cli(kind, args=arguments, prog=f"nanotrain {kind.__name__.lower()}")
-    return {name: getattr(parsed, name) for name in given}
+            yield option.replace("_", "-") + equals + value
 
 
 def _explained(error: OSError) -> str:
@@ -44,16 +98,17 @@ def _explained(error: OSError) -> str:
     return f"{what}."
 
 
-def main(kind: type[Settings], argv: Sequence[str] | None = None) -> int:
-    """Runs nanotrain.jobs.<kind>, and returns the exit status."""
-    argv = sys.argv[1:] if argv is None else argv
+def run(command: str, argv: Sequence[str] | None = None) -> int:
+    """Runs nanotrain.jobs.<command>, and returns the exit status."""
+    kind, argv = COMMANDS[command], sys.argv[1:] if argv is None else argv
     try:
-        if usage.is_asked_for(kind, argv):
-            print(usage.of_command(kind))
+        if "-h" in argv or "--help" in argv:
+            _parser(kind).print_help()
             return 0
-        usage.check_spelling(kind, argv)
-        settings = resolve(kind, _flags(kind, argv))
-        importlib.import_module(f"nanotrain.jobs.{kind.__name__.lower()}").run(settings)
+        given = vars(_parser(kind).parse_args(list(_respelled(kind, argv))))
+        flags = {name: values.setting(kind, name, value, flag(name)) for name, value in given.items()}
+        settings = resolve(kind, flags)
+        importlib.import_module(f"nanotrain.jobs.{command}").run(settings)
         return 0
     except Stopped as stop:
         return stop.status

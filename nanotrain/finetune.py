@@ -1,8 +1,6 @@
 """Fine-tunes a model on examples: `python -m nanotrain.finetune --help`. The work is in jobs/finetune.py."""
 
-import sys
-
-from nanotrain import cli, settings
+from nanotrain import cli
 
 if __name__ == "__main__":
-    sys.exit(cli.main(settings.Finetune))
+    raise SystemExit(cli.run("finetune"))

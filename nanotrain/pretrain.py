@@ -1,8 +1,6 @@
 """Trains a language model on text: `python -m nanotrain.pretrain --help`. The work is in jobs/pretrain.py."""
 
-import sys
-
-from nanotrain import cli, settings
+from nanotrain import cli
 
 if __name__ == "__main__":
-    sys.exit(cli.main(settings.Pretrain))
+    raise SystemExit(cli.run("pretrain"))

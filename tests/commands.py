@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from shared_data import ROOT
 
-from nanotrain import cli, settings
+from nanotrain import cli
 
 SAMPLES = ROOT / "data"
 TINY_SHAPE = {
@@ -24,7 +24,7 @@ _WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "hill", 
 
 
 def status_of(command, *arguments):
-    return cli.main(getattr(settings, command.title()), [str(argument) for argument in arguments])
+    return cli.run(command, [str(argument) for argument in arguments])
 
 
 def run(command, *arguments):

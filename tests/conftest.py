@@ -11,8 +11,7 @@ import pytest
 import torch
 from processes import Process
 
-from nanotrain.ops import backend
-from nanotrain.ops.native import library
+from nanotrain.ops.cpu import library
 
 
 @pytest.fixture(scope="session", params=[*library.runnable(), *other_builds.WANTED])
@@ -28,14 +27,19 @@ def kernel_library(request, tmp_path_factory):
 
 @pytest.fixture
 def instruction_set(kernel_library, monkeypatch):
-    monkeypatch.setattr(backend, "_forced", backend.Backend(kernel_library))
+    monkeypatch.setattr(library, "selected", lambda: kernel_library)
     return kernel_library
 
 
 @pytest.fixture(params=[library.runnable()[0], "reference"])
-def either_backend(request):
-    with backend.use(request.param):
-        yield
+def either_backend(request, monkeypatch):
+    chosen = None if request.param == "reference" else library.load(request.param)
+    monkeypatch.setattr(library, "selected", lambda: chosen)
+
+
+@pytest.fixture
+def reference_ops(monkeypatch):
+    monkeypatch.setattr(library, "selected", lambda: None)
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,9 @@ def write(root):
     import tiny
     from commands import run, write_examples, write_text
 
-    from nanotrain.batch import Batch
-    from nanotrain.jobs.pretrained import Pretrained
+    from nanotrain.formats.model_folder import Storage
+    from nanotrain.formats.pretrained import Pretrained
+    from nanotrain.ops.batch import Batch
 
     root.mkdir()
     text, examples = write_text(root / "text.txt"), write_examples(root / "examples.jsonl")
@@ -28,7 +29,7 @@ def write(root):
     for name in [*tiny.VARIANTS, "merged"]:
         start = Pretrained(str(root / name / "final"))
         ids = start.tokenizer.encode([TEXT], [True])[0]
-        logits = start.load(torch.device("cpu"), torch.float32).logits(Batch.unscored(ids))
+        logits = start.load(torch.device("cpu"), Storage()).logits(Batch.unscored(ids))
         (root / name / "expected.json").write_text(json.dumps([ids, logits.tolist()]))
 
 
@@ -46,10 +47,10 @@ def check(root):
 def harness(root):
     import lm_eval
     from commands import sentences, write_rows
+    from tiny import packed, summed_loss
 
-    from nanotrain.data.example import Example
-    from nanotrain.data.packing import pack
-    from nanotrain.jobs.pretrained import Pretrained
+    from nanotrain.formats.model_folder import Storage
+    from nanotrain.formats.pretrained import Pretrained
 
     texts, folder = sentences(20, seed=9), root / "llama/final"
     rows = write_rows(root / "task.jsonl", [{"text": text} for text in texts])
@@ -65,9 +66,9 @@ def harness(root):
     }
     found = lm_eval.simple_evaluate("hf", f"pretrained={folder}", [task], device="cpu")["results"]["local"]
     start = Pretrained(str(folder))
-    tokens = [torch.tensor([start.tokenizer.end, *ids]).numpy() for ids in start.tokenizer.encode(texts, [True] * 20)]
-    (batch,) = pack([Example(ids, ids >= 0) for ids in tokens], 10_000)
-    ours = start.load(torch.device("cpu"), torch.float32)(batch).item() / math.log(2) / sum(map(len, texts))
+    tokens = [torch.tensor([start.tokenizer.end, *ids]) for ids in start.tokenizer.encode(texts, [True] * 20)]
+    nats = summed_loss(start.load(torch.device("cpu"), Storage()), packed(tokens)).item()
+    ours = nats / math.log(2) / sum(map(len, texts))
     print(f"bits a byte: {found['bits_per_byte,none']:.5f} by lm-eval, and {ours:.5f} by nanotrain")
     assert math.isclose(found["bits_per_byte,none"], ours, rel_tol=1e-4)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from nanotrain.ops.native import build, library
+from nanotrain.ops.cpu import build, library
 
 _SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _BUILDS = {  # instruction set, compiler, further flags, what runs the program

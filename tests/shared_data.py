@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nanotrain import hub
-from nanotrain.errors import UserError
+from nanotrain.common import UserError
+from nanotrain.formats import hub
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("NANOTRAIN_TEST_DATA", ROOT.parent / "shared" / "data"))

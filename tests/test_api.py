@@ -12,8 +12,8 @@ from shared_data import ROOT
 
 import nanotrain
 from nanotrain import __main__ as console_command
-from nanotrain import usage
-from nanotrain.jobs.speaker import Speaker
+from nanotrain.config.settings import flag
+from nanotrain.inference.generator import Generator
 
 ROWS = [{"instruction": a, "response": b} for a, b in zip(sentences(12, 1), sentences(12, 2), strict=True)]
 
@@ -70,7 +70,7 @@ def test_mistakes_raise_a_user_error(data, flags, message):
 
 
 def test_importing_is_quick_and_the_names_are_the_promised_ones():
-    code = "import nanotrain, sys; print(sorted({'torch', 'tyro', 'numpy'} & sys.modules.keys()), nanotrain.__all__)"
+    code = "import nanotrain, sys; print(sorted({'torch', 'numpy'} & sys.modules.keys()), nanotrain.__all__)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
     assert (
         printed
@@ -85,8 +85,8 @@ def test_the_console_command_lists_it_and_its_help_has_every_flag(monkeypatch, c
         assert console_command.main() == 0
     printed = capsys.readouterr().out
     assert f"\n  {name} " in printed
-    for field in dataclasses.fields(console_command.COMMANDS[name]):
-        assert f"\n  {usage.flag(field.name)}" in printed
+    for key in console_command.COMMANDS[name].flags():
+        assert f"\n  {flag(key)}" in printed
 
 
 @pytest.mark.parametrize("typed,meant", [("--batchsize", "--batch-size"), ("--learning_rate=1", "--lr")])
@@ -95,8 +95,8 @@ def test_a_mistyped_flag_suggests_the_right_one(capsys, typed, meant):
 
 
 def test_a_chat_remembers_starts_again_and_drops_what_no_longer_fits(base_model, monkeypatch, capsys):
-    asked, stream = [], Speaker.stream
-    monkeypatch.setattr(Speaker, "stream", lambda self, m, s: asked.append(list(m)) or stream(self, m, s))
+    asked, stream = [], Generator.stream
+    monkeypatch.setattr(Generator, "stream", lambda self, m, *rest: asked.append(list(m)) or stream(self, m, *rest))
     lines = ["A cat", "", "A dog", "/new", "A mat", "x" * 300, "x" * 200]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     run("generate", "--model", base_model, "--template", "instruction", "--max-new-tokens", 5)

@@ -19,14 +19,15 @@ import zlib
 import pytest
 from commands import SAMPLES, run, status_of
 
-from nanotrain import cli, recipes, settings
+from nanotrain.common import UserError
+from nanotrain.common.files import sha256, with_checksum
+from nanotrain.config import recipes, settings
+from nanotrain.config.resolve import resolve
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import find_sources
 from nanotrain.data.token_file import LLMC_MAGICS, TokenFile
-from nanotrain.errors import UserError
-from nanotrain.files import sha256, with_checksum
-from nanotrain.jobs.shape import recipe_shape
+from nanotrain.formats.shape import recipe_shape
 
 SECONDS = float(os.environ.get("NANOTRAIN_TEST_FUZZ_SECONDS", 0))
 VALUES = [None, True, 0, 1, -1, 3, 2**31, 2**64, 10**400, 0.5, 1e308, float("nan"), float("inf")]
@@ -137,7 +138,7 @@ def test_model_and_adapter_folders(tmp_path, base_model, finetuning, draws):
 
 def test_recipes(tmp_path, draws):
     path, accepted = tmp_path / "recipe.toml", 0
-    texts = [(recipes._FOLDER / f"{name}.toml").read_text() for name in recipes.built_in()]
+    texts = [(recipes.FOLDER / f"{name}.toml").read_text() for name in recipes.built_in()]
     values = [json.dumps(value).lower().replace("infinity", "inf") for value in VALUES] + ["1979-05-27", '"1e99T"']
     for draw in draws(1000):
         lines = draw.choice(texts).split("\n")
@@ -148,7 +149,7 @@ def test_recipes(tmp_path, draws):
         content = "\n".join(lines).encode()
         path.write_bytes(content if draw.random() < 0.6 else changed_bytes(draw, content))
         with contextlib.suppress(UserError):
-            cli.resolve(kind, {"recipe": str(path)})
+            resolve(kind, {"recipe": str(path)})
             accepted += 1
             recipe_shape(str(path))
     assert accepted

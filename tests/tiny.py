@@ -1,16 +1,15 @@
 """Tiny random transformers models, with settings that differ from every default."""
 
-import itertools
-
 import numpy as np
 import torch
 import transformers
 
-from nanotrain.batch import Batch
 from nanotrain.data.example import Example
-from nanotrain.model import folder
-from nanotrain.settings import Pretrain
-from nanotrain.train.engine import Arrangement, Engine
+from nanotrain.formats import model_folder
+from nanotrain.ops.batch import Batch, Segments
+from nanotrain.train.engine import Engine, Machine
+from nanotrain.train.objectives.sft import SFT
+from nanotrain.train.optimizer import OptimizerConfig
 from nanotrain.train.step import Trainer
 
 CPU = torch.device("cpu")
@@ -62,11 +61,14 @@ def random_model(variant, **changes):
     return model
 
 
-def load_ours(path, frozen_for=None, quantized=None):
-    spec = folder.read_spec(path, str(path))
-    return folder.load_model(
-        path, spec, CPU, folder.Storage(frozen_for or torch.float32, bool(frozen_for), quantized)
-    ), spec
+def load_ours(path, frozen_for=None, base_precision="auto"):
+    spec = model_folder.read_spec(path, str(path))
+    storage = model_folder.Storage(frozen_for or torch.float32, bool(frozen_for), base_precision)
+    return model_folder.load_model(path, spec, CPU, storage), spec
+
+
+def save_ours(writer, model, path):
+    writer.save(path, dict(model.named_parameters()))
 
 
 def load_theirs(path):
@@ -77,8 +79,13 @@ def load_theirs(path):
     return model
 
 
-def trainer_for(model, pass_tokens, settings=None, device=CPU, **arrangement):
-    return Trainer(Engine(model, Arrangement(device, pass_tokens, **arrangement)), settings or Pretrain())
+def trainer_for(model, pass_tokens, config=None, step=None, **machine):
+    engine = Engine(model, SFT(), Machine(**{"device": CPU} | machine), pass_tokens, step)
+    return Trainer(engine, config or OptimizerConfig())
+
+
+def summed_loss(model, batch, seed=None):
+    return model.lm_head.loss(model(batch, seed), batch.targets)
 
 
 def example(tokens, scored=None):
@@ -90,8 +97,7 @@ def packed(documents):
     lengths = [len(document) - 1 for document in documents]
     return Batch(
         tokens=torch.cat([document[:-1] for document in documents]),
-        positions=torch.cat([torch.arange(length) for length in lengths]),
-        boundaries=torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
+        segments=Segments.of_lengths(lengths),
         scored=torch.arange(sum(lengths)),
         targets=torch.cat([document[1:] for document in documents]),
     )

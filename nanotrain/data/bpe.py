@@ -1,16 +1,15 @@
 """Tokenizers for pretraining: a new byte-level BPE, or an existing one made fit for the model."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from nanotrain import console, hub
+from nanotrain.common import UserError, console
 from nanotrain.data.tokenizer import Tokenizer, read_text, tokenizer_in
-from nanotrain.errors import UserError
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two are for fine-tuning it to chat
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
@@ -83,8 +82,8 @@ def _completed(tokenizer: Tokenizer) -> Tokenizer:
     return Tokenizer(completed.to_str(), tokenizer.named, tokenizer.origin, tokenizer.chat_template)
 
 
-def find_tokenizer(name: str) -> Tokenizer:
-    """A tokenizer.json, NAME or NAME-vocab.json of a pair with NAME-merges.txt, a folder, or a Hub id."""
+def find_tokenizer(name: str, fetch: Callable[[str], Path]) -> Tokenizer:
+    """A tokenizer.json, NAME or NAME-vocab.json of a pair with NAME-merges.txt, or a folder or Hub id to `fetch`."""
     stem = name.removesuffix("vocab.json").removesuffix("merges.txt")
     for prefix in () if Path(name).is_dir() else (stem, f"{stem}-"):
         if Path(prefix + "vocab.json").is_file():
@@ -93,7 +92,7 @@ def find_tokenizer(name: str) -> Tokenizer:
         return _completed(tokenizer_in(Path(name).parent, name, read_text(Path(name))))
     if name.endswith((".json", ".txt")):
         raise UserError(f"there is no tokenizer file {name}. Check the path.")
-    folder = hub.fetch(name, weights=False)
+    folder = fetch(name)
     if not (folder / "tokenizer.json").is_file() and (folder / "vocab.json").is_file():
         return _from_pair(folder / "vocab.json", folder / "merges.txt")
     return _completed(tokenizer_in(folder, name))

@@ -1,35 +1,26 @@
 """A prepared folder: a tokenizer, and one token file for each source, reused while both stay the same."""
 
+import contextlib
 import itertools
-import math
 import os
 import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nanotrain import console
+from nanotrain.common import UserError, console
+from nanotrain.common.files import PARTIAL, NewerFormat, fingerprint, make_folder, refuse_foreign, write_json
+from nanotrain.config.source_names import PREPARED
 from nanotrain.data import bpe, documents
 from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import PREPARED, PREPARED_VERSION, Source
+from nanotrain.data.sources import PREPARED_FORMAT, PREPARED_VERSION, PreparedSource, Source, read_prepared
 from nanotrain.data.token_file import Header, TokenFile, TokenWriter
 from nanotrain.data.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_in
-from nanotrain.errors import UserError
-from nanotrain.files import (
-    PARTIAL,
-    NewerFormat,
-    check_version,
-    fingerprint,
-    make_folder,
-    read_json,
-    refuse_foreign,
-    write_json,
-)
 
 ENCODING = 1  # of text into pieces and tokens; part of a token file's source fingerprint
 _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 20_000, 100_000_000  # to train a tokenizer on
@@ -46,13 +37,6 @@ class Tokenized:
     def documents(self) -> int | None:
         headers = [file.header for file in self.files]
         return sum(header.documents for header in headers if header) if all(headers) else None
-
-
-def budgets(sources: Sequence[Source], total: int | None) -> list[int | None]:
-    """Each source's part of a token budget: by weight, else by size, else equal."""
-    sizes = [source.size for source in sources]
-    shares = [source.weight or (size if all(sizes) else 1) for source, size in zip(sources, sizes, strict=True)]
-    return [total and math.ceil(total * share / sum(shares)) for share in shares]
 
 
 def tokenizer_of_token_files(sources: Sequence[Source]) -> Tokenizer | None:
@@ -73,13 +57,9 @@ class Corpus:
         """One that `follows` finds what another process has just written, and must not write it again."""
         self.folder, self.text_column, self.parse_special, self.follows = folder, text_column, parse_special, follows
         make_folder(folder)
-        self._record: dict[str, Any] = {"format": "nanotrain data", "version": PREPARED_VERSION}
+        self._record: dict[str, Any] = {"format": PREPARED_FORMAT, "version": PREPARED_VERSION}
         if (folder / PREPARED).exists():
-            found = read_json(folder / PREPARED)
-            if found.get("format") != self._record["format"]:
-                raise UserError(f"{folder / PREPARED} was not written by nanotrain. Choose another --out.")
-            check_version(folder / PREPARED, found.get("version"), PREPARED_VERSION)
-            self._record = found
+            self._record = read_prepared(folder)
         else:  # our marker would turn somebody's folder into a prepared one
             refuse_foreign(folder, sorted(n for n in os.listdir(folder) if n[0] != "." and not n.endswith(PARTIAL)))
         self._remember()
@@ -120,9 +100,10 @@ class Corpus:
             if self._record.get("sources"):  # runs may depend on it
                 aside = self.folder / f"earlier-{fingerprint(self._record)[:12]}"
                 aside.mkdir(exist_ok=True)
-                for path in [*self.folder.glob("*.tokens"), *(self.folder / n for n in (*TOKENIZER_FILES, PREPARED))]:
+                shutil.copy(self.folder / PREPARED, aside)
+                for path in [*self.folder.glob("*.tokens"), *(self.folder / n for n in TOKENIZER_FILES)]:
                     if path.exists():
-                        shutil.copy(path, aside) if path.name == PREPARED else path.rename(aside / path.name)
+                        path.rename(aside / path.name)
                 console.note(f"the tokenizer has changed, so what {self.folder} held is now in {aside}")
             else:
                 (self.folder / "chat_template.jinja").unlink(missing_ok=True)
@@ -132,16 +113,8 @@ class Corpus:
 
     def list_sources(self, parts: Sequence[Tokenized]) -> None:
         """Makes the folder usable as --data."""
-        entries = [
-            {
-                "name": part.source.name,
-                "file": part.files[0].path.name,
-                "weight": part.source.weight,
-                "tokens": part.count,
-            }
-            for part in parts
-        ]
-        self._remember(sources=entries)
+        entries = [PreparedSource(p.source.name, p.files[0].path.name, p.source.weight, p.count) for p in parts]
+        self._remember(sources=[asdict(entry) for entry in entries])
 
     def tokenized(self, source: Source, tokenizer: Tokenizer, budget: int | None, tally: Tally) -> Tokenized:
         if source.holds_tokens:
@@ -179,7 +152,8 @@ class Corpus:
                 path.unlink()
         item_size = 2 if tokenizer.size <= 1 << 16 else 4
         marks = bytes.fromhex(tokenizer.fingerprint), bytes.fromhex(origin)
-        with TokenWriter(path, Header(item_size, 0, tokenizer.size, tokenizer.end, 0, 0, False, *marks)) as writer:
+        empty = Header(item_size, 0, tokenizer.size, tokenizer.end, 0, 0, False, *marks)
+        with contextlib.closing(TokenWriter(path, empty)) as writer:
             writer.finish(self._write(writer, source, tokenizer, budget, tally))
         return TokenFile(path)
 
@@ -197,9 +171,8 @@ class Corpus:
                     pieces = pieces[: np.searchsorted(ends, budget - writer.header.count) + 1]
                 writer.add(ids[: ends[len(pieces) - 1]], len(pieces), sum(piece.closes for piece in pieces))
                 if not self.parse_special:
-                    tally[documents.QUOTED_SPECIAL] += sum(
-                        bool(tokenizer.special_pattern.search(p.text)) for p in pieces
-                    )
+                    quoting = [piece for piece in pieces if tokenizer.special_pattern.search(piece.text)]
+                    tally[documents.QUOTED_SPECIAL] += len(quoting)
                 characters += sum(len(piece.text) for piece in pieces)
                 if not budget and characters < source.size:  # an estimate, from the tokens a character so far
                     bar.total = source.size * (writer.header.count - done.count) // max(characters, 1)

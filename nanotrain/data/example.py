@@ -1,6 +1,6 @@
 """One window or row, and collections of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,17 @@ class Example(NamedTuple):
     @property
     def targets(self) -> int:
         return int(np.count_nonzero(self.scored[1:]))
+
+
+class Group(NamedTuple):
+    """Rows that an objective compares or sums together, so that no pass may split them."""
+
+    rows: Sequence[Example]
+    weight: int  # its part in the denominator of the step's loss
+
+    @property
+    def length(self) -> int:
+        return sum(row.length for row in self.rows)
 
 
 @dataclass(frozen=True)

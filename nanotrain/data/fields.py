@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nanotrain.common import UserError
 from nanotrain.data.readers.json_rows import parse_cell
 from nanotrain.data.readers.row import LARGEST_ROW, Row, by_plain_name, plain_name, too_large
-from nanotrain.errors import UserError
 
 Message = dict[str, Any]  # role and content; perhaps context, tool_calls, or weight 0 for a turn that is not scored
 

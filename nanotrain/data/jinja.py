@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
-from nanotrain.errors import UserError
+from nanotrain.common import UserError
 
 
 class _Generation(ext.Extension):

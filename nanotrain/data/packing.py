@@ -1,77 +1,70 @@
 """Lays examples end to end in forward passes. None is padded and none is split; only a whole pass is filled up."""
 
-import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from nanotrain.batch import NO_TARGET, Batch, Extent
-from nanotrain.data.example import Example
+from nanotrain.data.example import Example, Group
+from nanotrain.ops.batch import NO_TARGET, Batch, Segments
 
 
 def _batch(examples: Sequence[Example]) -> Batch:
     def joined(parts: Iterable[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(list(parts), dtype=np.int64))
 
-    lengths = [example.length for example in examples]
     scored = joined(example.scored[1:] for example in examples).nonzero()[:, 0]
     return Batch(
         tokens=joined(example.tokens[:-1] for example in examples),
-        positions=joined(map(np.arange, lengths)),
-        boundaries=torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
+        segments=Segments.of_lengths([example.length for example in examples]),
         scored=scored,
         targets=joined(example.tokens[1:] for example in examples)[scored],
     )
 
 
-def passes(examples: Iterable[Example], capacity: int) -> Iterator[list[Example]]:
+def passes(groups: Iterable[Group], capacity: int) -> Iterator[list[Group]]:
     """Keeps the order, so a token has the same number in its step, and so the same dropout, at any capacity."""
-    taken: list[Example] = []
+    taken: list[Group] = []
     size = 0
-    for example in examples:
-        if taken and size + example.length > capacity:
+    for group in groups:
+        if taken and size + group.length > capacity:
             yield taken
             taken, size = [], 0
-        taken.append(example)
-        size += example.length
+        taken.append(group)
+        size += group.length
     if taken:
         yield taken
 
 
-def _filled(examples: Sequence[Example], size: int, longest: int) -> Batch:
-    missing = size - sum(example.length for example in examples)
-    lengths = [min(longest, left) for left in range(missing, 0, -longest)]
-    return _batch([*examples, *(Example(np.zeros(n + 1, np.int64), np.zeros(n + 1, bool)) for n in lengths)])
+def _filled(groups: Sequence[Group], size: int, max_length: int) -> Batch:
+    """The groups' rows, and then unscored ones up to `size` tokens."""
+    missing = size - sum(group.length for group in groups)
+    lengths = [min(max_length, left) for left in range(missing, 0, -max_length)]
+    filler = [Example(np.zeros(n + 1, np.int64), np.zeros(n + 1, bool)) for n in lengths]
+    return _batch([row for group in groups for row in group.rows] + filler)
 
 
-@dataclass(frozen=True)
-class Filling:
-    """Makes a batch of a pass, with unscored filler up to a multiple of tokens. An empty pass is all filler."""
-
-    multiple: int = 1
-
-    def __call__(self, examples: Sequence[Example]) -> Batch:
-        size = max(1, sum(example.length for example in examples))
-        return _filled(examples, size + -size % self.multiple, self.multiple)
+def collate(groups: Sequence[Group], multiple: int = 1) -> Batch:
+    """A batch of a multiple of tokens. An empty pass is all filler."""
+    size = max(1, sum(group.length for group in groups))
+    return _filled(groups, math.ceil(size / multiple) * multiple, multiple)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FixedShapes:
     """Makes batches that all have the same shapes, for torch.compile and CUDA graphs."""
 
     size: int
-    extent: Extent
-    most_examples: int
+    max_length: int
+    uniform: bool
+    max_rows: int
 
-    def __call__(self, examples: Sequence[Example]) -> Batch:
-        batch = _filled(examples, self.size, self.extent.longest)
-        boundaries = torch.full((self.most_examples + self.size // self.extent.longest + 2,), self.size).int()
-        boundaries[: len(batch.boundaries)] = batch.boundaries
+    def __call__(self, groups: Sequence[Group]) -> Batch:
+        batch = _filled(groups, self.size, self.max_length)
+        boundaries = torch.full((self.max_rows + self.size // self.max_length + 2,), self.size, dtype=torch.int32)
+        boundaries[: len(batch.segments.boundaries)] = batch.segments.boundaries
+        segments = Segments(batch.segments.positions, boundaries, self.max_length, self.uniform)
         targets = torch.full((self.size,), NO_TARGET).index_copy_(0, batch.scored, batch.targets)
-        return Batch(batch.tokens, batch.positions, boundaries, torch.arange(self.size), targets, self.extent)
-
-
-def pack(examples: Iterable[Example], capacity: int) -> Iterator[Batch]:
-    return map(_batch, passes(examples, capacity))
+        return Batch(batch.tokens, segments, torch.arange(self.size), targets)

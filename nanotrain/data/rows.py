@@ -6,12 +6,14 @@ import itertools
 import json
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from nanotrain import console
+from nanotrain.common import UserError, console
+from nanotrain.common.files import fingerprint
 from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.data.example import Example
 from nanotrain.data.fields import Columns, Conversation
@@ -19,7 +21,6 @@ from nanotrain.data.readers.row import LARGEST_ROW, Tally, too_large
 from nanotrain.data.sources import Source
 from nanotrain.data.templates import Span, Template
 from nanotrain.data.tokenizer import Tokenizer
-from nanotrain.errors import UserError
 
 NOTHING_TO_SCORE = "row(s) dropped: nothing to score"
 EMPTY_PROMPT = "row(s) have an empty prompt"
@@ -66,6 +67,21 @@ class Rows:
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
+
+
+def content_of(tables: Sequence[Rows]) -> str:
+    return fingerprint([(hashlib.sha256(table.hashes).hexdigest(), table.source.weight) for table in tables])
+
+
+def counts(tables: Sequence[Rows], tally: Tally) -> dict[str, Any]:
+    """For summary.json."""
+    sources = [{"name": t.source.name, "rows": t.read, "fields": t.forms, "tokens": len(t.tokens)} for t in tables]
+    return {
+        "sources": sources,
+        "rows_read": sum(table.read for table in tables),
+        "rows_dropped": sum(table.dropped for table in tables),
+        "rows_truncated": {"exchanges": tally[LOST_EXCHANGES], "prompt": tally[LOST_PROMPT], "tail": tally[LOST_TAIL]},
+    }
 
 
 def _fitted(tokens: list[int], scored: list[bool], limit: int, begin: int, tally: Tally) -> _Tokens:

@@ -2,23 +2,24 @@
 
 import functools
 import glob
-import math
 import os
 import re
 import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nanotrain import console
+from nanotrain.common import UserError, console
+from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, sha256
+from nanotrain.common.validation import PositiveFloat, PositiveInt, parsed
+from nanotrain.config import recipes
+from nanotrain.config.source_names import PREPARED, split_weight
 from nanotrain.data import readers
 from nanotrain.data.readers.hub_rows import hub_rows
 from nanotrain.data.readers.row import Row, Tally
-from nanotrain.errors import UserError
-from nanotrain.files import check_version, fingerprint, read_json, sampled_sha256, sha256
 
-PREPARED = "prepared.json"
-PREPARED_VERSION = 1
+PREPARED_FORMAT, PREPARED_VERSION = "nanotrain data", 1
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
 _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|gz|zstd?|bin|tokens)$", re.IGNORECASE)
@@ -59,6 +60,10 @@ class Source:
             yield from readers.file_rows(path, usable, tally)
 
 
+def content_of(sources: Sequence[Source]) -> str:
+    return fingerprint([(source.fingerprint, source.weight, source.token_limit) for source in sources])
+
+
 def _standard_library() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
@@ -71,7 +76,7 @@ def _standard_library() -> list[Path]:
 
 _BUILT_IN: dict[str, Callable[[], list[Path]]] = {
     "builtin:python": _standard_library,
-    "builtin:examples": lambda: [Path(__file__).parents[1] / "recipes" / "examples.jsonl"],
+    "builtin:examples": lambda: [recipes.FOLDER / "examples.jsonl"],
 }
 
 
@@ -145,31 +150,28 @@ def _files(name: str) -> list[Path]:
     )
 
 
-def _split_weight(text: str) -> tuple[str, float | None]:
-    name, at, weight = text.rpartition("@")
-    if not at or os.path.exists(text):
-        return text, None
-    try:
-        value = float(weight.removesuffix("%"))
-    except ValueError:
-        return text, None
-    if not (math.isfinite(value) and 1e-9 <= value <= 1e15):
-        raise UserError(f"the weight in {text} must be a positive number. To leave a source out, remove it.")
-    return name, value
+@dataclass(frozen=True)
+class PreparedSource:
+    name: str
+    file: str
+    weight: PositiveFloat | None
+    tokens: PositiveInt
+
+
+def read_prepared(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / PREPARED)
+    if record.get("format") != PREPARED_FORMAT:
+        raise UserError(f"{folder / PREPARED} was not written by nanotrain. Choose another --out, or move it away.")
+    check_version(folder / PREPARED, record.get("version"), PREPARED_VERSION)
+    return record
 
 
 def _prepared(folder: Path, weight: float | None) -> list[Source]:
-    record = read_json(folder / PREPARED)
-    check_version(folder / PREPARED, record.get("version"), PREPARED_VERSION)
-    try:
-        parts = [
-            (str(p["name"]), folder / Path(p["file"]).name, p["weight"], int(p["tokens"])) for p in record["sources"]
-        ]
-        sources = [Source(name, (file,), share and float(share), tokens) for name, file, share, tokens in parts]
-    except (KeyError, TypeError, ValueError, OverflowError):
-        sources = []
-    if not sources or not all(source.files[0].is_file() for source in sources):
-        raise UserError(f"{folder} is not completely prepared. Run the prepare command again.")
+    record, cure = read_prepared(folder), "Run the prepare command again."
+    entries = parsed(record.get("sources", []), list[PreparedSource], folder / PREPARED, cure)
+    sources = [Source(entry.name, (folder / Path(entry.file).name,), entry.weight, entry.tokens) for entry in entries]
+    if not sources or not all(os.path.isfile(source.files[0]) for source in sources):
+        raise UserError(f"{folder} is not completely prepared. {cure}")
     if weight is None:
         return sources
     shares = [source.weight or source.token_limit or 1 for source in sources]
@@ -190,7 +192,7 @@ def check_has_columns(sources: Sequence[Source], *named: str | None) -> None:
 
 def find_sources(texts: Sequence[str]) -> list[Source]:
     sources = []
-    for name, weight in map(_split_weight, texts):
+    for name, weight in map(split_weight, texts):
         if not name:
             raise UserError("a source has an empty name. Name a file, a folder, a glob or a Hub data set.")
         if os.path.isfile(os.path.join(name, PREPARED)):

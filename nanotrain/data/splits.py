@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nanotrain.common import UserError
+from nanotrain.common.files import fingerprint
 from nanotrain.data.example import Example, Examples
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import Rows
-from nanotrain.errors import UserError
-from nanotrain.files import fingerprint
 
 _USUAL_FRACTION, _USUAL_LEAST_ROWS, _USUAL_MOST_ROWS = 0.05, 5, 200
 

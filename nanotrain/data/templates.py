@@ -6,33 +6,17 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
-from nanotrain import console
+from nanotrain.common import UserError, console
 from nanotrain.data.fields import Conversation, Message
 from nanotrain.data.jinja import compile_template
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.tokenizer import Tokenizer, read_text
-from nanotrain.errors import UserError
 
 Kind = Literal["chat", "instruction", "none"]
 
-_BUILT_IN = {
-    "instruction": r"""{%- for message in messages %}
-    {%- if message.role == 'assistant' %}
-        {{- '### Response:\n' + message.content | trim + eos_token + ('' if loop.last else '\n\n') }}
-    {%- elif message.role == 'system' %}
-        {{- message.content | trim + '\n\n' }}
-    {%- else %}
-        {{- '### Instruction:\n' + message.content | trim + '\n\n' }}
-        {%- if message.context and message.context | trim %}
-            {{- '### Context:\n' + message.context | trim + '\n\n' }}
-        {%- endif %}
-    {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}""",
-    "none": "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}",
-}
+_BUILT_IN = Path(__file__).with_name("built_in_templates")
 _ESCAPE, _MARK = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's own use
 _LOOKS_SPECIAL = re.compile(r"<[^\s<>]+>")
 
@@ -190,9 +174,10 @@ def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, par
     """`choice` is auto, chat, instruction, none or a file."""
     if choice == "auto":
         choice = "chat" if tokenizer.chat_template else "instruction"
-    kind: Kind = "instruction" if choice == "instruction" else "none" if choice == "none" else "chat"
-    if choice in _BUILT_IN:
-        source, origin = _BUILT_IN[choice], f"the {choice} template"
+    kind: Kind = "chat"
+    if choice in ("instruction", "none"):
+        kind, origin = cast(Kind, choice), f"the {choice} template"
+        source = read_text(_BUILT_IN / f"{choice}.jinja").rstrip()
     elif choice == "chat" and tokenizer.chat_template:
         source, origin = tokenizer.chat_template, f"the chat template of {tokenizer.origin}"
     elif choice == "chat":

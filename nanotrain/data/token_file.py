@@ -6,12 +6,11 @@ import struct
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import TracebackType
 
 import numpy as np
 
-from nanotrain.errors import UserError
-from nanotrain.files import PARTIAL, check_version, samples, sync
+from nanotrain.common import UserError
+from nanotrain.common.files import PARTIAL, check_version, samples, sync
 
 MAGIC, VERSION, HEADER_SIZE = b"NANOTOKS", 1, 256
 _FIELDS = struct.Struct("<8sIIQIIQQI32s32sI")  # magic, version, then Header; a CRC-32 of these follows
@@ -122,10 +121,7 @@ class TokenWriter:
         self._file.truncate(HEADER_SIZE + self.header.count * self.header.item_size)
         self.commit()
 
-    def __enter__(self) -> "TokenWriter":
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def add(self, ids: np.ndarray, pieces: int, documents: int) -> None:

@@ -3,14 +3,15 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
-from nanotrain.errors import UserError
-from nanotrain.files import atomic, fingerprint, read_json, write_json
+from nanotrain.common import UserError
+from nanotrain.common.files import atomic, fingerprint, read_json, write_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]")
@@ -55,9 +56,8 @@ class Tokenizer:
         self._opening.add_special_tokens([token for token in dict.fromkeys(self.named.values()) if token not in marked])
         self.size: int = max(self._opening.get_vocab().values()) + 1
         probe = self._opening.encode("a")
-        self.begin: list[int] = (
-            probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
-        )
+        is_added = probe.special_tokens_mask
+        self.begin: list[int] = probe.ids[: is_added.index(0)] if 0 in is_added else []
 
         self.definition: dict[str, Any] = json.loads(self._opening.to_str())
         self._opening.encode_special_tokens = True
@@ -76,9 +76,8 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Covers what decides the ids, in terms that do not change with the version of `tokenizers`."""
-        merges = [
-            merge if isinstance(merge, str) else " ".join(merge) for merge in self.definition["model"].get("merges", [])
-        ]
+        merges = self.definition["model"].get("merges", [])
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
         return fingerprint([self._opening.get_vocab(), merges, self.begin, self.end, self.encode([_PROBE], [True])])
 
     def id_of(self, token: object) -> int | None:
@@ -119,6 +118,22 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._opening.decode(list(ids), skip_special_tokens=False)
 
+    def decode_stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that `tokens` add to `prompt`, as it comes. A character of several tokens waits for its last."""
+        if self.decode(prompt).endswith("\ufffd"):  # the stream would take the prompt for unfinished, and repeat it
+            prompt = self.encode(["."], [True])[0]
+        stream, pending = DecodeStream(prompt), []
+        for token in tokens:
+            pending.append(token)
+            try:
+                text = stream.step(self._opening, token)
+            except Exception:  # a stray byte has spoiled the bytes before it; tokenizers raises the bare class
+                stream, text = DecodeStream(pending), self.decode(pending)
+            if text is not None:
+                pending = []
+                yield text
+        yield self.decode(pending)
+
     def save(self, folder: Path, max_length: int | None = None, chat_template: str | None = None) -> None:
         with atomic(folder / "tokenizer.json") as partial:
             partial.write_text(json.dumps(self.definition, ensure_ascii=False), encoding="utf-8")
@@ -156,9 +171,8 @@ def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> To
         raise UserError(f"the tokenizer settings of {origin} hold half of a character. Copy them again.")
     template = config.get("chat_template")
     if isinstance(template, list):
-        template = next(
-            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
-        )
+        defaults = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default"]
+        template = defaults[0].get("template") if defaults else None
     if (folder / "chat_template.jinja").is_file():
         template = read_text(folder / "chat_template.jinja")
     definition = definition or read_text(folder / "tokenizer.json")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nanotrain.common import UserError
 from nanotrain.data.corpus import Tokenized
 from nanotrain.data.example import Example, Examples
 from nanotrain.data.loader import Loader
-from nanotrain.errors import UserError
 
 USUAL_FRACTION, USUAL_MOST_TOKENS = 0.01, 1 << 16
 

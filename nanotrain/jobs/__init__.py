@@ -1,1 +1,1 @@
-"""What each command does: wiring between data/, model/ and train/."""
+"""One file for each command."""

@@ -5,16 +5,15 @@ from pathlib import Path
 
 import torch
 
-from nanotrain import console, hub, upload
-from nanotrain.errors import UserError
-from nanotrain.files import atomic
-from nanotrain.jobs import card
-from nanotrain.jobs.gguf_file import GgufWriter
-from nanotrain.jobs.pretrained import Pretrained, write_notes
-from nanotrain.model import adapter, folder, lora, tensor_files
+from nanotrain.common import UserError, console
+from nanotrain.common.files import atomic
+from nanotrain.config.settings import Export
+from nanotrain.formats import card, hub, model_folder, tensor_files, upload
+from nanotrain.formats.gguf_file import GgufWriter
+from nanotrain.formats.pretrained import Notes, Pretrained
+from nanotrain.model import lora
 from nanotrain.model.decoder import Decoder
-from nanotrain.settings import Export
-from nanotrain.train.hardware import DTYPES
+from nanotrain.ops.hardware import DTYPES
 
 
 def _dtype(settings: Export) -> str:
@@ -44,7 +43,7 @@ def _out(settings: Export, dtype: str) -> Path:
 
 
 def _plain_model(start: Pretrained, dtype: str) -> Decoder:
-    model, rounded = start.load(torch.device("cpu"), torch.float32), DTYPES.get(dtype, torch.float16)
+    model, rounded = start.load(torch.device("cpu"), model_folder.Storage()), DTYPES.get(dtype, torch.float16)
     lora.merge(model, rounded)
     if not all(parameter.to(rounded).isfinite().all() for parameter in model.parameters()):
         raise UserError(f"some weights of {start.name} are not finite in {dtype}. Try --dtype fp32.")
@@ -54,12 +53,11 @@ def _plain_model(start: Pretrained, dtype: str) -> Decoder:
 def _write_folder(path: Path, start: Pretrained, dtype: str) -> None:
     tokenizer, model = start.tokenizer, _plain_model(start, dtype)
     path.mkdir()
-    folder.ModelWriter(model, start.spec, start.generation, DTYPES[dtype]).save(path)
+    model_folder.writer(model, start.spec, start.generation, DTYPES[dtype]).save(path, dict(model.named_parameters()))
     tokenizer.save(path, start.spec.max_length)
-    write_notes(path, start.notes.get("template"), start.notes.get("seq_len"))
-    card.write_exported(
-        path, hub.fetch_card(start.name, start.revision), start.name, start.base_name if start.adapter else None
-    )
+    Notes(template=start.notes.template, seq_len=start.notes.seq_len).save(path)
+    merged_into = start.base_name if start.adapter else None
+    card.write_exported(path, hub.fetch_card(start.name, start.revision), start.name, merged_into)
 
 
 def _write(settings: Export) -> Path:
@@ -73,7 +71,10 @@ def _write(settings: Export) -> Path:
         upload.check(settings.push, settings.public, "gguf" if gguf else "model")
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(out) as partial:
-        gguf.write(partial, _plain_model(start, dtype), dtype) if gguf else _write_folder(partial, start, dtype)
+        if gguf:
+            gguf.write(partial, _plain_model(start, dtype), dtype)
+        else:
+            _write_folder(partial, start, dtype)
     console.say(f"Wrote {out}")
     return out
 
@@ -94,7 +95,7 @@ def run(settings: Export) -> None:
     elif not _is_gguf(path):
         start = Pretrained(settings.model)
         path = start.folder
-        weights = [path / adapter.ADAPTER_FILE] if start.adapter else tensor_files.model_files(path, start.name)
+        weights = [path / hub.ADAPTER_FILE] if start.adapter else tensor_files.model_files(path, start.name)
         tensor_files.read_headers(*weights)  # refuses what is missing or cut short
     if settings.push:
         upload.push(path, settings.push, settings.public)

@@ -2,16 +2,43 @@
 
 import contextlib
 import io
+import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from nanotrain import console
+from nanotrain.common import UserError, console
+from nanotrain.config.settings import Generate
 from nanotrain.data.fields import Message
-from nanotrain.errors import UserError
-from nanotrain.jobs.speaker import Speaker
-from nanotrain.settings import Generate
+from nanotrain.formats.pretrained import Pretrained
+from nanotrain.inference.generator import Generator
+from nanotrain.inference.sampling import Sampler
+from nanotrain.ops import hardware
 
 _NEW = "/new"
+
+
+def generator_for(settings: Generate) -> Generator:
+    start = Pretrained(settings.model, settings.revision)
+    device = hardware.choose_device(settings.device, settings.threads)
+    dtype = hardware.DTYPES[hardware.choose_precision(settings.precision, device)]
+    return Generator(start, device, dtype, settings.template, settings.parse_special_tokens)
+
+
+def _opening(generator: Generator, settings: Generate) -> list[Message]:
+    if settings.system and not generator.template:
+        raise UserError(f"--system needs a template, and {settings.model} just continues text. Name a --template.")
+    return [{"role": "system", "content": settings.system}] if settings.system else []
+
+
+def _sampler(settings: Generate) -> Sampler:
+    if not settings.temperature and (settings.top_k or settings.top_p < 1):
+        raise UserError("--top-k and --top-p are for sampling. Add a --temperature above 0.")
+    seed = random.getrandbits(62) if settings.seed is None else settings.seed
+    return Sampler(settings.temperature, settings.top_k, settings.top_p, seed)
+
+
+def answer(generator: Generator, messages: Sequence[Message], settings: Generate) -> Iterator[str]:
+    return generator.stream([*_opening(generator, settings), *messages], settings.max_new_tokens, _sampler(settings))
 
 
 def _show(piece: str) -> str:
@@ -30,43 +57,44 @@ def _typed_lines() -> Iterator[str]:
             yield input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
 
 
-def _answer(speaker: Speaker, history: list[Message], settings: Generate) -> str:
-    limit = speaker.start.spec.max_length
+def _reply(generator: Generator, history: list[Message], settings: Generate) -> str:
+    limit, opening = generator.start.spec.max_length, _opening(generator, settings)
     room = limit - min(settings.max_new_tokens, limit // 2)
-    if len(history) > 1 and len(speaker.ids(history, settings.system)) > room:
+    if len(history) > 1 and len(generator.ids(opening + history)) > room:
         console.note("the chat is longer than the model takes, so its first exchanges are dropped")
-        while len(history) > 1 and len(speaker.ids(history, settings.system)) > room:
+        while len(history) > 1 and len(generator.ids(opening + history)) > room:
             del history[:2]
     pieces: list[str] = []
     with contextlib.suppress(KeyboardInterrupt):  # it ends the answer, not the chat
-        pieces.extend(map(_show, speaker.stream(history, settings)))
+        pieces.extend(map(_show, answer(generator, history, settings)))
     print(flush=True)
     return "".join(pieces)
 
 
-def _chat(speaker: Speaker, settings: Generate) -> None:
-    speaker.check(settings)
-    kind = f"{_NEW} starts again" if speaker.template else "This model has no template, so it continues each line"
-    speaker.load()
+def _chat(generator: Generator, settings: Generate) -> None:
+    _opening(generator, settings)  # both refuse bad flags, before the weights are read
+    _sampler(settings)
+    kind = f"{_NEW} starts again" if generator.template else "This model has no template, so it continues each line"
+    generator.load()
     console.say(f"{settings.model} is ready. {kind}; Ctrl-C stops an answer, and Ctrl-D leaves.")
     history: list[Message] = []
     for line in filter(str.strip, _typed_lines()):
         if line.strip() == _NEW:
             history = []
             continue
-        asked = [*(history if speaker.template else []), {"role": "user", "content": line}]
+        asked = [*(history if generator.template else []), {"role": "user", "content": line}]
         try:
-            answer = _answer(speaker, asked, settings)
+            reply = _reply(generator, asked, settings)
         except UserError as error:
             console.say(f"error: {error}")
         else:
-            history = [*asked, {"role": "assistant", "content": answer}]
+            history = [*asked, {"role": "assistant", "content": reply}]
 
 
 def run(settings: Generate) -> None:
-    speaker = Speaker(settings)
+    generator = generator_for(settings)
     if settings.prompt is None:
-        return _chat(speaker, settings)
-    for piece in speaker.stream([{"role": "user", "content": settings.prompt}], settings):
+        return _chat(generator, settings)
+    for piece in answer(generator, [{"role": "user", "content": settings.prompt}], settings):
         _show(piece)
     return print()

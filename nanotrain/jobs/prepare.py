@@ -1,56 +1,57 @@
 """Writes a tokenizer and token files, and trains nothing."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
-import filelock
-
-from nanotrain import console, recipes
-from nanotrain.data.corpus import Corpus, budgets
+from nanotrain.common import UserError, console, files
+from nanotrain.config import recipes
+from nanotrain.config.settings import Prepare, Pretrain
+from nanotrain.data import budgets
+from nanotrain.data.corpus import Corpus
 from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import Source, find_sources
+from nanotrain.data.sources import Source, check_has_columns, find_sources
 from nanotrain.data.windows import USUAL_MOST_TOKENS
-from nanotrain.errors import UserError
-from nanotrain.files import make_folder
-from nanotrain.jobs import audit
-from nanotrain.jobs.shape import find_shape
-from nanotrain.jobs.training import out_folder
-from nanotrain.settings import Prepare, Pretrain
+from nanotrain.formats import shape
+from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.spec import Spec
+from nanotrain.run import audit
+
+
+def find_shape(
+    settings: Prepare, name: str, sources: Sequence[Source], revision: str | None = None, spec: Spec | None = None
+) -> shape.Shape:
+    """`name` stands for --model. A `spec` replaces the shape of that name."""
+    check_has_columns(sources, settings.text_column)
+    if not recipes.is_shape(name, settings.recipe):
+        return shape.from_weights(Pretrained(name, revision), bool(settings.tokenizer or settings.vocab_size))
+    spec = spec or (shape.recipe_shape(name) if recipes.is_recipe(name, settings.recipe) else shape.config_shape(name))
+    return shape.from_scratch(spec, sources, settings.tokenizer, settings.vocab_size, settings.vocab_may_grow)
 
 
 def _budgets(settings: Prepare, sources: Sequence[Source]) -> list[int | None]:
     """Without --data-tokens, files are read whole, and a Hub stream as far as the recipe's length in tokens."""
     if settings.data_tokens or all(source.files for source in sources):
-        return budgets(sources, settings.data_tokens)
+        return budgets.shared(sources, settings.data_tokens)
     tokens = recipes.values_for(settings.recipe, Pretrain).get("tokens") if settings.recipe else None
     if not tokens:
         console.note("a Hub data set is read to its end; --data-tokens would stop it sooner")
-    shares = zip(sources, budgets(sources, tokens and tokens + USUAL_MOST_TOKENS), strict=True)
-    return [None if source.files else budget for source, budget in shares]
+    return budgets.for_streams(sources, tokens and tokens + USUAL_MOST_TOKENS)
 
 
 def run(settings: Prepare) -> None:
     sources, tally = find_sources(settings.data), Tally()
     if ready := next((source for source in sources if source.holds_tokens), None):
         raise UserError(f"{ready.name} holds token ids already. Give it to pretrain as --data.")
-    shape, out = find_shape(settings, sources), out_folder(settings, sources)
-    make_folder(out)
-    try:
-        with filelock.FileLock(out / ".nanotrain.lock").acquire(blocking=False):
-            corpus = Corpus(out, settings.text_column, settings.parse_special_tokens)
-            tokenizer = shape.tokenizer(corpus, sources)
-            limits = zip(sources, _budgets(settings, sources), strict=True)
-            parts = [corpus.tokenized(source, tokenizer, budget, tally) for source, budget in limits]
-            corpus.list_sources(parts)
-    except filelock.Timeout:
-        raise UserError(f"another process is preparing {out}. Let it finish, or choose another --out.") from None
+    found = find_shape(settings, settings.model or recipes.DEFAULT_SHAPE, sources)
+    out = Path(settings.out or "")
+    files.make_folder(out)
+    with files.lock(out / ".nanotrain.lock"):
+        corpus = Corpus(out, settings.text_column, settings.parse_special_tokens)
+        tokenizer = found.tokenizer(corpus, sources)
+        limits = zip(sources, _budgets(settings, sources), strict=True)
+        parts = [corpus.tokenized(source, tokenizer, budget, tally) for source, budget in limits]
+        corpus.list_sources(parts)
     audit.show_tally(tally)
-    lines = [
-        f"{p.source.name}: {p.count:,} tokens, {p.documents:,} documents, in {p.files[0].path.name}" for p in parts
-    ]
-    console.table(
-        {
-            "Tokenizer": f"{tokenizer.size:,} tokens",
-            "Data": "\n".join(lines),
-            "Next": f"nanotrain pretrain --data {out}",
-        }
-    )
+    data = [f"{p.source.name}: {p.count:,} tokens, {p.documents:,} documents, in {p.files[0].path.name}" for p in parts]
+    next_command = f"nanotrain pretrain --data {out}"
+    console.table({"Tokenizer": f"{tokenizer.size:,} tokens", "Data": "\n".join(data), "Next": next_command})

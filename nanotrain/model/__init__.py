@@ -1,1 +1,1 @@
-"""The one decoder, the families it can be, and their files."""
+"""The decoder and its families, and LoRA and FP8, which are put on it from outside."""

@@ -1,4 +1,4 @@
-"""The one decoder. Activations are (tokens, width): a batch is documents laid end to end.
+"""The one decoder. Activations are (tokens, width): a batch is segments laid end to end.
 
 The residual stream is fp32. Matmul operands are `Decoder.compute_dtype`, whatever the weights are stored as.
 """
@@ -9,137 +9,84 @@ import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.batch import Batch
-from nanotrain.model.config import DecoderConfig
 from nanotrain.model.dropout import Dropout
-from nanotrain.model.kv_cache import KVCache
-from nanotrain.model.rotary import cos_and_sin
-from nanotrain.ops import device, reference
-from nanotrain.ops.shapes import Noise, Rows
+from nanotrain.model.layers import Branches, Linear, Norm, NormConfig, TokenTable
+from nanotrain.model.mixers import Cache, Context, MixerConfig
+from nanotrain.ops import reference
+from nanotrain.ops.arguments import Activation, DropoutSeed
+from nanotrain.ops.batch import Batch
 
 
-@dataclass(frozen=True)
-class Context:
-    """What all layers of one forward pass share."""
-
-    batch: Batch
-    cos: Tensor
-    sin: Tensor
-    dtype: torch.dtype
-    noise: Noise | None  # None switches dropout off
-    cache: KVCache | None
-
-
-class Linear(nn.Module):
-    """One matmul for one or more projections of the same input, whose outputs lie side by side."""
-
-    def __init__(self, inputs: int, widths: list[int], bias: bool) -> None:
-        super().__init__()
-        self.widths = widths
-        self.weight = nn.Parameter(torch.empty(sum(widths), inputs))
-        self.bias = nn.Parameter(torch.empty(sum(widths))) if bias else None
-
-    def forward(self, x: Tensor, noise: Noise | None, dtype: torch.dtype) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, (), dtype)  # `noise` is for the layers that replace this one
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    mixer: MixerConfig
+    norm: NormConfig
+    mlp_size: int
+    activation: Activation = "swiglu"
+    mlp_bias: bool = False
+    parallel_residual: bool = False  # mixer and MLP both read the block's input
+    shared_norm: bool = False  # ... through one norm
+    dropout: float = 0.0  # of both branches
 
 
-class TokenTable(nn.Module):
-    """A row for each token: the embedding, the head, or both."""
-
-    def __init__(self, config: DecoderConfig, bias: bool) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
-        self.bias = nn.Parameter(torch.empty(config.vocab_size)) if bias else None
-
-    def trained_rows(self) -> Rows | None:
-        return None
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return ops.embed(self.weight, tokens)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.weight, self.bias, (), torch.float32)
-
-    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return ops.head_loss(hidden, self.weight, self.bias, self.trained_rows(), targets)
-
-
-class Norm(nn.Module):
-    """Adds the last branch to the residual stream, and returns the stream and its norm."""
-
-    def __init__(self, width: int, eps: float, layer_norm: bool) -> None:
-        super().__init__()
-        self.eps, self.layer_norm = eps, layer_norm
-        self.weight = nn.Parameter(torch.empty(width))
-        self.bias = nn.Parameter(torch.empty(width)) if layer_norm else None
-
-    def forward(self, stream: Tensor, branch: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        bias = None if self.bias is None else self.bias.float()
-        return ops.add_norm(stream, branch, self.weight.float(), bias, self.eps, self.layer_norm, dtype)
-
-
-class Attention(nn.Module):
-    def __init__(self, config: DecoderConfig, name: str) -> None:
-        super().__init__()
-        self.name, self.heads = name, config.heads
-        self.qkv = Linear(config.hidden_size, self.heads.widths, config.qkv_bias)
-        self.out = Linear(self.heads.widths[0], [config.hidden_size], config.attention_out_bias)
-        self.q_norm = Norm(config.head_size, config.norm_eps, False) if config.qk_norm else None
-        self.k_norm = Norm(config.head_size, config.norm_eps, False) if config.qk_norm else None
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        qkv = self.qkv(x, context.noise, torch.float32)  # rounded only after RoPE and the key shift
-        if self.q_norm and self.k_norm:
-            q, k, v = qkv.split(self.heads.widths, dim=1)
-            qkv = torch.cat([self._norm_heads(self.q_norm, q), self._norm_heads(self.k_norm, k), v], dim=1)
-        if context.cache:
-            qkv = ops.rope(qkv, context.cos, context.sin, None, self.heads, torch.float32)
-            mixed = context.cache.attend(self.name, qkv).to(x.dtype)
-        else:
-            batch = context.batch
-            qkv = ops.rope(qkv, context.cos, context.sin, batch.positions, self.heads, x.dtype)
-            if batch.extent:
-                mixed = device.attention(qkv, batch.positions, batch.boundaries, batch.extent, self.heads)
-            else:
-                mixed = ops.attention(qkv, batch.boundaries, self.heads)
-        return self.out(mixed.contiguous(), context.noise, x.dtype)
-
-    def _norm_heads(self, norm: Norm, x: Tensor) -> Tensor:
-        return norm(x.contiguous().view(-1, self.heads.size), None, x.dtype)[1].view(x.shape)
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    layers: tuple[LayerConfig, ...]
+    final_norm: NormConfig
+    tied: bool = False
+    head_bias: bool = False
+    embedding_dropout: float = 0.0
+    init_std: float = 0.02
 
 
 class MLP(nn.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: LayerConfig, hidden_size: int) -> None:
         super().__init__()
         self.activation = config.activation
-        self.up = Linear(config.hidden_size, config.mlp_widths, config.mlp_bias)
-        self.down = Linear(config.mlp_size, [config.hidden_size], config.mlp_bias)
+        projections = 2 if config.activation == "swiglu" else 1  # a gate, and up
+        self.up = Linear(hidden_size, [config.mlp_size] * projections, config.mlp_bias)
+        self.down = Linear(config.mlp_size, [hidden_size], config.mlp_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.down(ops.activate(self.up(x, context.noise, x.dtype), self.activation), context.noise, x.dtype)
+        activated = ops.activate(self.up(x, context.seed, x.dtype), self.activation)
+        return self.down(activated, context.seed, x.dtype)
 
 
 class Block(nn.Module):
-    """Takes and returns the stream beside a branch that is still to be added: the next norm does both at once."""
+    """Takes and returns the stream beside branches that are still to be added: the next norm does both at once."""
 
-    def __init__(self, config: DecoderConfig, name: str) -> None:
+    def __init__(self, config: LayerConfig, hidden_size: int, name: str) -> None:
         super().__init__()
-        self.parallel = config.parallel_residual
-        self.attention_norm = Norm(config.hidden_size, config.norm_eps, config.layer_norm)
-        self.attention = Attention(config, name)
-        self.mlp_norm = None if config.shared_norm else Norm(config.hidden_size, config.norm_eps, config.layer_norm)
-        self.mlp = MLP(config)
-        self.attention_dropout = Dropout(config.residual_dropout, f"{name}.attention")
-        self.mlp_dropout = Dropout(config.residual_dropout, f"{name}.mlp")
+        self.parallel, self.hidden_size = config.parallel_residual, hidden_size
+        self.mixer_norm = Norm(hidden_size, config.norm)
+        self.mixer = config.mixer.build(hidden_size, name)
+        self.mlp_norm = None if config.shared_norm else Norm(hidden_size, config.norm)
+        self.mlp = MLP(config, hidden_size)
+        self.mixer_dropout = Dropout(config.dropout, f"{name}.attention")
+        self.mlp_dropout = Dropout(config.dropout, f"{name}.mlp")
 
-    def forward(self, stream: Tensor, branch: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
-        stream, x = self.attention_norm(stream, branch, context.dtype)
-        attended = self.attention_dropout(self.attention(x, context), context.noise)
+    def forward(self, stream: Tensor, branches: Branches, context: Context) -> tuple[Tensor, Branches]:
+        stream, x = self.mixer_norm(stream, branches, context.dtype)
+        mixed = self.mixer_dropout(self.mixer(x, context), context.seed)
         if self.mlp_norm:
-            stream, x = self.mlp_norm(stream, None if self.parallel else attended, context.dtype)
-        if self.parallel:
-            stream = ops.add(stream, attended)
-        return stream, self.mlp_dropout(self.mlp(x, context), context.noise)
+            stream, x = self.mlp_norm(stream, () if self.parallel else (mixed,), context.dtype)
+        out = self.mlp_dropout(self.mlp(x, context), context.seed)
+        return stream, (mixed, out) if self.parallel else (out,)
+
+    def saved_bytes(self, itemsize: int) -> int:
+        """What `forward` keeps of each token for the backward pass."""
+        streams = 1 if self.parallel else 2
+        values = self.hidden_size + sum(self.mlp.up.widths)  # the inputs of the mixer and of the activation
+        if any(parameter.requires_grad for parameter in self.mlp.parameters()):  # a frozen linear keeps no input
+            values += self.mlp.up.widths[0] + (self.hidden_size if self.mlp_norm else 0)
+        return 4 * streams * self.hidden_size + itemsize * values + self.mixer.saved_bytes(itemsize)
+
+    def output_bytes(self, itemsize: int) -> int:
+        """For each token. Where blocks are recomputed, this is all that is kept."""
+        return self.hidden_size * (4 + itemsize * (2 if self.parallel else 1))
 
 
 class Decoder(nn.Module):
@@ -147,19 +94,31 @@ class Decoder(nn.Module):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, width = config, config.hidden_size
         self.compute_dtype = torch.float32
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
-        self.again = reference.again  # how that is done
-        self.embedding = TokenTable(config, config.head_bias and config.tied)
+        self.checkpoint = reference.checkpoint  # how that is done
+        self.embedding = TokenTable(config.vocab_size, width, config.head_bias and config.tied)
         self.embedding_dropout = Dropout(config.embedding_dropout, "embedding")
-        self.blocks = nn.ModuleList(Block(config, f"blocks.{index}") for index in range(config.layers))
-        self.norm = Norm(config.hidden_size, config.norm_eps, config.layer_norm)
-        self.head = None if config.tied else TokenTable(config, config.head_bias)
+        blocks = [Block(layer, width, f"blocks.{index}") for index, layer in enumerate(config.layers)]
+        self.blocks: list[Block] = nn.ModuleList(blocks)  # type: ignore[assignment]
+        self.norm = Norm(width, config.final_norm)
+        self.head = None if config.tied else TokenTable(config.vocab_size, width, config.head_bias)
+        mixers = [layer.mixer for layer in config.layers]
+        self._first_alike = [mixers.index(mixer) for mixer in mixers]
 
     @property
     def device(self) -> torch.device:
         return self.norm.weight.device
+
+    @property
+    def lm_head(self) -> TokenTable:
+        return self.head or self.embedding
+
+    def count_parameters(self) -> tuple[int, int]:
+        """Those that are trained, and those that are frozen."""
+        trained = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+        return trained, sum(parameter.numel() for parameter in self.parameters()) - trained
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
@@ -170,31 +129,31 @@ class Decoder(nn.Module):
             else:
                 parameter.fill_(0.0 if name.endswith("bias") else 1.0)
 
-    def forward(self, batch: Batch, noise: Noise | None = None) -> Tensor:
-        """The loss in nats, summed over the scored tokens. The head sees no others."""
-        stream, branch = self._run_blocks(batch, noise, None)
+    def forward(self, batch: Batch, seed: DropoutSeed | None = None) -> Tensor:
+        """(scored, hidden): the hidden states for `lm_head`, at the scored tokens alone."""
+        stream, branches = self._run_blocks(batch, seed, None)
         if len(batch.scored) < len(batch.tokens):
-            stream, branch = stream[batch.scored], branch[batch.scored]
-        return self.loss(stream, branch, batch.targets)
+            stream, branches = stream[batch.scored], tuple(branch[batch.scored] for branch in branches)
+        _, hidden = self.norm(stream, branches, self.compute_dtype)
+        return hidden
 
-    def loss(self, stream: Tensor, branch: Tensor, targets: Tensor) -> Tensor:
-        _, hidden = self.norm(stream, branch, self.compute_dtype)
-        return (self.head or self.embedding).loss(hidden, targets)
-
-    def logits(self, batch: Batch, cache: KVCache | None = None, last_only: bool = False) -> Tensor:
+    def logits(self, batch: Batch, cache: Cache | None = None, last_only: bool = False) -> Tensor:
         """(tokens, vocab_size), or (1, vocab_size). The head runs in fp32, so its weight needs no shift."""
-        stream, branch = (x[-1:] if last_only else x for x in self._run_blocks(batch, None, cache))
-        _, hidden = self.norm(stream + branch, None, torch.float32)
-        return (self.head or self.embedding).logits(hidden)
+        stream, branches = self._run_blocks(batch, None, cache)
+        stream = sum(branches, stream)
+        _, hidden = self.norm(stream[-1:] if last_only else stream, (), torch.float32)
+        return self.lm_head.logits(hidden)
 
-    def _run_blocks(self, batch: Batch, noise: Noise | None, cache: KVCache | None) -> tuple[Tensor, Tensor]:
-        context = Context(batch, *cos_and_sin(self.config, batch.positions), self.compute_dtype, noise, cache)
-        stream = self.embedding_dropout(self.embedding.embed(batch.tokens), noise)
-        branch = None
-        for block in self.blocks:
+    def _run_blocks(self, batch: Batch, seed: DropoutSeed | None, cache: Cache | None) -> tuple[Tensor, Branches]:
+        stream = self.embedding_dropout(self.embedding.embed(batch.tokens), seed)
+        branches: Branches = ()
+        shared = {}
+        for block, first_alike in zip(self.blocks, self._first_alike, strict=True):
+            if first_alike not in shared:
+                shared[first_alike] = block.mixer.shared_inputs(batch.segments)
+            context = Context(batch.segments, shared[first_alike], self.compute_dtype, seed, cache)
             if self.recompute and torch.is_grad_enabled():
-                stream, branch = self.again(block, stream, branch, context)
+                stream, branches = self.checkpoint(block, stream, branches, context)
             else:
-                stream, branch = block(stream, branch, context)
-        assert branch is not None
-        return stream, branch
+                stream, branches = block(stream, branches, context)
+        return stream, branches

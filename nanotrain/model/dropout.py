@@ -1,38 +1,42 @@
-"""Dropout whose masks follow from the step's noise and the place where they fall."""
+"""Dropout whose masks follow from the step's seed and the site where they fall."""
 
 import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.batch import sent
-from nanotrain.ops.shapes import Noise
+from nanotrain.ops.arguments import DropoutSeed
+from nanotrain.ops.batch import to_device
 
 
 class Dropout(nn.Module):
+    """`site` decides the masks, so it cannot change without changing stored runs."""
+
     def __init__(self, rate: float, site: str) -> None:
         super().__init__()
         self.rate, self.site = rate, site
-        self.number: Tensor | None = None  # its place in a NoiseTable
+        self.index: Tensor | None = None  # its place in a SeedTable
 
-    def own(self, noise: Noise | None) -> Noise | None:
-        if not self.rate or noise is None:
+    def own_seed(self, seed: DropoutSeed | None) -> DropoutSeed | None:
+        if not self.rate or seed is None:
             return None
-        return Noise(noise.seed[self.number], noise.first_token) if self.number is not None else noise.at(self.site)
+        return seed.for_site(self.site) if self.index is None else DropoutSeed(seed.key[self.index], seed.first_token)
 
-    def forward(self, x: Tensor, noise: Noise | None) -> Tensor:
-        own = self.own(noise)
+    def forward(self, x: Tensor, seed: DropoutSeed | None) -> Tensor:
+        own = self.own_seed(seed)
         return x if own is None else ops.dropout(x, self.rate, own)
 
 
-class NoiseTable:
-    """Turns noise into tensors that hold every site's seed, so that one compiled block serves all blocks and steps."""
+class SeedTable:
+    """Turns a seed into tensors that hold every site's key, so that one compiled block serves all blocks and steps."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device = device
-        self.sites = [module for module in model.modules() if isinstance(module, Dropout) and module.rate]
-        for number, site in enumerate(self.sites):
-            site.number = torch.tensor([number], device=device)
+        self.dropouts = [module for module in model.modules() if isinstance(module, Dropout) and module.rate]
+        for index, dropout in enumerate(self.dropouts):
+            dropout.index = torch.tensor([index], device=device)
 
-    def __call__(self, noise: Noise) -> Noise | None:
-        values = [noise.at(site.site).seed for site in self.sites], [noise.first_token]
-        return Noise(*(sent(torch.tensor(value), self.device) for value in values)) if self.sites else None
+    def __call__(self, seed: DropoutSeed) -> DropoutSeed | None:
+        if not self.dropouts:
+            return None
+        keys = torch.tensor([seed.for_site(dropout.site).key for dropout in self.dropouts])
+        return DropoutSeed(to_device(keys, self.device), to_device(torch.tensor([seed.first_token]), self.device))

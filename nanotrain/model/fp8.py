@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanotrain.model.decoder import Decoder, Linear
+from nanotrain.common import UserError, console
+from nanotrain.model.decoder import Decoder
+from nanotrain.model.layers import Linear, linears_in
 from nanotrain.model.lora import LoraLinear
 from nanotrain.ops import reference
-from nanotrain.ops.shapes import Noise
+from nanotrain.ops.arguments import DropoutSeed
 
 MULTIPLE = 16  # of tokens, and of both sides of a weight
 Product = Callable[[Tensor, Tensor], Tensor]  # x, weight -> x @ weight.T
@@ -36,16 +38,19 @@ class _ScaledProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        (x8, x_unit), (w8, w_unit) = _narrowed(x, torch.float8_e4m3fn), _narrowed(weight, torch.float8_e4m3fn)
+        x8, x_unit = _narrowed(x, torch.float8_e4m3fn)
+        w8, w_unit = _narrowed(weight, torch.float8_e4m3fn)
         ctx.save_for_backward(x8, x_unit, weight)  # narrowing the weight again costs less than keeping a copy
         return _multiply(x8, w8.T, x_unit, w_unit, x.dtype, fast=True)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x8, x_unit, weight = ctx.saved_tensors
-        (d8, d_unit), (w8, w_unit) = _narrowed(d_y, torch.float8_e5m2), _narrowed(weight, torch.float8_e4m3fn)
+        d8, d_unit = _narrowed(d_y, torch.float8_e5m2)
+        w8, w_unit = _narrowed(weight, torch.float8_e4m3fn)
         d_x = _multiply(d8, w8, d_unit, w_unit, d_y.dtype) if ctx.needs_input_grad[0] else None
-        return d_x, _multiply(d8.T, x8, d_unit, x_unit, weight.dtype) if ctx.needs_input_grad[1] else None
+        d_weight = _multiply(d8.T, x8, d_unit, x_unit, weight.dtype) if ctx.needs_input_grad[1] else None
+        return d_x, d_weight
 
 
 def scaled_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -59,32 +64,29 @@ class Fp8Linear(LoraLinear):
         super().__init__(base)
         self.product = product
 
-    def forward(self, x: Tensor, noise: Noise | None, dtype: torch.dtype) -> Tensor:
+    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype) -> Tensor:
         if not torch.is_grad_enabled():
-            return super().forward(x, noise, dtype)
-        adapters = [adapter.low_rank(noise) for adapter in self.each_adapter()]
+            return super().forward(x, seed, dtype)
+        adapters = [adapter.factors(seed) for adapter in self.adapters]
         return reference.finish_linear(self.product(x, self.weight), x, self.bias, adapters, dtype)
-
-
-def _linears(model: Decoder) -> dict[str, Linear]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
 
 
 def _fits(linear: Linear) -> bool:
     return not any(size % MULTIPLE for size in linear.weight.shape)
 
 
-def unfit(model: Decoder) -> list[str]:
-    """The kinds of layer that FP8 cannot take, each with its shape."""
-    names = (f"{name.split('.', 2)[2]} {tuple(m.weight.shape)}" for name, m in _linears(model).items() if not _fits(m))
-    return list(dict.fromkeys(names))
-
-
-def fits_any(model: Decoder) -> bool:
-    return any(map(_fits, _linears(model).values()))
+def check_fits(model: Decoder) -> None:
+    """Names the kinds of layer that FP8 cannot take, and refuses a model that has no others."""
+    linears = linears_in(model)
+    unfit = [f"{name.split('.', 2)[2]} {tuple(m.weight.shape)}" for name, m in linears.items() if not _fits(m)]
+    kinds = ", ".join(dict.fromkeys(unfit))
+    if len(unfit) == len(linears):
+        raise UserError(f"FP8 needs sides that are multiples of 16, unlike {kinds}. Use --precision bf16.")
+    if unfit:
+        console.note(f"FP8 needs sides that are multiples of 16, so these layers stay in bf16: {kinds}")
 
 
 def swap(model: Decoder, product_for: Callable[[Linear], Product]) -> None:
-    for name, linear in _linears(model).items():
+    for name, linear in linears_in(model).items():
         if _fits(linear):
             model.set_submodule(name, Fp8Linear(linear, product_for(linear)))

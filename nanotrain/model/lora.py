@@ -3,20 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.model.decoder import Decoder, Linear, TokenTable
+from nanotrain.model.decoder import Decoder
 from nanotrain.model.dropout import Dropout
-from nanotrain.model.layout import StoredModule
-from nanotrain.ops.shapes import LowRank, Noise, Rows
+from nanotrain.model.layers import Linear, TokenTable
+from nanotrain.ops.arguments import DropoutSeed, LoraFactors, TrainedRows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    module: StoredModule
+    name: str  # the projection's, in files
+    linear: str  # our module, which fuses it with others
+    rows: slice  # its outputs among those
     rank: int
     scale: float
 
@@ -26,34 +29,29 @@ class Adapter(nn.Module):
 
     def __init__(self, target: Target, inputs: int, dropout: float, generator: torch.Generator) -> None:
         super().__init__()
-        assert target.module.rows
-        self.name, self.rows, self.scale = target.module.name, target.module.rows, target.scale
+        self.name, self.rows, self.scale = target.name, target.rows, target.scale
         self.dropout = Dropout(dropout, self.name)
         bound = 1 / math.sqrt(inputs)  # peft's initialisation
         self.a = nn.Parameter(torch.empty(target.rank, inputs).uniform_(-bound, bound, generator=generator))
         self.b = nn.Parameter(torch.zeros(self.rows.stop - self.rows.start, target.rank))
 
-    def low_rank(self, noise: Noise | None) -> LowRank:
-        return LowRank(self.a, self.b, self.rows.start, self.scale, self.dropout.rate, self.dropout.own(noise))
+    def factors(self, seed: DropoutSeed | None) -> LoraFactors:
+        return LoraFactors(self.a, self.b, self.rows.start, self.scale, self.dropout.rate, self.dropout.own_seed(seed))
 
 
 class LoraLinear(Linear):
     def __init__(self, base: Linear) -> None:
         nn.Module.__init__(self)
         self.widths, self.weight, self.bias = base.widths, base.weight, base.bias
-        self.adapters: nn.ModuleList = base.adapters if isinstance(base, LoraLinear) else nn.ModuleList()
+        self.adapters: Any = base.adapters if isinstance(base, LoraLinear) else nn.ModuleList()
 
-    def each_adapter(self) -> list[Adapter]:
-        return [adapter for adapter in self.adapters if isinstance(adapter, Adapter)]
-
-    def forward(self, x: Tensor, noise: Noise | None, dtype: torch.dtype) -> Tensor:
-        return ops.linear(
-            x, self.weight, self.bias, [adapter.low_rank(noise) for adapter in self.each_adapter()], dtype
-        )
+    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype) -> Tensor:
+        factors = [adapter.factors(seed) for adapter in self.adapters]
+        return ops.linear(x, self.weight, self.bias, factors, dtype)
 
     def merged_weight(self) -> Tensor:
         weight = self.weight.to(torch.float32, copy=True)
-        for adapter in self.each_adapter():
+        for adapter in self.adapters:
             weight[adapter.rows].addmm_(adapter.b, adapter.a, alpha=adapter.scale)
         return weight
 
@@ -67,8 +65,8 @@ class PartlyTrainedTable(TokenTable):
         self.ids = nn.Buffer(torch.tensor(ids, device=base.weight.device))
         self.values = nn.Parameter(base.weight[self.ids].float())
 
-    def trained_rows(self) -> Rows:
-        return Rows(self.ids, self.values)
+    def trained_rows(self) -> TrainedRows:
+        return TrainedRows(self.ids, self.values)
 
     def embed(self, tokens: Tensor) -> Tensor:
         is_row = tokens[:, None] == self.ids  # (tokens, rows)
@@ -85,10 +83,11 @@ class PartlyTrainedTable(TokenTable):
 def add_adapters(model: Decoder, targets: Sequence[Target], dropout: float, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for target in targets:
-        linear = model.get_submodule(target.module.ours)
+        linear = model.get_submodule(target.linear)
         assert isinstance(linear, Linear)
         if not isinstance(linear, LoraLinear):
-            model.set_submodule(target.module.ours, linear := LoraLinear(linear))
+            linear = LoraLinear(linear)
+            model.set_submodule(target.linear, linear)
         linear.adapters.append(Adapter(target, linear.weight.shape[1], dropout, generator).to(model.device))
 
 
@@ -113,10 +112,8 @@ def merge(model: Decoder, dtype: torch.dtype) -> None:
     """Leaves a plain decoder. Each sum is taken in fp32 and rounded once."""
     for name, module in list(model.named_modules()):
         if isinstance(module, LoraLinear | PartlyTrainedTable):
-            with torch.device("meta"):
-                plain = (
-                    Linear(0, module.widths, False) if isinstance(module, Linear) else TokenTable(model.config, False)
-                )
-            plain.weight, plain.bias = nn.Parameter(module.merged_weight().to(dtype), requires_grad=False), module.bias
+            plain = Linear(0, module.widths, False) if isinstance(module, Linear) else TokenTable(0, 0, False)
+            plain.weight = nn.Parameter(module.merged_weight().to(dtype), requires_grad=False)
+            plain.bias = module.bias
             model.set_submodule(name, plain)
             del module.weight

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanotrain.errors import UserError
-from nanotrain.model.decoder import Linear
+from nanotrain.common import UserError
 from nanotrain.model.fp8 import Product
+from nanotrain.model.layers import Linear
 
 
 def _runs_on(device: torch.device) -> bool:
@@ -56,6 +56,6 @@ class TransformerEngine:
     def forward_pass(self) -> contextlib.AbstractContextManager[None]:
         return self.te.autocast(enabled=bool(self.scaling), recipe=self.recipe)
 
-    def again(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def checkpoint(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Recomputes with the forward pass's scales. Given a module, it would look for its layers and find none."""
         return self.te.checkpoint(lambda *inputs: function(*inputs), *arguments, use_reentrant=False)

@@ -1,40 +1,49 @@
-"""The operations that the decoder and the optimizer are written in. reference.py specifies each."""
+"""The operations that the decoder and the optimizer are written in.
+
+reference.py specifies each. A back end is a table of the ops that it replaces, and this is the one place that looks.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from nanotrain.ops import backend, newton_schulz, reference
-from nanotrain.ops.native import functions
+from nanotrain.ops import cpu, cuda, newton_schulz, reference
+from nanotrain.ops.cpu import library
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
 
 
-def _dispatched(specification: _Op) -> _Op:
-    native = getattr(functions, specification.__name__)
+def _replacements(tensor: Tensor) -> Mapping[str, Callable[..., Any]]:
+    """The ops of cuda/ never wait for the device, which is what any GPU and torch.compile need."""
+    if not tensor.is_cpu or torch.compiler.is_compiling():
+        return cuda.OPS
+    return cpu.OPS if library.selected() else {}
+
+
+def _op(specification: _Op) -> _Op:
+    name = specification.__name__
 
     @functools.wraps(specification)
     def op(first: Any, *rest: Any) -> Any:
-        on_cpu = (first if isinstance(first, Tensor) else first[0]).is_cpu and not torch.compiler.is_compiling()
-        library = backend.current().library if on_cpu else None
-        return native(library, first, *rest) if library else specification(first, *rest)
+        tensor = first if isinstance(first, Tensor) else first[0]
+        return _replacements(tensor).get(name, specification)(first, *rest)
 
     return cast(_Op, op)
 
 
-gradients_in_place = functions.gradients_in_place
-embed = _dispatched(reference.embed)
-linear = _dispatched(reference.linear)
-add = _dispatched(reference.add)
-add_norm = _dispatched(reference.add_norm)
-rope = _dispatched(reference.rope)
-attention = _dispatched(reference.attention)
-activate = _dispatched(reference.activate)
-dropout = _dispatched(reference.dropout)
-head_loss = _dispatched(reference.head_loss)
-global_norm = _dispatched(reference.global_norm)
-adamw = _dispatched(reference.adamw)
-orthogonalize = newton_schulz.orthogonalize
+embed = _op(reference.embed)
+linear = _op(reference.linear)
+add_norm = _op(reference.add_norm)
+rope = _op(reference.rope)
+attention = _op(reference.attention)
+activate = _op(reference.activate)
+dropout = _op(reference.dropout)
+head_loss = _op(reference.head_loss)
+head_log_probs = _op(reference.head_log_probs)
+global_norm = _op(reference.global_norm)
+adamw = _op(reference.adamw)
+adamw_bf16 = _op(reference.adamw_bf16)
+orthogonalize = _op(newton_schulz.orthogonalize)

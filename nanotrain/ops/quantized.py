@@ -44,7 +44,7 @@ class Int8(Quantized):
 
 
 class Int4(Quantized):
-    """Each GROUP inputs of a row have 16 even levels from their least value to their greatest (kernels/int4.h)."""
+    """Each GROUP inputs of a row have 16 even levels from their least value to their greatest (kernels/ops/int4.h)."""
 
     bits = 4 + 32 / GROUP
 
@@ -58,7 +58,8 @@ class Int4(Quantized):
             least = x.amin(2)
             ranges.copy_(torch.stack([(x.amax(2) - least) / 15, least], dim=2))
             step, minimum = ranges.float().split(1, dim=2)
-            low, high = x.sub_(minimum).div_(step.clamp(min=1e-20)).round_().clamp_(0, 15).chunk(2, dim=2)
+            levels = x.sub_(minimum).div_(step.clamp(min=1e-20)).round_().clamp_(0, 15)
+            low, high = levels.chunk(2, dim=2)
             values.copy_(low.add(high, alpha=16))
 
     def expanded(self) -> Tensor:

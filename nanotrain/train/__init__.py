@@ -1,1 +1,1 @@
-"""The one training loop, with its optimizer, run state and reporting."""
+"""The objectives, the step, the loop, the optimizer and the processes."""

@@ -1,41 +1,69 @@
 """How a model runs its passes. FP8, compiling and sharding are put on it here, in that order and after LoRA."""
 
 import contextlib
+import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nanotrain import ops
-from nanotrain.batch import Batch
-from nanotrain.data.example import Example
-from nanotrain.data.packing import Filling, FixedShapes
+from nanotrain.data.example import Group
+from nanotrain.data.packing import FixedShapes, collate
 from nanotrain.model import fp8
 from nanotrain.model.decoder import Decoder
-from nanotrain.model.dropout import NoiseTable
+from nanotrain.model.dropout import SeedTable
 from nanotrain.model.transformer_engine import TransformerEngine
-from nanotrain.ops.device import compiled
-from nanotrain.ops.shapes import Extent, Noise
+from nanotrain.ops import hardware
+from nanotrain.ops.arguments import DropoutSeed
+from nanotrain.ops.batch import Batch
+from nanotrain.ops.cpu.linear import gradients_in_place
 from nanotrain.train import sharding
-from nanotrain.train.world import ALONE, World
+from nanotrain.train.compiling import compiled
+from nanotrain.train.distributed import ALONE, ProcessGroup
+from nanotrain.train.objectives import Objective
 
 _MOST_PARAMETERS_FOR_GRAPHS = 50e6  # a smaller model waits for its launches, not for its arithmetic
 
 
-@dataclass(frozen=True)
-class Arrangement:
+@dataclass(frozen=True, kw_only=True)
+class StepShape:
+    """What one process can be given in a step."""
+
+    examples: int
+    max_length: int  # of a row
+    uniform: bool  # whether every row has that length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """Where and how a run computes."""
+
     device: torch.device
-    pass_tokens: int
-    world: World = ALONE
-    fp8: bool = False  # by torch._scaled_mm, unless `te` is given
+    processes: ProcessGroup = ALONE
+    precision: str = "fp32"  # "fp8" is by torch._scaled_mm, unless `te` is given
     te: TransformerEngine | None = None
-    compile_for: Extent | None = None  # the documents of every pass; None leaves the model uncompiled
-    most_examples: int = 0  # in a pass that is compiled
-    shard: bool = False
+    shards: bool = False
+    compiles: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return hardware.DTYPES[self.precision]
+
+
+class _WithObjective(nn.Module):
+    """DDP and FSDP2 must see every use of a weight, the head's too, inside one module's forward."""
+
+    def __init__(self, model: Decoder, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.metrics = model, objective.metrics
+
+    def forward(self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed | None) -> dict[str, Tensor]:
+        return self.metrics(self.model.lm_head, self.model(batch, seed), batch, groups)
 
 
 def _while_training(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -44,83 +72,101 @@ def _while_training(function: Callable[..., Any], **options: Any) -> Callable[..
     return lambda *arguments: (fast if torch.is_grad_enabled() else function)(*arguments)
 
 
-def _replicated(model: Decoder) -> DistributedDataParallel:
+def _replicated(module: nn.Module) -> DistributedDataParallel:
     """Buffers hold quantised weights, which never change. Newer torch renames the switch for not sending them."""
     is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
     quiet: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, **quiet)
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **quiet)
 
 
 class Engine:
-    def __init__(self, model: Decoder, arrangement: Arrangement) -> None:
-        self.model, self.device, self.world = model, arrangement.device, arrangement.world
-        self.pass_tokens, self._te = arrangement.pass_tokens, arrangement.te
-        self.is_compiled, self.has_graphs = bool(arrangement.compile_for), False
-        self._sharded = arrangement.shard and self.world.size > 1
-        self.batch_of: Callable[[Sequence[Example]], Batch] = Filling(fp8.MULTIPLE if arrangement.fp8 else 1)
-        self._noise_for: Callable[[Noise], Noise | None] = lambda noise: noise
-        self._forward: Any = model
-        if self._te:
-            fp8.swap(model, self._te.product_for)
-            model.again = self._te.again
-        elif arrangement.fp8:
-            fp8.swap(model, lambda linear: fp8.scaled_product)
-        if arrangement.compile_for:
-            self._compile(arrangement.compile_for, arrangement)
-        if self._sharded:
-            sharding.shard(model, self.device, self.world)
-        elif self.world.size > 1:
-            self._forward = _replicated(model)
+    """Compiling needs `step`."""
 
-    def _compile(self, extent: Extent, arrangement: Arrangement) -> None:
+    def __init__(
+        self, model: Decoder, objective: Objective, machine: Machine, pass_tokens: int, step: StepShape | None = None
+    ) -> None:
+        self.model, self.objective, self.machine, self.pass_tokens = model, objective, machine, pass_tokens
+        model.compute_dtype, self.has_graphs = machine.dtype, False
+        hardware.keep_freed_memory()
+        multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
+        self.collate: Callable[[Sequence[Group]], Batch] = functools.partial(collate, multiple=multiple)
+        self._seed_for: Callable[[DropoutSeed], DropoutSeed | None] = lambda seed: seed
+        self._module: Any = _WithObjective(model, objective)
+        self._forward: Any = self._module
+        if machine.te:
+            fp8.swap(model, machine.te.product_for)
+            model.checkpoint = machine.te.checkpoint
+        elif machine.precision == "fp8":
+            fp8.swap(model, lambda linear: fp8.scaled_product)
+        if machine.compiles and step:
+            self._fix_shapes(step, multiple)
+            self._compile()
+        if machine.shards:
+            sharding.shard([*model.blocks, self._module], machine.device, machine.processes)
+        elif machine.processes.size > 1:
+            self._forward = _replicated(self._module)
+
+    def _fix_shapes(self, step: StepShape, multiple: int) -> None:
+        rows = self.objective.rows_per_group
+        size = max(self.pass_tokens, rows * step.max_length)
+        if step.uniform:
+            size -= size % step.max_length
+        self.collate = FixedShapes(
+            size=math.ceil(size / multiple) * multiple,
+            max_length=step.max_length,
+            uniform=step.uniform and size % multiple == 0,
+            max_rows=rows * step.examples,
+        )
+        self._seed_for = SeedTable(self.model, self.machine.device)
+
+    def _compile(self) -> None:
         model: Any = self.model
-        size, multiple = max(self.pass_tokens, extent.longest), fp8.MULTIPLE if arrangement.fp8 else 1
-        size -= size % extent.longest if extent.uniform else 0
-        extent = Extent(extent.longest, extent.uniform and not size % multiple)
-        self.batch_of = FixedShapes(size + -size % multiple, extent, arrangement.most_examples)
-        self._noise_for = NoiseTable(model, self.device)
-        is_small = sum(parameter.numel() for parameter in model.parameters()) <= _MOST_PARAMETERS_FOR_GRAPHS
-        self.has_graphs = is_small and self.world.size == 1 and not self._te and not model.recompute
+        machine, module = self.machine, self._module
+        is_small = sum(model.count_parameters()) <= _MOST_PARAMETERS_FOR_GRAPHS
+        self.has_graphs = is_small and machine.processes.size == 1 and not machine.te and not model.recompute
         if self.has_graphs:
-            model.forward = _while_training(model.forward, fullgraph=True, mode="reduce-overhead")
+            module.forward = _while_training(module.forward, fullgraph=True, mode="reduce-overhead")
             for parameter in model.parameters():  # or .grad would be a graph's output, which its next run overwrites
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
             return
-        for block in model.blocks:
-            block.forward = _while_training(block.forward, fullgraph=not self._te)
-        model.loss = _while_training(model.loss, fullgraph=True)
+        for part in (*model.blocks, model.norm):
+            part.forward = _while_training(part.forward, fullgraph=not machine.te)
+        module.metrics = _while_training(module.metrics, fullgraph=True)
 
     @contextlib.contextmanager
-    def _summing(self, is_last: bool) -> Iterator[None]:
+    def _accumulating(self, is_last: bool) -> Iterator[None]:
         """DDP exchanges gradients in the last pass, and must see those. FSDP2 exchanges, and sees, all of them."""
         with contextlib.ExitStack() as stack:
-            if not self._sharded and (self.world.size == 1 or not is_last):
-                stack.enter_context(ops.gradients_in_place())
+            if not self.machine.shards and (self.machine.processes.size == 1 or not is_last):
+                stack.enter_context(gradients_in_place())
                 stack.enter_context(getattr(self._forward, "no_sync", contextlib.nullcontext)())
-            if self._te:
-                stack.enter_context(self._te.forward_pass())
+            if self.machine.te:
+                stack.enter_context(self.machine.te.forward_pass())
             yield
 
-    def add_gradients(self, batch: Batch, noise: Noise, factor: Tensor | float, is_last: bool) -> Tensor:
-        """Returns the summed loss. After the last pass, `.grad` is the ranks' mean gradient of `factor` times it."""
+    def add_gradients(
+        self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed, factor: Tensor | float, is_last: bool
+    ) -> dict[str, Tensor]:
+        """Returns the objective's sums. After the last pass, `.grad` is the ranks' mean for `factor` times the loss."""
         if self.has_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with self._summing(is_last):
-            loss = self._forward(batch, self._noise_for(noise))
-        kept = loss.detach().clone()
-        (loss * factor).backward()
+        with self._accumulating(is_last):
+            metrics = self._forward(batch, groups, self._seed_for(seed))
+        kept = {name: value.detach().clone() for name, value in metrics.items()}
+        (metrics["loss"] * factor).backward()
         return kept
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
         if self.has_graphs:
-            return torch._foreach_zero_([parameter.grad for parameter in parameters if parameter.grad is not None])
+            torch._foreach_zero_([parameter.grad for parameter in parameters if parameter.grad is not None])
+            return
         for parameter in parameters:
             parameter.grad = None
-        return None
 
     @torch.no_grad()
-    def loss(self, examples: Sequence[Example]) -> Tensor:
-        loss = self.model(Filling()(examples).to(self.device))
-        if self._sharded:
-            self.model.reshard()  # type: ignore[operator]  # only a backward pass would
-        return loss
+    def measure(self, groups: Sequence[Group]) -> dict[str, Tensor]:
+        """The objective's sums for one pass, without dropout."""
+        metrics = self._module(collate(groups).to(self.machine.device), groups, None)
+        if self.machine.shards:
+            self._module.reshard()  # only a backward pass would
+        return metrics

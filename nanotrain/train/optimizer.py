@@ -1,21 +1,34 @@
 """AdamW, and Muon for the blocks' matrices where it is asked for."""
 
+import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.model.decoder import Decoder, Linear
-from nanotrain.ops import device, reference
-from nanotrain.ops.shapes import AdamWStep
-from nanotrain.settings import Training
+from nanotrain.model.decoder import Decoder
+from nanotrain.model.layers import linears_in
+from nanotrain.ops.arguments import AdamWState, AdamWStep
+from nanotrain.train.compiling import compiled
 from nanotrain.train.sharding import local
 
 _EPS = 1e-8
-_PIECE = {"cpu": 1 << 20, "cuda": 1 << 26}  # of a bf16 tensor, whose update takes fp32 room
+_CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 26  # of a bf16 tensor, whose update takes fp32 room
+_CPU_MUON_BATCH, _GPU_MUON_BATCH = 1 << 18, 1 << 26  # values that are orthogonalised at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    muon: bool = False
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.1
+    embedding_lr_scale: float = 1.0  # for the embedding and the head
+    clip: float = 1.0
+    seed: int = 0  # of dropout and stochastic rounding
 
 
 def muon_momentum(number: Tensor) -> Tensor:
@@ -23,71 +36,79 @@ def muon_momentum(number: Tensor) -> Tensor:
     return (1 - 1 / (2.5 + number / 40)).clamp(max=0.95)
 
 
+@torch.no_grad()
+def rescale_for_muon(model: Decoder) -> None:
+    """Each block starts by adding nothing to the stream, and its other matrices halve the size of their input."""
+    for name, linear in linears_in(model).items():
+        std = 0 if name.endswith((".out", ".down")) else 0.5 / math.sqrt(linear.weight.shape[1])
+        linear.weight.mul_(std / model.config.init_std)
+
+
 class Optimizer:
-    def __init__(self, model: Decoder, parameters: Mapping[str, Tensor], settings: Training, compiles: bool) -> None:
-        self.parameters, self.settings = parameters, settings
-        linears = {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, Linear)}
-        self._widths = {name: linear.widths for name, linear in linears.items() if settings.optimizer == "muon"}
+    def __init__(self, model: Decoder, parameters: Mapping[str, Tensor], config: OptimizerConfig, compiles: bool):
+        self.parameters, self.config = parameters, config
+        self._muon_widths = {f"{name}.weight": m.widths for name, m in linears_in(model).items() if config.muon}
         self._muon_dtype = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else torch.float32
-        self._rounded_adamw: Callable[..., None] = device.compiled(reference.adamw) if compiles else reference.adamw
+        self._adamw_bf16 = compiled(ops.adamw_bf16) if compiles else ops.adamw_bf16
         self.moments = {
             "mean": {name: torch.zeros_like(p) for name, p in parameters.items()},
-            "square": {name: torch.zeros_like(p) for name, p in parameters.items() if name not in self._widths},
+            "square": {name: torch.zeros_like(p) for name, p in parameters.items() if name not in self._muon_widths},
         }
-        # Norms and biases, the one-dimensional parameters, do not decay.
-        self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
+        self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)  # by rate's scale and weight decay
         for name in self.moments["square"]:
-            is_table = name.startswith(("embedding.", "head.")) and parameters[name].dim() > 1
-            pace = settings.embedding_lr / settings.lr if is_table and settings.embedding_lr and settings.lr else 1.0
-            self._groups[pace, settings.weight_decay * (parameters[name].dim() > 1)].append(name)
+            is_matrix = parameters[name].dim() > 1  # norms and biases do not decay
+            is_table = is_matrix and name.startswith(("embedding.", "head."))
+            lr_scale = config.embedding_lr_scale if is_table else 1.0
+            self._groups[lr_scale, config.weight_decay if is_matrix else 0.0].append(name)
 
     def _tensors(self, name: str) -> list[Tensor]:
         """This rank's part of the weight, its gradient and its moments."""
         moments = [named[name] for named in self.moments.values() if name in named]
-        return list(map(local, (self.parameters[name], self.parameters[name].grad, *moments)))
+        return [local(tensor) for tensor in (self.parameters[name], self.parameters[name].grad, *moments)]
 
     def update(self, lr: float, grad_scale: Tensor, number: Tensor, applies: Tensor) -> None:
-        for (pace, decay), names in self._groups.items():
-            self._adamw(names, AdamWStep(pace * lr, *self.settings.betas, _EPS, decay, grad_scale, number, applies))
-        if self._widths:
-            self._muon(lr, grad_scale, muon_momentum(number), applies)
+        for (lr_scale, decay), names in self._groups.items():
+            step = AdamWStep(lr_scale * lr, *self.config.betas, _EPS, decay, grad_scale, number, applies)
+            if self.parameters[names[0]].dtype == torch.bfloat16:
+                self._update_bf16(names, step)
+            else:
+                each = [self._tensors(name) for name in names]
+                ops.adamw([tensors[0] for tensors in each], [AdamWState(*tensors[1:]) for tensors in each], step)
+        if self._muon_widths:
+            self._update_muon(lr, grad_scale, muon_momentum(number), applies)
 
-    def _adamw(self, names: Sequence[str], step: AdamWStep) -> None:
-        each = list(map(self._tensors, names))
-        first = each[0][0]
-        if first.dtype == torch.bfloat16:
-            step = step._replace(lr=torch.full((), step.lr, device=first.device))  # a float would be compiled in
-            size = _PIECE.get(first.device.type, _PIECE["cuda"])
-            for name, tensors in zip(names, each, strict=True):
-                for index, pieces in enumerate(zip(*(tensor.view(-1).split(size) for tensor in tensors), strict=True)):
-                    key = zlib.crc32(f"{self.settings.seed}/{name}/{index}".encode())
-                    self._rounded_adamw(*pieces, step, torch.full((), key, device=first.device))
-        elif first.is_cpu or first.is_mps:
-            for weight, grad, mean, square in each:
-                ops.adamw(weight, grad, mean, square, step)
-        else:
-            weights, grads, means, squares = zip(*each, strict=True)
-            device.fused_adamw(weights, grads, means, squares, step)
+    def _update_bf16(self, names: Sequence[str], step: AdamWStep) -> None:
+        device = step.number.device
+        step = step._replace(lr=torch.full((), step.lr, device=device))  # a float would be compiled in
+        size = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
+        for name in names:
+            site = name.replace("mixer", "attention")  # stored runs go on being rounded by this name
+            pieces = zip(*(tensor.view(-1).split(size) for tensor in self._tensors(name)), strict=True)
+            for index, (weight, *state) in enumerate(pieces):
+                key = zlib.crc32(f"{self.config.seed}/{site}/{index}".encode())
+                self._adamw_bf16(weight, AdamWState(*state), step, torch.full((), key, device=device))
 
-    def _muon(self, lr: float, grad_scale: Tensor, momentum: Tensor, applies: Tensor) -> None:
+    def _update_muon(self, lr: float, grad_scale: Tensor, momentum: Tensor, applies: Tensor) -> None:
         """Nesterov momentum, orthogonalised for each projection apart, and sized as an AdamW step at `lr` is."""
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for name, widths in self._widths.items():
+        for name, widths in self._muon_widths.items():
             weight, grad, mean = self._tensors(name)
             torch.where(applies, grad.mul_(grad_scale), mean, out=grad)  # a skipped step leaves the mean as it is
-            grad.lerp_(mean.lerp_(grad, 1 - momentum), momentum)
+            mean.lerp_(grad, 1 - momentum)
+            grad.lerp_(mean, momentum)
             for part, direction in zip(weight.split(widths), grad.split(widths), strict=True):
                 by_shape[part.shape].append((part, direction))
         rate = lr * applies
         for shape, pairs in by_shape.items():
-            at_once = max(1, (1 << 18 if applies.is_cpu else 1 << 26) // shape.numel())
+            at_once = max(1, (_CPU_MUON_BATCH if applies.is_cpu else _GPU_MUON_BATCH) // shape.numel())
             for first in range(0, len(pairs), at_once):
                 weights, directions = zip(*pairs[first : first + at_once], strict=True)
                 changes = ops.orthogonalize(torch.stack(directions).to(self._muon_dtype)).float()
-                torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
-                torch._foreach_sub_(weights, (changes * (rate * 0.2 * max(shape) ** 0.5)).contiguous().unbind())
+                changes = changes * (rate * 0.2 * max(shape) ** 0.5)
+                torch._foreach_mul_(weights, 1 - rate * self.config.weight_decay)
+                torch._foreach_sub_(weights, changes.contiguous().unbind())
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         for named in self.moments.values():
             for moment in named.values():
                 local(moment).zero_()

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nanotrain import console
+from nanotrain.common import console
 from nanotrain.data.loader import Loader
-from nanotrain.settings import Training
 
 DECAY_FRACTION = 0.6  # of the steps after the warm-up, under wsd
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -26,7 +25,6 @@ class Plan:
     schedule: str
     warmup: int
     eval_every: int
-    optimizer: str
 
     def lr(self, step: int) -> float:
         """For steps from 1. After the warm-up these are transformers' curves; within it, no step has a rate of 0."""
@@ -36,21 +34,23 @@ class Plan:
         return self.peak_lr * _SCHEDULES[self.schedule](done)
 
 
-def make_plan(settings: Training, loader: Loader, processes: int = 1, tokens: float | None = None) -> Plan:
-    """`tokens` is how many fit into --minutes."""
-    assert settings.lr
-    per_step, tokens = settings.batch_size * settings.grad_accum * processes, tokens or settings.tokens
-    step_tokens = per_step * loader.mean_length
-    if settings.steps or tokens:
-        examples = per_step * (settings.steps or math.ceil((tokens or 0) / step_tokens))
-    else:
-        examples = max(1, round((settings.epochs or 1) * loader.epoch))
+def count_examples(loader: Loader, per_step: int, steps: int | None, tokens: float | None, epochs: float | None) -> int:
+    """Of a run with one of these lengths. With none, it is one epoch."""
+    if tokens:
+        steps = math.ceil(tokens / (per_step * loader.mean_length))
+    return per_step * steps if steps else max(1, round((epochs or 1) * loader.epoch))
+
+
+def make_plan(
+    loader: Loader, examples: int, per_step: int, lr: float, schedule: str, warmup: float, eval_every: int | None
+) -> Plan:
+    """`warmup` is a fraction of the run if below 1, else steps."""
     steps = math.ceil(examples / per_step)
-    warmup = math.ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup)
+    warmup = math.ceil(round(warmup * steps, 6)) if warmup < 1 else int(warmup)
     if warmup >= steps and warmup > 1:
         console.note(f"a warm-up of {warmup:,} steps would outlast the run, so it is {math.ceil(steps / 10):,}")
         warmup = math.ceil(steps / 10)
     # A forward pass costs a third of a training one, so this keeps evaluation within about 5% of the run.
-    affordable = math.ceil(7 * sum(part.tokens for part in loader.held_out) / step_tokens)
-    eval_every = settings.eval_every or max(math.ceil(steps / 10), affordable)
-    return Plan(steps, examples, per_step, settings.lr, settings.schedule, warmup, eval_every, settings.optimizer)
+    affordable = math.ceil(7 * sum(part.tokens for part in loader.held_out) / (per_step * loader.mean_length))
+    eval_every = eval_every or max(math.ceil(steps / 10), affordable)
+    return Plan(steps, examples, per_step, peak_lr=lr, schedule=schedule, warmup=warmup, eval_every=eval_every)

@@ -1,22 +1,22 @@
 """FSDP2, and the three things that the rest of the code does with a tensor that may be sharded."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanotrain.model.decoder import Decoder
-from nanotrain.train.world import World
+from nanotrain.train.distributed import ProcessGroup
 
 
-def shard(model: Decoder, device: torch.device, world: World) -> None:
-    """Moves the model to `device` a block at a time, keeping this rank's rows of each parameter."""
+def shard(modules: Sequence[nn.Module], device: torch.device, processes: ProcessGroup) -> None:
+    """Moves the modules to `device` one at a time, keeping this rank's rows of each parameter."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.type, (world.size,))
-    for module in (*model.blocks, model):
+    mesh = init_device_mesh(device.type, (processes.size,))
+    for module in modules:
         fully_shard(module, mesh=mesh)
 
 
@@ -28,13 +28,17 @@ def local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def gathered(tensors: Mapping[str, Any], world: World) -> dict[str, Tensor]:
-    """Whole tensors on the leader. Every rank must call it."""
-    whole = ((name, t.detach().full_tensor().cpu() if is_sharded(t) else t) for name, t in tensors.items())
-    return {name: tensor for name, tensor in whole if world.leads}
+def gathered(tensors: Mapping[str, Any], processes: ProcessGroup) -> dict[str, Tensor]:
+    """Whole tensors on the main rank. Every rank must call it."""
+    kept = {}
+    for name, tensor in tensors.items():
+        whole = tensor.detach().full_tensor().cpu() if is_sharded(tensor) else tensor
+        if processes.is_main:
+            kept[name] = whole
+    return kept
 
 
-def put(tensor: Tensor, whole: Tensor, world: World) -> None:
+def put(tensor: Tensor, whole: Tensor, processes: ProcessGroup) -> None:
     own = local(tensor)
-    first = world.rank * -(-len(whole) // world.size) if is_sharded(tensor) else 0
+    first = processes.rank * math.ceil(len(whole) / processes.size) if is_sharded(tensor) else 0
     own.copy_(whole[first : first + len(own)])

@@ -2,34 +2,36 @@
 schedule, the data order and dropout are functions of the seed and these counts."""
 
 import math
-import typing
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nanotrain.common.validation import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Numbers = dict[str, float | None]  # None where one was not finite
+
+
+def finite_or_none(metrics: Mapping[str, float | None]) -> Numbers:
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
 
 
 @dataclass
 class State:
-    step: int = 0
-    position: int = 0  # examples taken from the loader
-    tokens: int = 0
-    seconds: float = 0.0
-    updates: int = 0  # steps, less those skipped for a loss or gradient that was not finite
-    skipped_in_a_row: int = 0
-    loss_scale: float = 65536.0  # fp16 only
-    updates_at_this_scale: int = 0
-    loss: float | None = None
-    eval_loss: float | None = None
-    initial_eval_loss: float | None = None
-    best_eval_loss: float | None = None
-    best_step: int | None = None
-    metrics_bytes: int = 0  # the length of metrics.jsonl at this step
+    step: NonNegativeInt = 0
+    position: NonNegativeInt = 0  # examples taken from the loader
+    tokens: NonNegativeInt = 0
+    seconds: NonNegativeFloat = 0.0
+    updates: NonNegativeInt = 0  # steps, less those skipped for a loss or gradient that was not finite
+    skipped_in_a_row: NonNegativeInt = 0
+    loss_scale: PositiveFloat = 65536.0  # fp16 only
+    updates_at_this_scale: NonNegativeInt = 0
+    initial: Numbers = field(default_factory=dict)  # measured before the first step
+    latest: Numbers = field(default_factory=dict)
+    best: Numbers = field(default_factory=dict)  # at `best_step`, which had the lowest held-out loss
+    best_step: PositiveInt | None = None
+    metrics_bytes: NonNegativeInt = 0  # the length of metrics.jsonl at this step
 
-    @classmethod
-    def from_json(cls, values: object) -> "State | None":
-        """None for values that no run could have written."""
-        kinds = typing.get_type_hints(cls)
-        if not isinstance(values, dict) or values.keys() != kinds.keys():
-            return None
-        for name, value in values.items():
-            if not isinstance(value, kinds[name]) or not 0 <= (value or 0) < (math.inf if "loss" in name else 2**62):
-                return None
-        return cls(**values)
+    def record(self, metrics: Mapping[str, float]) -> None:
+        self.latest |= finite_or_none(metrics)
+        lowest = self.best.get("eval_loss")
+        if metrics.get("eval_loss", math.inf) < (math.inf if lowest is None else lowest):
+            self.best, self.best_step = finite_or_none(metrics), self.step

@@ -1,110 +1,118 @@
 """One optimizer step. Pretraining, fine-tuning and the benchmark all take this one."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.batch import Batch
-from nanotrain.data.example import Example
-from nanotrain.data.loader import Loader
+from nanotrain.data.example import Group
 from nanotrain.data.packing import passes
-from nanotrain.ops.shapes import Noise
-from nanotrain.settings import Training
+from nanotrain.ops.arguments import DropoutSeed
+from nanotrain.ops.batch import Batch
 from nanotrain.train import sharding
 from nanotrain.train.engine import Engine
-from nanotrain.train.guard import Guard
-from nanotrain.train.optimizer import Optimizer
+from nanotrain.train.grad_scaler import GradScaler
+from nanotrain.train.optimizer import Optimizer, OptimizerConfig
 from nanotrain.train.state import State
 
-
-class Outcome(NamedTuple):
-    loss: float
-    grad_norm: float
+Metrics = dict[str, float]
 
 
-class Load(NamedTuple):
-    """This rank's part of a step, on its way to the device, and the totals of all ranks."""
+class MicroBatch(NamedTuple):
+    batch: Batch
+    groups: Sequence[Group]
+    first_token: int  # its number in the step
 
-    batches: list[tuple[Batch, int]]  # each with the number, in the step, of its first token
+
+class StepBatch(NamedTuple):
+    """This rank's passes of a step, on their way to the device, and the totals of all ranks."""
+
+    micro_batches: list[MicroBatch]
     examples: int
     tokens: int
-    scored: int
+    weight: int
 
 
-def summed_loss(engine: Engine, examples: Iterable[Example]) -> tuple[float, int]:
-    """Nats, and the number of scored tokens, over all ranks."""
-    nats, count = 0.0, 0
-    for taken in engine.world.in_step(passes(examples, engine.pass_tokens)):
-        nats += engine.world.sum(engine.loss(taken)).item()
-        count += sum(example.targets for example in taken)
-    return nats, sum(engine.world.gather(count)[0])
+def evaluate(engine: Engine, examples: Iterable[Any]) -> tuple[Metrics, int]:
+    """The objective's means over all ranks' examples, and the weight that they are means over."""
+    processes, weight = engine.machine.processes, 0
+    sums: Metrics = defaultdict(float)
+    own_passes = passes(map(engine.objective.group, examples), engine.pass_tokens)
+    for groups in processes.in_lockstep(own_passes):
+        for name, value in engine.measure(groups).items():
+            sums[name] += processes.sum(value).item()
+        weight += sum(group.weight for group in groups)
+    weight = sum(processes.gather(weight))
+    return {name: value / weight for name, value in sums.items()}, weight
 
 
 class Trainer:
     """`prepare` and `launch` never wait for the device. `read` does."""
 
-    def __init__(self, engine: Engine, settings: Training) -> None:
-        self.engine, self.model, self.world = engine, engine.model, engine.world
-        self.clip, self.seed = settings.clip, settings.seed
+    def __init__(self, engine: Engine, config: OptimizerConfig) -> None:
+        self.engine, self.config = engine, config
+        self.model, self.processes = engine.model, engine.machine.processes
         self.parameters = {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
-        self.optimizer = Optimizer(self.model, self.parameters, settings, engine.is_compiled)
+        self.optimizer = Optimizer(self.model, self.parameters, config, compiles=engine.machine.compiles)
         self.state = State()
-        self._guard: Guard | None = None
-        self._outcome = torch.empty(2)
+        self._scaler: GradScaler | None = None
+        self._metrics: dict[str, Tensor] = {}
 
-    def prepare(self, examples: Sequence[Example]) -> Load:
-        engine, taken = self.engine, list(passes(examples, self.engine.pass_tokens))
-        sizes = [sum(example.length for example in part) for part in taken]
-        counts, tokens, scored, lengths = self.world.gather(
-            len(examples), sum(sizes), sum(example.targets for example in examples), len(taken)
-        )
-        taken += [[]] * (max(lengths) - len(taken))  # every rank runs the same number of passes
-        first = sum(tokens[: self.world.rank])
-        batches = [(engine.batch_of(part).to(engine.device), first + sum(sizes[:n])) for n, part in enumerate(taken)]
-        return Load(batches, sum(counts), sum(tokens), sum(scored))
+    def prepare(self, examples: Sequence[Any]) -> StepBatch:
+        engine = self.engine
+        groups = [engine.objective.group(example) for example in examples]
+        own_passes = list(passes(groups, engine.pass_tokens))
+        own = len(groups), sum(group.length for group in groups), sum(group.weight for group in groups), len(own_passes)
+        counts, tokens, weights, pass_counts = self.processes.gather_each(*own)
+        own_passes += [[]] * (max(pass_counts) - len(own_passes))  # every rank runs the same number of passes
+        micro_batches, first_token = [], sum(tokens[: self.processes.rank])
+        for part in own_passes:
+            micro_batches.append(MicroBatch(engine.collate(part).to(engine.machine.device), part, first_token))
+            first_token += sum(group.length for group in part)
+        return StepBatch(micro_batches, examples=sum(counts), tokens=sum(tokens), weight=sum(weights))
 
-    def launch(self, load: Load, lr: float) -> None:
-        """The loss is the mean over the step's scored tokens, however they fall into passes and ranks."""
-        state, engine = self.state, self.engine
-        guard = self._guard = self._guard or Guard(state, engine.device, self.model.compute_dtype == torch.float16)
-        # Gradients are summed as they come, and divided by the count inside the update. Only fp16 cannot afford that.
-        factor = guard.loss_scale / load.scored if guard.scales_loss else 1.0
-        seed = Noise(0, 0).at(f"{self.seed}/{state.step}").seed
-        losses = [
-            engine.add_gradients(batch, Noise(seed, first), factor, number == len(load.batches))
-            for number, (batch, first) in enumerate(load.batches, 1)
-        ]
-        to_mean = self.world.size / (factor * load.scored)
-        loss, grad_norm = self.world.sum(torch.stack(losses).sum()) / load.scored, self._grad_norm() * to_mean
-        applies = guard.judge(loss, grad_norm)
-        clipping = (self.clip / (grad_norm + 1e-6)).clamp(max=1) if self.clip else torch.ones_like(grad_norm)
-        self.optimizer.update(lr, to_mean * clipping, guard.updates, applies)
-        engine.clear_gradients(list(self.parameters.values()))
-        self._outcome = torch.stack([loss, grad_norm])
-        state.step, state.position, state.tokens = (
-            state.step + 1,
-            state.position + load.examples,
-            state.tokens + load.tokens,
-        )
+    def _accumulate(self, step: StepBatch, factor: Tensor | float) -> dict[str, Tensor]:
+        """The metrics are means over the step, however its groups fall into passes and ranks."""
+        key = DropoutSeed(0, 0).for_site(f"{self.config.seed}/{self.state.step}").key
+        sums = defaultdict(list)
+        for number, (batch, groups, first_token) in enumerate(step.micro_batches, 1):
+            seed, is_last = DropoutSeed(key, first_token), number == len(step.micro_batches)
+            for name, value in self.engine.add_gradients(batch, groups, seed, factor, is_last).items():
+                sums[name].append(value)
+        return {name: self.processes.sum(torch.stack(values).sum()) / step.weight for name, values in sums.items()}
+
+    def launch(self, step: StepBatch, lr: float) -> None:
+        state, clip = self.state, self.config.clip
+        is_fp16 = self.model.compute_dtype == torch.float16
+        scaler = self._scaler = self._scaler or GradScaler(state, self.engine.machine.device, scales_loss=is_fp16)
+        # Gradients are summed as they come, and divided by the weight inside the update. Only fp16 cannot afford that.
+        factor = scaler.loss_scale / step.weight if is_fp16 else 1.0
+        metrics = self._accumulate(step, factor)
+        to_mean = self.processes.size / (factor * step.weight)
+        grad_norm = self._grad_norm() * to_mean
+        applies = scaler.update(metrics["loss"], grad_norm)
+        clipping = (clip / (grad_norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(grad_norm)
+        self.optimizer.update(lr, to_mean * clipping, scaler.updates, applies)
+        self.engine.clear_gradients(list(self.parameters.values()))
+        self._metrics = metrics | {"grad_norm": grad_norm}
+        state.step += 1
+        state.position += step.examples
+        state.tokens += step.tokens
 
     def _grad_norm(self) -> Tensor:
         norm = ops.global_norm([sharding.local(parameter.grad) for parameter in self.parameters.values()])
-        return self.world.sum(norm.square()).sqrt() if sharding.is_sharded(self.model.norm.weight) else norm
+        return self.processes.sum(norm.square()).sqrt() if self.engine.machine.shards else norm
 
-    def read(self) -> Outcome:
-        """The last step's outcome. It also brings `state` up to date."""
-        if self._guard:
-            self._guard.hand_back(self.state)
-            self._guard = None
-        return Outcome(*self._outcome.tolist())
+    def read(self) -> Metrics:
+        """Those of the last step. It also brings `state` up to date."""
+        if self._scaler:
+            self._scaler.store(self.state)
+            self._scaler = None
+        return dict(zip(self._metrics, torch.stack(list(self._metrics.values())).tolist(), strict=True))
 
-    def step(self, examples: Sequence[Example], lr: float) -> Outcome:
+    def step(self, examples: Sequence[Any], lr: float) -> Metrics:
         self.launch(self.prepare(examples), lr)
         return self.read()
-
-    def held_out_loss(self, loader: Loader) -> float:
-        nats, count = summed_loss(self.engine, loader.held_out_examples(self.world.rank, self.world.size))
-        return nats / count

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nanotrain.common import UserError
 from nanotrain.data.readers.row import Row, by_plain_name
-from nanotrain.errors import UserError
 
 PARQUET_MAGIC, ARROW_FILE_MAGIC = b"PAR1", b"ARROW1"
 _ROWS_AT_ONCE = 256

@@ -5,8 +5,8 @@ import csv
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from nanotrain.common import UserError
 from nanotrain.data.readers.row import LARGEST_ROW, Row, Tally, by_plain_name, plain_name, too_large
-from nanotrain.errors import UserError
 
 _HEADER_WITHIN = 30  # lines
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from nanotrain.common import UserError
 from nanotrain.data.readers.row import Tally
-from nanotrain.errors import UserError
 
 _CHUNK = 1 << 20
 _MARKS = {

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from nanotrain.common import UserError
 from nanotrain.data.readers.row import Row, by_plain_name
-from nanotrain.errors import UserError
 
 
 def _gist(error: Exception) -> str:

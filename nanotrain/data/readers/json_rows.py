@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from nanotrain.common import UserError
 from nanotrain.data.readers.row import DEEPEST_JSON, LARGEST_ROW, Row, by_plain_name, too_large
-from nanotrain.errors import UserError
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
 

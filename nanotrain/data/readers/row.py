@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nanotrain.errors import UserError
+from nanotrain.common import UserError
 
 LARGEST_ROW = 64 << 20  # characters
 DEEPEST_JSON = 100

@@ -1,0 +1,6 @@
+"""Errors, files, the console and validation, which every layer uses."""
+
+from nanotrain.common.errors import Stopped, UserError, did_you_mean
+
+__version__ = "0.3.0"
+__all__ = ["Stopped", "UserError", "__version__", "did_you_mean"]

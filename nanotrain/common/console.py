@@ -1,0 +1,47 @@
+"""What a person sees. It goes to standard error, which leaves standard output to results."""
+
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from nanotrain.common import ranks
+
+
+def say(text: str = "") -> None:
+    """A run must outlive whatever reads its messages: Ctrl-C ends `tee` first, and a terminal can go away."""
+    try:
+        if ranks.is_main() or text.startswith("error: "):
+            tqdm.write(text, file=sys.stderr)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def note(text: str) -> None:
+    say(f"note: {text}.")
+
+
+def table(rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        say(f"{name:<{width}}  " + value.replace("\n", "\n" + " " * (width + 2)))
+
+
+def listing(lines: list[str], most: int = 20) -> str:
+    rest = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "\n".join(lines[:most] + rest)
+
+
+def is_live() -> bool:
+    """Whether a bar can redraw itself: in a terminal or a notebook, not in a log file."""
+    return ranks.is_main() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+
+
+def progress(description: str, total: float | None, **options: Any) -> "tqdm[Any]":
+    return tqdm(desc=description, total=total, disable=not is_live(), dynamic_ncols=True, leave=False, **options)
+
+
+def printable(text: str) -> str:
+    """Keeps a model's or a file's control characters from driving the terminal."""
+    return "".join("\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text)

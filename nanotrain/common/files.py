@@ -1,0 +1,144 @@
+"""Reading JSON with clear errors, and writing files and folders that are complete or absent."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nanotrain.common.errors import UserError
+
+PARTIAL = ".nanotrain-partial"  # ends the name of whatever is still being written
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or repair it.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore or repair it.")
+    return value
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if type(found) is not int or found < 1:
+        raise UserError(f"{path} has no valid format version; it is damaged or was not written by nanotrain.")
+    if found > known:
+        raise NewerFormat(f"{path} has format version {found}, and this nanotrain reads up to {known}. Upgrade it.")
+
+
+class NewerFormat(UserError):
+    """Not damage: a later release wrote this."""
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic(path) as partial:
+        # backslashreplace writes the lone surrogates of an undecodable file name as JSON escapes.
+        text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def samples(path: Path, start: int = 0) -> Iterator[bytes]:
+    """The file from `start` on: all of it up to 64 MB, else 64 MB spread evenly. Blocks start at multiples of 4."""
+    block, size = 1 << 20, path.stat().st_size - start
+    spread = [(size - block) * index // 63 // 4 * 4 for index in range(64)]
+    with path.open("rb") as file:
+        for offset in range(0, size, block) if size <= 64 * block else spread:
+            file.seek(start + offset)
+            yield file.read(block)
+
+
+def sampled_sha256(path: Path) -> str:
+    """For weights and token ids, which are large and which nobody edits in one place."""
+    digest = hashlib.sha256(str(path.stat().st_size).encode())
+    for block in samples(path):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def with_checksum(record: dict[str, Any]) -> dict[str, Any]:
+    content = {key: value for key, value in record.items() if key != "checksum"}
+    return content | {"checksum": fingerprint(content)}
+
+
+def is_intact(record: dict[str, Any]) -> bool:
+    return record.get("checksum") == with_checksum(record)["checksum"]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Renames it to NAME-label, or to NAME-label-2 and so on."""
+    aside, number = path.with_name(f"{path.name}-{label}"), 1
+    while os.path.lexists(aside):
+        number += 1
+        aside = path.with_name(f"{path.name}-{label}-{number}")
+    return path.rename(aside)
+
+
+def sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder, which is then synced and renamed to `path`."""
+    partial = path.with_name(path.name + PARTIAL)
+    remove(partial)
+    try:
+        yield partial
+        for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
+            sync(written)
+        os.replace(partial, path)
+        sync(path.parent)
+    finally:
+        remove(partial)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the folder {folder}: {error.strerror}. Choose another --out.") from None
+
+
+def lock(path: Path) -> contextlib.AbstractContextManager[Any]:
+    """The system frees it when its process dies."""
+    import filelock
+
+    try:
+        return filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"another process is using {path.parent}. Let it finish, or choose another --out.") from None
+
+
+def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
+    if foreign := [name for name in names if os.path.lexists(folder / name)]:
+        listed = ", ".join(foreign[:5]) + " and more" * (len(foreign) > 5)
+        raise UserError(f"{folder} already holds {listed}, which nanotrain did not write. Choose another --out.")

@@ -1,0 +1,1 @@
+"""From flags, recipes and a stored run to the frozen settings of a command."""

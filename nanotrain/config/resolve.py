@@ -1,0 +1,142 @@
+"""From flags to settings, once. Each of these overrides those before it:
+
+the defaults, a built-in recipe and --size, the run that is in --out, the user's own recipe, the flags.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nanotrain.common import UserError, console
+from nanotrain.config import defaults, recipes, run_record, source_names
+from nanotrain.config.run_record import RunRecord
+from nanotrain.config.settings import CONFLICTS, LENGTHS, Pretrain, Settings, Tokenizing, Training, flag, is_on, name_of
+
+S = TypeVar("S", bound=Settings)
+Values = dict[str, Any]
+
+_GIVES_WAY = {"optimizer": "adamw", "state_precision": "fp32"}  # in a recipe, to a flag that rules it out
+
+
+def _overridden(values: Values, by: Values) -> Values:
+    if by.keys() & LENGTHS:
+        values = {name: value for name, value in values.items() if name not in LENGTHS}
+    if by.get("lora") is False:
+        values = {name: value for name, value in values.items() if "lora" not in name}
+    if "vocab_size" in by:
+        values = values | {"vocab_may_grow": False}
+    return values | by
+
+
+def _is_cpu(device: str) -> bool:
+    import torch
+
+    return device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+
+
+def _fitted(preset: Values, flags: Values) -> Values:
+    """What must change in a recipe's values, so that they go with these flags on this machine."""
+    changes: Values = {"vocab_may_grow": True} if preset.get("vocab_size") else {}
+    for first, second, reason in CONFLICTS:
+        for own, other in ((first, second), (second, first)):
+            name = name_of(own)
+            is_ruled_out = name not in flags and is_on(own, preset | changes) and is_on(other, flags)
+            if is_ruled_out and name in _GIVES_WAY:
+                changes[name] = _GIVES_WAY[name]
+                console.note(f"{reason}, so with {other} this run takes {flag(name)} {changes[name]}")
+    device = (preset | flags).get("device", "auto")
+    if preset.get("precision") == "fp16" and "precision" not in flags and _is_cpu(device):
+        console.note("the recipe's fp16 is for GPUs; on this CPU it becomes --precision auto")
+        changes["precision"] = "auto"
+    return changes
+
+
+def _preset(kind: type[Settings], recipe: str | None, flags: Values) -> tuple[Values, Values]:
+    """What the recipe and --size say, and the part of that which stands in the user's own file."""
+    written = recipes.values_for(recipe, kind) if recipe else {}
+    size = flags.get("size", written.get("size"))
+    if size and "size" in flags and "model" in flags:
+        raise UserError("--size and --model each choose the model. Give one.")
+    sized = recipes.values_for(recipes.of_size(size), kind) if size else {}
+    if "size" in flags:
+        written = {name: value for name, value in written.items() if name not in sized}
+    if flags.get("lora"):
+        written |= defaults.WITH_LORA.get(recipe, {})
+    changes = _fitted(sized | written, flags)
+    is_built_in = not recipe or recipes.built_in_path(recipe)
+    return sized | written | changes, {} if is_built_in else written | changes
+
+
+def _default_out(command: str, recipe: str | None, data: tuple[str, ...]) -> str:
+    if not recipe and not data:
+        raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
+    name = Path(recipe).stem if recipe else source_names.stem(data[0])
+    if command == "prepare" or not recipe:
+        name = f"{command}-{name}"
+    return str(Path("runs", re.sub(r"[^\w.-]+", "-", name).strip("-")))
+
+
+def _stored_run(kind: type[Settings], values: Values) -> RunRecord | None:
+    out = Path(values["out"])
+    if not issubclass(kind, Training) or not run_record.has_saved(out):
+        return None
+    if values.get("dry_run"):
+        console.note(f"{out} holds a run already, and a dry run shows a new one")
+        return None
+    record = run_record.read(out)
+    return record if record and record.steps and record.command == kind.command() else None
+
+
+def _resumed(kind: type[Settings], record: RunRecord, new: Values, given: Values) -> Values:
+    """`new` is what a new run would take, and `given` the part of it that the user asks for."""
+    if given.get("precision") == "auto":
+        given = {name: value for name, value in given.items() if name != "precision"}
+    # Targets have several spellings, so they are compared once the model is known.
+    asked = {name: value for name, value in given.items() if value is not None and name != "lora_targets"}
+    record.check_matches(run_record.identity_in(asked), Path(new["out"]), new.get("extend", False))
+    stored = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in (record.identity | record.settings).items()
+        if name in kind.__dataclass_fields__
+    }
+    values = _overridden(_overridden(new, stored), given)
+    if "batch_size" not in stored | given:  # run.json of version 1 has only the product
+        multiple = record.chosen.get("processes", 1) * values.get("grad_accum", 1)
+        values["batch_size"] = max(1, record.identity["step_size"] // multiple)
+    if values["precision"] == "fp16" and _is_cpu(values.get("device", "auto")):
+        raise UserError(f"the run in {new['out']} is in fp16, which needs a GPU. Resume it on one.")
+    usual = {name: field.default for name, field in kind.flags().items()} | new
+    changed = [name for name, value in usual.items() if value not in (None, (), "auto", values.get(name, value))]
+    if kept := [f"{flag(name)} {json.dumps(values[name]):.60}" for name in changed if values[name] is not None]:
+        console.note(f"the run in {new['out']} keeps its own {', '.join(kept)}")
+    return values
+
+
+def _run_values(kind: type[Settings], flags: Values) -> Values:
+    recipe = flags.get("recipe") or (None if flags.get("data") else defaults.RECIPE_WITHOUT_DATA.get(kind))
+    preset, own_file = _preset(kind, recipe, flags)
+    values: Values = _overridden(preset, flags) | {"recipe": recipe}
+    values["out"] = values.get("out") or _default_out(kind.command(), recipe, values.get("data", ()))
+    if values.get("eval_data") and flags.get("eval_fraction"):
+        raise UserError("--eval-data and --eval-fraction each choose the held-out data. Give one.")
+    if kind is Pretrain and values.get("optimizer") == "muon" and recipes.is_shape(values.get("model"), recipe):
+        values = defaults.MUON_FROM_SCRATCH | values
+    if record := _stored_run(kind, values):
+        # Another recipe or size than the run's own is no default, but something that the user asks for.
+        named = {name: values[name] for name in ("recipe", "size") if flags.get(name)}
+        is_other = any(record.settings.get(name, value) != value for name, value in named.items())
+        given = _overridden(preset if is_other else own_file, flags)
+        values = _resumed(kind, record, values, given) | {"out": values["out"]}
+    if values.get("precision") == "fp8":
+        values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}
+    if not values.get("data"):
+        raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
+    return values
+
+
+def resolve(kind: type[S], flags: Values) -> S:
+    """`flags` holds those that were given, each as `values.setting` returns it."""
+    settings = kind(**_run_values(kind, flags) if issubclass(kind, Tokenizing) else flags)
+    settings.check()
+    return settings

@@ -1,0 +1,148 @@
+"""run.json: what a run was started with. This is the one place that reads it, in every version (docs/formats.md)."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nanotrain.common import UserError
+from nanotrain.common.files import check_version, is_intact, read_json, with_checksum
+from nanotrain.common.validation import parsed
+from nanotrain.config.settings import LENGTHS, flag
+
+FILE, VERSION = "run.json", 2
+_FORMAT = "nanotrain run"
+
+# Of the settings, these hold for one command only, and are not stored.
+_PER_COMMAND = (
+    *("out", "extend", "dry_run", "stop_after_minutes", "track", "push", "public"),
+    *("device", "threads", "pass_tokens", "shard", "compile"),
+)
+# These are stored, and may change. The others change the maths: they make up the run's identity.
+_MAY_CHANGE = (
+    *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
+    *("data", "eval_data", "model", "revision", "tokenizer", "template"),  # the identity holds their content
+    *("size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
+)
+_CONTENTS = {
+    "content.examples": "content of --data, as --template and the tokenizer turn it into tokens,",
+    "content.tokens": "tokenized data",
+    "content.has_start": "starting point",
+}
+_SHAPES_OF_VERSION_1 = {  # the built-in ones, by family, layers and width
+    ("llama", 4, 96): "llama-465k",
+    ("llama", 4, 128): "python-stdlib",
+    ("qwen2", 6, 384): "qwen2-19m",
+    ("llama", 4, 256): "builtin:5m",
+    ("llama", 6, 384): "builtin:20m",
+    ("llama", 12, 512): "builtin:60m",
+    ("llama", 16, 768): "builtin:125m",
+    ("llama", 24, 1024): "builtin:350m",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    command: str
+    origin: str | None = None  # ties checkpoints to their run
+    steps: int | None = None  # None until training begins
+    identity: dict[str, Any] = field(default_factory=dict)  # what a resume must match
+    settings: dict[str, Any] = field(default_factory=dict)  # what it takes over, and may change
+    chosen: dict[str, Any] = field(default_factory=dict)  # automatic choices that it reuses
+
+    def to_json(self) -> dict[str, Any]:
+        return with_checksum({"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)})
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The config.json keys of a pretrained model."""
+        return {key.removeprefix("model."): value for key, value in self.identity.items() if key.startswith("model.")}
+
+    def check_matches(self, identity: dict[str, Any], out: Path, extend: bool) -> None:
+        differing = [name for name, value in identity.items() if self.identity.get(name) != _as_stored(value)]
+        if not differing or (extend and set(differing) <= set(LENGTHS)):
+            return
+        lines = "\n".join(_difference(name, self.identity.get(name), identity[name]) for name in differing)
+        longer = " To make the run longer, add --extend." if set(differing) & set(LENGTHS) and not extend else ""
+        raise UserError(
+            f"{out} holds a different run:\n{lines}\nGo back to those to resume it, or choose another --out.{longer}"
+        )
+
+
+def _as_stored(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _difference(name: str, was: Any, now: Any) -> str:
+    kind, _, key = name.rpartition(".")
+    if kind == "content":
+        return f"  the {_CONTENTS.get(name, f'content of {flag(key)}')} differs"
+    what = f"the model's {key}" if kind else flag(key).replace("--step-size", "--batch-size times --grad-accum")
+    return f"  {what} was {json.dumps(was)}, and is now {json.dumps(now)}".replace("null", "not given")
+
+
+def identity_in(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _PER_COMMAND + _MAY_CHANGE}
+
+
+def changeable_in(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in _MAY_CHANGE}
+
+
+def _from_version_1(record: RunRecord) -> RunRecord:
+    """It left out, or stored as null, what meant the behaviour of release 0.1, and it had no `settings`."""
+    implied = {"state_precision": "fp32"}
+    if record.command == "finetune":
+        implied["base_precision"] = "auto"
+    if record.identity.get("precision") == "fp8":
+        implied |= {"fp8_backend": "torch", "fp8_scaling": "current"}
+    identity = record.identity | {name: record.identity.get(name) or value for name, value in implied.items()}
+    chosen = {name.replace("pace", "throughput"): value for name, value in record.chosen.items()}
+    outline = tuple(record.shape.get(key) for key in ("model_type", "num_hidden_layers", "hidden_size"))
+    if outline in _SHAPES_OF_VERSION_1:
+        chosen["shape"] = _SHAPES_OF_VERSION_1[outline]
+    return dataclasses.replace(record, identity=identity, chosen=chosen)
+
+
+def from_json(raw: dict[str, Any], file: Path) -> RunRecord:
+    if raw.get("format") != _FORMAT:
+        raise UserError(f"{file} was not written by nanotrain. Choose another --out.")
+    check_version(file, raw.get("version"), VERSION)
+    if not is_intact(raw):
+        raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
+    record = parsed(raw, RunRecord, file, "Restore it, or choose another --out.")
+    return _from_version_1(record) if raw["version"] == 1 else record
+
+
+def saved_steps(out: Path) -> list[int]:
+    names = os.listdir(out / "checkpoints") if os.path.isdir(out / "checkpoints") else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9][0-9]*", name))
+
+
+def checkpoint_path(out: Path, step: int) -> Path:
+    return out / "checkpoints" / f"step-{step}"
+
+
+def has_saved(out: Path) -> bool:
+    return bool(saved_steps(out)) or os.path.exists(out / "final") or os.path.exists(out / "summary.json")
+
+
+def is_whole(file: Path) -> bool:
+    with contextlib.suppress(UserError):
+        return is_intact(read_json(file))
+    return False
+
+
+def read(out: Path) -> RunRecord | None:
+    """From run.json or, where that is lost or damaged, from the copy in the newest checkpoint."""
+    if not is_whole(out / FILE):
+        for step in reversed(saved_steps(out)):
+            state_file = checkpoint_path(out, step) / "state.json"
+            copy = read_json(state_file).get("run") if is_whole(state_file) else None
+            if isinstance(copy, dict) and is_intact(copy):
+                return from_json(copy, state_file)
+    return from_json(read_json(out / FILE), out / FILE) if os.path.exists(out / FILE) else None

@@ -1,0 +1,275 @@
+"""Every command's flags, as frozen values. A recipe's keys and the API's keywords have the same names."""
+
+import dataclasses
+from dataclasses import MISSING, dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from nanotrain.common import UserError
+from nanotrain.common.validation import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, up_to
+
+LENGTHS = ("steps", "epochs", "tokens", "minutes")
+_WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING = "What to run", "Export", "LoRA", "Data", "Length", "Sampling"
+_OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING = "Optimizer and randomness", "Hardware", "Saving and reporting", "Uploading"
+GROUPS = (_WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING, _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING)  # of --help
+CONFLICTS = (  # two options that do not go together, and why
+    ("--optimizer muon", "--shard", "Muon needs each matrix whole"),
+    ("--optimizer muon", "--state-precision bf16", "Muon's update is not rounded for bf16"),
+    ("--lora", "--optimizer muon", "Muon is for training all weights"),
+    ("--lora", "--state-precision bf16", "bf16 state is for training all weights"),
+    ("--lora", "--embedding-lr", "that rate is for training all weights"),
+    ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
+    ("--base-precision", "--shard", "sharding takes weights in floating point"),
+)
+
+BatchSize = Annotated[int, up_to(1 << 20)]
+BasePrecision = Literal["auto", "int8", "int4"]
+_ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def name_of(option: str) -> str:
+    """state_precision, for "--state-precision bf16"."""
+    return option.split()[0].removeprefix("--").replace("-", "_")
+
+
+def is_on(option: str, values: dict[str, Any]) -> bool:
+    value, wanted = values.get(name_of(option)), option.partition(" ")[2]
+    return value == wanted if wanted else value not in (None, False, "auto")
+
+
+def _flag(group: str, default: Any, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"group": group, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    @classmethod
+    def command(cls) -> str:
+        return cls.__name__.lower()
+
+    @classmethod
+    def flags(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(cls) if field.metadata}
+
+    def check(self) -> None:
+        """Refuses flags that do not go together."""
+        for first, second, reason in CONFLICTS:
+            if is_on(first, vars(self)) and is_on(second, vars(self)):
+                raise UserError(f"{first} and {second} do not go together: {reason}. Leave one out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Settings):
+    data: tuple[str, ...] = _flag(
+        _WHAT,
+        (),
+        "Files, folders, globs or Hub data sets (owner/name[:config[:split]]); each may end in @weight.",
+    )
+    text_column: str | None = _flag(_DATA, None, "The column that holds the text, if it is not called text.")
+    parse_special_tokens: bool = _flag(
+        _DATA, False, "Turn special-token strings in the data into those tokens, for text that is formatted already."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Computing(Settings):
+    revision: str | None = _flag(_WHAT, None, "The branch, tag or commit of a model on the Hub.")
+    device: str = _flag(_HARDWARE, "auto", "auto, cpu, cuda, cuda:N or mps.")
+    threads: Annotated[int, up_to(4096)] | None = _flag(_HARDWARE, None, "CPU threads. By default, one a core.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _flag(
+        _HARDWARE, "auto", "Of the matmuls' operands. auto takes bf16 where the hardware has it."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenizing(Reading):
+    recipe: str | None = _flag(_WHAT, None, "A built-in recipe, or a TOML file of these flags. Flags override it.")
+    out: str | None = _flag(_WHAT, None, "The folder to write to. By default, one under runs/.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompting(Settings):
+    template: str = _flag(_DATA, "auto", "auto, chat (the model's own), instruction, none, or a Jinja file.")
+    prompt_column: str | None = _flag(_DATA, None, "The column that holds the prompt, if it is not recognised.")
+    response_column: str | None = _flag(_DATA, None, "The column that holds the response, if it is not recognised.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publishing(Settings):
+    push: str | None = _flag(_UPLOADING, None, "Upload the result to this Hub repository (owner/name), privately.")
+    public: bool = _flag(_UPLOADING, False, "Let --push make, or write to, a repository that everybody can read.")
+
+    def check(self) -> None:
+        super().check()
+        if self.public and not self.push:
+            raise UserError("--public is for uploads. Add --push owner/name, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Publishing, Computing, Tokenizing):
+    dry_run: bool = _flag(_WHAT, False, "Show what would be trained, and stop. No weights are loaded.")
+    eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
+    eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
+
+    steps: PositiveInt | None = _flag(_LENGTH, None, "The run's length in steps. Without any length, it is one epoch.")
+    epochs: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in passes over the data.")
+    tokens: PositiveInt | None = _flag(_LENGTH, None, "The run's length in tokens, such as 334M or 1e9.")
+    minutes: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in time: the schedule ends by then.")
+    extend: bool = _flag(_LENGTH, False, "Allow a greater length than the run in --out was started with.")
+    batch_size: BatchSize = _flag(_LENGTH, 8, "Rows in a step of one process, before --grad-accum multiplies them.")
+    grad_accum: BatchSize = _flag(_LENGTH, 1, "Multiplies --batch-size. Memory depends on neither.")
+    seq_len: Annotated[int, Meta(ge=2, le=1 << 30, description="from 2 to 1,073,741,824")] | None = _flag(
+        _LENGTH,
+        None,
+        "Tokens in a window, or at most in a row. By default 1024, or the model's limit if lower.",
+    )
+
+    optimizer: Literal["adamw", "muon"] = _flag(
+        _OPTIMIZER, "adamw", "muon is for the blocks' matrices, beside AdamW. From scratch, it brings tuned defaults."
+    )
+    lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "The peak learning rate. By default it follows from the model.")
+    embedding_lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "That of the embedding and head, if it is not --lr.")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = _flag(
+        _OPTIMIZER, "cosine", "How the rate falls to 0 after the warm-up. wsd holds it first, then falls in a line."
+    )
+    warmup: NonNegativeFloat = _flag(_OPTIMIZER, 0.05, "A fraction of the run if below 1, else steps.")
+    betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.95), "AdamW's decay rates.")
+    weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.1, "Decoupled, as in torch.optim.AdamW.")
+    clip: NonNegativeFloat = _flag(_OPTIMIZER, 1.0, "The largest global gradient norm; 0 for no clipping.")
+    seed: NonNegativeInt = _flag(_OPTIMIZER, 0, "Decides initial weights, data order, the held-out rows and dropout.")
+
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = _flag(  # type: ignore[assignment]
+        _HARDWARE, "auto", "Of the matmuls' operands. auto takes bf16 where the hardware has it. fp8 is for the blocks."
+    )
+    fp8_backend: Literal["torch", "te"] | None = _flag(_HARDWARE, None, "torch (the default), or Transformer Engine.")
+    fp8_scaling: Literal["current", "delayed"] | None = _flag(
+        _HARDWARE, None, "For Transformer Engine: scales from each tensor as it is (the default), or from its history."
+    )
+    state_precision: Literal["fp32", "bf16"] = _flag(
+        _HARDWARE,
+        "fp32",
+        "Of trained weights, gradients and moments. bf16 halves them, and rounds stochastically.",
+    )
+    recompute: bool | None = _flag(
+        _HARDWARE, None, "Run each block again in the backward pass, to save memory. By default, if memory is short."
+    )
+    pass_tokens: PositiveInt | None = _flag(_HARDWARE, None, "Tokens in one pass. It changes memory and rounding only.")
+    compile: bool = _flag(_HARDWARE, True, "Use torch.compile on a CUDA GPU.")
+    shard: bool = _flag(_HARDWARE, False, "Under torchrun, divide the model (FSDP2) instead of copying it (DDP).")
+
+    eval_every: PositiveInt | None = _flag(_SAVING, None, "Steps between held-out losses. By default up to ten a run.")
+    save_every: NonNegativeInt = _flag(_SAVING, 0, "Steps between checkpoints, beside the timed, best and last ones.")
+    save_minutes: PositiveFloat = _flag(_SAVING, 10, "Minutes between checkpoints at most.")
+    keep: PositiveInt = _flag(_SAVING, 2, "Newest checkpoints to keep, beside the best.")
+    stop_after_minutes: PositiveFloat | None = _flag(_SAVING, None, "Save and exit by then. The same command goes on.")
+    log_every: PositiveInt = _flag(_SAVING, 1, "Steps between lines of metrics.jsonl.")
+    sample_prompt: str | None = _flag(_SAVING, None, "A prompt for the trained model to continue or answer at the end.")
+    track: tuple[Literal["tensorboard", "wandb"], ...] = _flag(_SAVING, (), "Also send the metrics there.")
+
+    def check(self) -> None:
+        super().check()
+        lengths = [flag(name) for name in LENGTHS if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            raise UserError(f"{' and '.join(lengths)} each set the length of the run. Give one.")
+        if self.warmup > 1 and self.warmup % 1:
+            raise UserError(f"--warmup is {self.warmup}, and must be a fraction below 1 or a whole number of steps.")
+        if (self.fp8_backend or self.fp8_scaling) and self.precision != "fp8":
+            raise UserError("--fp8-backend and --fp8-scaling are for FP8. Add --precision fp8, or leave them out.")
+        if self.fp8_scaling == "delayed" and self.fp8_backend != "te":
+            raise UserError("--fp8-scaling delayed is Transformer Engine's. Add --fp8-backend te.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(Tokenizing):
+    """Trains or takes a tokenizer and writes token files. Give the folder to pretrain as --data."""
+
+    size: Literal["5m", "20m", "60m", "125m", "350m"] | None = _flag(
+        _WHAT, None, "A Llama of about this many parameters, with Muon and tuned settings."
+    )
+    model: str | None = _flag(_WHAT, None, "A recipe's shape, a config.json, or a folder or Hub id to go on training.")
+    tokenizer: str | None = _flag(
+        _DATA, None, "A tokenizer.json, NAME-vocab.json beside NAME-merges.txt, folder or Hub id. Else one is trained."
+    )
+    vocab_size: PositiveInt | None = _flag(_DATA, None, "Of the tokenizer to train. By default the model's.")
+    vocab_may_grow: bool = False  # no flag: a recipe's vocab-size makes room for a larger tokenizer
+    data_tokens: PositiveInt | None = _flag(_DATA, None, "Stop tokenizing after this many tokens, such as 1B.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrain(Training, Prepare):
+    """Trains a language model on text. Without arguments: a small one, on Python's standard library."""
+
+    batch_size: BatchSize = _flag(_LENGTH, 16, "Windows in a step of one process, before --grad-accum multiplies them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(Prompting, Training):
+    """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
+
+    model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
+    lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
+    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")
+    lora_alpha: PositiveFloat | None = _flag(_LORA, None, "By default twice the rank.")
+    lora_dropout: Fraction | None = _flag(_LORA, None, "By default 0.05.")
+    lora_targets: tuple[str, ...] = _flag(_LORA, (), "Linear layers, such as q_proj. By default all in the blocks.")
+    rslora: bool = _flag(_LORA, False, "Scale by alpha / sqrt(rank) instead of alpha / rank.")
+    base_precision: BasePrecision = _flag(
+        _LORA, "auto", "Of the frozen blocks' matrices. auto keeps 16 bits; int8 is faster on a CPU, and int4 smallest."
+    )
+    betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
+    weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")
+
+    def check(self) -> None:
+        super().check()
+        if self.base_precision != "auto" and not self.lora:
+            raise UserError("--base-precision is for a frozen model, and without --lora all is trained. Add --lora.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Computing):
+    """Continues or answers a prompt. Without one, it is a chat."""
+
+    model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
+    prompt: str | None = _flag(_WHAT, None, "The text to continue or, with a template, the user's turn.")
+    system: str | None = _flag(_WHAT, None, "A system message, for a template.")
+    template: str = _flag(_DATA, "auto", "auto (as trained), chat, instruction, none (just continue), or a Jinja file.")
+    parse_special_tokens: bool = _flag(_DATA, False, "Turn special-token strings in the prompt into those tokens.")
+    max_new_tokens: PositiveInt = _flag(_SAMPLING, 200, "Generation also stops at any of the model's end tokens.")
+    temperature: NonNegativeFloat = _flag(_SAMPLING, 0.0, "0 takes the likeliest token.")
+    top_k: NonNegativeInt = _flag(_SAMPLING, 0, "Sample among this many tokens; 0 for all.")
+    top_p: Annotated[float, up_to(1)] = _flag(_SAMPLING, 1.0, "Sample among the likeliest tokens that sum to this.")
+    seed: NonNegativeInt | None = _flag(_SAMPLING, None, "Makes sampling repeatable.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Prompting, Computing, Reading):
+    """Scores every row of the data."""
+
+    model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
+    seq_len: PositiveInt | None = _flag(
+        _LENGTH, None, "Text is scored in windows of this length; other rows are cut to it. By default as in training."
+    )
+    base_precision: BasePrecision = _flag(_LORA, "auto", "Of the blocks' matrices, to see what finetune's flag costs.")
+    json: bool = _flag(_WHAT, False, "Print one JSON object.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Publishing):
+    """Writes a plain transformers model folder or a GGUF file, and uploads results to the Hub."""
+
+    model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
+    revision: str | None = _flag(_WHAT, None, "The branch, tag or commit of a model on the Hub.")
+    out: str | None = _flag(_WHAT, None, "A new folder, or with --gguf a new file. By default, one beside --model.")
+    merge: bool = _flag(_EXPORT, False, "Add an adapter into its base model's weights.")
+    gguf: bool = _flag(_EXPORT, False, "Write one file for llama.cpp and Ollama. An adapter is merged.")
+    dtype: Literal["fp32", "bf16", "fp16", "f16", "q8_0"] | None = _flag(
+        _EXPORT, None, "By default fp32; with --gguf f16, or choose q8_0. Fewer bits round a small fine-tune away."
+    )
+
+
+COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Export)}

@@ -1,0 +1,1 @@
+"""Model folders, adapters, GGUF, the card and the Hub."""

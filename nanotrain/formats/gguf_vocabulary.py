@@ -1,0 +1,85 @@
+"""A tokenizer in llama.cpp's terms. It knows ways of splitting text only by name, so ours must be one of them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from nanotrain.common import UserError, console
+from nanotrain.data.bpe import QWEN_SPLIT
+from nanotrain.data.tokenizer import Tokenizer
+
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+_SPLITS = {
+    (QWEN_SPLIT,): "qwen2",
+    (QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),): "llama-bpe",
+    ("each digit", "gpt-2"): "smollm",
+    ("gpt-2",): "gpt-2",
+}
+
+
+def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if part and part["type"] == "Sequence":
+        for step in part.get("pretokenizers") or part.get("normalizers") or ():
+            yield from _steps(step)
+    elif part:
+        yield part
+
+
+def _splits(step: dict[str, Any]) -> list[str]:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return ["gpt-2"] * step["use_regex"]
+    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+        return [step["pattern"].get("Regex", "")]
+    return ["each digit" if step["type"] == "Digits" and step["individual_digits"] else step["type"]]
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, model = tokenizer, tokenizer.definition["model"]
+        splitting = list(_steps(tokenizer.definition["pre_tokenizer"]))
+        normalizing = list(_steps(tokenizer.definition["normalizer"]))
+        kinds = {step["type"] for step in splitting + normalizing}
+        self.merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
+        self.split = _SPLITS.get(tuple(split for step in splitting for split in _splits(step)))
+        schemes = {step.get("prepend_scheme", "never") for step in splitting}
+        self.has_prefix_space = "Prepend" in kinds or bool(schemes - {"never"})
+        is_byte_level = self.split and "ByteLevel" in kinds and {step["type"] for step in normalizing} <= {"NFC"}
+        is_sentencepiece = model.get("byte_fallback") and kinds and kinds <= {"Prepend", "Replace", "Metaspace"}
+        if model["type"] != "BPE" or not (is_byte_level or is_sentencepiece):
+            raise UserError(
+                f"llama.cpp has no name for the way in which the tokenizer of {tokenizer.origin} splits text "
+                f"({json.dumps(splitting + normalizing):.200}), so it would give other ids. Export a folder instead."
+            )
+        if "NFC" in kinds:
+            console.note("llama.cpp does not join accents to their letters, so give it text in Unicode's usual NFC")
+
+    def write(self, writer: Any, size: int, end: int) -> None:
+        """`size` is the model's, whose spare rows get tokens that no text reaches."""
+        tokenizer = self.tokenizer
+        tokens, kinds = [f"[PAD{id_}]" for id_ in range(size)], [_UNUSED] * size
+        for token, id_ in tokenizer.definition["model"]["vocab"].items():
+            is_byte = not self.split and len(token) == 6 and token.startswith("<0x")
+            tokens[id_], kinds[id_] = token, _BYTE if is_byte else _NORMAL
+        for added in tokenizer.definition["added_tokens"]:
+            tokens[added["id"]], kinds[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
+        if self.split:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(self.split)
+            writer.add_token_merges([" ".join(merge) for merge in self.merges])
+        else:  # it joins the pair whose result scores highest, as BPE takes the earliest merge
+            ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self.merges)))}
+            writer.add_tokenizer_model("llama")
+            writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in tokens])
+            writer.add_add_space_prefix(self.has_prefix_space)
+        if (unknown := tokenizer.id_of(tokenizer.named.get("unk_token"))) is not None:
+            writer.add_unk_token_id(unknown)
+        writer.add_token_list(tokens)
+        writer.add_token_types(kinds)
+        named_begin = tokenizer.id_of(tokenizer.named.get("bos_token"))
+        writer.add_bos_token_id(next(iter(tokenizer.begin), tokenizer.end if named_begin is None else named_begin))
+        writer.add_add_bos_token(bool(tokenizer.begin))
+        writer.add_eos_token_id(tokenizer.end)
+        if end != tokenizer.end:
+            writer.add_eot_token_id(end)
+        if tokenizer.chat_template:
+            writer.add_chat_template(tokenizer.chat_template)

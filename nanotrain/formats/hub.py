@@ -1,0 +1,95 @@
+"""Finds a model's files in a local folder or on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from nanotrain.common import UserError, console
+
+REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+MODEL_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_FILE, ADAPTER_CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
+CARD_FILE, NOTES_FILE = "README.md", "nanotrain.json"
+
+# Never code, never pickles.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    ADAPTER_CONFIG_FILE,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    NOTES_FILE,
+)
+WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", INDEX_FILE, ADAPTER_FILE)
+
+
+def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The folder `name`, the result of the run in it, or the downloaded Hub repository of that name."""
+    path = Path(name).expanduser()
+    if (path / "run.json").is_file():
+        if not (path / "final").is_dir():
+            raise UserError(
+                f"the run in {name} has not finished. Resume it, or name a folder in {path / 'checkpoints'}."
+            )
+        return path / "final"
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file. Name the folder that holds the model, or a Hub id such as owner/name.")
+    if not REPO_ID.fullmatch(name):
+        raise UserError(f"there is no folder {name}, and that is no Hub id (owner/name). Check the path.")
+    return _download(name, revision, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
+
+
+def fetch_card(name: str, revision: str | None) -> Path | None:
+    """README.md, which is fetched apart so that a cached model still loads offline without it."""
+    try:
+        folder = fetch(name) if Path(name).expanduser().exists() else _download(name, revision, (CARD_FILE,))
+    except UserError:
+        return None
+    return folder / CARD_FILE if (folder / CARD_FILE).is_file() else None
+
+
+def failure_of(error: Exception) -> str:
+    """Such as "HTTP 403", or else the kind of error."""
+    cause = error if getattr(error, "response", None) is not None else error.__cause__ or error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    return f"HTTP {status}" if status else type(cause).__name__
+
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import errors, snapshot_download, utils
+
+    if not console.is_live():
+        utils.disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` "
+            "or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision '{revision}'. Check --revision.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"{name} was not found, as a folder or on the Hub. Check the spelling; if it is private, run "
+            "`hf auth login` or set HF_TOKEN."
+        ) from None
+    except Exception as error:  # the client's transport errors have no common base across its versions
+        if isinstance(error, OSError) and error.errno:
+            raise
+        failure = failure_of(error)
+        if failure in ("HTTP 401", "HTTP 403", "HTTP 404"):
+            raise UserError(
+                f"{name} is no folder, and the Hub refused it ({failure}). Check the spelling; if it is private "
+                "or gated, run `hf auth login` or set HF_TOKEN."
+            ) from None
+        raise UserError(
+            f"{name} is no folder and not in the local cache, and the Hub is unreachable ({failure}). Check the "
+            "connection and HF_HUB_OFFLINE, or pass a folder."
+        ) from None

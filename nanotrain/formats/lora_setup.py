@@ -1,0 +1,91 @@
+"""From the LoRA flags, and the model or adapter that a run starts from, to an adapter_config.json."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nanotrain.common import UserError, console
+from nanotrain.config import defaults
+from nanotrain.config.settings import flag
+from nanotrain.data.rows import Rows
+from nanotrain.data.templates import Template
+from nanotrain.formats import model_folder
+from nanotrain.formats.adapter import AdapterConfig, target_names
+from nanotrain.formats.pretrained import Pretrained
+
+PEFT_KEYS = {  # by flag
+    "lora_rank": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "rslora": "use_rslora",
+    "lora_targets": "target_modules",
+}
+_PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False}
+
+
+def _sorted_names(targets: Any) -> tuple[str, ...]:
+    return (targets,) if isinstance(targets, str) else tuple(sorted(targets or ()))
+
+
+def as_flags(config: AdapterConfig | None) -> dict[str, Any]:
+    if not config:
+        return {}
+    values = {name: config.json.get(key) for name, key in PEFT_KEYS.items()}
+    return values | {"lora_targets": _sorted_names(values["lora_targets"])}
+
+
+def _continued(config: AdapterConfig, given: dict[str, Any]) -> AdapterConfig:
+    """Of an adapter that exists, only the dropout can change."""
+    dropout = {"lora_dropout": given["lora_dropout"]} if "lora_dropout" in given else {}
+    config = AdapterConfig(_PEFT_DEFAULTS | config.json | dropout, config.origin)
+    for name, own in as_flags(config).items():
+        wanted = given.get(name, own)
+        if (set(wanted) != set(own)) if name == "lora_targets" else wanted != own:
+            raise UserError(f"{config.origin} has {flag(name)} {own}, which cannot change. Leave the flag out.")
+    return config
+
+
+def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> AdapterConfig | None:
+    """`flags` has the names in PEFT_KEYS. Without `lora`, there is no adapter and none of them may be set."""
+    given = {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
+    if not lora:
+        if given or start.adapter:
+            what = f"{flag(next(iter(given)))} is for LoRA" if given else f"{start.name} is an adapter"
+            raise UserError(f"{what}, and without --lora all weights are trained. Add --lora.")
+        return None
+    if start.adapter:
+        return _continued(start.adapter, given)
+    rank = given.get("lora_rank", defaults.LORA_RANK)
+    alpha = given.get("lora_alpha", 2 * rank)
+    wanted = [name for names in flags["lora_targets"] for name in names.split(",") if name]
+    return AdapterConfig.new(
+        start.reference,
+        start.revision,
+        sorted(target_names(model_folder.on_meta(start.spec), start.spec.family, wanted)),
+        r=rank,
+        lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
+        lora_dropout=given.get("lora_dropout", defaults.LORA_DROPOUT),
+        use_rslora=flags["rslora"],
+    )
+
+
+def with_untrained_tokens(
+    config: AdapterConfig, start: Pretrained, template: Template | None, tables: Sequence[Rows]
+) -> AdapterConfig:
+    """A model that does not know the template's end token as its own was not trained on that template, nor one
+    without a template on any. The rows of those special tokens carry no meaning, and LoRA cannot give them one."""
+    tokenizer = start.tokenizer
+    if template and template.kind != "none":
+        knows_them = template.end in start.end_tokens
+    else:
+        knows_them = bool(tokenizer.chat_template)
+    if knows_them:
+        return config
+    special = sorted(set(tokenizer.special.values()) - {*start.end_tokens, *tokenizer.begin})
+    is_used = sum(np.isin(special, np.frombuffer(table.tokens, np.uint32)) for table in tables)
+    untrained = [special[index] for index in np.flatnonzero(is_used)]
+    if not untrained:
+        return config
+    console.note(f"{start.name} never learned {tokenizer.decode(untrained)}, so their embeddings are trained too")
+    return config.with_rows(model_folder.on_meta(start.spec), start.spec.family, untrained)

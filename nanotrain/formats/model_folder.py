@@ -1,0 +1,95 @@
+"""Model folders as transformers reads and writes them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanotrain.common import UserError
+from nanotrain.common.files import read_json
+from nanotrain.formats import tensor_files
+from nanotrain.formats.hub import MODEL_FILE
+from nanotrain.formats.layout import model_layout
+from nanotrain.formats.spec import Spec, parse_spec
+from nanotrain.formats.tensor_files import Entry, FolderWriter
+from nanotrain.model.decoder import Decoder
+from nanotrain.ops import quantized
+
+_LEGACY_BUFFERS = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias")
+
+
+def read_spec(folder: Path, origin: str) -> Spec:
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{origin} has no config.json. Name a model folder, an adapter folder or a run's --out.")
+    return parse_spec(read_json(folder / "config.json"), origin)
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.is_file() else {}
+
+
+def on_meta(spec: Spec) -> Decoder:
+    with torch.device("meta"):
+        return Decoder(spec.config)
+
+
+def _entries(folder: Path, spec: Spec) -> dict[str, Entry]:
+    entries = tensor_files.read_headers(*tensor_files.model_files(folder, spec.origin))
+    embedding, head = (f"{spec.family.modules[name]}.weight" for name in ("embedding", "head"))
+    if spec.config.tied and head in entries and embedding in entries:
+        if not torch.equal(*(tensor_files.read_tensor(entries[name], name) for name in (embedding, head))):
+            raise UserError(
+                f"{spec.origin} ties its head to its embedding, but stores a head that differs. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+        del entries[head]
+    return {name: entry for name, entry in entries.items() if not name.endswith(_LEGACY_BUFFERS)}
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a model's weights are kept in memory."""
+
+    dtype: torch.dtype = torch.float32  # of trained weights, or what a frozen model will compute in
+    frozen: bool = True
+    base_precision: str = "auto"  # of the blocks' matrices of a frozen model, or "int8" or "int4"
+
+    def dtype_of(self, name: str, dimensions: int, stored_as: torch.dtype) -> torch.dtype:
+        if not self.frozen:
+            return self.dtype
+        if dimensions < 2:
+            return torch.float32
+        # The head is shifted before it is rounded, so it stays as stored; so does all that fp32 can widen.
+        return self.dtype if name.startswith("blocks.") and self.dtype != torch.float32 else stored_as
+
+    def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
+        """Replaces a parameter of a model on the meta device."""
+        owner, _, attribute = name.rpartition(".")
+        weight: Any
+        if self.base_precision != "auto" and name.startswith("blocks.") and values.dim() == 2:
+            weight = quantized.KINDS[self.base_precision](values.to(device).float())
+        else:
+            dtype = self.dtype_of(name, values.dim(), values.dtype)
+            weight = nn.Parameter(values.to(device, dtype), requires_grad=not self.frozen)
+        delattr(model.get_submodule(owner), attribute)
+        setattr(model.get_submodule(owner), attribute, weight)
+
+
+def load_model(folder: Path, spec: Spec, device: torch.device, storage: Storage) -> Decoder:
+    """One tensor at a time, so that loading takes little more memory than the result."""
+    model = on_meta(spec)
+    model.compute_dtype = storage.dtype
+    layout, entries = model_layout(model, spec.family), _entries(folder, spec)
+    for name, values in tensor_files.read(entries, layout, dict(model.named_parameters()), spec.origin):
+        storage.put(model, name, values, device)
+    return model
+
+
+def writer(model: Decoder, spec: Spec, generation: dict[str, Any], dtype: torch.dtype = torch.float32) -> FolderWriter:
+    """For all of a model's weights."""
+    config = spec.json | {"torch_dtype": str(dtype).removeprefix("torch.")}
+    files = {"config.json": config, "generation_config.json": generation}
+    return FolderWriter(weights_file=MODEL_FILE, layout=model_layout(model, spec.family), json_files=files, dtype=dtype)

@@ -1,0 +1,134 @@
+"""What --model names: a model, or an adapter on its base, with its tokenizer and the way it was prompted."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+from pathlib import Path
+
+import torch
+
+from nanotrain.common import UserError, console
+from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, write_json
+from nanotrain.common.validation import PositiveInt, parsed
+from nanotrain.config import defaults
+from nanotrain.data.templates import Kind, Template, choose_template
+from nanotrain.data.tokenizer import Tokenizer, tokenizer_in
+from nanotrain.formats import adapter, hub, model_folder, tensor_files
+from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, NOTES_FILE
+from nanotrain.model.decoder import Decoder
+
+NOTES_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """nanotrain.json: how a model was trained, so that it is prompted and scored in the same way."""
+
+    template: Kind | None = None
+    seq_len: PositiveInt | None = None
+    base: str | None = None  # the fingerprint of the weights under an adapter
+
+    @classmethod
+    def read(cls, folder: Path) -> "Notes":
+        if not (folder / NOTES_FILE).is_file():
+            return cls()
+        record = read_json(folder / NOTES_FILE)
+        check_version(folder / NOTES_FILE, record.get("version"), NOTES_VERSION)
+        return parsed(record, cls, folder / NOTES_FILE, "Repair or remove it.")
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / NOTES_FILE, {"version": NOTES_VERSION, **dataclasses.asdict(self)})
+
+
+def _content_of(files: list[Path]) -> str:
+    with contextlib.suppress(FileNotFoundError):  # loading names what is missing
+        return fingerprint(list(map(sampled_sha256, files)))
+    return ""
+
+
+class Pretrained:
+    """Reads the small files. Weights are downloaded and read only when they are needed."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision, self._has_weights = name, revision, False
+        self.folder = self.base_folder = hub.fetch(name, revision, weights=False)
+        self.base_name, self.base_revision, self.adapter = name, revision, None
+        if (self.folder / ADAPTER_CONFIG_FILE).is_file():
+            self.adapter = adapter.AdapterConfig.read(self.folder, name)
+            self.base_name = self.adapter.json["base_model_name_or_path"]
+            self.base_revision = self.adapter.json.get("revision")
+            try:
+                self.base_folder = hub.fetch(self.base_name, self.base_revision, weights=False)
+            except UserError as error:
+                problem = f"{name} is an adapter for the model named in its {ADAPTER_CONFIG_FILE}"
+                raise UserError(f"{problem}: {error}") from None
+        self.spec = model_folder.read_spec(self.base_folder, self.base_name)
+        if (self.base_folder / "pytorch_model.bin").exists():  # a dry run should refuse it too
+            tensor_files.model_files(self.base_folder, self.base_name)
+        self.generation = model_folder.read_generation_config(self.base_folder)
+        self.generation |= model_folder.read_generation_config(self.folder)
+        self.notes = Notes.read(self.folder)
+
+    @property
+    def reference(self) -> str:
+        """The base model's name for an adapter_config.json, which must work from any folder."""
+        return str(self.base_folder.resolve()) if Path(self.base_name).expanduser().is_dir() else self.base_name
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        own = (self.folder / "tokenizer.json").is_file()
+        tokenizer = tokenizer_in(self.folder, self.name) if own else tokenizer_in(self.base_folder, self.base_name)
+        if tokenizer.size > self.spec.config.vocab_size:
+            raise UserError(
+                f"the tokenizer of {self.name} has {tokenizer.size:,} tokens, and its model only "
+                f"{self.spec.config.vocab_size:,}. They do not belong together."
+            )
+        return tokenizer
+
+    @property
+    def end_tokens(self) -> list[int]:
+        declared = [self.tokenizer.end]
+        for value in (self.generation.get("eos_token_id"), self.spec.json.get("eos_token_id")):
+            declared += [id_ for id_ in (value if isinstance(value, list) else [value]) if type(id_) is int]
+        return list(dict.fromkeys(declared))
+
+    def stop_tokens(self, template: Template | None) -> list[int]:
+        return list(dict.fromkeys([*self.end_tokens, template.end])) if template else self.end_tokens
+
+    def template(self, choice: str, today: datetime.date | None = None, parse_special: bool = False) -> Template:
+        if choice == "auto":
+            choice = self.notes.template or choice
+        return choose_template(choice, self.tokenizer, today or datetime.date.today(), parse_special)
+
+    def length(self, given: int | None) -> int:
+        length = given or min(defaults.SEQ_LEN, self.spec.max_length)
+        self.spec.check_length(length)
+        return length
+
+    def _download(self) -> None:
+        if not self._has_weights:
+            self.folder = hub.fetch(self.name, self.revision)
+            self.base_folder = hub.fetch(self.base_name, self.base_revision) if self.adapter else self.folder
+            self._has_weights = True
+
+    @functools.cached_property
+    def base_weights(self) -> str:
+        """Their fingerprint."""
+        self._download()
+        return _content_of(tensor_files.model_files(self.base_folder, self.base_name))
+
+    def content(self) -> str:
+        """A fingerprint of the configuration and all weights."""
+        base = self.base_weights  # first, because it downloads
+        own = [self.folder / ADAPTER_FILE] if self.adapter else []
+        return fingerprint([base, _content_of([self.base_folder / "config.json", *own])])
+
+    def load(self, device: torch.device, storage: model_folder.Storage) -> Decoder:
+        self._download()
+        model = model_folder.load_model(self.base_folder, self.spec, device, storage)
+        if self.adapter:
+            if self.notes.base and self.notes.base != self.base_weights:
+                console.say(f"warning: the weights of {self.base_name} have changed since {self.name} was trained.")
+            adapter.load_adapter(model, self.spec.family, self.folder, self.adapter)
+        return model

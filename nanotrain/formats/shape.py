@@ -1,0 +1,102 @@
+"""The model to pretrain and its tokenizer, from --model, --tokenizer and --vocab-size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nanotrain.common import UserError, console, did_you_mean
+from nanotrain.common.files import read_json
+from nanotrain.config import recipes
+from nanotrain.config.settings import Pretrain
+from nanotrain.data import bpe
+from nanotrain.data.corpus import Corpus, tokenizer_of_token_files
+from nanotrain.data.sources import Source
+from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.formats import hub
+from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.spec import Spec, parse_spec
+
+_OTHER_KEYS = (
+    *("model_type", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers"),
+    *("architectures", "attention_dropout", "bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "use_cache"),
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    spec: Spec
+    start: Pretrained | None  # whose weights training goes on from
+    given_tokenizer: Tokenizer | None
+
+    def tokenizer(self, corpus: Corpus, sources: Sequence[Source]) -> Tokenizer:
+        if not self.given_tokenizer:
+            return corpus.trained_tokenizer(sources, self.spec.config.vocab_size)
+        corpus.keep(self.given_tokenizer)
+        return self.given_tokenizer
+
+
+def _new_spec(raw: dict[str, Any], origin: str) -> Spec:
+    """Where a Qwen shape names no key heads, transformers would assume 32, whatever the number of query heads."""
+    heads = {"num_key_value_heads": raw.get("num_attention_heads")} if "qwen" in str(raw.get("model_type")) else {}
+    return parse_spec(heads | raw, origin)
+
+
+def recipe_shape(name: str) -> Spec:
+    table = recipes.read(name).get("model")
+    if not isinstance(table, dict):
+        raise UserError(f"the recipe {name} has no [model] table, so it gives no shape to pretrain.")
+    spec = _new_spec(table, f"the [model] of {name}")
+    known = [*spec.family.keys, *_OTHER_KEYS]
+    for key in table.keys() - set(known):
+        cure = did_you_mean(key, known) or f"Its keys are: {', '.join(known)}."
+        if key.replace("-", "_") in Pretrain.flags():
+            cure = "It is a flag: move it above the line [model]."
+        raise UserError(f"the [model] of {name} has the unknown key '{key:.60}'. {cure}")
+    return spec
+
+
+def config_shape(name: str) -> Spec:
+    raw = read_json(Path(name))
+    spec = _new_spec(raw, name)
+    for key in raw.keys() - {*spec.family.keys, *_OTHER_KEYS}:
+        if hint := did_you_mean(key, spec.family.keys.keys() - raw.keys(), cutoff=0.85):
+            console.say(f"warning: {name} has the key '{key:.60}', which is not used. {hint}")
+    return spec
+
+
+def _fit_for_qwen2(tokenizer: Tokenizer, sources: Sequence[Source]) -> Tokenizer:
+    adapted = bpe.for_qwen2(tokenizer)
+    if adapted is not tokenizer:
+        problem = f"beside a Qwen2 model, transformers splits text Qwen's way, which {tokenizer.origin} does not"
+        if any(source.holds_tokens for source in sources):
+            raise UserError(f"{problem}. Prepare the text with --model qwen2-19m, or pretrain a Llama shape.")
+        console.note(f"{problem}; its vocabulary is kept and its split becomes Qwen's")
+    return adapted
+
+
+def from_scratch(
+    spec: Spec, sources: Sequence[Source], tokenizer_name: str | None, vocab_size: int | None, may_grow: bool
+) -> Shape:
+    if tokenizer_name:
+        tokenizer: Tokenizer | None = bpe.find_tokenizer(tokenizer_name, lambda name: hub.fetch(name, weights=False))
+    else:
+        tokenizer = tokenizer_of_token_files(sources)
+    if not tokenizer:
+        return Shape(spec.changed(vocab_size=vocab_size or spec.config.vocab_size), None, None)
+    if spec.model_type == "qwen2":
+        tokenizer = _fit_for_qwen2(tokenizer, sources)
+    size = vocab_size or tokenizer.size
+    if size < tokenizer.size and not may_grow:
+        raise UserError(f"--vocab-size {size:,} cannot hold the {tokenizer.size:,} tokens of {tokenizer.origin}.")
+    if size > tokenizer.size:
+        console.note(f"{tokenizer.origin} has {tokenizer.size:,} tokens, so the rest of the {size:,} are never seen")
+    return Shape(spec.changed(vocab_size=max(size, tokenizer.size)), None, tokenizer)
+
+
+def from_weights(start: Pretrained, changes_tokenizer: bool) -> Shape:
+    if start.adapter:
+        raise UserError(f"{start.name} is an adapter. Merge it first, with `nanotrain export --merge`.")
+    if changes_tokenizer:
+        raise UserError(f"{start.name} was trained with its own tokenizer. Leave out --tokenizer and --vocab-size.")
+    return Shape(start.spec, start, start.tokenizer)

@@ -1,0 +1,47 @@
+"""A mixer is the part of a block through which tokens see earlier ones."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from nanotrain.ops.arguments import DropoutSeed, Heads
+from nanotrain.ops.batch import Segments
+
+
+class Cache(Protocol):
+    """What generation keeps of earlier tokens."""
+
+    states: dict[str, Tensor]  # by the name of the layer, which may keep here what it likes
+
+    def attend(self, layer: str, qkv: Tensor, heads: Heads) -> Tensor: ...
+
+
+class Context(NamedTuple):
+    """What a block needs to know of a forward pass."""
+
+    segments: Segments
+    shared: Any  # from `Mixer.shared_inputs`
+    dtype: torch.dtype
+    seed: DropoutSeed | None  # None switches dropout off
+    cache: Cache | None
+
+
+class Mixer(nn.Module):
+    def shared_inputs(self, segments: Segments) -> Any:
+        """Computed once in a pass, for all mixers that have the same config."""
+        return None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """(tokens, hidden) to the same shape and dtype. Nothing may pass from one segment to another."""
+        raise NotImplementedError
+
+    def saved_bytes(self, itemsize: int) -> int:
+        """What `forward` keeps of each token for the backward pass, beside its input."""
+        raise NotImplementedError
+
+
+class MixerConfig(Protocol):
+    """A frozen dataclass beside its mixer."""
+
+    def build(self, hidden_size: int, name: str) -> Mixer: ...

@@ -1,0 +1,81 @@
+"""Small descriptions that ops take beside their tensors."""
+
+import hashlib
+import math
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+Activation = Literal["swiglu", "gelu", "gelu_tanh"]
+
+
+class Heads(NamedTuple):
+    """How a row of qkv divides: `query` heads, then `kv` key heads, then `kv` value heads, each of `size`."""
+
+    query: int
+    kv: int
+    size: int
+
+    @property
+    def counts(self) -> list[int]:
+        return [self.query, self.kv, self.kv]
+
+    @property
+    def widths(self) -> list[int]:
+        return [count * self.size for count in self.counts]
+
+
+class AdamWState(NamedTuple):
+    grad: Tensor
+    mean: Tensor
+    square: Tensor
+
+
+class AdamWStep(NamedTuple):
+    """The tensors are scalars on the weights' device, where the step is judged."""
+
+    lr: Any  # a float, or a scalar tensor
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    grad_scale: Tensor  # multiplies the gradient first: clipping and loss scaling
+    number: Tensor  # int64, from 1
+    applies: Tensor  # bool; where it is false, nothing changes
+
+
+def head_chunk_rows(tokens: int, vocabulary: int, on_cpu: bool = True) -> int:
+    """Tokens whose logits exist at once: 32 MB of them, or 1 GB on a GPU, but enough to repay reading the head."""
+    most = max(256, (8 << 20 if on_cpu else 256 << 20) // vocabulary)
+    chunks = max(1, math.ceil(tokens / most))
+    return max(1, math.ceil(tokens / chunks))
+
+
+class DropoutSeed(NamedTuple):
+    """Names dropout masks. An element's fate depends on the key, its token's number in the step and its column,
+    so masks are never stored and do not change with how a step is cut into passes."""
+
+    key: Any  # an int of 32 bits; under torch.compile, which would trace again for each int, a tensor
+    first_token: Any
+
+    def for_site(self, site: str) -> "DropoutSeed":
+        digest = hashlib.blake2s(f"{self.key}/{site}".encode(), digest_size=4).digest()
+        return DropoutSeed(int.from_bytes(digest), self.first_token)
+
+
+class LoraFactors(NamedTuple):
+    """Adds scale * dropout(x) @ a.T @ b.T to a linear layer's outputs from `first` on."""
+
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
+    first: int
+    scale: float
+    dropout: float
+    seed: DropoutSeed | None  # None switches dropout off
+
+
+class TrainedRows(NamedTuple):
+    """Trained rows that stand in for those of a frozen embedding or head."""
+
+    ids: Tensor  # (n,) int64
+    values: Tensor  # (n, hidden)

@@ -1,0 +1,20 @@
+"""The ops that run on the native kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nanotrain.ops.cpu import functions, kernels, linear, loss
+
+OPS: dict[str, Callable[..., Any]] = {
+    "embed": linear.embed,
+    "linear": linear.linear,
+    "add_norm": functions.add_norm,
+    "rope": partial(kernels.apply, functions.Rope),
+    "attention": partial(kernels.apply, functions.Attention),
+    "activate": partial(kernels.apply, functions.Activate),
+    "dropout": partial(kernels.apply, functions.Dropout),
+    "head_loss": loss.head_loss,
+    "global_norm": functions.global_norm,
+    "adamw": functions.adamw,
+}

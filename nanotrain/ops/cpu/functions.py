@@ -1,0 +1,148 @@
+"""The other ops of reference.py on the kernels, each with its checks and its gradient."""
+
+import math
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads
+from nanotrain.ops.batch import Segments
+from nanotrain.ops.cpu import kernels
+from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
+
+
+class Dropout(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float, seed: DropoutSeed) -> Tensor:
+        check(x.dtype, x.shape[:2], x)
+        ctx.rate, ctx.seed = rate, seed
+        out = kernels.empty(*x.shape, dtype=x.dtype)
+        call("dropout", code(x.dtype), x, out, *x.shape, rate, *seed)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        return Dropout.forward(ctx, d_out.contiguous(), ctx.rate, ctx.seed), None, None
+
+
+class _AddNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, weight: Tensor, bias: Tensor | None, options: Any, *branches: Tensor) -> Any:
+        eps, ctx.centered, dtype = options
+        rows, width = stream.shape
+        check(FP32, (rows, width), stream)
+        check(dtype, (rows, width), *branches)
+        check(FP32, (width,), weight, bias)
+        inputs = stream, *branches, *[None] * (2 - len(branches)), weight, bias
+        total = kernels.empty(rows, width) if branches else stream
+        out, stats = kernels.empty(rows, width, dtype=dtype), kernels.empty(rows, 2)
+        call("norm_forward", code(dtype), *inputs, total, out, stats, rows, width, eps, ctx.centered)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(total, weight, stats)
+        return total, out
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor | None, d_out: Tensor | None) -> Gradients:
+        _, want_weight, want_bias, _, *want_branches = ctx.needs_input_grad
+        if d_out is None:
+            return d_total, None, None, None, *[d_total] * len(want_branches)
+        rows, width = d_out.shape
+        inputs = *ctx.saved_tensors, None if d_total is None else d_total.contiguous(), d_out.contiguous()
+        d_stream = kernels.empty(rows, width)
+        d_branch = kernels.empty(rows, width, dtype=d_out.dtype) if any(want_branches) else None
+        d_affine = kernels.empty(2, width) if want_weight or want_bias else None
+        call("norm_backward", code(d_out.dtype), *inputs, d_stream, d_branch, d_affine, rows, width, ctx.centered)
+        d_weight, d_bias = (None, None) if d_affine is None else d_affine
+        return d_stream, d_weight, d_bias if want_bias else None, None, *[d_branch] * len(want_branches)
+
+
+def add_norm(stream: Tensor, branches: Sequence[Tensor], weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    return apply(_AddNorm, stream, weight, bias, options, *branches)
+
+
+class Rope(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, heads: Heads, dtype: torch.dtype
+    ) -> Tensor:
+        tokens, pairs = cos.shape
+        check(qkv.dtype, (tokens, sum(heads.widths)), qkv)
+        check(FP32, (tokens, min(pairs, heads.size // 2)), cos, sin)
+        check(torch.int64, (tokens,), positions)
+        out = kernels.empty(*qkv.shape, dtype=dtype)
+        ctx.sizes, ctx.dtype = (tokens, *heads, pairs), qkv.dtype
+        call("rope", code(qkv.dtype), code(dtype), qkv, cos, sin, positions, out, *ctx.sizes, 1)
+        ctx.save_for_backward(cos, sin)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        cos, sin = ctx.saved_tensors
+        d_qkv = kernels.empty(*d_out.shape, dtype=ctx.dtype)
+        call("rope", code(d_out.dtype), code(ctx.dtype), d_out.contiguous(), cos, sin, None, d_qkv, *ctx.sizes, -1)
+        return d_qkv, None, None, None, None, None
+
+
+class Attention(Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+        tokens, boundaries = len(qkv), segments.boundaries
+        check(qkv.dtype, (tokens, sum(heads.widths)), qkv)
+        check(torch.int32, (len(boundaries),), boundaries)
+        edges = boundaries.tolist()
+        if len(edges) < 2 or (edges[0], edges[-1]) != (0, tokens) or edges != sorted(set(edges)):
+            raise ValueError(f"segment boundaries must rise from 0 to {tokens}")
+        if min(heads) < 1 or heads.query % heads.kv:
+            raise ValueError(f"query heads must be a multiple of key heads: {heads}")
+        out, log_sums = kernels.empty(tokens, heads.widths[0], dtype=qkv.dtype), kernels.empty(heads.query, tokens)
+        ctx.layout = boundaries, len(edges) - 1, *heads
+        call("attention_forward", code(qkv.dtype), qkv, out, log_sums, *ctx.layout)
+        ctx.save_for_backward(qkv, out, log_sums)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        qkv, out, log_sums = ctx.saved_tensors
+        d_qkv = kernels.empty(*qkv.shape, dtype=qkv.dtype)
+        call("attention_backward", code(qkv.dtype), qkv, out, log_sums, d_out.contiguous(), d_qkv, *ctx.layout)
+        return d_qkv, None, None
+
+
+class Activate(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: Activation) -> Tensor:
+        parts = 2 if kind == "swiglu" else 1
+        rows, width = len(x), x.shape[1] // parts
+        check(x.dtype, (rows, width * parts), x)
+        out = kernels.empty(rows, width, dtype=x.dtype)
+        ctx.kind = typing.get_args(Activation).index(kind)
+        call("activate", code(x.dtype), ctx.kind, x, None, out, rows, width)
+        ctx.save_for_backward(x)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        (x,) = ctx.saved_tensors
+        d_x = kernels.empty(*x.shape, dtype=x.dtype)
+        call("activate", code(x.dtype), ctx.kind, x, d_out.contiguous(), d_x, *d_out.shape)
+        return d_x, None
+
+
+def global_norm(tensors: Sequence[Tensor]) -> Tensor:
+    squares = kernels.empty(len(tensors), dtype=torch.float64)
+    for index, tensor in enumerate(tensors):
+        call("sum_of_squares", tensor.to("cpu", FP32).contiguous(), tensor.numel(), squares[index])
+    return torch.tensor(math.sqrt(sum(squares.tolist())))
+
+
+def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWStep) -> None:
+    if not step.applies:
+        return
+    numbers = step.lr, step.beta1, step.beta2, step.eps, step.weight_decay, float(step.grad_scale), int(step.number)
+    for weight, state in zip(weights, states, strict=True):
+        check(FP32, weight.shape, weight, *state)
+        call("adamw", weight, *state, weight.numel(), *numbers)

@@ -1,0 +1,150 @@
+"""Finds the kernel libraries, and loads the best one that this processor runs."""
+
+import ctypes
+import enum
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanotrain.common import UserError, console
+from nanotrain.ops.cpu import build
+
+# The C ABI of kernels/library.cpp: p is a pointer, i an int64, d a double.
+_SIGNATURES = {
+    "matmul": "i piii piii pii p i iii",
+    "matmul_int8": "ii pppppp iiii",
+    "expand_int4": "i ppp iii",
+    "attention_forward": "i pppp iiii",
+    "attention_backward": "i pppppp iiii",
+    "norm_forward": "i pppppppp ii d i",
+    "norm_backward": "i pppppppp iii",
+    "rope": "ii ppppp iiiii d",
+    "activate": "ii ppp ii",
+    "dropout": "i pp ii d ii",
+    "lora": "ii pppppppp iiiii dd ii",
+    "center_rows": "i ppp ii",
+    "cross_entropy": "i ppp iii",
+    "sum_of_squares": "p i p",
+    "adamw": "pppp i dddddd i",
+}
+_C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+_PLAIN = {int, float, bool, type(None)}  # quicker to test for than a tensor
+
+
+class Feature(enum.IntFlag):
+    AVX2 = 1
+    AVX512 = 2
+    AVX512_BF16 = 4
+    AMX = 8
+
+
+_NEEDS = {"avx512bf16": Feature.AVX512_BF16, "avx512": Feature.AVX512, "avx2": Feature.AVX2, "portable": Feature(0)}
+
+
+class Unavailable(Exception):
+    """A library was not built, or cannot run here."""
+
+
+class Library:
+    def __init__(self, name: str, handle: ctypes.CDLL) -> None:
+        self.name = name
+        self._functions = {op: getattr(handle, f"nt_{op}") for op in _SIGNATURES}
+        for op, function in self._functions.items():
+            function.argtypes = [_C_TYPES[code] for code in _SIGNATURES[op].replace(" ", "")]
+        # AMX and the matrix units of Arm processors are reached through torch's matmul.
+        self.own_matmul = name != "portable" and not (name == "avx512bf16" and Feature.AMX in cpu_features())
+
+    def call(self, op: str, *arguments: Any) -> None:
+        if self._functions[op](*[a if type(a) in _PLAIN else a.data_ptr() for a in arguments]):
+            raise MemoryError(f"the {op} kernel ran out of memory")
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Unavailable(str(error)) from error
+
+
+@functools.cache
+def _folder() -> Path:
+    """Our own lib/, or an installed copy's: after `pip install .`, Python in the clone imports the source tree."""
+    folders = [build.LIBRARIES, *(Path(entry, "nanotrain", "ops", "cpu", "lib") for entry in sys.path)]
+    built = [folder for folder in folders if (folder / build.library_name("portable")).is_file()]
+    sources = build.source_hash()
+    for folder in built:
+        built_from = _open(folder / build.library_name("portable")).nt_source_hash
+        built_from.restype = ctypes.c_uint64
+        if sources in (None, built_from()):
+            return folder
+    if built:
+        raise UserError(
+            f"the kernels in {built[0]} were built from other sources than {build.SOURCES}. "
+            "Run `pip install .` again to rebuild them."
+        )
+    raise Unavailable(_why_not_built(folders))
+
+
+def _why_not_built(folders: list[Path]) -> str:
+    for folder in folders:
+        if (folder / build.FAILURES).is_file():
+            return f"the build failed; see {folder / build.FAILURES}"
+    return "they were never built"
+
+
+@functools.cache
+def cpu_features() -> Feature:
+    return Feature(_open(_folder() / build.library_name("portable")).nt_cpu_features())
+
+
+def runnable() -> list[str]:
+    """The instruction sets that this processor has, best first."""
+    return [name for name in build.INSTRUCTION_SETS if _NEEDS[name] in cpu_features()]
+
+
+@functools.cache
+def load(name: str) -> Library:
+    if name not in runnable():
+        raise Unavailable(f"this processor cannot run {name}")
+    path = _folder() / build.library_name(name)
+    if not path.is_file():
+        raise Unavailable(_why_not_built([_folder()]))
+    handle = _open(path)
+    torch_cpu = _open(Path(torch._C.__file__))  # symbols resolve through its dependencies
+    try:
+        handle.nt_init(torch_cpu.torch_parallel_for, torch_cpu.torch_get_num_threads)
+    except AttributeError as error:
+        raise Unavailable(f"torch {torch.__version__} does not export its thread pool") from error
+    return Library(name, handle)
+
+
+def _named(name: str) -> Library | None:
+    if name not in (*build.INSTRUCTION_SETS, "reference"):
+        raise UserError(f"NANOTRAIN_KERNELS is '{name}'; use {', '.join(_NEEDS)} or reference, or unset it.")
+    try:
+        return None if name == "reference" else load(name)
+    except Unavailable as error:
+        raise UserError(f"NANOTRAIN_KERNELS asks for {name}, but {error}. Unset it, or name other kernels.") from None
+
+
+@functools.cache
+def selected() -> Any:
+    """The Library in use, or None for the reference ops."""
+    if name := os.environ.get("NANOTRAIN_KERNELS"):
+        return _named(name)
+    try:
+        *faster, portable = runnable()
+        for name in faster:
+            try:
+                return load(name)
+            except Unavailable as error:
+                console.say(f"warning: the faster {name} kernels are unavailable: {error}.")
+        return load(portable)
+    except Unavailable as error:
+        cure = "This is the slow path; install a C++ compiler and run `pip install .` again"
+        console.say(f"warning: the native kernels are unavailable: {error}. {cure}.")
+        return None

@@ -1,0 +1,85 @@
+"""Matrix products on the kernels, with a weight in floating point, int8 or int4."""
+
+import torch
+from torch import Tensor
+
+from nanotrain.ops.cpu import kernels, library
+from nanotrain.ops.cpu.kernels import FP32, call, check, code
+from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized
+
+_TILE = 1 << 21  # values of an int4 weight that are expanded at once
+
+
+def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
+    if not x.is_cpu:
+        raise ValueError(f"a kernel got a tensor on {x.device}")
+    if 1 not in x.stride():
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x, code(x.dtype, is_weight=True), x.stride(0), x.stride(1)
+
+
+def matmul(
+    operands: torch.dtype, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+) -> Tensor:
+    """out = a @ b + bias, added to what is there if `accumulate`. a and b are multiplied as `operands`."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    if b.shape[0] != depth or out.shape != (rows, columns) or (out.stride(1) != 1 and columns > 1) or not out.is_cpu:
+        raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
+    check(FP32, (columns,), bias)
+    if library.selected().own_matmul and rows and columns and depth:
+        target = out, code(out.dtype), out.stride(0)
+        call("matmul", code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, rows, columns, depth)
+        return out
+    a, b = a.to(operands), b.to(operands)
+    if out.dtype == operands:
+        torch.addmm(out, a, b, beta=int(accumulate), out=out)
+    elif accumulate:
+        out.add_(a @ b)
+    else:
+        out.copy_(a @ b)
+    return out if bias is None else out.add_(bias)
+
+
+def _int8_matmul(a: Tensor, weight: Int8, transposed: bool, out: Tensor, bias: Tensor | None) -> Tensor:
+    """(a * before) @ values * after + bias, in which the first factor is rounded to int8 too."""
+    (rows, depth), columns = a.shape, out.shape[1]
+    before = weight.column_scales if transposed else weight.row_scales
+    after = weight.row_scales if transposed else weight.column_scales
+    check(a.dtype, (rows, depth), a)
+    check(torch.int8, (columns, depth) if transposed else (depth, columns), weight.values)
+    check(FP32, (depth,), before)
+    check(FP32, (columns,), after, bias)
+    if rows:
+        tensors = a, before, weight.values, after, out, bias
+        call("matmul_int8", code(a.dtype), code(out.dtype), *tensors, transposed, rows, columns, depth)
+    return out
+
+
+def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: Tensor | None) -> Tensor:
+    """Expands a tile at a time. A tile spans the depth, so no result is rounded twice."""
+    all_rows, all_groups, _ = weight.values.shape
+    check(torch.uint8, (all_rows, all_groups, GROUP // 2), weight.values)
+    check(torch.float16, (all_rows, all_groups, 2), weight.ranges)
+    step = max(8, _TILE // a.shape[1] // GROUP) * GROUP
+    for first in range(0, out.shape[1], step):
+        part = slice(first, first + step)
+        where = (part,) if transposed else (slice(None), slice(first // GROUP, (first + step) // GROUP))
+        rows, groups, _ = weight.values[where].shape
+        tile = kernels.empty(rows, GROUP * groups, dtype=a.dtype)
+        call("expand_int4", code(a.dtype), weight.values[where], weight.ranges[where], tile, rows, groups, all_groups)
+        b = (tile.T if transposed else tile)[: a.shape[1], : out.shape[1] - first]
+        matmul(a.dtype, a, b, out[:, part], None if bias is None else bias[part])
+    return out
+
+
+def product(
+    operands: torch.dtype, a: Tensor, b: Tensor | Quantized, transposed: bool, dtype: torch.dtype, bias: Tensor | None
+) -> Tensor:
+    """a @ b + bias as `dtype`, or with b transposed."""
+    out, chosen = kernels.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
+    if isinstance(b, Int4):
+        return _int4_matmul(a.to(operands), b, transposed, out, bias)
+    if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
+        return _int8_matmul(a.to(operands).contiguous(), b, transposed, out, bias)
+    dense = b.expanded() if isinstance(b, Quantized) else b
+    return matmul(operands, a, dense.T if transposed else dense, out, bias)

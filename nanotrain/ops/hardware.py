@@ -1,0 +1,101 @@
+"""Chooses the device and the precision, and describes the machine."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanotrain.common import UserError, ranks
+from nanotrain.ops.cpu import library
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}  # around FP8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and every step would then pay for fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # the holes that loading left, most of which no step will fill
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def choose_device(name: str, threads: int | None = None) -> torch.device:
+    if threads:
+        torch.set_num_threads(threads)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
+        raise UserError(f"--device is {name}. Use auto, cpu, cuda, cuda:N or mps.")
+    if name.startswith("cuda:") and ranks.local_size() > 1:
+        raise UserError(f"--device {name} would put {ranks.local_size()} processes on one GPU. Use --device cuda.")
+    if name == "cuda" and ranks.is_distributed():
+        name = f"cuda:{ranks.local_rank()}"
+    device = torch.device(name)
+    if device.type == "cpu":
+        library.selected()  # it warns of the slow path
+        return device
+    exists = torch.backends.mps.is_available() if name == "mps" else (device.index or 0) < torch.cuda.device_count()
+    if not exists:
+        raise UserError(f"torch {torch.__version__} finds no device {name}. Use --device cpu, or check the driver.")
+    if device.type == "mps":
+        return device
+    torch.cuda.set_device(device.index or 0)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    return torch.device("cuda", device.index or 0)
+
+
+def compiles(device: torch.device) -> bool:
+    """On a CPU, the kernels are faster than what torch.compile writes."""
+    return device.type == "cuda"
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if library.selected():
+        return library.selected().name == "avx512bf16"
+    with contextlib.suppress(library.Unavailable, UserError):
+        return library.Feature.AVX512_BF16 in library.cpu_features()
+    return False
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    best = "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if name == "fp16" and device.type == "cpu":
+        raise UserError("--precision fp16 is for GPUs. On a CPU, use auto, bf16 or fp32.")
+    if name in ("bf16", "fp8") and device.type == "cuda":
+        needed = (8, 9) if name == "fp8" else (8, 0)
+        found = torch.cuda.get_device_capability(device)
+        if found < needed:
+            raise UserError(
+                f"--precision {name} needs a GPU of compute capability {needed[0]}.{needed[1]} or more, "
+                f"and this {torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}. Use --precision {best}."
+            )
+    if name == "fp8" and device.type == "mps":
+        raise UserError("Apple's GPU has no FP8. Use --precision auto.")
+    return best if name == "auto" else name
+
+
+def kernels_name(device: torch.device) -> str:
+    if device.type == "cpu" and library.selected():
+        return library.selected().name
+    return "cuda" if device.type == "cuda" else "reference"
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.processor() or platform.machine()
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {"device": str(device), "name": name, "threads": torch.get_num_threads(), "cores": os.cpu_count()}

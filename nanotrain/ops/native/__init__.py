@@ -1,1 +1,0 @@
-"""The C++ kernels: how they are built, loaded, called and differentiated."""

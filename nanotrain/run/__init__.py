@@ -1,0 +1,1 @@
+"""All around the training loop: the run folder, checkpoints, reports and signals."""

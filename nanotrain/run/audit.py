@@ -1,0 +1,156 @@
+"""Shows what will be trained: a few lines before every run, and more for --dry-run."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nanotrain.common import console
+from nanotrain.data import readers
+from nanotrain.data.corpus import Tokenized
+from nanotrain.data.example import Example
+from nanotrain.data.loader import Loader
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.rows import Rows
+from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.ops import hardware
+from nanotrain.run.task import Task
+from nanotrain.train.memory import MemoryEstimate, gigabytes
+from nanotrain.train.plan import Plan
+
+_SHOWN_CHARACTERS = 500  # of each prompt or response
+_AUDITED_TOKENS, _AUDITED_DOCUMENTS = 10_000_000, 200_000
+
+
+def show_tally(tally: Tally) -> None:
+    for description, count in tally.items():
+        if count:
+            console.note(f"{count:,} {description}")
+
+
+def _documents(parts: Sequence[Tokenized], tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Hashes and lengths, from the start of each part."""
+    hashes, lengths = [], []
+    for part in parts:
+        count = min(part.files[0].count, part.count, _AUDITED_TOKENS // len(parts))
+        ids = part.files[0].read(0, count, tokenizer.size)
+        for document in np.split(ids, np.flatnonzero(ids[:-1] == tokenizer.end)[:_AUDITED_DOCUMENTS] + 1):
+            hashes.append(hash(document.tobytes()))
+            lengths.append(len(document))
+    return hashes, lengths
+
+
+def look_at_documents(
+    parts: Sequence[Tokenized], eval_parts: Sequence[Tokenized], tokenizer: Tokenizer, tally: Tally
+) -> np.ndarray:
+    """Counts repeats and overlap, and returns the lengths. Of a large corpus, it reads only the start."""
+    hashes, lengths = _documents(parts, tokenizer)
+    distinct, held_out = set(hashes), _documents(eval_parts, tokenizer)[0]
+    tally["document(s) repeat an earlier one, so held-out text may be trained on too"] += len(hashes) - len(distinct)
+    tally["held-out document(s) are also in the training data"] += sum(map(distinct.__contains__, held_out))
+    return np.array(lengths)
+
+
+def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:
+    """What the run takes from each part of the data."""
+    epochs = [drawn / part.count for drawn, part in zip(loader.drawn(plan.examples), loader.parts, strict=True)]
+    total = sum(times * part.tokens for times, part in zip(epochs, loader.parts, strict=True))
+    return [
+        {
+            "name": part.name,
+            "examples": part.count,
+            "tokens": part.tokens,
+            "share": times * part.tokens / total,
+            "epochs": times,
+        }
+        for times, part in zip(epochs, loader.parts, strict=True)
+    ]
+
+
+def describe_rows(table: Rows) -> str:
+    unused = f"; not used: {', '.join(sorted(table.unused)):.200}" if table.unused else ""
+    return console.printable(f"{table.source.name}: {table.read:,} rows of {', '.join(table.forms)}{unused}")
+
+
+def describe_tokens(part: Tokenized) -> str:
+    formats = sorted({readers.format_of(path) for path in part.source.files[:100]})
+    documents = "" if part.documents is None else f"{part.documents:,} document(s), "
+    return f"{part.source.name}: {' and '.join(formats) or 'Hub'}, {documents}{part.count:,} tokens"
+
+
+def _unit(task: Task) -> str:
+    return "windows" if task.uniform else "rows"
+
+
+def describe_task(task: Task) -> dict[str, str]:
+    trained, frozen = task.meta_model.count_parameters()
+    count = sum(part.count for part in task.loader.held_out)
+    tokens = sum(part.tokens for part in task.loader.held_out)
+    return {
+        **task.description,
+        "Parameters": f"{trained + frozen:,}" + (f", of which {trained:,} are trained" if frozen else ""),
+        "Held out": f"{count:,} {_unit(task)}, {tokens:,} tokens" if count else "nothing",
+    }
+
+
+def describe_plan(task: Task, plan: Plan | None, optimizer: str) -> dict[str, str]:
+    if not plan:
+        return {"Steps": "as many as fit into --minutes"}
+    line = "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)"
+    tokens = round(plan.examples * task.loader.mean_length)
+    return {
+        "Data": "\n".join(line.format(**share, unit=_unit(task)) for share in shares(task.loader, plan)),
+        "Steps": f"{plan.steps:,} of {plan.per_step:,} {_unit(task)}, {tokens:,} tokens; "
+        f"{optimizer} at {plan.peak_lr:.3g}, {plan.schedule}, {plan.warmup:,} to warm up",
+    }
+
+
+def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int | None) -> dict[str, str]:
+    machine, found = estimate.machine, hardware.describe(estimate.machine.device)
+    parts = {
+        f"{machine.device} ({found['name']}, {found['threads']} threads)": True,
+        machine.precision: True,
+        f"{hardware.kernels_name(machine.device)} kernels": True,
+        f"{machine.processes.size} processes ({'FSDP2' if machine.shards else 'DDP'})": machine.processes.size > 1,
+        "Transformer Engine": machine.te,
+        "bf16 state": estimate.state_bytes == 2,
+        f"{estimate.base_precision} base": estimate.base_precision != "auto",
+        "compiled": machine.compiles,
+        "recomputing": estimate.recompute,
+    }
+    return {
+        "Device": ", ".join(text for text, holds in parts.items() if holds),
+        "Memory": f"about {gigabytes(estimate.peak(pass_tokens))}" + (f" of {gigabytes(free)} free" if free else ""),
+    }
+
+
+def histogram(lengths: np.ndarray) -> str:
+    counts = np.bincount(np.ceil(np.log2(np.maximum(lengths, 1))).astype(int))
+    lines = [
+        f"  {f'up to {1 << power:,}':>15}  {count:>9,}  {'#' * int(np.ceil(40 * count / counts.max()))}"
+        for power, count in enumerate(counts)
+        if counts[: power + 1].any()
+    ]
+    return "\n".join([f"Lengths in tokens (median {np.median(lengths):,.0f}, longest {lengths.max():,}):", *lines])
+
+
+def marked(example: Example, tokenizer: Tokenizer) -> str:
+    """The example's text, with its scored tokens between [[ and ]]."""
+    cuts = np.flatnonzero(np.diff(example.scored.astype(int))) + 1
+    parts = []
+    for tokens, scored in zip(np.split(example.tokens, cuts), np.split(example.scored, cuts), strict=True):
+        text = console.printable(tokenizer.decode(tokens.tolist()))
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} (...) {text[-_SHOWN_CHARACTERS // 2 :]}"
+        if scored[0]:
+            text = f"\x1b[32m[[{text}]]\x1b[0m" if sys.stderr.isatty() else f"[[{text}]]"
+        parts.append(text)
+    return "".join(parts)
+
+
+def show_details(task: Task) -> None:
+    console.say("\n" + histogram(task.lengths))
+    for position in range(min(2, task.loader.epoch)):
+        for row in task.objective.group(task.loader.at(position)).rows:
+            console.say(f"\nExample {position + 1}, with scored tokens in [[ ]]:\n{marked(row, task.tokenizer)}")

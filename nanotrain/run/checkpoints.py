@@ -1,0 +1,154 @@
+"""checkpoints/step-N: a model or adapter folder, plus the optimizer's moments and the state (docs/formats.md)."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from nanotrain.common import UserError, console, files
+from nanotrain.common.files import PARTIAL, NewerFormat
+from nanotrain.common.validation import parsed
+from nanotrain.config import run_record
+from nanotrain.config.run_record import RunRecord, checkpoint_path, saved_steps
+from nanotrain.formats import tensor_files
+from nanotrain.formats.layout import Layout
+from nanotrain.formats.tensor_files import FolderWriter
+from nanotrain.train import sharding
+from nanotrain.train.state import State
+from nanotrain.train.step import Trainer
+
+VERSION = 2
+_STATE_FILE, _OPTIMIZER_FILE = "state.json", "optimizer.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class StateFile:
+    state: State
+    files: dict[str, str]  # the SHA-256 of each other file
+    run: dict[str, Any]  # a copy of run.json
+
+
+def _state_of_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had a key for each of its four losses."""
+    return state | {
+        "initial": {"eval_loss": state.get("initial_eval_loss")},
+        "latest": {"loss": state.get("loss"), "eval_loss": state.get("eval_loss")},
+        "best": {"eval_loss": state.get("best_eval_loss")},
+    }
+
+
+def _read_state_file(path: Path) -> StateFile:
+    file = path / _STATE_FILE
+    raw = files.read_json(file)
+    if not files.is_intact(raw):
+        raise UserError(f"{file} fails its checksum.")
+    files.check_version(file, raw.get("version"), VERSION)
+    if raw["version"] == 1 and isinstance(raw.get("state"), dict):
+        raw["state"] = _state_of_version_1(raw["state"])
+    content = parsed(raw, StateFile, file, "It does not hold a run's state.")
+    if _OPTIMIZER_FILE not in content.files or not raw["state"].keys() >= vars(content.state).keys():
+        raise UserError(f"{file} does not hold all of a run's state.")
+    return content
+
+
+def verified(path: Path) -> StateFile:
+    """The content of state.json, once every file has passed its checksum."""
+    content = _read_state_file(path)
+    for name, digest in content.files.items():
+        if name not in os.listdir(path) or not (path / name).is_file() or files.sha256(path / name) != digest:
+            raise UserError(f"{path / name} is missing or fails its checksum.")
+    return content
+
+
+def newest_verified(out: Path) -> Path | None:
+    for step in reversed(saved_steps(out)):
+        with contextlib.suppress(UserError):
+            verified(checkpoint_path(out, step))
+            return checkpoint_path(out, step)
+    return None
+
+
+class Checkpoints:
+    """Every rank calls the public methods. The main one does the writing."""
+
+    def __init__(self, out: Path, trainer: Trainer, writer: FolderWriter, keep: int, record: RunRecord) -> None:
+        self.out, self.trainer, self.writer, self.keep, self.record = out, trainer, writer, keep, record
+        self._moments: dict[str, Tensor] = {}
+        self._moment_layout: Layout = {}
+        for kind, tensors in trainer.optimizer.moments.items():
+            self._moments |= {f"{kind}.{name}": tensor for name, tensor in tensors.items()}
+            for name, part in writer.layout.items():
+                if part.parameter in tensors:
+                    moment = dataclasses.replace(part, parameter=f"{kind}.{part.parameter}")
+                    self._moment_layout[f"{kind}.{name}"] = moment
+
+    def save(self) -> None:
+        processes = self.trainer.processes
+        weights = sharding.gathered(self.trainer.parameters, processes)
+        moments = sharding.gathered(self._moments, processes)
+        processes.on_main(lambda: self._write(weights, moments))
+
+    def _write(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+        path = checkpoint_path(self.out, self.trainer.state.step)
+        path.parent.mkdir(exist_ok=True)
+        with files.atomic(path) as partial:
+            partial.mkdir()
+            self.writer.save(partial, weights)
+            tensor_files.write(partial / _OPTIMIZER_FILE, moments, self._moment_layout)
+            digests = {file.name: files.sha256(file) for file in sorted(partial.iterdir())}
+            content = dataclasses.asdict(StateFile(self.trainer.state, digests, self.record.to_json()))
+            files.write_json(partial / _STATE_FILE, files.with_checksum({"version": VERSION, **content}))
+        self._prune()
+
+    def _prune(self) -> None:
+        for step in saved_steps(self.out)[: -self.keep]:
+            path = checkpoint_path(self.out, step)
+            try:
+                only_ours = set(os.listdir(path)) <= {_STATE_FILE, *_read_state_file(path).files}
+            except (UserError, OSError):
+                only_ours = False
+            if only_ours and step != self.trainer.state.best_step:
+                files.remove(path.rename(path.with_name(path.name + PARTIAL)))
+
+    def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
+        for name, whole in tensor_files.read(tensor_files.read_headers(path), layout, tensors, str(path)):
+            sharding.put(tensors[name], whole, self.trainer.processes)
+
+    def load_weights(self, step: int) -> None:
+        path = checkpoint_path(self.out, step)
+        verified(path)
+        self._read(path / self.writer.weights_file, self.trainer.parameters, self.writer.layout)
+
+    def _newest_whole_state(self) -> dict[str, Any] | None:
+        for leftover in self.out.glob(f"checkpoints/step-*{PARTIAL}"):
+            files.remove(leftover)
+        for step in reversed(saved_steps(self.out)):
+            path = checkpoint_path(self.out, step)
+            try:
+                content = verified(path)
+                state, record = content.state, run_record.from_json(content.run, path / _STATE_FILE)
+                if state.step != step or state.position > step * record.identity["step_size"]:
+                    raise UserError(f"{path} holds step {state.step}, at position {state.position} in the data.")
+            except NewerFormat:
+                raise
+            except UserError as error:
+                console.say(f"warning: {error} That checkpoint is set aside as {files.set_aside(path, 'damaged')}.")
+                continue
+            if record.origin != self.record.origin:
+                raise UserError(f"{path} belongs to another run. Move it away, or use it as --model with a new --out.")
+            return dataclasses.asdict(state)
+        return None
+
+    def resume(self) -> None:
+        """Puts the newest whole checkpoint, if there is one, into the trainer."""
+        if state := self.trainer.processes.on_main(self._newest_whole_state):
+            path = checkpoint_path(self.out, state["step"])
+            self.trainer.state = State(**state)
+            self._read(path / self.writer.weights_file, self.trainer.parameters, self.writer.layout)
+            self._read(path / _OPTIMIZER_FILE, self._moments, self._moment_layout)
+            console.say(f"Resuming from {path}")
+            self.trainer.processes.on_main(self._prune)

@@ -1,0 +1,96 @@
+"""A run's --out: one process at a time, and only ever the run that it was started for."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nanotrain.common import UserError, console, files
+from nanotrain.config import run_record
+from nanotrain.config.run_record import RunRecord
+from nanotrain.train.distributed import ProcessGroup
+
+T = TypeVar("T")
+
+_OURS = ("final", "checkpoints", "metrics.jsonl", "summary.json", "loss.png")
+
+
+def _lock(path: Path, stack: contextlib.ExitStack) -> None:
+    files.make_folder(path)
+    lock = path / "run.lock"
+    if not (path / run_record.FILE).exists() and os.path.isfile(lock) and lock.stat().st_size:
+        files.refuse_foreign(path, [lock.name])
+    stack.enter_context(files.lock(lock))
+
+
+class RunFolder:
+    """Until a run has saved something, there is nothing to protect and any settings may replace its own."""
+
+    def __init__(self, path: Path, command: str, processes: ProcessGroup) -> None:
+        self.path, self.final, self.command, self.processes = path, path / "final", command, processes
+        if not processes.is_main and not (path / "run.lock").exists():
+            raise UserError(f"rank {processes.rank} cannot see {path}. Put --out on storage that all machines share.")
+        record, file = run_record.read(path), path / run_record.FILE
+        if record and not run_record.is_whole(file):
+            console.note(f"{file} is missing or damaged, so the copy in the newest checkpoint is used")
+        if not record or not record.steps:  # no run has begun here
+            files.refuse_foreign(path, _OURS)
+        self.stored = record if run_record.has_saved(path) else None
+        if self.stored and self.stored.command != command:
+            raise UserError(f"{path} holds a {self.stored.command} run. Choose another --out.")
+        self.chosen: dict[str, Any] = dict(self.stored.chosen) if self.stored else {}
+        self._identity: dict[str, Any] = dict(self.stored.identity) if self.stored else {}
+        if not record and processes.is_main:
+            files.write_json(file, RunRecord(command=command).to_json())
+
+    @classmethod
+    @contextlib.contextmanager
+    def locked(cls, path: Path, command: str, processes: ProcessGroup) -> Iterator["RunFolder"]:
+        with contextlib.ExitStack() as stack:
+            processes.on_main(lambda: _lock(path, stack))
+            yield processes.main_first(lambda: cls(path, command, processes))
+
+    def choose(self, name: str, automatic: T, given: T | None = None) -> T:
+        """An automatic choice is made once, so that a resume on another machine or day trains the same thing."""
+        value = self.chosen.get(name, automatic) if given is None else given
+        self.chosen[name] = self.processes.on_main(lambda: value)
+        return self.chosen[name]
+
+    def step_size(self, per_process: int) -> int:
+        """The examples in a step. The same flags keep a run's step under any number of ranks."""
+        is_same = not self.stored or self.stored.identity.get("step_size") == per_process * self.processes.size
+        return per_process * self.choose("processes", 1, self.processes.size if is_same else None)
+
+    def expect(self, identity: dict[str, Any], extend: bool = False) -> None:
+        """Refuses to go on where these differ from what the run was started with."""
+        if self.stored:
+            self.stored.check_matches(identity, self.path, extend)
+        self._identity |= identity
+
+    def is_finished(self, steps: int) -> bool:
+        has_result = self.final.exists()
+        reached = self.stored.steps if self.stored and has_result else max(run_record.saved_steps(self.path), default=0)
+        if reached and steps < reached:
+            raise UserError(f"--extend cannot shorten {self.path}, which has taken {reached:,} steps.")
+        return has_result and steps == reached
+
+    def begin(self, steps: int, settings: dict[str, Any]) -> RunRecord:
+        """Writes run.json, and returns its content for checkpoints to carry."""
+        record = RunRecord(
+            command=self.command,
+            origin=self.stored.origin if self.stored else files.fingerprint(self._identity),
+            steps=steps,
+            identity=self._identity,
+            settings=run_record.changeable_in(settings),
+            chosen=self.chosen,
+        )
+        self.processes.on_main(lambda: self._begin(record))
+        return record
+
+    def _begin(self, record: RunRecord) -> None:
+        if self.stored and self.final.exists():
+            if not run_record.saved_steps(self.path):
+                raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")
+            files.set_aside(self.final, f"step-{self.stored.steps}")
+        files.write_json(self.path / run_record.FILE, record.to_json())

@@ -1,0 +1,81 @@
+"""Progress for a person, metrics.jsonl and loss.png for later, and each logged line for whoever listens."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from nanotrain.common import console
+from nanotrain.run import plot
+from nanotrain.train.state import State, finite_or_none
+from nanotrain.train.step import Metrics
+
+Listener = Callable[[dict[str, Any]], object]  # gets each line of metrics.jsonl
+
+_SECONDS_BETWEEN_LINES = 10  # where no bar can be drawn
+_SECONDS_BETWEEN_PLOTS, _MOST_TIME_PLOTTING = 60, 0.005
+
+
+class Report:
+    """Without a folder it writes nothing, as on all ranks but the main one."""
+
+    def __init__(self, folder: Path | None, state: State, steps: int, listeners: Sequence[Listener] = ()) -> None:
+        self.folder, self.state, self.steps, self.listeners = folder, state, steps, listeners
+        self._file = folder and (folder / "metrics.jsonl").open("ab")
+        if self._file:
+            self._file.truncate(min(state.metrics_bytes, self._file.tell()))  # steps after the checkpoint come again
+            self._file.seek(0, os.SEEK_END)
+        self._bar = console.progress("Training", steps, initial=state.step, unit="step")
+        self._first_step, self._started, self._last_line = state.step, time.monotonic(), -math.inf
+        self._next_plot = self._started + _SECONDS_BETWEEN_PLOTS
+        self._tokens, self._seconds = state.tokens, 0.0  # since the last logged step
+        self._skipped = state.step - state.updates
+
+    def step(self, metrics: Metrics, held_out: Metrics, seconds: float, logs: bool) -> None:
+        state, loss, now = self.state, metrics["loss"], time.monotonic()
+        if newly_skipped := state.step - state.updates - self._skipped:
+            which = f"{newly_skipped} step(s) up to {state.step:,} were"
+            which = which if math.isfinite(loss) else f"step {state.step:,} is"
+            console.say(f"warning: {which} skipped: the loss or gradient is not finite.")
+            self._skipped += newly_skipped
+        self._seconds += seconds
+        rate = (state.tokens - self._tokens) / max(self._seconds, 1e-9)
+        if logs:
+            line = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": metrics["lr"], **metrics}
+            self._log(finite_or_none({**line, "tokens_per_s": round(rate, 1), "eval_loss": None, **held_out}))
+
+        self._bar.set_postfix_str(f"loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
+        self._bar.update(state.step - self._bar.n)
+        if held_out or (not console.is_live() and now - self._last_line >= _SECONDS_BETWEEN_LINES):
+            left = (now - self._started) / (state.step - self._first_step) * (self.steps - state.step)
+            scores = f"loss {loss:.3f}" + (f"  held-out {held_out['eval_loss']:.3f}" if held_out else "")
+            time_left = tqdm.format_interval(left)
+            console.say(f"step {state.step:,}/{self.steps:,}  {scores}  {rate:,.0f} tokens/s  {time_left} left")
+            self._last_line = now
+
+    def _log(self, line: dict[str, Any]) -> None:
+        self._tokens, self._seconds = self.state.tokens, 0.0
+        if not self._file or not self.folder:
+            return
+        self._file.write(json.dumps(line).encode() + b"\n")
+        self._file.flush()
+        self.state.metrics_bytes = self._file.tell()
+        for listener in self.listeners:
+            listener(dict(line))
+        if (now := time.monotonic()) >= self._next_plot:
+            plot.draw(self.folder)
+            self._next_plot = now + max(_SECONDS_BETWEEN_PLOTS, (time.monotonic() - now) / _MOST_TIME_PLOTTING)
+
+    def sync(self) -> None:
+        if self._file:
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._file:
+            self._file.close()

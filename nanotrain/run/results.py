@@ -1,0 +1,112 @@
+"""What a run shows of its model, and what it leaves when it has finished: summary.json, loss.png and final/."""
+
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import Any
+
+from nanotrain.common import UserError, __version__, console
+from nanotrain.common.files import atomic, write_json
+from nanotrain.config.run_record import checkpoint_path, saved_steps
+from nanotrain.formats import card
+from nanotrain.ops import hardware
+from nanotrain.run import audit, plot
+from nanotrain.run.checkpoints import Checkpoints
+from nanotrain.run.folder import RunFolder
+from nanotrain.run.task import Task
+from nanotrain.train import loop, sharding
+from nanotrain.train.plan import Plan
+from nanotrain.train.state import State, finite_or_none
+from nanotrain.train.step import Trainer
+
+_ALWAYS_IN_SUMMARY = ("final_loss", "initial_eval_loss", "final_eval_loss", "best_eval_loss")
+
+
+def measure_start(task: Task, trainer: Trainer) -> None:
+    if task.sample:
+        console.say(f"\nBefore training:\n{task.sample(trainer.model)}\n")
+    if task.loader.held_out:
+        held_out = loop.held_out_metrics(trainer, task.loader)
+        trainer.state.initial = finite_or_none(held_out)
+        console.say(f"step 0  held-out {held_out['eval_loss']:.3f}")
+
+
+def way_on_after_divergence(out: Path, state: State) -> str:
+    steps = saved_steps(out)
+    proven = [step for step in steps if step < state.step - state.skipped_in_a_row] or steps  # a finite step followed
+    cure = "Start a run with a lower --lr or --precision fp32, and a new --out"
+    if not proven:
+        return f"{cure}."
+    return (
+        f"The last good checkpoint is {checkpoint_path(out, proven[-1])}. {cure}; that checkpoint can be its --model."
+    )
+
+
+def _take_best(checkpoints: Checkpoints) -> int:
+    state = checkpoints.trainer.state
+    best, initial = state.best.get("eval_loss"), state.initial.get("eval_loss")
+    if best is not None and initial is not None and best > initial:
+        console.say("warning: the held-out loss never fell below where it started. Try a lower --lr.")
+    if not state.best_step or state.best_step == state.step or best is None:
+        return state.step
+    try:
+        checkpoints.load_weights(state.best_step)
+    except UserError as error:
+        console.say(f"warning: {error} The result is the last step instead of the best.")
+        return state.step
+    console.say(f"The result is step {state.best_step:,}, which had the best held-out loss: {best:.3f}")
+    return state.best_step
+
+
+def _metrics(state: State) -> dict[str, float | None]:
+    found: dict[str, float | None] = dict.fromkeys(_ALWAYS_IN_SUMMARY)
+    found |= {f"initial_{name}": value for name, value in state.initial.items()}
+    found |= {f"final_{name}": value for name, value in state.latest.items() if name not in ("lr", "grad_norm")}
+    return found | {f"best_{name}": value for name, value in state.best.items() if name.startswith("eval_")}
+
+
+def _summary(task: Task, plan: Plan, trainer: Trainer, settings: dict[str, Any]) -> dict[str, Any]:
+    state, device = trainer.state, trainer.engine.machine.device
+    trained, frozen = task.meta_model.count_parameters()
+    libraries = {name: importlib.metadata.version(name) for name in ("torch", "tokenizers", "safetensors")}
+    return {
+        "version": 1,
+        "settings": settings,
+        "versions": {"nanotrain": __version__, "python": platform.python_version(), **libraries},
+        "hardware": hardware.describe(device) | {"processes": trainer.processes.size},
+        "backend": hardware.kernels_name(device),
+        "parameters": trained + frozen,
+        "trained_parameters": trained,
+        **task.counts,
+        "train_rows": sum(part.count for part in task.loader.parts),
+        "eval_rows": sum(part.count for part in task.loader.held_out),
+        "mix": audit.shares(task.loader, plan),
+        "notes": {description: count for description, count in task.tally.items() if count},
+        "steps": state.step,
+        "skipped_steps": state.step - state.updates,
+        "tokens": state.tokens,
+        "seconds": round(state.seconds, 2),
+        **_metrics(state),
+        "best_step": state.best_step,
+    }
+
+
+def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, settings: dict[str, Any]) -> None:
+    trainer = checkpoints.trainer
+    result_step = _take_best(checkpoints) if task.keeps_best else trainer.state.step
+    summary = _summary(task, plan, trainer, settings) | {"result_step": result_step}
+    weights = sharding.gathered(trainer.parameters, trainer.processes)
+
+    def write() -> None:
+        write_json(folder.path / "summary.json", summary)
+        plot.draw(folder.path)
+        with atomic(folder.final) as partial:  # last, because it marks the run as finished
+            partial.mkdir()
+            checkpoints.writer.save(partial, weights)
+            card.write(partial, summary, task.start.base_name if task.start else None)
+
+    trainer.processes.on_main(write)
+    if task.sample:
+        console.say(f"\n{'After training' if task.keeps_best else 'Sample'}:\n{task.sample(trainer.model)}\n")
+    records = f"metrics.jsonl, summary.json and loss.png in {folder.path}"
+    console.table({"Result": str(folder.final), "Records": records})

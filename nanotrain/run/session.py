@@ -1,0 +1,180 @@
+"""What pretrain and finetune share: from a Task to a finished run."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanotrain.common import UserError, console, files
+from nanotrain.config import defaults, run_record
+from nanotrain.config.settings import Training
+from nanotrain.data.sources import find_sources
+from nanotrain.formats import hub, model_folder, upload
+from nanotrain.formats.spec import Spec
+from nanotrain.model import fp8
+from nanotrain.run import audit, free_memory, monitor, results, setup, signals, trackers
+from nanotrain.run.checkpoints import Checkpoints, newest_verified
+from nanotrain.run.folder import RunFolder
+from nanotrain.run.report import Listener, Report
+from nanotrain.run.task import Task
+from nanotrain.train import loop, memory, throughput
+from nanotrain.train.engine import Engine, StepShape
+from nanotrain.train.plan import Plan, count_examples, make_plan
+from nanotrain.train.step import Trainer
+
+
+class Session:
+    def __init__(self, settings: Training, listeners: Sequence[Listener] = ()) -> None:
+        self.settings, self.listeners, self.started = settings, listeners, time.monotonic()
+        self.out = Path(settings.out or "")
+        self.sources, self.eval_sources = find_sources(settings.data), find_sources(settings.eval_data)
+        if any(source.weight for source in self.eval_sources):
+            console.note("the weights of --eval-data are not used: all of it is scored once")
+        if any(self.out.resolve() == Path(source.name).resolve() for source in self.sources + self.eval_sources):
+            raise UserError(f"{self.out} holds the data, which the run's own files would join. Choose another --out.")
+        trackers.check_installed(settings.track)
+        if settings.push:
+            upload.check_name(settings.push)
+        self.machine = setup.machine_for(settings)
+        self.processes = self.machine.processes
+        self._own_checkpoint: Path | None = None
+
+    def starting_weights(self, model: str) -> str:
+        """A run that trains all weights can go on from a checkpoint, without the model that it started from."""
+        is_gone = not os.path.exists(model) and not hub.REPO_ID.fullmatch(model)
+        is_checkpoint = Path(model).resolve().parent == (self.out / "checkpoints").resolve()
+        self._own_checkpoint = newest_verified(self.out) if is_gone or is_checkpoint else None
+        return str(self._own_checkpoint or model)
+
+    @contextlib.contextmanager
+    def open_folder(self, result_kind: str) -> Iterator[RunFolder]:
+        """`result_kind` is "model" or "adapter". A dry run works in a folder of its own, and leaves --out alone."""
+        settings, processes, path = self.settings, self.processes, self.out
+        repository = None if settings.dry_run else settings.push
+        with processes.watched(), contextlib.ExitStack() as stack:
+            if settings.dry_run:
+                path = Path(processes.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
+            folder = stack.enter_context(RunFolder.locked(path, settings.command(), processes))
+            self.step_size = folder.step_size(settings.batch_size * settings.grad_accum)
+            if repository:
+                processes.on_main(lambda: upload.check(repository, settings.public, result_kind))
+            yield folder
+            processes.barrier()  # the folder stays, and stays locked, until every rank is done with it
+        if repository and processes.is_main:
+            upload.push(folder.final, repository, settings.public)
+
+    def _settings_used(self, choices: defaults.Choices) -> dict[str, Any]:
+        return dataclasses.asdict(self.settings) | choices.as_settings() | {"precision": self.machine.precision}
+
+    def identity(self, choices: defaults.Choices) -> dict[str, Any]:
+        """The settings that change the maths."""
+        return run_record.identity_in(self._settings_used(choices)) | {"step_size": self.step_size}
+
+    def check_could_fit(self, spec: Spec, length: int) -> None:
+        """Refuses a hopeless model before hours go into preparing its data."""
+        free = free_memory.available(self.machine.device)
+        estimate = setup.estimate_for(self.settings, self.machine, model_folder.on_meta(spec), length, free)
+        memory.check_fits(estimate, length, length, free, could_freeze=False)
+
+    def train(self, folder: RunFolder, task: Task) -> None:
+        settings, machine, plan = self.settings, self.machine, self._plan(folder, task)
+        start = None if self._own_checkpoint else task.start
+        if folder.stored and start:
+            folder.expect({"content.model": start.content()})
+        is_planned = not settings.minutes or "throughput" in folder.chosen
+        if is_planned and folder.is_finished(plan.steps):
+            console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
+            return
+        examples = math.ceil(self.step_size / self.processes.size)
+        step = StepShape(examples=examples, max_length=task.choices.seq_len, uniform=task.uniform)
+        pass_tokens, recompute = self._audit(folder, task, step, plan if is_planned else None)
+        if settings.dry_run:
+            return
+
+        if not folder.stored and start:  # only now, because it downloads the weights
+            folder.expect({"content.model": start.content()})
+        storage = setup.storage_for(settings, machine)
+        device = torch.device("cpu") if machine.shards else machine.device  # it may be too large for one GPU
+        model = task.build(storage, device, settings.seed, for_muon=settings.optimizer == "muon")
+        writer = task.writer(model, storage.dtype)
+        model.recompute = recompute
+        engine = Engine(model, task.objective, machine, pass_tokens, step)
+        trainer = Trainer(engine, setup.optimizer_config(settings, task.choices))
+        if machine.shards or not self.processes.is_main:
+            task = dataclasses.replace(task, sample=None)
+        if not is_planned:
+            plan = self._timed_plan(folder, task, trainer, plan)
+        used = self._settings_used(task.choices)
+        checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
+        checkpoints.resume()
+        if task.keeps_best and not trainer.state.step:
+            results.measure_start(task, trainer)
+        used |= {"pass_tokens": pass_tokens, "recompute": recompute, "eval_every": plan.eval_every}
+        used = {name: used[name] for name in settings.flags()}
+        self._run_loop(task, plan, checkpoints, used)
+        results.finish(folder, task, plan, checkpoints, used)
+
+    def _plan(self, folder: RunFolder, task: Task) -> Plan:
+        settings, measured = self.settings, folder.chosen.get("throughput")
+        tokens: float | None = settings.tokens
+        if settings.minutes and measured:
+            tokens = throughput.Throughput(**measured).tokens_in(60 * settings.minutes)
+        elif settings.minutes and folder.stored:
+            raise UserError(f"the run in {folder.path} was not planned by time. Extend it with --steps or --tokens.")
+        examples = count_examples(task.loader, self.step_size, settings.steps, tokens, settings.epochs)
+        schedule = task.choices.lr, settings.schedule, settings.warmup
+        return make_plan(task.loader, examples, self.step_size, *schedule, settings.eval_every)
+
+    def _timed_plan(self, folder: RunFolder, task: Task, trainer: Trainer, provisional: Plan) -> Plan:
+        budget = 60 * (self.settings.minutes or 0)
+        measured = throughput.measure(trainer, task.loader, provisional, budget, self.started)
+        folder.choose("throughput", measured._asdict())
+        plan = self._plan(folder, task)
+        if measured.overhead > budget / 2:
+            console.note(f"starting took {measured.overhead:.0f} s, so the run will take longer than --minutes")
+        console.table(audit.describe_plan(task, plan, self.settings.optimizer))
+        return plan
+
+    def _audit(self, folder: RunFolder, task: Task, step: StepShape, plan: Plan | None) -> tuple[int, bool]:
+        """Says what will be trained, and refuses what cannot be. Returns the pass size, and whether to recompute."""
+        settings, machine, free = self.settings, self.machine, free_memory.available(self.machine.device)
+        estimate = setup.estimate_for(settings, machine, task.meta_model, step.max_length, free)
+        if any(self.processes.gather(estimate.recompute)) and not settings.recompute:
+            console.note("memory is short, so each block is run again in the backward pass, as --recompute does")
+            estimate = dataclasses.replace(estimate, recompute=True)
+        if folder.chosen.get("device", machine.device.type) != machine.device.type:
+            folder.chosen.pop("pass_tokens", None)  # a GPU's pass is no size for a CPU
+        folder.chosen["device"] = machine.device.type
+        usual = estimate.pass_tokens(step, float(task.loader.mean_length), free)
+        pass_tokens = folder.choose("pass_tokens", usual, settings.pass_tokens)
+        largest_pass = max(pass_tokens, task.objective.rows_per_group * step.max_length)
+        if machine.precision == "fp8":
+            fp8.check_fits(task.meta_model)
+        audit.show_tally(task.tally)
+        rows = audit.describe_task(task) | audit.describe_plan(task, plan, settings.optimizer)
+        console.table(rows | audit.describe_machine(estimate, largest_pass, free))
+        if settings.dry_run:
+            audit.show_details(task)
+        could_freeze = "lora" in settings.flags() and not estimate.frozen
+        memory.check_fits(estimate, step.max_length, largest_pass, free, could_freeze)
+        return pass_tokens, estimate.recompute
+
+    def _run_loop(self, task: Task, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]) -> None:
+        settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main
+        name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
+        deadline = settings.stop_after_minutes and self.started + 60 * settings.stop_after_minutes
+        tracking = trackers.Trackers(settings.track if is_main else (), self.out, name, used, trainer.state.step)
+        with contextlib.closing(tracking):
+            report = Report(self.out if is_main else None, trainer.state, plan.steps, [tracking, *self.listeners])
+            with contextlib.closing(report), signals.StopRequests(deadline) as stop:
+                try:
+                    loop.train(trainer, task.loader, plan, monitor.RunMonitor(report, checkpoints, stop, settings))
+                except loop.Diverged as error:
+                    raise UserError(f"{error}. {results.way_on_after_divergence(self.out, trainer.state)}") from None

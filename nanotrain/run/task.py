@@ -1,0 +1,80 @@
+"""What a job asks a Session to train: a model, its data and an objective."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanotrain.config.defaults import Choices
+from nanotrain.data.loader import Loader
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.templates import Template
+from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.formats import adapter, model_folder, pretrained, tensor_files
+from nanotrain.formats.spec import Spec
+from nanotrain.model import lora
+from nanotrain.model.decoder import Decoder
+from nanotrain.train import objectives, optimizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    choices: Choices
+    objective: objectives.Objective
+    spec: Spec
+    start: pretrained.Pretrained | None  # None trains from scratch
+    adapter_config: adapter.AdapterConfig | None = None  # None trains all weights
+    tokenizer: Tokenizer
+    template: Template | None = None
+    generation: dict[str, Any]  # generation_config.json
+    loader: Loader
+    uniform: bool = False  # whether the examples are windows, all of one length
+    keeps_best: bool = False  # the model is measured before training too, and the best checkpoint is the result
+    sample: Callable[[Decoder], str] | None
+
+    lengths: np.ndarray  # of the rows or documents
+    tally: Tally
+    description: dict[str, str]  # for the opening lines
+    counts: dict[str, Any]  # for summary.json
+
+    @functools.cached_property
+    def meta_model(self) -> Decoder:
+        """It has no weights, and only what is trained requires gradients."""
+        model = model_folder.on_meta(self.spec)
+        if self.adapter_config:
+            self.adapter_config.apply(model.requires_grad_(False), self.spec.family, seed=0)
+        return model
+
+    def build(self, storage: model_folder.Storage, device: torch.device, seed: int, for_muon: bool) -> Decoder:
+        if not self.start:
+            model = Decoder(self.spec.config)
+            model.initialize(seed)
+            if for_muon:
+                optimizer.rescale_for_muon(model)
+            return model.to(device, storage.dtype)
+        model, config = self.start.load(device, storage), self.adapter_config
+        if config and self.start.adapter:
+            lora.train_rows(model, config.rows(model, self.spec.family))
+            lora.set_dropout(model, config.json["lora_dropout"])
+        elif config:
+            config.apply(model, self.spec.family, seed)
+        return model
+
+    def writer(self, model: Decoder, dtype: torch.dtype) -> tensor_files.FolderWriter:
+        if self.adapter_config:
+            writer = adapter.writer(model, self.spec.family, self.adapter_config, self.generation)
+        else:
+            writer = model_folder.writer(model, self.spec, self.generation, dtype)
+        return dataclasses.replace(writer, save_extras=self._save_tokenizer_and_notes)
+
+    def _save_tokenizer_and_notes(self, folder: Path) -> None:
+        start, template = self.start, self.template
+        self.tokenizer.save(folder, self.spec.max_length, template.for_transformers if template else None)
+        inherited = start.notes.template if start else None
+        base = start.base_weights if start and self.adapter_config else None
+        notes = pretrained.Notes(template.kind if template else inherited, self.choices.seq_len, base)
+        notes.save(folder)

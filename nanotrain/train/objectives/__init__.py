@@ -1,0 +1,23 @@
+"""An objective says what is learned: which rows an example becomes, and the loss on them."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from nanotrain.data.example import Group
+from nanotrain.model.layers import TokenTable
+from nanotrain.ops.batch import Batch
+
+
+class Objective(Protocol):
+    rows_per_group: int  # at most
+
+    def group(self, example: Any) -> Group:
+        """What the model reads for one of the loader's examples."""
+
+    def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
+        """Sums over one pass: "loss", and others to report. Each is divided by the weight of the step's groups.
+
+        `hidden` has a row for each of `batch.scored`. The batch holds the groups' rows in order, and then filler.
+        """

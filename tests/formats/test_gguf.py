@@ -1,0 +1,121 @@
+"""GGUF files, run by llama.cpp itself. Those tests skip unless its llama-server is on the PATH."""
+
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+
+import gguf
+import pytest
+import tokenizer_kinds
+import torch
+from commands import SAMPLES, refused, run
+from shared_data import real_model
+from tiny import load_theirs, random_model
+
+from nanotrain.formats.model_folder import Storage
+from nanotrain.formats.pretrained import Pretrained
+from nanotrain.inference.sampling import Sampler, generate
+
+TEXTS = ["The cat sat on the hill.", "It's 12345 o'clock,  café!\n\n\t x_y(中文) ار \U0001f600  "]
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def llama_cpp(path):
+    if not shutil.which("llama-server"):
+        pytest.skip("needs llama.cpp's llama-server")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def ask(route, **body):
+        data = json.dumps(body).encode() if body else None
+        with _OPENER.open(f"http://127.0.0.1:{port}/{route}", data) as answer:
+            return json.load(answer)
+
+    flags = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -ctk f32 -ctv f32 -fa off".split()
+    with subprocess.Popen(["llama-server", "-m", path, *flags]) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, "llama.cpp did not load the file"
+                with contextlib.suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.1)
+            yield ask
+        finally:
+            server.kill()
+
+
+def assert_same_in_llama_cpp(model, path, dtype, count=16):
+    run("export", "--model", model, "--gguf", "--dtype", dtype, "--out", path)
+    start = Pretrained(str(model))
+    ours, tokenizer = start.load(torch.device("cpu"), Storage()), start.tokenizer
+    with llama_cpp(path) as ask:
+        for text in reversed(TEXTS):
+            ids = tokenizer.begin + tokenizer.encode([text], [True])[0]
+            assert ask("tokenize", content=text, add_special=True)["tokens"] == ids
+        found = ask("completion", prompt=ids, n_predict=count, temperature=0, return_tokens=True)["tokens"]
+        expected = list(generate(ours, ids, len(found), [], Sampler(), ours.config.vocab_size))
+        assert found == expected and (len(found) == count or found[-1] in start.end_tokens)
+        return ask("props").get("chat_template")
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q8_0"])
+def test_a_model_pretrained_here_with_its_own_tokenizer(tmp_path, base_model, dtype):
+    assert_same_in_llama_cpp(base_model, tmp_path / "a.gguf", dtype, count=16 if dtype == "f16" else 4)
+
+
+@pytest.mark.parametrize("variant", ["llama3", "llama-biased", "mistral", "qwen2", "qwen3"])
+def test_every_family_and_kind_of_tokenizer(tmp_path, variant):
+    unbiased = {"attention_bias": False} if variant == "qwen3" else {}
+    model, kind = random_model(variant, vocab_size=384, **unbiased), {"mistral": "metaspace", "llama-biased": "prepend"}
+    tokenizer = tokenizer_kinds.sentencepiece_like(kind[variant]) if variant in kind else tokenizer_kinds.byte_level()
+    halves = [id_ for id_ in range(384) if not tokenizer.decode([id_]).isascii()]
+    model.lm_head.weight.data[halves] = 0  # the server refuses to answer with half of a character
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save(tmp_path / "model")
+    assert_same_in_llama_cpp(tmp_path / "model", tmp_path / "a.gguf", "fp32")
+
+
+def test_a_merged_smollm2_fine_tune(tmp_path):
+    model, data = real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), SAMPLES / "messages.jsonl"
+    run(
+        "finetune",
+        "--lora",
+        "--model",
+        model,
+        "--data",
+        data,
+        "--steps",
+        1,
+        "--batch-size",
+        1,
+        "--lr",
+        3e-3,
+        "--out",
+        tmp_path,
+    )
+    assert "<|im_start|>" in assert_same_in_llama_cpp(tmp_path, tmp_path / "a.gguf", "f16")
+
+
+@pytest.mark.parametrize("dtype,most", [("f16", 1e-3), ("q8_0", 1e-2)])
+def test_the_gguf_package_reads_the_weights_back(tmp_path, base_model, dtype, most):
+    run("export", "--model", base_model, "--gguf", "--dtype", dtype, "--out", tmp_path / "a.gguf")
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}["blk.1.ffn_up.weight"]
+    expected = load_theirs(base_model).model.layers[1].mlp.up_proj.weight
+    found = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+    assert stored.tensor_type.name == dtype.upper() and (found - expected).norm() < most * expected.norm()
+
+
+def test_what_llama_cpp_would_run_differently_is_refused(tmp_path, base_model, capsys):
+    random_model("phi").save_pretrained(tmp_path / "phi")
+    assert "is phi" in refused(capsys, "export", "--model", tmp_path / "phi", "--gguf")
+    assert "Add --gguf" in refused(capsys, "export", "--model", base_model, "--dtype", "q8_0")
+    path = shutil.copytree(base_model, tmp_path / "odd") / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}}))
+    assert "other ids" in refused(capsys, "export", "--model", tmp_path / "odd", "--gguf")
+    assert not list(tmp_path.glob("*.gguf*"))

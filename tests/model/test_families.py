@@ -1,0 +1,181 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file, save_file
+from shared_data import real_model, shared
+from tiny import (
+    VARIANTS,
+    assert_same_gradient,
+    load_ours,
+    load_theirs,
+    packed,
+    random_documents,
+    random_model,
+    save_ours,
+    summed_loss,
+    their_logits,
+)
+
+from nanotrain.common import UserError
+from nanotrain.formats import model_folder
+from nanotrain.formats.layout import model_layout
+from nanotrain.formats.spec import parse_spec
+from nanotrain.ops.arguments import DropoutSeed
+
+
+def assert_same_logits_and_gradients(ours, spec, theirs, documents):
+    batch, expected = packed(documents), their_logits(theirs, documents)
+    torch.testing.assert_close(ours.logits(batch), expected, atol=1e-4, rtol=0)
+    summed_loss(ours, batch).backward()
+    F.cross_entropy(expected, batch.targets, reduction="sum").backward()
+    gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
+    wanted = dict(theirs.named_parameters(remove_duplicate=False))
+    for name, place in model_layout(ours, spec.family).items():
+        parameter = wanted[name if name in wanted else name.replace("embed_out", "lm_head")]
+        assert_same_gradient(place.get(gradients), parameter.grad, name)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_matches_transformers_in_both_directions(tmp_path, either_backend, variant):
+    theirs, documents = random_model(variant), random_documents()
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="200KB")
+    ours, spec = load_ours(tmp_path / "theirs")
+    assert_same_logits_and_gradients(ours, spec, theirs, documents)
+
+    save_ours(model_folder.writer(ours, spec, {}), ours, tmp_path)
+    reloaded = load_theirs(tmp_path)
+    torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(their_logits(reloaded, documents), their_logits(theirs, documents))
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert "rope_parameters" not in written  # transformers 4 would ignore it silently
+    assert load_ours(tmp_path)[1].config == spec.config
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
+def test_real_checkpoints_are_as_close_to_fp64_as_transformers_is(name):
+    path = real_model(name)
+    text = "The capital of France is Paris. It lies on the Seine, and has 2,102,650 inhabitants."
+    documents = [torch.tensor(transformers.AutoTokenizer.from_pretrained(path)(text).input_ids)]
+    batch, results = packed(documents), []
+    for dtype in (torch.float32, torch.float64):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+        logits = their_logits(theirs, documents)
+        F.cross_entropy(logits, batch.targets, reduction="sum").backward()
+        gradients = {key.replace("lm_head", "embed_out"): p.grad for key, p in theirs.named_parameters()}
+        results.append({"logits": logits.detach(), **gradients})
+    ours, spec = load_ours(path)
+    summed_loss(ours, batch).backward()
+    gradients = {key: parameter.grad for key, parameter in ours.named_parameters()}
+    got = {key: place.get(gradients) for key, place in model_layout(ours, spec.family).items()}
+    for key, value in {"logits": ours.logits(batch), **got}.items():
+        plain, exact = (result[key] for result in results)
+        assert (value - exact).norm() <= max(3 * (plain - exact).norm(), 1e-5 * exact.norm()), key
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Llama-2-7b-hf",
+        "Llama-3-8B",
+        "Llama-3.2-1B-Instruct",
+        "Mistral-7B-v0.1",
+        "Qwen2.5-0.5B",
+        "Qwen2.5-7B-Instruct",
+        "Qwen3-14B",
+        "phi-2",
+    ],
+)
+def test_real_configs_have_the_right_size(name):
+    path = shared(f"configs/{name}")
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(path))
+    ours = model_folder.on_meta(model_folder.read_spec(path, name))
+    assert sum(parameter.numel() for parameter in ours.parameters()) == theirs.num_parameters()
+
+
+def test_the_real_mixture_of_experts_is_refused():
+    with pytest.raises(UserError, match="mixture of experts"):
+        model_folder.read_spec(shared("configs/Qwen3-30B-A3B"), "Qwen3-30B-A3B")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "change,message",
+    [
+        ({"model_type": "gemma"}, "'gemma'.*not implemented"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "RoPE type 'yarn'"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"num_attention_heads": 5, "head_dim": None}, r"\(5\) must divide hidden_size \(96\)"),
+        ({"num_key_value_heads": 3}, r"\(3\) must divide num_attention_heads \(4\)"),
+        ({"head_dim": 7}, "pairs of channels"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ({"hidden_size": "96"}, "whole number"),
+        ({"vocab_size": 4_000_000}, r"shape \(301, 96\)"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ({"num_hidden_layers": 1}, "unknown tensor model.layers.1"),
+        ({"tie_word_embeddings": True}, "stores a head that differs"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(saved, change, message):
+    config = json.loads((saved / "config.json").read_text())
+    (saved / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(UserError, match=message):
+        load_ours(saved)
+
+
+def test_a_sliding_window_limits_the_length_only_where_it_is_on():
+    mistral = parse_spec(random_model("mistral").config.to_dict(), "mistral")
+    mistral.check_length(128)
+    with pytest.raises(UserError, match="sliding window of 128"):
+        mistral.check_length(129)
+    qwen = parse_spec(random_model("qwen2").config.to_dict(), "qwen").changed(sliding_window=16, max_window_layers=1)
+    assert qwen.max_length == 256
+    assert qwen.changed(use_sliding_window=True).max_length == 16
+
+
+def test_bad_weight_files_are_refused(saved):
+    weights = saved / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)}, weights)
+    with pytest.raises(UserError, match="quantised"):
+        load_ours(saved)
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match="cut short"):
+        load_ours(saved)
+    weights.rename(saved / "pytorch_model.bin")
+    with pytest.raises(UserError, match="Pickled"):
+        load_ours(saved)
+    (saved / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other/model.safetensors"}}')
+    with pytest.raises(UserError, match="no safetensors file beside it"):
+        load_ours(saved)
+
+
+def test_editing_a_packed_row_leaves_its_neighbours_unchanged(saved, either_backend):
+    model, documents = load_ours(saved)[0], random_documents([21, 31, 41])
+    before = model.logits(packed(documents))
+    documents[1] = (documents[1] + 1) % 301
+    changed = (model.logits(packed(documents)) != before).any(dim=1)
+    assert changed.tolist() == [False] * 20 + [True] * 30 + [False] * 40
+
+
+def test_recomputation_gives_the_same_gradients_under_dropout(tmp_path, either_backend):
+    random_model("phi", resid_pdrop=0.2, embd_pdrop=0.1).save_pretrained(tmp_path)
+    model, batch = load_ours(tmp_path)[0], packed(random_documents())
+    assert (
+        summed_loss(model, batch, DropoutSeed(1, 0))
+        != summed_loss(model, batch, DropoutSeed(2, 0))
+        != summed_loss(model, batch)
+    )
+    kept = torch.autograd.grad(summed_loss(model, batch, DropoutSeed(1, 0)), list(model.parameters()))
+    model.recompute = True
+    recomputed = torch.autograd.grad(summed_loss(model, batch, DropoutSeed(1, 0)), list(model.parameters()))
+    assert all(map(torch.equal, kept, recomputed))

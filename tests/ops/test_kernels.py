@@ -1,0 +1,351 @@
+"""Every kernel on every instruction set, against textbook formulas in fp64.
+
+A result or gradient may be off by FACTOR times plain torch's own error at the same precision, or by one rounding
+of its dtype where torch happens to be exact. Errors are norms over a tensor: the ratio of two single rounding
+errors would be luck.
+"""
+
+import itertools
+import math
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nanotrain import ops
+from nanotrain.ops import reference
+from nanotrain.ops.arguments import AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
+from nanotrain.ops.batch import Segments
+from nanotrain.ops.cpu import kernels, products
+from nanotrain.ops.quantized import Int4
+
+FACTOR = 3
+FP32, BF16, FP64 = torch.float32, torch.bfloat16, torch.float64
+GUARD = 256
+both_precisions = pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
+
+
+class Guards:
+    """Surrounds tensors with 0xFF bytes: a stray write changes them, and a stray read brings NaN."""
+
+    def __init__(self):
+        self.buffers = []
+
+    def empty(self, *shape, dtype=FP32):
+        buffer = torch.full((math.prod(shape) * dtype.itemsize + 2 * GUARD,), 0xFF, dtype=torch.uint8)
+        self.buffers.append(buffer)
+        return torch.empty(0, dtype=dtype).set_(buffer.untyped_storage(), GUARD // dtype.itemsize, shape)
+
+    def copy(self, x):
+        return self.empty(*x.shape, dtype=x.dtype).copy_(x)
+
+
+@pytest.fixture(autouse=True)
+def guards(monkeypatch, instruction_set):
+    guards = Guards()
+    monkeypatch.setattr(kernels, "empty", guards.empty)
+    yield guards
+    assert guards.buffers, "no kernel ran"
+    for buffer in guards.buffers:
+        assert (buffer[:GUARD] == 0xFF).all() and (buffer[-GUARD:] == 0xFF).all()
+
+
+def assert_as_good(ours, plain, exact, dtype, what=""):
+    assert ours.dtype == plain.dtype and ours.shape == exact.shape
+    scale = exact.norm().item()
+    ours_off, plain_off = (ours.double() - exact).norm().item(), (plain.double() - exact).norm().item()
+    assert ours_off <= max(FACTOR * plain_off, torch.finfo(dtype).eps * scale), (what, ours_off, plain_off, scale)
+
+
+def check(guards, dtype, call, formula, *inputs):
+    """call(module, *inputs) runs the op from `ops` or `reference`; formula(*inputs) is the truth."""
+
+    def results(function, leaves):
+        leaves = [x.requires_grad_() for x in leaves]
+        outputs = function(*leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        generator = torch.Generator().manual_seed(1)
+        upstream = [guards.copy(torch.randn(y.shape, generator=generator).to(dtype).to(y.dtype)) for y in outputs]
+        return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, upstream)]
+
+    ours = results(lambda *x: call(ops, *x), [guards.copy(x) for x in inputs])
+    plain = results(lambda *x: call(reference, *x), [x.clone() for x in inputs])
+    exact = results(formula, [x.double() for x in inputs])
+    for index, triple in enumerate(zip(ours, plain, exact, strict=True)):
+        assert_as_good(*triple, dtype, index)
+        # The reference ops are the yardstick, so they must be right as well.
+        assert (triple[1].double() - triple[2]).norm() <= 100 * torch.finfo(FP32).eps * (1 + triple[2].norm()) + (
+            0.02 * triple[2].norm() if dtype == BF16 else 0
+        )
+
+
+@both_precisions
+@pytest.mark.parametrize("own_matmul", [True, False], ids=["own", "torch"])
+@pytest.mark.parametrize(
+    "rows,inputs,outputs",
+    [(1, 1, 1), (1, 64, 130), (7, 33, 5), (50, 1, 17), (131, 96, 200), (1100, 37, 70), (9, 2300, 67)],
+)
+def test_linear(guards, instruction_set, monkeypatch, dtype, own_matmul, rows, inputs, outputs):
+    monkeypatch.setattr(instruction_set, "own_matmul", own_matmul)
+    x, weight, bias = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs), torch.randn(outputs)
+    for out in {dtype, FP32}:
+        check(guards, dtype, lambda m, x, w, b, out=out: m.linear(x, w, b, (), out), F.linear, x, weight, bias)
+
+
+def rounded_by_groups(x):
+    """To int8, with a scale for every 64 values of a row."""
+    groups = x.split(64, dim=1)
+    units = [group.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127 for group in groups]
+    return torch.cat([(group / unit).round() * unit for group, unit in zip(groups, units, strict=True)], dim=1)
+
+
+@both_precisions
+@pytest.mark.parametrize("transposed", [True, False])
+@pytest.mark.parametrize("rows,depth,columns", [(1, 3, 1), (7, 64, 70), (20, 131, 33), (50, 2300, 150)])
+def test_int8_matmul(guards, instruction_set, dtype, transposed, rows, depth, columns):
+    # Whole numbers with a 127 in every group, by powers of two: then no rounding is in doubt.
+    a = torch.randint(-127, 128, (rows, depth)).index_fill_(1, torch.arange(0, depth, 64), 127).float()
+    before, after, bias = 2.0 ** torch.randint(-3, 3, (depth,)), torch.rand(columns), torch.randn(columns)
+    a = a * 2.0 ** torch.randint(-4, 4, (rows, depth // 64 + 1)).repeat_interleave(64, 1)[:, :depth] / before
+    w = torch.randint(-127, 128, (depth, columns), dtype=torch.int8)
+
+    weight = types.SimpleNamespace(values=guards.copy(w.T.contiguous() if transposed else w))
+    weight.column_scales, weight.row_scales = map(guards.copy, (before, after) if transposed else (after, before))
+
+    def ours(a):
+        out = guards.empty(rows, columns)
+        return products._int8_matmul(guards.copy(a.to(dtype)), weight, transposed, out, guards.copy(bias))
+
+    exact = (a.double() * before) @ w.double() * after + bias
+    assert (ours(a) - exact).norm() < 1e-6 * exact.norm()
+    a = torch.randn(rows, depth).to(dtype)
+    exact = rounded_by_groups(a.double() * before) @ w.double() * after + bias
+    assert (ours(a) - exact).norm() < 1e-3 * exact.norm()  # a tie may fall either way; rounding itself costs 6e-3
+    a[-1, -1] = torch.inf
+    assert not ours(a)[-1].isfinite().any() and ours(a)[:-1].isfinite().all()
+
+
+@both_precisions
+@pytest.mark.parametrize("rows,inputs,outputs", [(1, 32, 5), (9, 100, 600), (9, 600, 70)])
+def test_int4_linear(guards, monkeypatch, dtype, rows, inputs, outputs):
+    monkeypatch.setattr(products, "_TILE", 1)
+    weight, bias = Int4(torch.randn(outputs, inputs)), torch.randn(outputs)
+    weight.values, weight.ranges = guards.copy(weight.values), guards.copy(weight.ranges)
+
+    def formula(x):
+        return F.linear(x, weight.expanded().double(), bias.double())
+
+    check(
+        guards, dtype, lambda m, x: m.linear(x, weight, bias, (), dtype), formula, torch.randn(rows, inputs).to(dtype)
+    )
+
+
+@pytest.mark.parametrize("stored", [BF16, torch.float16])
+def test_16_bit_weights_are_exact_operands_in_fp32(guards, instruction_set, monkeypatch, stored):
+    monkeypatch.setattr(instruction_set, "own_matmul", True)
+    weight = torch.randn(45, 37).to(stored)
+    weight[0, :3] = torch.tensor([6e-8, -65504, 0])  # the ends of fp16's range
+    assert torch.equal(ops.linear(torch.eye(37), guards.copy(weight), None, (), FP32), weight.float().T)
+
+
+@both_precisions
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize(
+    "rows,inputs,outputs,rank", [(19, 24, 60, 1), (53, 37, 50, 5), (200, 96, 161, 16), (97, 64, 40, 70)]
+)
+def test_linear_with_adapters(guards, dtype, rate, rows, inputs, outputs, rank):
+    seeds, split = [DropoutSeed(5, 0), DropoutSeed(2**32 - 1, 77)], outputs // 3
+    masks = [reference.dropout(torch.ones(rows, inputs, dtype=FP64), rate, seed) for seed in seeds]
+    weight = torch.randn(outputs, inputs).to(dtype)
+
+    def formula(x, a, b, c, d):
+        first, second = 2.0 * (x * masks[0]) @ a.T @ b.T, 0.5 * (x * masks[1]) @ c.T @ d.T
+        return x @ weight.double().T + torch.cat([first, torch.zeros(rows, 1), second], dim=1)
+
+    factors = [torch.randn(shape) for size in (split, outputs - split - 1) for shape in [(rank, inputs), (size, rank)]]
+    for out in {dtype, FP32}:
+
+        def call(m, x, a, b, c, d, out=out):
+            adapters = [LoraFactors(a, b, 0, 2.0, rate, seeds[0]), LoraFactors(c, d, split + 1, 0.5, rate, seeds[1])]
+            return m.linear(x, weight, None, adapters, out)
+
+        check(guards, dtype, call, formula, torch.randn(rows, inputs).to(dtype), *factors)
+
+
+@both_precisions
+def test_dropout_keeps_its_share_independently_and_ignores_how_tokens_are_split(guards, dtype):
+    x = guards.copy(torch.ones(1000, 333, dtype=dtype)).requires_grad_()
+    out = ops.dropout(x, 0.25, DropoutSeed(3, 0))
+    assert torch.equal(out, reference.dropout(x, 0.25, DropoutSeed(3, 0)))
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+    assert torch.equal(out[600:], ops.dropout(x[600:], 0.25, DropoutSeed(3, 600)))
+    dropped, other = out == 0, ops.dropout(x, 0.25, DropoutSeed(3, 0).for_site("elsewhere")) == 0
+    assert dropped.float().mean() == pytest.approx(0.25, abs=0.003)
+    for both in (dropped[1:] & dropped[:-1], dropped[:, 1:] & dropped[:, :-1], dropped & other):
+        assert both.float().mean() == pytest.approx(0.25**2, abs=0.002)
+
+
+@both_precisions
+@pytest.mark.parametrize("centered", [False, True], ids=["rms", "layer"])
+@pytest.mark.parametrize("rows,width", [(1, 7), (5, 33), (300, 96), (70, 1031)])
+def test_add_norm(guards, dtype, centered, rows, width):
+    def normed(x, weight):
+        x = x - x.mean(1, keepdim=True) if centered else x
+        return x / (x.square().mean(1, keepdim=True) + 1e-5).sqrt() * weight
+
+    stream, branch, weight = torch.randn(rows, width) + 3, torch.randn(rows, width).to(dtype), torch.randn(width)
+    check(
+        guards,
+        dtype,
+        lambda m, s, b, w, c: m.add_norm(s, [b], w, c, 1e-5, centered, dtype),
+        lambda s, b, w, c: (s + b, normed(s + b, w) + c),
+        *(stream, branch, weight, torch.randn(width)),
+    )
+    check(
+        guards,
+        dtype,
+        lambda m, s, a, b, w: m.add_norm(s, [a, b], w, None, 1e-5, centered, dtype),
+        lambda s, a, b, w: (s + a + b, normed(s + a + b, w)),
+        *(stream, branch, torch.randn(rows, width).to(dtype), weight),
+    )
+    check(guards, dtype, lambda m, s, w: m.add_norm(s, [], w, None, 1e-5, centered, dtype)[1], normed, stream, weight)
+
+
+@both_precisions
+@pytest.mark.parametrize("shifted", [False, True])
+@pytest.mark.parametrize(
+    "heads,pairs", [(Heads(1, 1, 2), 1), (Heads(6, 2, 64), 32), (Heads(3, 3, 80), 16), (Heads(4, 1, 24), 3)]
+)
+def test_rope(guards, dtype, shifted, heads, pairs):
+    positions = torch.cat([torch.arange(n) for n in (5, 1, 70)])
+    angles = positions[:, None] * torch.rand(pairs)
+    cos, sin = guards.copy(angles.cos()), guards.copy(angles.sin())
+
+    def formula(qkv):
+        def turn(x):
+            turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.complex(cos, sin)[:, None]
+            return torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], dim=2)
+
+        q, k, v = qkv.unflatten(1, (-1, heads.size)).split(heads.counts, dim=1)
+        k = torch.cat([doc - doc[0].detach() if shifted else doc for doc in turn(k).split([5, 1, 70])])
+        return torch.cat([turn(q), k, v], dim=1).flatten(1)
+
+    qkv = torch.randn(len(positions), sum(heads.widths))
+    check(guards, dtype, lambda m, x: m.rope(x, cos, sin, positions if shifted else None, heads, dtype), formula, qkv)
+
+
+def check_attention(guards, dtype, heads, lengths, spread=1.0):
+    segments = Segments.of_lengths(lengths)
+    document = torch.repeat_interleave(torch.tensor(lengths))
+    visible = (document[:, None] == document[None]).tril()
+
+    def formula(qkv):
+        q, k, v = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1).split(heads.counts)
+        k, v = (x.repeat_interleave(heads.query // heads.kv, dim=0) for x in (k, v))
+        scores = (q @ k.mT / heads.size**0.5).masked_fill(~visible, -math.inf)
+        return (scores.softmax(2) @ v).transpose(0, 1).flatten(1)
+
+    qkv = (torch.randn(sum(lengths), sum(heads.widths)) * spread).to(dtype)
+    check(guards, dtype, lambda m, x: m.attention(x, segments, heads), formula, qkv)
+
+
+@both_precisions
+@pytest.mark.parametrize(
+    "lengths", [[2] * 30, [64, 64], [1, 17, 65, 2, 130], [301]], ids=["short", "blocks", "ragged", "long"]
+)
+@pytest.mark.parametrize("heads", [(1, 1, 7), (4, 4, 24), (6, 2, 64), (2, 2, 80), (3, 1, 128)], ids=str)
+def test_attention(guards, dtype, heads, lengths):
+    check_attention(guards, dtype, Heads(*heads), lengths)
+
+
+@both_precisions
+def test_attention_with_sharp_scores(guards, dtype):
+    check_attention(guards, dtype, Heads(2, 1, 32), [200, 31], spread=4)
+
+
+@both_precisions
+@pytest.mark.parametrize("rows,width", [(1, 9), (3, 33), (200, 192)])
+@pytest.mark.parametrize("kind", ["swiglu", "gelu", "gelu_tanh"])
+def test_activate(guards, dtype, kind, rows, width):
+    formula = {
+        "swiglu": lambda x: x[:, :width] * x[:, :width].sigmoid() * x[:, width:],
+        "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
+        "gelu_tanh": lambda x: x * (1 + ((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+    }[kind]
+    x = torch.randn(rows, width * (2 if kind == "swiglu" else 1)) * 3
+    check(guards, dtype, lambda m, x: m.activate(x, kind), formula, x.to(dtype))
+    extremes = torch.tensor([[-1e4, -100, 0, 100, 1e4] * 2], dtype=dtype)
+    torch.testing.assert_close(ops.activate(extremes, kind), reference.activate(extremes, kind))
+
+
+@both_precisions
+@pytest.mark.parametrize("tokens,width,vocabulary", [(25, 8, 3), (37, 33, 501), (300, 16, 33_001)])
+def test_head_loss(guards, dtype, tokens, width, vocabulary):
+    targets, ids = torch.randint(vocabulary, (tokens,)), torch.tensor([2, 0])
+    targets[:2] = torch.tensor([vocabulary - 1, 2])
+    hidden, bias = torch.randn(tokens, width).to(dtype), torch.randn(vocabulary)
+    weight, values = (torch.randn(n, width) * 0.3 + 0.1 for n in (vocabulary, 2))
+    check(
+        guards,
+        dtype,
+        lambda m, h, w, b, v: m.head_loss(h, w, b, TrainedRows(ids, v), targets),
+        lambda h, w, b, v: -(h @ w.index_copy(0, ids, v).T + b).log_softmax(1)[torch.arange(tokens), targets].sum(),
+        *(hidden, weight, bias, values),
+    )
+
+
+def test_head_loss_holds_only_a_chunk_of_logits(guards):
+    tokens, vocabulary = 2048, 33_001
+    ops.head_loss(torch.randn(tokens, 8), torch.randn(vocabulary, 8), None, None, torch.zeros(tokens, dtype=torch.long))
+    assert max(map(len, guards.buffers)) < tokens * vocabulary * 4 / 7
+
+
+@pytest.mark.parametrize("count", [1, 33, 40_001])
+def test_adamw_with_clipping(guards, count):
+    start, grads = torch.randn(count), [torch.randn(count) * size for size in (5, 0.01, 2, 1e-6, 3)]
+
+    def with_torch(dtype):
+        weight = start.to(dtype, copy=True).requires_grad_()
+        optimizer = torch.optim.AdamW([weight], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1)
+        for grad in grads:
+            weight.grad = grad.to(dtype, copy=True)
+            torch.nn.utils.clip_grad_norm_([weight], 1.0)
+            optimizer.step()
+        return weight.detach(), optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]
+
+    ours = [guards.copy(x) for x in (start, torch.zeros(count), torch.zeros(count))]
+    for number, grad in enumerate(map(guards.copy, grads), 1):
+        scale = min(1.0, 1 / (ops.global_norm([grad]).item() + 1e-6))
+        step = AdamWStep(0.1, 0.9, 0.95, 1e-8, 0.1, *map(torch.tensor, (scale, number, True)))
+        ops.adamw([ours[0]], [AdamWState(grad, *ours[1:])], step)
+    for triple in zip(ours, with_torch(FP32), with_torch(FP64), strict=True):
+        assert_as_good(*triple, FP32)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 16, 64])
+def test_any_number_of_threads(guards, instruction_set, monkeypatch, threads):
+    torch.set_num_threads(threads)
+    check_attention(guards, BF16, Heads(2, 1, 32), [700])
+    check_attention(guards, FP32, Heads(2, 2, 24), [451, 3, 130])
+    for dtype, shape in itertools.product((FP32, BF16), [(700, 130, 200), (2101, 20, 30), (5, 2101, 30)]):
+        test_linear(guards, instruction_set, monkeypatch, dtype, True, *shape)
+    test_linear_with_adapters(guards, BF16, 0.3, 200, 96, 161, 16)
+    test_add_norm(guards, FP32, True, 300, 96)
+
+
+@both_precisions
+def test_nan_reaches_the_loss(guards, dtype):
+    qkv = torch.randn(20, 24).to(dtype)
+    qkv[3, 9] = math.nan  # a key
+    mixed = ops.attention(qkv, Segments.of_lengths([20]), Heads(1, 1, 8))
+    hidden = ops.activate(mixed, "swiglu")
+    assert ops.head_loss(hidden, torch.randn(50, 4), None, None, torch.zeros(20, dtype=torch.long)).isnan()
+
+
+def test_bad_indices_never_reach_a_kernel(guards):
+    assert ops.head_loss(torch.randn(1, 4), torch.randn(5, 4), None, None, torch.tensor([4])) > 0
+    with pytest.raises(IndexError, match="vocabulary"):
+        ops.head_loss(torch.randn(1, 4), torch.randn(5, 4), None, None, torch.tensor([5]))
+    with pytest.raises(ValueError, match="boundaries"):
+        ops.attention(torch.randn(4, 6), Segments.of_lengths([9]), Heads(1, 1, 2))

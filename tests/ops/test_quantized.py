@@ -1,0 +1,79 @@
+"""A frozen base in 8 or 4 bits. The kernels are in test_kernels.py."""
+
+import json
+
+import peft
+import pytest
+import torch
+from commands import assert_same_run, metrics, refused, run
+from tiny import load_ours, load_theirs, packed, random_documents, random_model, their_logits
+
+from nanotrain.ops.quantized import KINDS, Int4, Int8
+
+
+def test_int8_keeps_the_digits_of_other_channels_beside_outlying_ones():
+    weight = torch.randn(128, 192)
+    weight[5] *= 1000
+    weight[9] = 0
+    error = Int8(weight.clone()).expanded() - weight
+    assert (error.abs() <= weight.abs().amax(dim=1, keepdim=True) / 253).all()
+
+
+def test_int4_is_within_half_a_step_of_each_group():
+    weight = torch.randn(130, 96) * torch.tensor([1, 100, 0]).repeat_interleave(32)
+    groups, found = weight.view(130, 3, 32), Int4(weight.clone())
+    step = (groups.amax(2, keepdim=True) - groups.amin(2, keepdim=True)) / 15
+    assert ((found.expanded().view_as(groups) - groups).abs() <= 0.52 * step).all()
+    assert sum(buffer.nbytes for buffer in found.buffers()) == weight.numel() * Int4.bits / 8
+
+
+@pytest.mark.parametrize("variant", ["llama-biased", "gpt_neox"])
+@pytest.mark.parametrize("kind,most", [("int8", 0.03), ("int4", 0.3)])
+def test_logits_are_near_transformers_and_no_matrix_stays_in_floating_point(
+    tmp_path, either_backend, variant, kind, most
+):
+    theirs, documents = random_model(variant), random_documents()
+    theirs.save_pretrained(tmp_path)
+    ours, expected = load_ours(tmp_path, torch.float32, kind)[0], their_logits(theirs, documents)
+    assert 1e-4 < (ours.logits(packed(documents)) - expected).norm() / expected.norm() < most
+    assert all(parameter.dim() == 1 for parameter in ours.blocks.parameters())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_lora_follows_the_unquantised_run_resumes_and_loads_in_peft(
+    tmp_path, finetuning, base_model, either_backend, kind, capsys
+):
+    finetuning += ["--lr", 1e-3]  # at the fixture's rate, any two runs soon part
+    arguments = [*finetuning, "--base-precision", kind, "--precision", "fp32"]
+    run("finetune", *finetuning, "--precision", "fp32", "--out", tmp_path / "plain")
+    run("finetune", *arguments, "--out", tmp_path / "whole")
+    run("finetune", *arguments, "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")
+    other = [*finetuning, "--base-precision", "auto"]
+    assert "--base-precision" in refused(capsys, "finetune", *other, "--out", tmp_path / "out")
+    run("finetune", *arguments, "--recompute", "--out", tmp_path / "out")
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+    ours, plain, most = metrics(tmp_path / "out"), metrics(tmp_path / "plain"), {"int8": 0.01, "int4": 0.1}[kind]
+    assert ours[0]["grad_norm"] == pytest.approx(plain[0]["grad_norm"], rel=most)
+    assert ours[-1]["loss"] == pytest.approx(plain[-1]["loss"], rel=most) and ours[-1]["loss"] != plain[-1]["loss"]
+
+    base, ids = load_theirs(base_model), torch.arange(40)[None]
+    before = base(ids).logits
+    adapted = [
+        peft.PeftModel.from_pretrained(load_theirs(base_model), tmp_path / n / "final") for n in ("out", "plain")
+    ]
+    found, wanted = (model(ids).logits - before for model in adapted)
+    assert (found - wanted).norm() < 5 * most * wanted.norm()
+
+
+def test_evaluate_shows_what_it_costs(finetuning, capsys):
+    losses = []
+    for kind in ("auto", *KINDS):
+        run("evaluate", *finetuning[:4], "--base-precision", kind, "--precision", "fp32", "--json")
+        losses.append(json.loads(capsys.readouterr().out)["loss"])
+    assert len(set(losses)) == 3 and losses == pytest.approx([losses[0]] * 3, rel=0.05)
+
+
+@pytest.mark.parametrize("flags", ["--no-lora", "--shard", "--precision fp8"])
+def test_what_it_does_not_go_with_is_refused(finetuning, capsys, flags):
+    arguments = [argument for argument in finetuning if argument != "--lora" or flags != "--no-lora"]
+    assert "--base-precision" in refused(capsys, "finetune", *arguments, "--base-precision", "int8", *flags.split())

@@ -1,0 +1,119 @@
+"""Muon, its tuned settings, --size and --minutes."""
+
+import itertools
+import re
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from commands import assert_same_run, metrics, refused, run, summary
+from tiny import example, load_ours, load_theirs, random_model, trainer_for
+
+from nanotrain import ops
+from nanotrain.config.resolve import resolve
+from nanotrain.config.settings import Pretrain
+from nanotrain.formats import model_folder
+from nanotrain.formats.layout import model_layout
+from nanotrain.formats.shape import recipe_shape
+from nanotrain.train.optimizer import OptimizerConfig, muon_momentum
+from nanotrain.train.step import Trainer
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 50), (1, 50, 20), (2, 30, 45)])
+def test_orthogonalizing_keeps_singular_vectors_and_levels_the_values(shape):
+    matrices = torch.randn(shape)
+    left, _, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    middle = left.mT @ ops.orthogonalize(matrices).double() @ right.mT
+    values = middle.diagonal(dim1=1, dim2=2)
+    assert values.min() > 0.65 and values.max() < 1.25 and (middle - values.diag_embed()).abs().max() < 1e-4
+
+
+def test_ten_steps_match_transformers_with_torch_muon_and_adamw(tmp_path):
+    theirs = random_model("llama3")
+    theirs.save_pretrained(tmp_path)
+    ours, spec = load_ours(tmp_path)
+    trainer = trainer_for(ours, 80, OptimizerConfig(muon=True, embedding_lr_scale=3))
+    groups = [
+        {"params": [theirs.model.embed_tokens.weight], "lr": 3e-3, "weight_decay": 0.1},
+        {"params": [p for p in theirs.parameters() if p.dim() == 1], "weight_decay": 0},
+    ]
+    matrices = [p for p in theirs.model.layers.parameters() if p.dim() == 2]
+    muon = torch.optim.Muon(matrices, 1e-3, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    optimizers, start = [muon, torch.optim.AdamW(groups, 1e-3, (0.9, 0.95))], load_theirs(tmp_path).state_dict()
+    for number, windows in enumerate(torch.randint(301, (10, 4, 41)), 1):
+        F.cross_entropy(theirs(windows[:, :-1]).logits.flatten(0, 1), windows[:, 1:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        muon.param_groups[0]["momentum"] = muon_momentum(torch.tensor(number)).item()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        trainer.step(list(map(example, windows)), 1e-3)
+    for name, place in model_layout(ours, spec.family).items():  # torch orthogonalises in bf16
+        wanted = theirs.state_dict()[name]
+        assert (place.get(trainer.parameters) - wanted).norm() < 0.03 * (wanted - start[name]).norm(), name
+
+
+def test_a_step_that_is_not_finite_changes_nothing(tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    trainer, rows = trainer_for(load_ours(tmp_path)[0], 80, OptimizerConfig(muon=True)), [example(torch.arange(20))]
+    trainer.step(rows, 1e-3)
+    kept = [trainer.parameters, *trainer.optimizer.moments.values()]
+    before = [{name: tensor.clone() for name, tensor in tensors.items()} for tensors in kept]
+    trainer.model.blocks[1].mlp.down.weight.register_hook(lambda grad: grad * torch.nan)
+    trainer.step(rows, 1e-3)
+    torch.testing.assert_close(kept, before, atol=0, rtol=0)
+    assert (trainer.state.updates, trainer.state.skipped_in_a_row) == (1, 1)
+
+
+def test_muon_resumes_exactly_with_its_tuned_settings_and_flags_override_them(tmp_path, pretraining):
+    arguments = [*pretraining, "--optimizer", "muon", "--steps", 21, "--warmup", 1]
+    run("pretrain", *arguments, "--out", tmp_path / "whole")
+    run("pretrain", *arguments, "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")
+    run("pretrain", *arguments, "--out", tmp_path / "out")
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+    settings = summary(tmp_path / "out")["settings"]
+    assert settings["schedule"] == "wsd" and settings["warmup"] == 1 and settings["embedding_lr"] > settings["lr"]
+    rates = [line["lr"] / settings["lr"] for line in metrics(tmp_path / "out")]
+    assert rates == pytest.approx([1] * 9 + [n / 12 for n in range(12, 0, -1)])
+    assert load_theirs(tmp_path / "out/final")(torch.arange(9)[None]).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("size", ["5m", "20m", "60m", "125m", "350m"])
+def test_a_size_is_about_that_large(size):
+    settings = resolve(Pretrain, {"size": size, "data": ("a",), "seq_len": 64})
+    count = sum(parameter.numel() for parameter in model_folder.on_meta(recipe_shape(settings.model)).parameters())
+    assert count == pytest.approx(1e6 * int(size[:-1]), rel=0.05)
+    assert settings.optimizer == "muon" and settings.seq_len == 64
+
+
+def test_a_size_trains_and_reference_recipes_keep_adamw(tmp_path, pretraining, capsys):
+    run("pretrain", *pretraining[:2], "--size", "5m", "--seq-len", 32, "--steps", 2, "--out", tmp_path / "out")
+    assert load_theirs(tmp_path / "out/final").num_parameters() == 5_245_184
+    assert "Give one" in refused(capsys, "pretrain", *pretraining, "--size", "5m")
+    assert "whole" in refused(capsys, "pretrain", *pretraining, "--optimizer", "muon", "--shard")
+    assert {resolve(Pretrain, {"recipe": name}).optimizer for name in ("qwen2-19m", "llama-465k")} == {"adamw"}
+
+
+def test_minutes_plan_the_run_once_and_measuring_leaves_no_trace(tmp_path, pretraining, monkeypatch, capsys):
+    now, launch = [0.0], Trainer.launch  # a clock on which a step takes two seconds, and nothing else any time
+
+    def slow_launch(self, *arguments):
+        now[0] += next(durations)
+        launch(self, *arguments)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(Trainer, "launch", slow_launch)
+    arguments, durations = [*pretraining[:-2], "--optimizer", "muon"], itertools.repeat(2)
+    run("pretrain", *arguments, "--minutes", 1, "--out", tmp_path / "timed")
+    steps = summary(tmp_path / "timed")["steps"]
+    assert 48 <= now[0] <= 60 and re.search(rf"Steps +{steps} of 4", capsys.readouterr().err)
+    run("pretrain", *arguments, "--steps", steps, "--out", tmp_path / "counted")
+    assert_same_run(tmp_path / "timed", tmp_path / "counted")
+
+    run("pretrain", *arguments, "--minutes", 1, "--stop-after-minutes", 0.3, "--out", tmp_path / "out")
+    durations = itertools.repeat(9)
+    run("pretrain", *arguments, "--minutes", 1, "--out", tmp_path / "out")
+    assert_same_run(tmp_path / "out", tmp_path / "counted")
+    run("pretrain", *arguments, "--minutes", 2, "--extend", "--out", tmp_path / "out")
+    assert summary(tmp_path / "out")["steps"] > 2 * steps
