@@ -8,14 +8,13 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-CPU_OPS = Path("nanotrain", "ops", "cpu")
 
 
 class BuildKernels(build_ext):
     def run(self) -> None:
-        build = runpy.run_path(str(ROOT / CPU_OPS / "build.py"))  # importing the package would need torch
+        build = runpy.run_path(str(ROOT / "kernels" / "build.py"))
         root = ROOT if self.inplace or self.editable_mode else Path(self.build_lib)
-        build["build_all"](root / CPU_OPS / "lib")
+        build["build_all"](root / build["LIBRARIES"])
 
     def get_outputs(self) -> list[str]:
         return []

@@ -28,8 +28,7 @@ from nanotrain.ops import hardware, reference
 from nanotrain.ops.arguments import AdamWState, AdamWStep
 from nanotrain.ops.cpu import library
 from nanotrain.run import setup
-from nanotrain.train import compiling
-from nanotrain.train.engine import Engine, StepShape
+from nanotrain.train.engine import Engine, StepShape, compiled, warn_uncompiled
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.step import Trainer
 
@@ -129,7 +128,7 @@ def optimizers(on: str) -> None:
     _compare(on, precision=_usual(on).replace("fp32", "bf16"), state_precision="bf16")
     weight, grad, mean, square = (torch.full((1 << 16,), x, dtype=torch.bfloat16, device=on) for x in (1, 1, 0, 0))
     scalars = (torch.tensor(value, device=on) for value in (1.0, 1, True))
-    update = compiling.compiled(reference.adamw_bf16) if on == "cuda" else reference.adamw_bf16
+    update = compiled(reference.adamw_bf16) if on == "cuda" else reference.adamw_bf16
     step = AdamWStep(2e-4, 0.9, 0.95, 1e-8, 0, *scalars)
     update(weight, AdamWState(grad, mean, square), step, torch.tensor(0, device=on))
     assert abs(weight.double().mean() - (1 - 2e-4)) < 2e-5, "plain rounding would lose this update"
@@ -168,7 +167,7 @@ def _compiling(on: str, graphs: int) -> Iterator[None]:
 
     counters.clear()
     yield
-    assert not compiling.warn_uncompiled.cache_info().currsize, "compiling failed"
+    assert not warn_uncompiled.cache_info().currsize, "compiling failed"
     assert counters["stats"]["unique_graphs"] == graphs, dict(counters["stats"])
     assert not counters["inductor"]["cudagraph_skips"], "CUDA graphs were skipped"
 

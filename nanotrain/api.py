@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from nanotrain.common import Stopped, UserError
-from nanotrain.common.files import read_json
+from nanotrain.common import Stopped, UserError, files
 from nanotrain.config import values
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Finetune, Generate, Pretrain, Settings, Training
@@ -120,7 +119,7 @@ def _train(
     out = Path(settings.out or "")
     if not has_finished:
         return Run(out=out, final=None, summary=None)
-    return Run(out=out, final=out / "final", summary=read_json(out / "summary.json"))
+    return Run(out=out, final=out / "final", summary=files.read_json(out / "summary.json"))
 
 
 def pretrain(
@@ -177,9 +176,8 @@ def load(model: Name, **settings: Setting) -> Model:
     """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
     from nanotrain.jobs.generate import generator_for
 
-    resolved = resolve(
-        Generate, _flags(Generate, settings) | {"model": values.setting(Generate, "model", model, "model")}
-    )
+    name = values.setting(Generate, "model", model, "model")
+    resolved = resolve(Generate, _flags(Generate, settings) | {"model": name})
     generator = generator_for(resolved)
     generator.load()
     return Model(generator, resolved)

@@ -2,13 +2,14 @@
 
 import ctypes
 import os
+import runpy
 import subprocess
 from array import array
 from pathlib import Path
 
 import torch
 
-from nanotrain.ops.cpu import build, library
+from nanotrain.ops.cpu import library
 
 _SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _BUILDS = {  # instruction set, compiler, further flags, what runs the program
@@ -28,7 +29,8 @@ class RemoteLibrary:
     def __init__(self, name, folder):
         self.name = name
         instruction_set, compiler, flags, runner = _BUILDS[name]
-        command = build.compile_command(instruction_set or library.runnable()[0], compiler)
+        build = runpy.run_path(str(Path(__file__).resolve().parents[1] / "kernels" / "build.py"))
+        command = build["compile_command"](instruction_set or library.runnable()[0], compiler)
         source, program = Path(__file__).with_name("kernel_server.cpp"), folder / "server"
         subprocess.run([*command, *flags, source, "-pthread", "-rdynamic", "-ldl", "-o", program], check=True)
         self.process = subprocess.Popen([*runner, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)

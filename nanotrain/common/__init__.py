@@ -3,4 +3,3 @@
 from nanotrain.common.errors import Stopped, UserError, did_you_mean
 
 __version__ = "0.3.0"
-__all__ = ["Stopped", "UserError", "__version__", "did_you_mean"]

@@ -3,15 +3,16 @@
 the defaults, a built-in recipe and --size, the run that is in --out, the user's own recipe, the flags.
 """
 
+import contextlib
 import json
 import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanotrain.common import UserError, console
-from nanotrain.config import defaults, recipes, run_record, source_names
-from nanotrain.config.run_record import RunRecord
+from nanotrain.common import UserError, console, files
+from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import CONFLICTS, LENGTHS, Pretrain, Settings, Tokenizing, Training, flag, is_on, name_of
+from nanotrain.config.values import split_weight
 
 S = TypeVar("S", bound=Settings)
 Values = dict[str, Any]
@@ -69,15 +70,16 @@ def _preset(kind: type[Settings], recipe: str | None, flags: Values) -> tuple[Va
 
 
 def _default_out(command: str, recipe: str | None, data: tuple[str, ...]) -> str:
-    if not recipe and not data:
-        raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
-    name = Path(recipe).stem if recipe else source_names.stem(data[0])
+    name = recipe or split_weight(data[0] if data else "")[0]
+    with contextlib.suppress(UserError, LookupError, TypeError):  # a prepared folder goes by what it was made from
+        name = str(files.read_json(Path(name, "prepared.json"))["sources"][0]["name"])
+    name = Path(name).stem
     if command == "prepare" or not recipe:
         name = f"{command}-{name}"
     return str(Path("runs", re.sub(r"[^\w.-]+", "-", name).strip("-")))
 
 
-def _stored_run(kind: type[Settings], values: Values) -> RunRecord | None:
+def _stored_run(kind: type[Settings], values: Values) -> run_record.RunRecord | None:
     out = Path(values["out"])
     if not issubclass(kind, Training) or not run_record.has_saved(out):
         return None
@@ -88,7 +90,7 @@ def _stored_run(kind: type[Settings], values: Values) -> RunRecord | None:
     return record if record and record.steps and record.command == kind.command() else None
 
 
-def _resumed(kind: type[Settings], record: RunRecord, new: Values, given: Values) -> Values:
+def _resumed(kind: type[Settings], record: run_record.RunRecord, new: Values, given: Values) -> Values:
     """`new` is what a new run would take, and `given` the part of it that the user asks for."""
     if given.get("precision") == "auto":
         given = {name: value for name, value in given.items() if name != "precision"}

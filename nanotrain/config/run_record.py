@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError
-from nanotrain.common.files import check_version, is_intact, read_json, with_checksum
-from nanotrain.common.validation import parsed
+from nanotrain.common import UserError, files, validation
 from nanotrain.config.settings import LENGTHS, flag
 
 FILE, VERSION = "run.json", 2
@@ -54,8 +52,18 @@ class RunRecord:
     settings: dict[str, Any] = field(default_factory=dict)  # what it takes over, and may change
     chosen: dict[str, Any] = field(default_factory=dict)  # automatic choices that it reuses
 
+    @classmethod
+    def from_json(cls, raw: dict[str, Any], file: Path) -> "RunRecord":
+        if raw.get("format") != _FORMAT:
+            raise UserError(f"{file} was not written by nanotrain. Choose another --out.")
+        files.check_version(file, raw.get("version"), VERSION)
+        if not files.is_intact(raw):
+            raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
+        record = validation.parsed(raw, cls, file, "Restore it, or choose another --out.")
+        return _from_version_1(record) if raw["version"] == 1 else record
+
     def to_json(self) -> dict[str, Any]:
-        return with_checksum({"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)})
+        return files.with_checksum({"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)})
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -63,7 +71,8 @@ class RunRecord:
         return {key.removeprefix("model."): value for key, value in self.identity.items() if key.startswith("model.")}
 
     def check_matches(self, identity: dict[str, Any], out: Path, extend: bool) -> None:
-        differing = [name for name, value in identity.items() if self.identity.get(name) != _as_stored(value)]
+        identity = json.loads(json.dumps(identity))  # tuples become lists
+        differing = [name for name, value in identity.items() if self.identity.get(name) != value]
         if not differing or (extend and set(differing) <= set(LENGTHS)):
             return
         lines = "\n".join(_difference(name, self.identity.get(name), identity[name]) for name in differing)
@@ -71,10 +80,6 @@ class RunRecord:
         raise UserError(
             f"{out} holds a different run:\n{lines}\nGo back to those to resume it, or choose another --out.{longer}"
         )
-
-
-def _as_stored(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
 
 
 def _difference(name: str, was: Any, now: Any) -> str:
@@ -108,16 +113,6 @@ def _from_version_1(record: RunRecord) -> RunRecord:
     return dataclasses.replace(record, identity=identity, chosen=chosen)
 
 
-def from_json(raw: dict[str, Any], file: Path) -> RunRecord:
-    if raw.get("format") != _FORMAT:
-        raise UserError(f"{file} was not written by nanotrain. Choose another --out.")
-    check_version(file, raw.get("version"), VERSION)
-    if not is_intact(raw):
-        raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
-    record = parsed(raw, RunRecord, file, "Restore it, or choose another --out.")
-    return _from_version_1(record) if raw["version"] == 1 else record
-
-
 def saved_steps(out: Path) -> list[int]:
     names = os.listdir(out / "checkpoints") if os.path.isdir(out / "checkpoints") else []
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9][0-9]*", name))
@@ -133,7 +128,7 @@ def has_saved(out: Path) -> bool:
 
 def is_whole(file: Path) -> bool:
     with contextlib.suppress(UserError):
-        return is_intact(read_json(file))
+        return files.is_intact(files.read_json(file))
     return False
 
 
@@ -142,7 +137,7 @@ def read(out: Path) -> RunRecord | None:
     if not is_whole(out / FILE):
         for step in reversed(saved_steps(out)):
             state_file = checkpoint_path(out, step) / "state.json"
-            copy = read_json(state_file).get("run") if is_whole(state_file) else None
-            if isinstance(copy, dict) and is_intact(copy):
-                return from_json(copy, state_file)
-    return from_json(read_json(out / FILE), out / FILE) if os.path.exists(out / FILE) else None
+            copy = files.read_json(state_file).get("run") if is_whole(state_file) else None
+            if isinstance(copy, dict) and files.is_intact(copy):
+                return RunRecord.from_json(copy, state_file)
+    return RunRecord.from_json(files.read_json(out / FILE), out / FILE) if os.path.exists(out / FILE) else None

@@ -22,8 +22,17 @@ CONFLICTS = (  # two options that do not go together, and why
     ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
     ("--base-precision", "--shard", "sharding takes weights in floating point"),
 )
+_NEEDS = (  # an option, and another without which it means nothing
+    ("--public", "--push"),
+    ("--fp8-backend", "--precision fp8"),
+    ("--fp8-scaling", "--precision fp8"),
+    ("--fp8-scaling delayed", "--fp8-backend te"),
+    ("--base-precision", "--lora"),
+)
 
 BatchSize = Annotated[int, up_to(1 << 20)]
+_REPOSITORY = r"(?a)\A(?!.*(--|\.\.))(\w[\w.-]*/\w[\w.-]{0,95})?(?<![.-])\Z"
+Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, in letters, digits and single - . or _")]
 BasePrecision = Literal["auto", "int8", "int4"]
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
 
@@ -39,7 +48,7 @@ def name_of(option: str) -> str:
 
 def is_on(option: str, values: dict[str, Any]) -> bool:
     value, wanted = values.get(name_of(option)), option.partition(" ")[2]
-    return value == wanted if wanted else value not in (None, False, "auto")
+    return value == wanted if wanted else value not in (None, False, "auto", "")
 
 
 def _flag(group: str, default: Any, help: str) -> Any:
@@ -61,6 +70,9 @@ class Settings:
         for first, second, reason in CONFLICTS:
             if is_on(first, vars(self)) and is_on(second, vars(self)):
                 raise UserError(f"{first} and {second} do not go together: {reason}. Leave one out.")
+        for option, needed in _NEEDS:
+            if name_of(needed) in vars(self) and is_on(option, vars(self)) and not is_on(needed, vars(self)):
+                raise UserError(f"{option} means nothing without {needed}. Add {needed}, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,13 +113,8 @@ class Prompting(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Publishing(Settings):
-    push: str | None = _flag(_UPLOADING, None, "Upload the result to this Hub repository (owner/name), privately.")
+    push: Repository | None = _flag(_UPLOADING, None, "Upload the result to this private Hub repository (owner/name).")
     public: bool = _flag(_UPLOADING, False, "Let --push make, or write to, a repository that everybody can read.")
-
-    def check(self) -> None:
-        super().check()
-        if self.public and not self.push:
-            raise UserError("--public is for uploads. Add --push owner/name, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,10 +185,6 @@ class Training(Publishing, Computing, Tokenizing):
             raise UserError(f"{' and '.join(lengths)} each set the length of the run. Give one.")
         if self.warmup > 1 and self.warmup % 1:
             raise UserError(f"--warmup is {self.warmup}, and must be a fraction below 1 or a whole number of steps.")
-        if (self.fp8_backend or self.fp8_scaling) and self.precision != "fp8":
-            raise UserError("--fp8-backend and --fp8-scaling are for FP8. Add --precision fp8, or leave them out.")
-        if self.fp8_scaling == "delayed" and self.fp8_backend != "te":
-            raise UserError("--fp8-scaling delayed is Transformer Engine's. Add --fp8-backend te.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,11 +226,6 @@ class Finetune(Prompting, Training):
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")
-
-    def check(self) -> None:
-        super().check()
-        if self.base_precision != "auto" and not self.lora:
-            raise UserError("--base-precision is for a frozen model, and without --lora all is trained. Add --lora.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,10 +15,9 @@ import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.common.files import PARTIAL, NewerFormat, fingerprint, make_folder, refuse_foreign, write_json
-from nanotrain.config.source_names import PREPARED
 from nanotrain.data import bpe, documents
 from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import PREPARED_FORMAT, PREPARED_VERSION, PreparedSource, Source, read_prepared
+from nanotrain.data.sources import PREPARED, PREPARED_FORMAT, PREPARED_VERSION, PreparedSource, Source, read_prepared
 from nanotrain.data.token_file import Header, TokenFile, TokenWriter
 from nanotrain.data.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_in
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nanotrain.data import sources
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import Source
 from nanotrain.data.tokenizer import Tokenizer
 
 QUOTED_SPECIAL = "row(s) hold special-token strings, which stay text (--parse-special-tokens makes them tokens)"
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     closes: bool
 
 
-def pieces(source: Source, text_column: str | None, tally: Tally) -> Iterator[Piece]:
+def pieces(source: sources.Source, text_column: str | None, tally: Tally) -> Iterator[Piece]:
     columns = Columns(text_column, text_only=True)
     text, opens = "", True
     for row in source.rows(columns.usable, tally):

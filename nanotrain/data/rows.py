@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nanotrain.common import UserError, console
-from nanotrain.common.files import fingerprint
+from nanotrain.common import UserError, console, files
 from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.data.example import Example
 from nanotrain.data.fields import Columns, Conversation
@@ -70,7 +69,7 @@ class Rows:
 
 
 def content_of(tables: Sequence[Rows]) -> str:
-    return fingerprint([(hashlib.sha256(table.hashes).hexdigest(), table.source.weight) for table in tables])
+    return files.fingerprint([(hashlib.sha256(table.hashes).hexdigest(), table.source.weight) for table in tables])
 
 
 def counts(tables: Sequence[Rows], tally: Tally) -> dict[str, Any]:

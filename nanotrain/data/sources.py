@@ -10,16 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError, console, validation
 from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, sha256
-from nanotrain.common.validation import PositiveFloat, PositiveInt, parsed
-from nanotrain.config import recipes
-from nanotrain.config.source_names import PREPARED, split_weight
+from nanotrain.config import recipes, values
 from nanotrain.data import readers
 from nanotrain.data.readers.hub_rows import hub_rows
 from nanotrain.data.readers.row import Row, Tally
 
-PREPARED_FORMAT, PREPARED_VERSION = "nanotrain data", 1
+PREPARED, PREPARED_FORMAT, PREPARED_VERSION = "prepared.json", "nanotrain data", 1
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
 _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|gz|zstd?|bin|tokens)$", re.IGNORECASE)
@@ -154,8 +152,8 @@ def _files(name: str) -> list[Path]:
 class PreparedSource:
     name: str
     file: str
-    weight: PositiveFloat | None
-    tokens: PositiveInt
+    weight: validation.PositiveFloat | None
+    tokens: validation.PositiveInt
 
 
 def read_prepared(folder: Path) -> dict[str, Any]:
@@ -168,7 +166,7 @@ def read_prepared(folder: Path) -> dict[str, Any]:
 
 def _prepared(folder: Path, weight: float | None) -> list[Source]:
     record, cure = read_prepared(folder), "Run the prepare command again."
-    entries = parsed(record.get("sources", []), list[PreparedSource], folder / PREPARED, cure)
+    entries = validation.parsed(record.get("sources", []), list[PreparedSource], folder / PREPARED, cure)
     sources = [Source(entry.name, (folder / Path(entry.file).name,), entry.weight, entry.tokens) for entry in entries]
     if not sources or not all(os.path.isfile(source.files[0]) for source in sources):
         raise UserError(f"{folder} is not completely prepared. {cure}")
@@ -192,7 +190,7 @@ def check_has_columns(sources: Sequence[Source], *named: str | None) -> None:
 
 def find_sources(texts: Sequence[str]) -> list[Source]:
     sources = []
-    for name, weight in map(split_weight, texts):
+    for name, weight in map(values.split_weight, texts):
         if not name:
             raise UserError("a source has an empty name. Name a file, a folder, a glob or a Hub data set.")
         if os.path.isfile(os.path.join(name, PREPARED)):

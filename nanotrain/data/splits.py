@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nanotrain.common import UserError
-from nanotrain.common.files import fingerprint
+from nanotrain.common import UserError, files
 from nanotrain.data.example import Example, Examples
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
@@ -37,7 +36,7 @@ def every_row(tables: Sequence[Rows]) -> Examples:
 def _is_held_out(tables: Sequence[Rows], fraction: float | None, seed: int) -> np.ndarray:
     """By content, so that all copies of a row fall on one side, and the same side under any template."""
     keys = np.concatenate([table.keys for table in tables]).astype(np.uint64)
-    ranks = keys * np.uint64(int(fingerprint(seed)[:16], 16) | 1)  # an odd factor permutes the 64-bit numbers
+    ranks = keys * np.uint64(int(files.fingerprint(seed)[:16], 16) | 1)  # an odd factor permutes the 64-bit numbers
     distinct = np.unique(ranks)
     if fraction is None:
         count = min(int(len(distinct) * _USUAL_FRACTION), _USUAL_MOST_ROWS)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nanotrain.common import UserError
-from nanotrain.common.files import PARTIAL, check_version, samples, sync
+from nanotrain.common import UserError, files
 
 MAGIC, VERSION, HEADER_SIZE = b"NANOTOKS", 1, 256
 _FIELDS = struct.Struct("<8sIIQIIQQI32s32sI")  # magic, version, then Header; a CRC-32 of these follows
@@ -44,7 +43,7 @@ def _unpack(head: bytes, path: Path) -> Header:
     if len(head) < HEADER_SIZE or not head.startswith(MAGIC):
         raise _damaged(path, "its header is missing or cut short")
     _, version, *fields = _FIELDS.unpack_from(head)
-    check_version(path, version, VERSION)
+    files.check_version(path, version, VERSION)
     header = Header(*fields)
     if header.pack() != head[:HEADER_SIZE] or header.item_size not in (2, 4):
         raise _damaged(path, "its header fails its checksum")
@@ -74,7 +73,7 @@ class TokenFile:
     def check_sample(self, vocab_size: int) -> None:
         """Finds damage or a wrong tokenizer before the run starts. `read` checks the range of every id."""
         crc, is_bare = 0, not self.start
-        for block in samples(self.path, self.start):
+        for block in files.samples(self.path, self.start):
             ids, crc = self._checked(block, vocab_size), zlib.crc32(block, crc)
             if is_bare and (vocab_size > 1 << 16 or (len(ids) >= 64 and not ids[1::2].any())):
                 raise UserError(
@@ -106,7 +105,7 @@ class TokenWriter:
     """Writes beside `path` until `finish`, and goes on from what an earlier writer committed."""
 
     def __init__(self, path: Path, empty: Header) -> None:
-        self.path, self.partial, self.header = path, path.with_name(path.name + PARTIAL), empty
+        self.path, self.partial, self.header = path, path.with_name(path.name + files.PARTIAL), empty
         if path.exists():
             os.replace(path, self.partial)
         self.partial.touch()
@@ -142,10 +141,10 @@ class TokenWriter:
 
     def finish(self, exhausted: bool) -> None:
         self._file.flush()
-        crc = functools.reduce(lambda crc, block: zlib.crc32(block, crc), samples(self.partial, HEADER_SIZE), 0)
+        crc = functools.reduce(lambda crc, block: zlib.crc32(block, crc), files.samples(self.partial, HEADER_SIZE), 0)
         self.header = replace(self.header, exhausted=exhausted, sample_crc=crc)
         self.commit()
         self._file.close()
-        sync(self.partial)
+        files.sync(self.partial)
         os.replace(self.partial, self.path)
-        sync(self.path.parent)
+        files.sync(self.path.parent)

@@ -10,8 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from nanotrain.common import UserError
-from nanotrain.common.files import atomic, fingerprint, read_json, write_json
+from nanotrain.common import UserError, files
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]")
@@ -78,7 +77,9 @@ class Tokenizer:
         """Covers what decides the ids, in terms that do not change with the version of `tokenizers`."""
         merges = self.definition["model"].get("merges", [])
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        return fingerprint([self._opening.get_vocab(), merges, self.begin, self.end, self.encode([_PROBE], [True])])
+        return files.fingerprint(
+            [self._opening.get_vocab(), merges, self.begin, self.end, self.encode([_PROBE], [True])]
+        )
 
     def id_of(self, token: object) -> int | None:
         return self._opening.token_to_id(token) if isinstance(token, str) else None
@@ -135,7 +136,7 @@ class Tokenizer:
         yield self.decode(pending)
 
     def save(self, folder: Path, max_length: int | None = None, chat_template: str | None = None) -> None:
-        with atomic(folder / "tokenizer.json") as partial:
+        with files.atomic(folder / "tokenizer.json") as partial:
             partial.write_text(json.dumps(self.definition, ensure_ascii=False), encoding="utf-8")
         # Only this class takes tokenizer.json as it is, in transformers 4 and 5.
         config = {
@@ -147,7 +148,7 @@ class Tokenizer:
             **self.named,
             **({"model_max_length": max_length} if max_length else {}),
         }
-        write_json(folder / "tokenizer_config.json", config)
+        files.write_json(folder / "tokenizer_config.json", config)
         if template := chat_template or self.chat_template:
             (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="")
 
@@ -166,7 +167,7 @@ def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> To
     config: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).is_file():
-            config |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+            config |= {key: value for key, value in files.read_json(folder / name).items() if value is not None}
     if re.search("[\ud800-\udfff]", json.dumps(config, ensure_ascii=False)):
         raise UserError(f"the tokenizer settings of {origin} hold half of a character. Copy them again.")
     template = config.get("chat_template")

@@ -51,14 +51,10 @@ def _split(windows: Examples, held: int) -> tuple[Examples, Examples]:
         return windows.at(-(-(index + 1) * windows.count // held) - 1)
 
     def trained(index: int) -> Example:
-        return windows.at(_nth_kept(index, windows.count, held))
+        count = windows.count  # of the first n windows, n * held // count are held out
+        return windows.at(bisect.bisect_right(range(count + 1), index, key=lambda n: n - n * held // count) - 1)
 
     return Examples(windows.name, kept, kept * length, trained), Examples(windows.name, held, held * length, held_out)
-
-
-def _nth_kept(index: int, count: int, held: int) -> int:
-    # Of the first n windows, n * held // count are held out.
-    return bisect.bisect_right(range(count + 1), index, key=lambda n: n - n * held // count) - 1
 
 
 def window_loader(

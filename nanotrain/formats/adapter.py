@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError
-from nanotrain.common.files import read_json
+from nanotrain.common import UserError, files
 from nanotrain.formats import tensor_files
 from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE
 from nanotrain.formats.layout import Layout, StoredModule, TensorSlice, stored_modules
 from nanotrain.formats.tensor_files import FolderWriter
-from nanotrain.model import lora
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder, lora
 from nanotrain.model.families.base import Family
 
 ALL_LINEAR = "all-linear"
@@ -22,16 +20,8 @@ _PREFIX = "base_model.model."
 _HEAD = "lm_head"  # peft goes by transformers' module, which is not always the stored name
 _LARGEST_RANK = 1 << 14
 _ONLY: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
-_NOT_IMPLEMENTED = (
-    "use_dora",
-    "modules_to_save",
-    "lora_bias",
-    "layer_replication",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "use_qalora",
-    "use_bdlora",
-)
+_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens")
+_NOT_IMPLEMENTED = (*_VARIANTS, "modules_to_save", "lora_bias", "layer_replication", "target_parameters")
 
 
 def _last_part(name: str) -> str:
@@ -76,7 +66,7 @@ class AdapterConfig:
 
     @classmethod
     def read(cls, folder: Path, origin: str) -> "AdapterConfig":
-        raw = read_json(folder / ADAPTER_CONFIG_FILE)
+        raw = files.read_json(folder / ADAPTER_CONFIG_FILE)
         refused = [key for key, value in raw.items() if value and (key in _NOT_IMPLEMENTED or key.endswith("_config"))]
         refused += [f"{key} {raw[key]!r:.40}" for key, values in _ONLY.items() if raw.get(key, values[0]) not in values]
         if refused:
@@ -167,5 +157,5 @@ def load_adapter(model: Decoder, family: Family, folder: Path, config: AdapterCo
 
 def writer(model: Decoder, family: Family, config: AdapterConfig, generation: dict[str, Any]) -> FolderWriter:
     """For what LoRA trains."""
-    files = {ADAPTER_CONFIG_FILE: config.json, "generation_config.json": generation}
-    return FolderWriter(weights_file=ADAPTER_FILE, layout=adapter_layout(model, family), json_files=files)
+    records = {ADAPTER_CONFIG_FILE: config.json, "generation_config.json": generation}
+    return FolderWriter(weights_file=ADAPTER_FILE, layout=adapter_layout(model, family), json_files=records)

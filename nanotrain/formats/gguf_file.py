@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanotrain.common import UserError, console
-from nanotrain.formats.gguf_vocabulary import Vocabulary
-from nanotrain.formats.layout import model_layout
-from nanotrain.formats.pretrained import Pretrained
-from nanotrain.model.decoder import Decoder
+from nanotrain.common import UserError, console, files
+from nanotrain.formats import gguf_vocabulary, layout, pretrained
+from nanotrain.model import Decoder
 from nanotrain.model.mixers.attention import AttentionConfig
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -20,10 +18,14 @@ _TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _Q8_BLOCK = 32
 
 
+def is_gguf(path: Path) -> bool:
+    return path.is_file() and next(files.samples(path), b"").startswith(b"GGUF")
+
+
 class GgufWriter:
     """Refuses what llama.cpp could not run as we do, before any weights are read."""
 
-    def __init__(self, start: Pretrained) -> None:
+    def __init__(self, start: pretrained.Pretrained) -> None:
         self.start, self.config, kind = start, start.spec.config, start.spec.model_type
         if not importlib.util.find_spec("gguf"):
             raise UserError("--gguf needs the package of that name: pip install gguf")
@@ -42,7 +44,7 @@ class GgufWriter:
         }
         for what in (what for what, is_used in lacking.items() if is_used):
             raise UserError(f"{start.name} has {what}, which llama.cpp's {kind} lacks. Export a folder instead.")
-        self.vocabulary = Vocabulary(start.tokenizer)
+        self.vocabulary = gguf_vocabulary.Vocabulary(start.tokenizer)
 
     def _describe(self, writer: Any) -> None:
         config = self.config
@@ -83,7 +85,7 @@ class GgufWriter:
         self._describe(writer)
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.architecture.upper()], len(self.config.layers))
         parameters, unblocked = dict(model.named_parameters()), 0
-        for name, place in model_layout(model, self.start.spec.family).items():
+        for name, place in layout.model_layout(model, self.start.spec.family).items():
             values = self._arranged(name, place.get(parameters)).float().contiguous().numpy()
             stored_as = _TYPES[dtype] if values.ndim == 2 else "F32"
             if stored_as == "Q8_0" and values.shape[1] % _Q8_BLOCK:

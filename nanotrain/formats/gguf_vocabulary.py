@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanotrain.common import UserError, console
+from nanotrain.data import Tokenizer
 from nanotrain.data.bpe import QWEN_SPLIT
-from nanotrain.data.tokenizer import Tokenizer
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
 _SPLITS = {

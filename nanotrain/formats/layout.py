@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.model.families.base import Family
 from nanotrain.model.layers import Linear
 
@@ -22,9 +22,6 @@ class TensorSlice:
 
     def _part(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors[self.parameter].detach()[self.rows or slice(None)]
-
-    def shape(self, tensors: Mapping[str, Tensor]) -> tuple[int, ...]:
-        return tuple(self._part(tensors).shape)
 
     def get(self, tensors: Mapping[str, Tensor]) -> Tensor:
         part = self._part(tensors)

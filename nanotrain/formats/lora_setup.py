@@ -8,8 +8,8 @@ import numpy as np
 from nanotrain.common import UserError, console
 from nanotrain.config import defaults
 from nanotrain.config.settings import flag
+from nanotrain.data import Template
 from nanotrain.data.rows import Rows
-from nanotrain.data.templates import Template
 from nanotrain.formats import model_folder
 from nanotrain.formats.adapter import AdapterConfig, target_names
 from nanotrain.formats.pretrained import Pretrained

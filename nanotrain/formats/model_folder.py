@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanotrain.common import UserError
-from nanotrain.common.files import read_json
-from nanotrain.formats import tensor_files
-from nanotrain.formats.hub import MODEL_FILE
+from nanotrain.common import UserError, files
+from nanotrain.formats import hub, tensor_files
 from nanotrain.formats.layout import model_layout
 from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.formats.tensor_files import Entry, FolderWriter
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.ops import quantized
 
 _LEGACY_BUFFERS = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias")
@@ -23,12 +21,12 @@ _LEGACY_BUFFERS = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bi
 def read_spec(folder: Path, origin: str) -> Spec:
     if not (folder / "config.json").is_file():
         raise UserError(f"{origin} has no config.json. Name a model folder, an adapter folder or a run's --out.")
-    return parse_spec(read_json(folder / "config.json"), origin)
+    return parse_spec(files.read_json(folder / "config.json"), origin)
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
-    return read_json(path) if path.is_file() else {}
+    return files.read_json(path) if path.is_file() else {}
 
 
 def on_meta(spec: Spec) -> Decoder:
@@ -57,22 +55,18 @@ class Storage:
     frozen: bool = True
     base_precision: str = "auto"  # of the blocks' matrices of a frozen model, or "int8" or "int4"
 
-    def dtype_of(self, name: str, dimensions: int, stored_as: torch.dtype) -> torch.dtype:
-        if not self.frozen:
-            return self.dtype
-        if dimensions < 2:
-            return torch.float32
-        # The head is shifted before it is rounded, so it stays as stored; so does all that fp32 can widen.
-        return self.dtype if name.startswith("blocks.") and self.dtype != torch.float32 else stored_as
-
     def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
         """Replaces a parameter of a model on the meta device."""
         owner, _, attribute = name.rpartition(".")
-        weight: Any
-        if self.base_precision != "auto" and name.startswith("blocks.") and values.dim() == 2:
-            weight = quantized.KINDS[self.base_precision](values.to(device).float())
+        is_block_matrix = name.startswith("blocks.") and values.dim() == 2
+        dtype = self.dtype
+        if self.frozen and values.dim() < 2:
+            dtype = torch.float32
+        elif self.frozen and (not is_block_matrix or self.dtype == torch.float32):
+            dtype = values.dtype  # the head is shifted before it is rounded, and the kernels widen to fp32 themselves
+        if is_block_matrix and self.base_precision != "auto":
+            weight: Any = quantized.KINDS[self.base_precision](values.to(device).float())
         else:
-            dtype = self.dtype_of(name, values.dim(), values.dtype)
             weight = nn.Parameter(values.to(device, dtype), requires_grad=not self.frozen)
         delattr(model.get_submodule(owner), attribute)
         setattr(model.get_submodule(owner), attribute, weight)
@@ -91,5 +85,6 @@ def load_model(folder: Path, spec: Spec, device: torch.device, storage: Storage)
 def writer(model: Decoder, spec: Spec, generation: dict[str, Any], dtype: torch.dtype = torch.float32) -> FolderWriter:
     """For all of a model's weights."""
     config = spec.json | {"torch_dtype": str(dtype).removeprefix("torch.")}
-    files = {"config.json": config, "generation_config.json": generation}
-    return FolderWriter(weights_file=MODEL_FILE, layout=model_layout(model, spec.family), json_files=files, dtype=dtype)
+    records = {"config.json": config, "generation_config.json": generation}
+    layout = model_layout(model, spec.family)
+    return FolderWriter(weights_file=hub.MODEL_FILE, layout=layout, json_files=records, dtype=dtype)

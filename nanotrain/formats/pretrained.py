@@ -8,15 +8,12 @@ from pathlib import Path
 
 import torch
 
-from nanotrain.common import UserError, console
-from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, write_json
-from nanotrain.common.validation import PositiveInt, parsed
+from nanotrain.common import UserError, console, files, validation
 from nanotrain.config import defaults
 from nanotrain.data.templates import Kind, Template, choose_template
 from nanotrain.data.tokenizer import Tokenizer, tokenizer_in
 from nanotrain.formats import adapter, hub, model_folder, tensor_files
-from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, NOTES_FILE
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 
 NOTES_VERSION = 1
 
@@ -26,24 +23,24 @@ class Notes:
     """nanotrain.json: how a model was trained, so that it is prompted and scored in the same way."""
 
     template: Kind | None = None
-    seq_len: PositiveInt | None = None
+    seq_len: validation.PositiveInt | None = None
     base: str | None = None  # the fingerprint of the weights under an adapter
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
-        if not (folder / NOTES_FILE).is_file():
+        if not (folder / hub.NOTES_FILE).is_file():
             return cls()
-        record = read_json(folder / NOTES_FILE)
-        check_version(folder / NOTES_FILE, record.get("version"), NOTES_VERSION)
-        return parsed(record, cls, folder / NOTES_FILE, "Repair or remove it.")
+        record = files.read_json(folder / hub.NOTES_FILE)
+        files.check_version(folder / hub.NOTES_FILE, record.get("version"), NOTES_VERSION)
+        return validation.parsed(record, cls, folder / hub.NOTES_FILE, "Repair or remove it.")
 
     def save(self, folder: Path) -> None:
-        write_json(folder / NOTES_FILE, {"version": NOTES_VERSION, **dataclasses.asdict(self)})
+        files.write_json(folder / hub.NOTES_FILE, {"version": NOTES_VERSION, **dataclasses.asdict(self)})
 
 
-def _content_of(files: list[Path]) -> str:
+def _content_of(paths: list[Path]) -> str:
     with contextlib.suppress(FileNotFoundError):  # loading names what is missing
-        return fingerprint(list(map(sampled_sha256, files)))
+        return files.fingerprint(list(map(files.sampled_sha256, paths)))
     return ""
 
 
@@ -54,14 +51,14 @@ class Pretrained:
         self.name, self.revision, self._has_weights = name, revision, False
         self.folder = self.base_folder = hub.fetch(name, revision, weights=False)
         self.base_name, self.base_revision, self.adapter = name, revision, None
-        if (self.folder / ADAPTER_CONFIG_FILE).is_file():
+        if (self.folder / hub.ADAPTER_CONFIG_FILE).is_file():
             self.adapter = adapter.AdapterConfig.read(self.folder, name)
             self.base_name = self.adapter.json["base_model_name_or_path"]
             self.base_revision = self.adapter.json.get("revision")
             try:
                 self.base_folder = hub.fetch(self.base_name, self.base_revision, weights=False)
             except UserError as error:
-                problem = f"{name} is an adapter for the model named in its {ADAPTER_CONFIG_FILE}"
+                problem = f"{name} is an adapter for the model named in its {hub.ADAPTER_CONFIG_FILE}"
                 raise UserError(f"{problem}: {error}") from None
         self.spec = model_folder.read_spec(self.base_folder, self.base_name)
         if (self.base_folder / "pytorch_model.bin").exists():  # a dry run should refuse it too
@@ -121,8 +118,8 @@ class Pretrained:
     def content(self) -> str:
         """A fingerprint of the configuration and all weights."""
         base = self.base_weights  # first, because it downloads
-        own = [self.folder / ADAPTER_FILE] if self.adapter else []
-        return fingerprint([base, _content_of([self.base_folder / "config.json", *own])])
+        own = [self.folder / hub.ADAPTER_FILE] if self.adapter else []
+        return files.fingerprint([base, _content_of([self.base_folder / "config.json", *own])])
 
     def load(self, device: torch.device, storage: model_folder.Storage) -> Decoder:
         self._download()

@@ -5,16 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, console, did_you_mean
-from nanotrain.common.files import read_json
-from nanotrain.config import recipes
-from nanotrain.config.settings import Pretrain
-from nanotrain.data import bpe
+from nanotrain.common import UserError, console, did_you_mean, files
+from nanotrain.config import recipes, settings
+from nanotrain.data import Source, Tokenizer, bpe
 from nanotrain.data.corpus import Corpus, tokenizer_of_token_files
-from nanotrain.data.sources import Source
-from nanotrain.data.tokenizer import Tokenizer
-from nanotrain.formats import hub
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats import hub, pretrained
 from nanotrain.formats.spec import Spec, parse_spec
 
 _OTHER_KEYS = (
@@ -26,7 +21,7 @@ _OTHER_KEYS = (
 @dataclass(frozen=True)
 class Shape:
     spec: Spec
-    start: Pretrained | None  # whose weights training goes on from
+    start: pretrained.Pretrained | None  # whose weights training goes on from
     given_tokenizer: Tokenizer | None
 
     def tokenizer(self, corpus: Corpus, sources: Sequence[Source]) -> Tokenizer:
@@ -50,14 +45,14 @@ def recipe_shape(name: str) -> Spec:
     known = [*spec.family.keys, *_OTHER_KEYS]
     for key in table.keys() - set(known):
         cure = did_you_mean(key, known) or f"Its keys are: {', '.join(known)}."
-        if key.replace("-", "_") in Pretrain.flags():
+        if key.replace("-", "_") in settings.Pretrain.flags():
             cure = "It is a flag: move it above the line [model]."
         raise UserError(f"the [model] of {name} has the unknown key '{key:.60}'. {cure}")
     return spec
 
 
 def config_shape(name: str) -> Spec:
-    raw = read_json(Path(name))
+    raw = files.read_json(Path(name))
     spec = _new_spec(raw, name)
     for key in raw.keys() - {*spec.family.keys, *_OTHER_KEYS}:
         if hint := did_you_mean(key, spec.family.keys.keys() - raw.keys(), cutoff=0.85):
@@ -94,7 +89,7 @@ def from_scratch(
     return Shape(spec.changed(vocab_size=max(size, tokenizer.size)), None, tokenizer)
 
 
-def from_weights(start: Pretrained, changes_tokenizer: bool) -> Shape:
+def from_weights(start: pretrained.Pretrained, changes_tokenizer: bool) -> Shape:
     if start.adapter:
         raise UserError(f"{start.name} is an adapter. Merge it first, with `nanotrain export --merge`.")
     if changes_tokenizer:

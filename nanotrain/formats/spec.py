@@ -6,8 +6,8 @@ from typing import Any
 from nanotrain.common import UserError
 from nanotrain.common.validation import PositiveFloat, checked
 from nanotrain.model.decoder import DecoderConfig
-from nanotrain.model.families import FAMILIES
-from nanotrain.model.families.base import REQUIRED, Family, Length, Options, Size
+from nanotrain.model.families import FAMILIES, base
+from nanotrain.model.families.base import Family, Length, Options, Size
 from nanotrain.model.rotary import RopeScaling
 
 _NESTED_ROPE_KEYS = {"rope_theta": "rope_theta", "rotary_fraction": "partial_rotary_factor"}  # by option
@@ -122,7 +122,7 @@ def parse_spec(raw: dict[str, Any], origin: str) -> Spec:
     options = dict(family.fixed)
     for name, key in family.keys.items():
         value = rope.get(_NESTED_ROPE_KEYS.get(key.options, ""), raw.get(name, key.default))
-        if value is REQUIRED:
+        if value is base.REQUIRED:
             raise UserError(f"{origin} lacks {name}. Add it.")
         options |= dict.fromkeys(key.options.split(), checked(value, key.type, f"{origin}: {name}"))
     options |= _head_options(options, origin)

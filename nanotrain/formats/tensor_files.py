@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nanotrain.common import UserError
-from nanotrain.common.files import read_json, write_json
+from nanotrain.common import UserError, files
 from nanotrain.formats.hub import INDEX_FILE, MODEL_FILE
 from nanotrain.formats.layout import Layout
 
@@ -55,7 +54,7 @@ def model_files(folder: Path, origin: str) -> list[Path]:
             f"{origin} has no safetensors weights. Pickled ones (pytorch_model.bin) can run code and are never "
             "loaded; convert them with transformers' save_pretrained."
         )
-    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    shards = files.read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict):
         raise UserError(f"{folder / INDEX_FILE} has no weight_map. Download or copy it again.")
     for shard in shards.values():
@@ -73,9 +72,10 @@ def _check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mappin
                 f"{origin} {problem} {min(names)}{more}: its weights and its config do not belong together."
             )
     for name, place in layout.items():
-        if entries[name].shape != place.shape(tensors):
+        shape = tuple(place.get(tensors).shape)
+        if entries[name].shape != shape:
             raise UserError(
-                f"{origin}: {name} has the shape {entries[name].shape}, but the config implies {place.shape(tensors)}. "
+                f"{origin}: {name} has the shape {entries[name].shape}, but the config implies {shape}. "
                 "They do not belong together."
             )
         if entries[name].dtype is None:
@@ -123,7 +123,7 @@ class FolderWriter:
 
     def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         for name, content in self.json_files.items():
-            write_json(folder / name, content)
+            files.write_json(folder / name, content)
         write(folder / self.weights_file, weights, self.layout, self.dtype)
         if self.save_extras:
             self.save_extras(folder)

@@ -3,13 +3,11 @@
 import contextlib
 import inspect
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from nanotrain.common import UserError, console
-from nanotrain.common.files import read_json
+from nanotrain.common import UserError, console, files
 from nanotrain.formats import hub
 from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, INDEX_FILE, MODEL_FILE
 
@@ -34,16 +32,10 @@ def _explained(repository: str, afterwards: str = "") -> Iterator[None]:
         raise UserError(f"{problem}.{afterwards}") from None
 
 
-def check_name(repository: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]{0,95}", repository, re.ASCII) or re.search(r"--|\.\.|[.-]$", repository):
-        raise UserError(f"--push is {repository:.100}, and must be owner/name, in letters, digits and single - . or _.")
-
-
 def check(repository: str, public: bool, kind: str, afterwards: str = "") -> None:
     """Makes the repository if it is missing, and refuses one to which a "model", "adapter" or "gguf" cannot go."""
     from huggingface_hub import HfApi, get_token
 
-    check_name(repository)
     if not get_token():
         raise UserError(f"--push needs a token with write access. Run `hf auth login`, or set HF_TOKEN.{afterwards}")
     api = HfApi()
@@ -66,7 +58,7 @@ def push(path: Path, repository: str, public: bool) -> None:
 
     command = ["nanotrain", "export", "--model", str(path), "--push", repository, *(["--public"] if public else [])]
     afterwards = f" Nothing is lost: `{shlex.join(command)}` uploads it."
-    adapter = read_json(path / ADAPTER_CONFIG_FILE) if (path / ADAPTER_CONFIG_FILE).exists() else None
+    adapter = files.read_json(path / ADAPTER_CONFIG_FILE) if (path / ADAPTER_CONFIG_FILE).exists() else None
     check(repository, public, "gguf" if path.is_file() else "adapter" if adapter else "model", afterwards)
     if adapter and os.path.isabs(base := adapter["base_model_name_or_path"]):
         console.say(f"warning: this adapter names its base as {base}, which others cannot load. Merge it for them.")

@@ -5,13 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from nanotrain.common import UserError, console
+from nanotrain.data import Template, Tokenizer
 from nanotrain.data.fields import Conversation, Message, as_text
-from nanotrain.data.templates import Template
-from nanotrain.data.tokenizer import Tokenizer
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats import model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 
 
 def prompt_ids(
@@ -41,7 +39,7 @@ class Generator:
     """A model that is prompted as it was trained. Its weights are read when they are first needed."""
 
     def __init__(
-        self, start: Pretrained, device: torch.device, dtype: torch.dtype, template: str, parse_special: bool
+        self, start: pretrained.Pretrained, device: torch.device, dtype: torch.dtype, template: str, parse_special: bool
     ) -> None:
         self.start, self.device, self.dtype, self.parse_special = start, device, dtype, parse_special
         if template == "auto":
@@ -50,7 +48,7 @@ class Generator:
         self._model: Decoder | None = None
 
     def load(self) -> Decoder:
-        self._model = self._model or self.start.load(self.device, Storage(self.dtype))
+        self._model = self._model or self.start.load(self.device, model_folder.Storage(self.dtype))
         return self._model
 
     def ids(self, messages: Sequence[Message]) -> list[int]:

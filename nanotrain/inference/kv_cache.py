@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanotrain.ops.arguments import Heads
+from nanotrain.ops import Heads
 
 
 class KVCache:

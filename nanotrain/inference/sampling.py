@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nanotrain.inference.kv_cache import KVCache
-from nanotrain.model.decoder import Decoder
-from nanotrain.ops.batch import Batch
+from nanotrain.model import Decoder
+from nanotrain.ops import Batch
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import math
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate, Finetune
-from nanotrain.data import fields, rows, splits
-from nanotrain.data.readers.row import Tally
+from nanotrain.data import Tally, splits
+from nanotrain.data.fields import Columns
+from nanotrain.data.rows import RowEncoder
 from nanotrain.data.sources import Source, check_has_columns, find_sources
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
@@ -22,12 +23,12 @@ _PASS_TOKENS = 2048
 
 def row_encoder(
     settings: Evaluate | Finetune, start: Pretrained, sources: list[Source], limit: int, today: datetime.date | None
-) -> rows.RowEncoder:
+) -> RowEncoder:
     check_has_columns(sources, settings.text_column, settings.prompt_column, settings.response_column)
-    return rows.RowEncoder(
+    return RowEncoder(
         tokenizer=start.tokenizer,
         make_template=lambda: start.template(settings.template, today, settings.parse_special_tokens),
-        columns=fields.Columns(settings.text_column, settings.prompt_column, settings.response_column),
+        columns=Columns(settings.text_column, settings.prompt_column, settings.response_column),
         limit=limit,
         parse_special=settings.parse_special_tokens,
         whole_text=isinstance(settings, Evaluate),

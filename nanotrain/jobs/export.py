@@ -5,14 +5,10 @@ from pathlib import Path
 
 import torch
 
-from nanotrain.common import UserError, console
-from nanotrain.common.files import atomic
+from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Export
-from nanotrain.formats import card, hub, model_folder, tensor_files, upload
-from nanotrain.formats.gguf_file import GgufWriter
-from nanotrain.formats.pretrained import Notes, Pretrained
-from nanotrain.model import lora
-from nanotrain.model.decoder import Decoder
+from nanotrain.formats import card, gguf_file, hub, model_folder, pretrained, tensor_files, upload
+from nanotrain.model import Decoder, lora
 from nanotrain.ops.hardware import DTYPES
 
 
@@ -42,7 +38,7 @@ def _out(settings: Export, dtype: str) -> Path:
     return out
 
 
-def _plain_model(start: Pretrained, dtype: str) -> Decoder:
+def _plain_model(start: pretrained.Pretrained, dtype: str) -> Decoder:
     model, rounded = start.load(torch.device("cpu"), model_folder.Storage()), DTYPES.get(dtype, torch.float16)
     lora.merge(model, rounded)
     if not all(parameter.to(rounded).isfinite().all() for parameter in model.parameters()):
@@ -50,27 +46,27 @@ def _plain_model(start: Pretrained, dtype: str) -> Decoder:
     return model
 
 
-def _write_folder(path: Path, start: Pretrained, dtype: str) -> None:
+def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str) -> None:
     tokenizer, model = start.tokenizer, _plain_model(start, dtype)
     path.mkdir()
     model_folder.writer(model, start.spec, start.generation, DTYPES[dtype]).save(path, dict(model.named_parameters()))
     tokenizer.save(path, start.spec.max_length)
-    Notes(template=start.notes.template, seq_len=start.notes.seq_len).save(path)
+    pretrained.Notes(template=start.notes.template, seq_len=start.notes.seq_len).save(path)
     merged_into = start.base_name if start.adapter else None
     card.write_exported(path, hub.fetch_card(start.name, start.revision), start.name, merged_into)
 
 
 def _write(settings: Export) -> Path:
-    start, dtype = Pretrained(settings.model, settings.revision), _dtype(settings)
+    start, dtype = pretrained.Pretrained(settings.model, settings.revision), _dtype(settings)
     if start.adapter and not settings.merge and not settings.gguf:
         raise UserError(f"{settings.model} is an adapter, which peft loads as it is. Add --merge for a plain model.")
     if settings.merge and not start.adapter:
         console.note(f"{settings.model} is no adapter, so there is nothing to merge")
-    out, gguf = _out(settings, dtype), GgufWriter(start) if settings.gguf else None
+    out, gguf = _out(settings, dtype), gguf_file.GgufWriter(start) if settings.gguf else None
     if settings.push:
         upload.check(settings.push, settings.public, "gguf" if gguf else "model")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(out) as partial:
+    with files.atomic(out) as partial:
         if gguf:
             gguf.write(partial, _plain_model(start, dtype), dtype)
         else:
@@ -79,21 +75,14 @@ def _write(settings: Export) -> Path:
     return out
 
 
-def _is_gguf(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
-
-
 def run(settings: Export) -> None:
     """With --push and nothing to convert, what --model names is uploaded as it is."""
     path = Path(settings.model)
     converts = settings.merge or settings.gguf or settings.dtype or settings.out
     if not settings.push or converts or not path.exists():
         path = _write(settings)
-    elif not _is_gguf(path):
-        start = Pretrained(settings.model)
+    elif not gguf_file.is_gguf(path):
+        start = pretrained.Pretrained(settings.model)
         path = start.folder
         weights = [path / hub.ADAPTER_FILE] if start.adapter else tensor_files.model_files(path, start.name)
         tensor_files.read_headers(*weights)  # refuses what is missing or cut short

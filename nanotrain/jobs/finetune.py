@@ -8,12 +8,11 @@ import numpy as np
 from nanotrain.common import console
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
-from nanotrain.data import rows, splits
-from nanotrain.data.readers.row import Tally
+from nanotrain.data import Tally, rows, splits
 from nanotrain.formats import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs.evaluate import row_encoder
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.run import audit, report
 from nanotrain.run.session import Session
 from nanotrain.run.task import Task

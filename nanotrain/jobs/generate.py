@@ -60,10 +60,9 @@ def _typed_lines() -> Iterator[str]:
 def _reply(generator: Generator, history: list[Message], settings: Generate) -> str:
     limit, opening = generator.start.spec.max_length, _opening(generator, settings)
     room = limit - min(settings.max_new_tokens, limit // 2)
-    if len(history) > 1 and len(generator.ids(opening + history)) > room:
-        console.note("the chat is longer than the model takes, so its first exchanges are dropped")
-        while len(history) > 1 and len(generator.ids(opening + history)) > room:
-            del history[:2]
+    while len(history) > 1 and len(generator.ids(opening + history)) > room:
+        console.note("the chat is longer than the model takes, so its first exchange is dropped")
+        del history[:2]
     pieces: list[str] = []
     with contextlib.suppress(KeyboardInterrupt):  # it ends the answer, not the chat
         pieces.extend(map(_show, answer(generator, history, settings)))

@@ -6,11 +6,9 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import recipes
 from nanotrain.config.settings import Prepare, Pretrain
-from nanotrain.data import budgets
+from nanotrain.data import Tally, budgets, windows
 from nanotrain.data.corpus import Corpus
-from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import Source, check_has_columns, find_sources
-from nanotrain.data.windows import USUAL_MOST_TOKENS
 from nanotrain.formats import shape
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
@@ -35,7 +33,7 @@ def _budgets(settings: Prepare, sources: Sequence[Source]) -> list[int | None]:
     tokens = recipes.values_for(settings.recipe, Pretrain).get("tokens") if settings.recipe else None
     if not tokens:
         console.note("a Hub data set is read to its end; --data-tokens would stop it sooner")
-    return budgets.for_streams(sources, tokens and tokens + USUAL_MOST_TOKENS)
+    return budgets.for_streams(sources, tokens and tokens + windows.USUAL_MOST_TOKENS)
 
 
 def run(settings: Prepare) -> None:

@@ -8,16 +8,15 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import Pretrain
-from nanotrain.data import budgets
+from nanotrain.data import Tally, budgets
 from nanotrain.data.corpus import Corpus
-from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import Source, content_of
 from nanotrain.data.windows import USUAL_FRACTION, window_loader
 from nanotrain.formats.shape import Shape
 from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs.prepare import find_shape
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.run import audit, report
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.session import Session

@@ -12,9 +12,7 @@ from nanotrain import ops
 from nanotrain.model.dropout import Dropout
 from nanotrain.model.layers import Branches, Linear, Norm, NormConfig, TokenTable
 from nanotrain.model.mixers import Cache, Context, MixerConfig
-from nanotrain.ops import reference
-from nanotrain.ops.arguments import Activation, DropoutSeed
-from nanotrain.ops.batch import Batch
+from nanotrain.ops import Activation, Batch, DropoutSeed, reference
 
 
 @dataclass(frozen=True, kw_only=True)

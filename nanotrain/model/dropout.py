@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.ops.arguments import DropoutSeed
+from nanotrain.ops import DropoutSeed
 from nanotrain.ops.batch import to_device
 
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from nanotrain.common import UserError, console
+from nanotrain.model import layers, lora
 from nanotrain.model.decoder import Decoder
-from nanotrain.model.layers import Linear, linears_in
-from nanotrain.model.lora import LoraLinear
-from nanotrain.ops import reference
-from nanotrain.ops.arguments import DropoutSeed
+from nanotrain.model.layers import Linear
+from nanotrain.ops import DropoutSeed, reference
 
 MULTIPLE = 16  # of tokens, and of both sides of a weight
 Product = Callable[[Tensor, Tensor], Tensor]  # x, weight -> x @ weight.T
@@ -57,7 +56,7 @@ def scaled_product(x: Tensor, weight: Tensor) -> Tensor:
     return _ScaledProduct.apply(x, weight)
 
 
-class Fp8Linear(LoraLinear):
+class Fp8Linear(lora.LoraLinear):
     """Takes over a layer's weight, bias and adapters, if it has any. Those two stay in 16 bits or more."""
 
     def __init__(self, base: Linear, product: Product) -> None:
@@ -77,7 +76,7 @@ def _fits(linear: Linear) -> bool:
 
 def check_fits(model: Decoder) -> None:
     """Names the kinds of layer that FP8 cannot take, and refuses a model that has no others."""
-    linears = linears_in(model)
+    linears = layers.linears_in(model)
     unfit = [f"{name.split('.', 2)[2]} {tuple(m.weight.shape)}" for name, m in linears.items() if not _fits(m)]
     kinds = ", ".join(dict.fromkeys(unfit))
     if len(unfit) == len(linears):
@@ -87,6 +86,6 @@ def check_fits(model: Decoder) -> None:
 
 
 def swap(model: Decoder, product_for: Callable[[Linear], Product]) -> None:
-    for name, linear in linears_in(model).items():
+    for name, linear in layers.linears_in(model).items():
         if _fits(linear):
             model.set_submodule(name, Fp8Linear(linear, product_for(linear)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.ops.arguments import DropoutSeed, TrainedRows
+from nanotrain.ops import DropoutSeed, TrainedRows
 
 Branches = tuple[Tensor, ...]  # outputs that are still to be added to the residual stream
 

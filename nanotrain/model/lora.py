@@ -12,7 +12,7 @@ from nanotrain import ops
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.dropout import Dropout
 from nanotrain.model.layers import Linear, TokenTable
-from nanotrain.ops.arguments import DropoutSeed, LoraFactors, TrainedRows
+from nanotrain.ops import DropoutSeed, LoraFactors, TrainedRows
 
 
 @dataclass(frozen=True, kw_only=True)

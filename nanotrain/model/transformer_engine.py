@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanotrain.common import UserError
-from nanotrain.model.fp8 import Product
+from nanotrain.model import fp8
 from nanotrain.model.layers import Linear
 
 
@@ -37,7 +37,7 @@ class TransformerEngine:
             if not available:
                 raise UserError(f"Transformer Engine cannot run FP8 here ({reason}). Use --precision bf16.")
 
-    def product_for(self, linear: Linear) -> Product:
+    def product_for(self, linear: Linear) -> fp8.Product:
         """Its layer borrows our weight and stays outside the model, so its pickled state reaches no file."""
         outputs, inputs = linear.weight.shape
         layer = self.te.Linear(

@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nanotrain.ops import cpu, cuda, newton_schulz, reference
+from nanotrain.ops import cpu, cuda, reference
+from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
+from nanotrain.ops.batch import Batch, Segments
 from nanotrain.ops.cpu import library
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
@@ -46,4 +48,4 @@ head_log_probs = _op(reference.head_log_probs)
 global_norm = _op(reference.global_norm)
 adamw = _op(reference.adamw)
 adamw_bf16 = _op(reference.adamw_bf16)
-orthogonalize = _op(newton_schulz.orthogonalize)
+orthogonalize = _op(reference.orthogonalize)

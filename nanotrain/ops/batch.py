@@ -29,9 +29,6 @@ class Segments(NamedTuple):
         boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
         return cls(positions, boundaries, max(lengths), min(lengths) == max(lengths))
 
-    def to(self, device: torch.device) -> "Segments":
-        return self._replace(positions=to_device(self.positions, device), boundaries=to_device(self.boundaries, device))
-
 
 class Batch(NamedTuple):
     """One forward pass: segments laid end to end, without padding."""
@@ -47,5 +44,6 @@ class Batch(NamedTuple):
         return cls(torch.tensor(tokens), Segments.of_lengths([len(tokens)], first_position), nothing, nothing)
 
     def to(self, device: torch.device) -> "Batch":
-        tokens, scored, targets = (to_device(tensor, device) for tensor in (self.tokens, self.scored, self.targets))
-        return Batch(tokens, self.segments.to(device), scored, targets)
+        tensors = self.tokens, self.segments.positions, self.segments.boundaries, self.scored, self.targets
+        tokens, positions, boundaries, scored, targets = (to_device(tensor, device) for tensor in tensors)
+        return Batch(tokens, self.segments._replace(positions=positions, boundaries=boundaries), scored, targets)

@@ -59,10 +59,8 @@ def compiles(device: torch.device) -> bool:
 def _has_bf16(device: torch.device) -> bool:
     if device.type != "cpu":
         return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if library.selected():
-        return library.selected().name == "avx512bf16"
-    with contextlib.suppress(library.Unavailable, UserError):
-        return library.Feature.AVX512_BF16 in library.cpu_features()
+    with contextlib.suppress(library.Unavailable, UserError):  # the reference ops have whatever the processor has
+        return (library.selected().name if library.selected() else library.runnable()[0]) == "avx512bf16"
     return False
 
 

@@ -71,7 +71,7 @@ class Int4(Quantized):
 KINDS: dict[str, type[Quantized]] = {"int8": Int8, "int4": Int4}
 
 
-class _Product(torch.autograd.Function):
+class Product(torch.autograd.Function):
     """Expands the weight again for the backward pass, where autograd would keep every layer's expansion."""
 
     @staticmethod
@@ -82,7 +82,3 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
         return d_y @ ctx.weight.expanded().to(d_y.dtype), None
-
-
-def product(x: Tensor, weight: Quantized) -> Tensor:
-    return _Product.apply(x, weight)

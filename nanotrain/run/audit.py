@@ -7,13 +7,9 @@ from typing import Any
 import numpy as np
 
 from nanotrain.common import console
-from nanotrain.data import readers
+from nanotrain.data import Example, Loader, Tally, Tokenizer, readers
 from nanotrain.data.corpus import Tokenized
-from nanotrain.data.example import Example
-from nanotrain.data.loader import Loader
-from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import Rows
-from nanotrain.data.tokenizer import Tokenizer
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
 from nanotrain.train.memory import MemoryEstimate, gigabytes
@@ -56,16 +52,11 @@ def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:
     """What the run takes from each part of the data."""
     epochs = [drawn / part.count for drawn, part in zip(loader.drawn(plan.examples), loader.parts, strict=True)]
     total = sum(times * part.tokens for times, part in zip(epochs, loader.parts, strict=True))
-    return [
-        {
-            "name": part.name,
-            "examples": part.count,
-            "tokens": part.tokens,
-            "share": times * part.tokens / total,
-            "epochs": times,
-        }
-        for times, part in zip(epochs, loader.parts, strict=True)
-    ]
+    entries = []
+    for times, part in zip(epochs, loader.parts, strict=True):
+        sizes = {"name": part.name, "examples": part.count, "tokens": part.tokens}
+        entries.append(sizes | {"share": times * part.tokens / total, "epochs": times})
+    return entries
 
 
 def describe_rows(table: Rows) -> str:

@@ -9,15 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from nanotrain.common import UserError, console, files
-from nanotrain.common.files import PARTIAL, NewerFormat
-from nanotrain.common.validation import parsed
-from nanotrain.config import run_record
+from nanotrain.common import UserError, console, files, validation
 from nanotrain.config.run_record import RunRecord, checkpoint_path, saved_steps
 from nanotrain.formats import tensor_files
 from nanotrain.formats.layout import Layout
 from nanotrain.formats.tensor_files import FolderWriter
-from nanotrain.train import sharding
+from nanotrain.train import distributed
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
 
@@ -49,7 +46,7 @@ def _read_state_file(path: Path) -> StateFile:
     files.check_version(file, raw.get("version"), VERSION)
     if raw["version"] == 1 and isinstance(raw.get("state"), dict):
         raw["state"] = _state_of_version_1(raw["state"])
-    content = parsed(raw, StateFile, file, "It does not hold a run's state.")
+    content = validation.parsed(raw, StateFile, file, "It does not hold a run's state.")
     if _OPTIMIZER_FILE not in content.files or not raw["state"].keys() >= vars(content.state).keys():
         raise UserError(f"{file} does not hold all of a run's state.")
     return content
@@ -88,13 +85,15 @@ class Checkpoints:
 
     def save(self) -> None:
         processes = self.trainer.processes
-        weights = sharding.gathered(self.trainer.parameters, processes)
-        moments = sharding.gathered(self._moments, processes)
+        weights = distributed.gathered(self.trainer.parameters, processes)
+        moments = distributed.gathered(self._moments, processes)
         processes.on_main(lambda: self._write(weights, moments))
 
     def _write(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
         path = checkpoint_path(self.out, self.trainer.state.step)
         path.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            files.sync(self.out / "metrics.jsonl")  # the state holds its length
         with files.atomic(path) as partial:
             partial.mkdir()
             self.writer.save(partial, weights)
@@ -112,11 +111,11 @@ class Checkpoints:
             except (UserError, OSError):
                 only_ours = False
             if only_ours and step != self.trainer.state.best_step:
-                files.remove(path.rename(path.with_name(path.name + PARTIAL)))
+                files.remove(path.rename(path.with_name(path.name + files.PARTIAL)))
 
     def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
         for name, whole in tensor_files.read(tensor_files.read_headers(path), layout, tensors, str(path)):
-            sharding.put(tensors[name], whole, self.trainer.processes)
+            distributed.put(tensors[name], whole, self.trainer.processes)
 
     def load_weights(self, step: int) -> None:
         path = checkpoint_path(self.out, step)
@@ -124,16 +123,16 @@ class Checkpoints:
         self._read(path / self.writer.weights_file, self.trainer.parameters, self.writer.layout)
 
     def _newest_whole_state(self) -> dict[str, Any] | None:
-        for leftover in self.out.glob(f"checkpoints/step-*{PARTIAL}"):
+        for leftover in self.out.glob(f"checkpoints/step-*{files.PARTIAL}"):
             files.remove(leftover)
         for step in reversed(saved_steps(self.out)):
             path = checkpoint_path(self.out, step)
             try:
                 content = verified(path)
-                state, record = content.state, run_record.from_json(content.run, path / _STATE_FILE)
+                state, record = content.state, RunRecord.from_json(content.run, path / _STATE_FILE)
                 if state.step != step or state.position > step * record.identity["step_size"]:
                     raise UserError(f"{path} holds step {state.step}, at position {state.position} in the data.")
-            except NewerFormat:
+            except files.NewerFormat:
                 raise
             except UserError as error:
                 console.say(f"warning: {error} That checkpoint is set aside as {files.set_aside(path, 'damaged')}.")

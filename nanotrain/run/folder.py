@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record
-from nanotrain.config.run_record import RunRecord
 from nanotrain.train.distributed import ProcessGroup
 
 T = TypeVar("T")
@@ -16,12 +14,12 @@ T = TypeVar("T")
 _OURS = ("final", "checkpoints", "metrics.jsonl", "summary.json", "loss.png")
 
 
-def _lock(path: Path, stack: contextlib.ExitStack) -> None:
+def lock(path: Path, stack: contextlib.ExitStack) -> None:
     files.make_folder(path)
-    lock = path / "run.lock"
-    if not (path / run_record.FILE).exists() and os.path.isfile(lock) and lock.stat().st_size:
-        files.refuse_foreign(path, [lock.name])
-    stack.enter_context(files.lock(lock))
+    file = path / "run.lock"
+    if not (path / run_record.FILE).exists() and os.path.isfile(file) and file.stat().st_size:
+        files.refuse_foreign(path, [file.name])
+    stack.enter_context(files.lock(file))
 
 
 class RunFolder:
@@ -42,14 +40,7 @@ class RunFolder:
         self.chosen: dict[str, Any] = dict(self.stored.chosen) if self.stored else {}
         self._identity: dict[str, Any] = dict(self.stored.identity) if self.stored else {}
         if not record and processes.is_main:
-            files.write_json(file, RunRecord(command=command).to_json())
-
-    @classmethod
-    @contextlib.contextmanager
-    def locked(cls, path: Path, command: str, processes: ProcessGroup) -> Iterator["RunFolder"]:
-        with contextlib.ExitStack() as stack:
-            processes.on_main(lambda: _lock(path, stack))
-            yield processes.main_first(lambda: cls(path, command, processes))
+            files.write_json(file, run_record.RunRecord(command=command).to_json())
 
     def choose(self, name: str, automatic: T, given: T | None = None) -> T:
         """An automatic choice is made once, so that a resume on another machine or day trains the same thing."""
@@ -75,9 +66,9 @@ class RunFolder:
             raise UserError(f"--extend cannot shorten {self.path}, which has taken {reached:,} steps.")
         return has_result and steps == reached
 
-    def begin(self, steps: int, settings: dict[str, Any]) -> RunRecord:
+    def begin(self, steps: int, settings: dict[str, Any]) -> run_record.RunRecord:
         """Writes run.json, and returns its content for checkpoints to carry."""
-        record = RunRecord(
+        record = run_record.RunRecord(
             command=self.command,
             origin=self.stored.origin if self.stored else files.fingerprint(self._identity),
             steps=steps,
@@ -88,7 +79,7 @@ class RunFolder:
         self.processes.on_main(lambda: self._begin(record))
         return record
 
-    def _begin(self, record: RunRecord) -> None:
+    def _begin(self, record: run_record.RunRecord) -> None:
         if self.stored and self.final.exists():
             if not run_record.saved_steps(self.path):
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")

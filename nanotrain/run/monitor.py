@@ -1,43 +1,51 @@
-"""Decides, step by step, when a run logs, saves and stops."""
+"""Decides, step by step, when a run saves and when it stops."""
 
+import math
 import time
 
-from nanotrain.common import Stopped, console
-from nanotrain.config.settings import Training
+from nanotrain.common import Stopped, UserError, console
+from nanotrain.config import run_record
 from nanotrain.run.checkpoints import Checkpoints
-from nanotrain.run.report import Report
 from nanotrain.run.signals import StopRequests
-from nanotrain.train.step import Metrics
+
+_MOST_SKIPPED_IN_A_ROW = 5
 
 
-class RunMonitor:
-    def __init__(self, report: Report, checkpoints: Checkpoints, stop: StopRequests, settings: Training) -> None:
-        self._report, self._checkpoints, self._stop = report, checkpoints, stop
-        self._log_every, self._save_every = settings.log_every, settings.save_every
-        self._save_seconds = 60 * settings.save_minutes
-        self._state = checkpoints.trainer.state
+class Monitor:
+    def __init__(self, checkpoints: Checkpoints, stop: StopRequests, save_every: int, save_minutes: float) -> None:
+        self._checkpoints, self._stop, self._state = checkpoints, stop, checkpoints.trainer.state
+        self._save_every, self._save_seconds = save_every, 60 * save_minutes
         self._saved_at = self._stepped_at = time.monotonic()
         self._status, self._save_is_due = stop.NONE, False
 
     def poll(self) -> bool:
-        now, step = time.monotonic(), self._state.step
+        """Whether any rank wants to save or to stop after the step that was just launched."""
+        now = time.monotonic()
         next_step_ends = now + (now - self._stepped_at)
         is_late = next_step_ends - self._saved_at > self._save_seconds
         statuses, are_late = self._checkpoints.trainer.processes.gather_each(self._stop.status, is_late)
         self._status, self._stepped_at = max(statuses), now
-        self._save_is_due = any(are_late) or (self._save_every > 0 and step % self._save_every == 0)
-        return self._save_is_due or self._status != self._stop.NONE or step % self._log_every == 0
+        self._save_is_due = any(are_late) or (self._save_every > 0 and self._state.step % self._save_every == 0)
+        return self._save_is_due or self._status != self._stop.NONE
 
-    def report(self, metrics: Metrics, held_out: Metrics, seconds: float) -> None:
-        step = self._state.step
-        logs = bool(held_out) or step == self._report.steps or step % self._log_every == 0
-        self._report.step(metrics, held_out, seconds, logs)
+    def check_converging(self, is_last: bool, eval_loss: float) -> None:
+        state, out = self._state, self._checkpoints.out
+        if state.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW or (is_last and state.skipped_in_a_row > 1):
+            what = f"the loss or gradient was not finite {state.skipped_in_a_row} steps in a row"
+        elif is_last and not (state.updates and math.isfinite(eval_loss)):
+            what = "the run ended without a finite loss"
+        else:
+            return
+        cure, saved = "Start a run with a lower --lr or --precision fp32, and a new --out", run_record.saved_steps(out)
+        if not saved:
+            raise UserError(f"{what}. {cure}.")
+        proven = [step for step in saved if step < state.step - state.skipped_in_a_row]  # a finite step followed
+        good = run_record.checkpoint_path(out, max(proven or saved))
+        raise UserError(f"{what}. The last good checkpoint is {good}. {cure}; that checkpoint can be its --model.")
 
-    def save_if_due(self) -> None:
-        state = self._state
-        is_last, must_stop = state.step == self._report.steps, self._status != self._stop.NONE
+    def save_if_due(self, is_last: bool) -> None:
+        state, must_stop = self._state, self._status != self._stop.NONE
         if is_last or must_stop or state.best_step == state.step or (self._save_is_due and not state.skipped_in_a_row):
-            self._report.sync()
             self._checkpoints.save()
             self._saved_at = time.monotonic()
         if must_stop and not is_last:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,10 +25,9 @@ class Report:
 
     def __init__(self, folder: Path | None, state: State, steps: int, listeners: Sequence[Listener] = ()) -> None:
         self.folder, self.state, self.steps, self.listeners = folder, state, steps, listeners
-        self._file = folder and (folder / "metrics.jsonl").open("ab")
-        if self._file:
-            self._file.truncate(min(state.metrics_bytes, self._file.tell()))  # steps after the checkpoint come again
-            self._file.seek(0, os.SEEK_END)
+        if folder:
+            with (folder / "metrics.jsonl").open("ab") as file:
+                file.truncate(min(state.metrics_bytes, file.tell()))  # steps after the checkpoint come again
         self._bar = console.progress("Training", steps, initial=state.step, unit="step")
         self._first_step, self._started, self._last_line = state.step, time.monotonic(), -math.inf
         self._next_plot = self._started + _SECONDS_BETWEEN_PLOTS
@@ -60,22 +58,16 @@ class Report:
 
     def _log(self, line: dict[str, Any]) -> None:
         self._tokens, self._seconds = self.state.tokens, 0.0
-        if not self._file or not self.folder:
+        if not self.folder:
             return
-        self._file.write(json.dumps(line).encode() + b"\n")
-        self._file.flush()
-        self.state.metrics_bytes = self._file.tell()
+        with (self.folder / "metrics.jsonl").open("ab") as file:
+            file.write(json.dumps(line).encode() + b"\n")
+            self.state.metrics_bytes = file.tell()
         for listener in self.listeners:
             listener(dict(line))
         if (now := time.monotonic()) >= self._next_plot:
             plot.draw(self.folder)
             self._next_plot = now + max(_SECONDS_BETWEEN_PLOTS, (time.monotonic() - now) / _MOST_TIME_PLOTTING)
 
-    def sync(self) -> None:
-        if self._file:
-            os.fsync(self._file.fileno())
-
     def close(self) -> None:
         self._bar.close()
-        if self._file:
-            self._file.close()

@@ -2,19 +2,16 @@
 
 import importlib.metadata
 import platform
-from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, __version__, console
-from nanotrain.common.files import atomic, write_json
-from nanotrain.config.run_record import checkpoint_path, saved_steps
+from nanotrain.common import UserError, __version__, console, files
 from nanotrain.formats import card
 from nanotrain.ops import hardware
 from nanotrain.run import audit, plot
 from nanotrain.run.checkpoints import Checkpoints
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.task import Task
-from nanotrain.train import loop, sharding
+from nanotrain.train import distributed, loop
 from nanotrain.train.plan import Plan
 from nanotrain.train.state import State, finite_or_none
 from nanotrain.train.step import Trainer
@@ -29,17 +26,6 @@ def measure_start(task: Task, trainer: Trainer) -> None:
         held_out = loop.held_out_metrics(trainer, task.loader)
         trainer.state.initial = finite_or_none(held_out)
         console.say(f"step 0  held-out {held_out['eval_loss']:.3f}")
-
-
-def way_on_after_divergence(out: Path, state: State) -> str:
-    steps = saved_steps(out)
-    proven = [step for step in steps if step < state.step - state.skipped_in_a_row] or steps  # a finite step followed
-    cure = "Start a run with a lower --lr or --precision fp32, and a new --out"
-    if not proven:
-        return f"{cure}."
-    return (
-        f"The last good checkpoint is {checkpoint_path(out, proven[-1])}. {cure}; that checkpoint can be its --model."
-    )
 
 
 def _take_best(checkpoints: Checkpoints) -> int:
@@ -95,12 +81,12 @@ def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, 
     trainer = checkpoints.trainer
     result_step = _take_best(checkpoints) if task.keeps_best else trainer.state.step
     summary = _summary(task, plan, trainer, settings) | {"result_step": result_step}
-    weights = sharding.gathered(trainer.parameters, trainer.processes)
+    weights = distributed.gathered(trainer.parameters, trainer.processes)
 
     def write() -> None:
-        write_json(folder.path / "summary.json", summary)
+        files.write_json(folder.path / "summary.json", summary)
         plot.draw(folder.path)
-        with atomic(folder.final) as partial:  # last, because it marks the run as finished
+        with files.atomic(folder.final) as partial:  # last, because it marks the run as finished
             partial.mkdir()
             checkpoints.writer.save(partial, weights)
             card.write(partial, summary, task.start.base_name if task.start else None)

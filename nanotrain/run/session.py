@@ -19,9 +19,10 @@ from nanotrain.data.sources import find_sources
 from nanotrain.formats import hub, model_folder, upload
 from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
-from nanotrain.run import audit, free_memory, monitor, results, setup, signals, trackers
+from nanotrain.run import audit, free_memory, results, setup, signals, trackers
 from nanotrain.run.checkpoints import Checkpoints, newest_verified
-from nanotrain.run.folder import RunFolder
+from nanotrain.run.folder import RunFolder, lock
+from nanotrain.run.monitor import Monitor
 from nanotrain.run.report import Listener, Report
 from nanotrain.run.task import Task
 from nanotrain.train import loop, memory, throughput
@@ -40,8 +41,6 @@ class Session:
         if any(self.out.resolve() == Path(source.name).resolve() for source in self.sources + self.eval_sources):
             raise UserError(f"{self.out} holds the data, which the run's own files would join. Choose another --out.")
         trackers.check_installed(settings.track)
-        if settings.push:
-            upload.check_name(settings.push)
         self.machine = setup.machine_for(settings)
         self.processes = self.machine.processes
         self._own_checkpoint: Path | None = None
@@ -61,7 +60,8 @@ class Session:
         with processes.watched(), contextlib.ExitStack() as stack:
             if settings.dry_run:
                 path = Path(processes.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
-            folder = stack.enter_context(RunFolder.locked(path, settings.command(), processes))
+            processes.on_main(lambda: lock(path, stack))
+            folder = processes.main_first(lambda: RunFolder(path, settings.command(), processes))
             self.step_size = folder.step_size(settings.batch_size * settings.grad_accum)
             if repository:
                 processes.on_main(lambda: upload.check(repository, settings.public, result_kind))
@@ -170,11 +170,21 @@ class Session:
         settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main
         name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
         deadline = settings.stop_after_minutes and self.started + 60 * settings.stop_after_minutes
-        tracking = trackers.Trackers(settings.track if is_main else (), self.out, name, used, trainer.state.step)
-        with contextlib.closing(tracking):
-            report = Report(self.out if is_main else None, trainer.state, plan.steps, [tracking, *self.listeners])
-            with contextlib.closing(report), signals.StopRequests(deadline) as stop:
-                try:
-                    loop.train(trainer, task.loader, plan, monitor.RunMonitor(report, checkpoints, stop, settings))
-                except loop.Diverged as error:
-                    raise UserError(f"{error}. {results.way_on_after_divergence(self.out, trainer.state)}") from None
+        state, out = trainer.state, self.out if is_main else None
+        with contextlib.ExitStack() as stack:
+            tracking = trackers.Trackers(settings.track if is_main else (), self.out, name, used, state.step)
+            stack.callback(tracking.close)
+            report = Report(out, state, plan.steps, [tracking, *self.listeners])
+            stack.callback(report.close)
+            stop = stack.enter_context(signals.StopRequests(deadline).listening())
+            monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes)
+
+            def must_wait() -> bool:
+                return monitor.poll() or state.step % settings.log_every == 0
+
+            for metrics, held_out, seconds in loop.train(trainer, task.loader, plan, must_wait):
+                is_last = state.step == plan.steps
+                logs = is_last or bool(held_out) or state.step % settings.log_every == 0
+                report.step(metrics, held_out, seconds, logs)
+                monitor.check_converging(is_last, held_out.get("eval_loss", 0))
+                monitor.save_if_due(is_last)

@@ -6,13 +6,12 @@ from nanotrain.common import console
 from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Finetune, Training
 from nanotrain.formats.model_folder import Storage
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops import hardware
-from nanotrain.train import distributed
+from nanotrain.train import distributed, optimizer
 from nanotrain.train.engine import Machine
 from nanotrain.train.memory import MemoryEstimate
-from nanotrain.train.optimizer import OptimizerConfig
 
 
 def machine_for(settings: Training) -> Machine:
@@ -55,8 +54,8 @@ def estimate_for(settings: Training, machine: Machine, model: Decoder, length: i
     return lean if settings.recompute or (is_needed and settings.recompute is None) else plain
 
 
-def optimizer_config(settings: Training, choices: Choices) -> OptimizerConfig:
-    return OptimizerConfig(
+def optimizer_config(settings: Training, choices: Choices) -> optimizer.OptimizerConfig:
+    return optimizer.OptimizerConfig(
         muon=settings.optimizer == "muon",
         betas=settings.betas,
         weight_decay=settings.weight_decay,

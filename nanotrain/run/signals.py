@@ -5,8 +5,7 @@ import os
 import signal
 import threading
 import time
-from types import FrameType
-from typing import Any
+from collections.abc import Iterator
 
 _HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 
@@ -19,21 +18,18 @@ class StopRequests:
     def __init__(self, deadline: float | None) -> None:
         self._deadline = deadline
         self._signal = 0
-        self._before: dict[int, Any] = {}
 
-    def __enter__(self) -> "StopRequests":
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM]
-            if _HANG_UP and signal.getsignal(_HANG_UP) == signal.SIG_DFL:  # not under nohup
-                numbers.append(_HANG_UP)
-            self._before = {number: signal.signal(number, self._handle) for number in numbers}
-        return self
+    @contextlib.contextmanager
+    def listening(self) -> Iterator["StopRequests"]:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if _HANG_UP and signal.getsignal(_HANG_UP) == signal.SIG_DFL:  # not under nohup
+            numbers.append(_HANG_UP)
+        with contextlib.ExitStack() as stack:
+            for number in numbers if threading.current_thread() is threading.main_thread() else ():
+                stack.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield self
 
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if self._signal and number != _HANG_UP:  # a closing terminal can send that twice
             os._exit(128 + number)
         self._signal = number

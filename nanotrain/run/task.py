@@ -10,14 +10,10 @@ import numpy as np
 import torch
 
 from nanotrain.config.defaults import Choices
-from nanotrain.data.loader import Loader
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.templates import Template
-from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.data import Loader, Tally, Template, Tokenizer
 from nanotrain.formats import adapter, model_folder, pretrained, tensor_files
 from nanotrain.formats.spec import Spec
-from nanotrain.model import lora
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder, lora
 from nanotrain.train import objectives, optimizer
 
 

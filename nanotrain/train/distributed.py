@@ -1,19 +1,20 @@
-"""The processes of a run, as torchrun starts them. Rank 0 is the main one: it alone writes files and messages."""
+"""The processes that torchrun starts, and tensors that are sharded among them. Rank 0 alone writes files."""
 
 import atexit
 import contextlib
 import datetime
 import functools
 import json
+import math
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanotrain.common import Stopped, UserError, ranks
 
@@ -94,13 +95,10 @@ class ProcessGroup:
         return results[0] if self.is_main else work()
 
 
-ALONE = ProcessGroup()
-
-
 @functools.cache
 def join(device: torch.device) -> ProcessGroup:
     if not ranks.is_distributed():
-        return ALONE
+        return ProcessGroup()
     if device.type == "mps":
         raise UserError("Apple's GPU trains in one process. Leave out torchrun, or use --device cpu.")
     if not dist.is_initialized():
@@ -108,3 +106,37 @@ def join(device: torch.device) -> ProcessGroup:
         atexit.register(dist.destroy_process_group)
     hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return ProcessGroup(dist.get_rank(), dist.get_world_size(), weakref.ref(hosts))
+
+
+def shard(modules: Sequence[nn.Module], device: torch.device, processes: ProcessGroup) -> None:
+    """FSDP2. Moves the modules to `device` one at a time, keeping this rank's rows of each parameter."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (processes.size,))
+    for module in modules:
+        fully_shard(module, mesh=mesh)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # importing DTensor takes a second
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if _is_sharded(tensor) else tensor.detach()
+
+
+def gathered(tensors: Mapping[str, Any], processes: ProcessGroup) -> dict[str, Tensor]:
+    """Whole tensors on the main rank. Every rank must call it."""
+    kept = {}
+    for name, tensor in tensors.items():
+        whole = tensor.detach().full_tensor().cpu() if _is_sharded(tensor) else tensor
+        if processes.is_main:
+            kept[name] = whole
+    return kept
+
+
+def put(tensor: Tensor, whole: Tensor, processes: ProcessGroup) -> None:
+    own = local(tensor)
+    first = processes.rank * math.ceil(len(whole) / processes.size) if _is_sharded(tensor) else 0
+    own.copy_(whole[first : first + len(own)])

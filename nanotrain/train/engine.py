@@ -5,26 +5,21 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nanotrain.data.example import Group
-from nanotrain.data.packing import FixedShapes, collate
-from nanotrain.model import fp8
-from nanotrain.model.decoder import Decoder
+from nanotrain.common import console
+from nanotrain.data import Group, packing
+from nanotrain.model import Decoder, fp8
 from nanotrain.model.dropout import SeedTable
 from nanotrain.model.transformer_engine import TransformerEngine
-from nanotrain.ops import hardware
-from nanotrain.ops.arguments import DropoutSeed
-from nanotrain.ops.batch import Batch
+from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.cpu.linear import gradients_in_place
-from nanotrain.train import sharding
-from nanotrain.train.compiling import compiled
-from nanotrain.train.distributed import ALONE, ProcessGroup
+from nanotrain.train import distributed
 from nanotrain.train.objectives import Objective
 
 _MOST_PARAMETERS_FOR_GRAPHS = 50e6  # a smaller model waits for its launches, not for its arithmetic
@@ -44,7 +39,7 @@ class Machine:
     """Where and how a run computes."""
 
     device: torch.device
-    processes: ProcessGroup = ALONE
+    processes: distributed.ProcessGroup = field(default_factory=distributed.ProcessGroup)
     precision: str = "fp32"  # "fp8" is by torch._scaled_mm, unless `te` is given
     te: TransformerEngine | None = None
     shards: bool = False
@@ -64,6 +59,31 @@ class _WithObjective(nn.Module):
 
     def forward(self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed | None) -> dict[str, Tensor]:
         return self.metrics(self.model.lm_head, self.model(batch, seed), batch, groups)
+
+
+@functools.cache
+def warn_uncompiled(reason: str) -> None:
+    console.say(f"warning: compiling failed ({reason}), so the run goes on uncompiled, and slower.")
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
+    chosen = torch.compile(function, **options)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal chosen
+        try:
+            return chosen(*arguments)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            warn_uncompiled(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}")
+            chosen = function
+        return function(*arguments)
+
+    return call
 
 
 def _while_training(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -89,7 +109,7 @@ class Engine:
         model.compute_dtype, self.has_graphs = machine.dtype, False
         hardware.keep_freed_memory()
         multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
-        self.collate: Callable[[Sequence[Group]], Batch] = functools.partial(collate, multiple=multiple)
+        self.collate: Callable[[Sequence[Group]], Batch] = functools.partial(packing.collate, multiple=multiple)
         self._seed_for: Callable[[DropoutSeed], DropoutSeed | None] = lambda seed: seed
         self._module: Any = _WithObjective(model, objective)
         self._forward: Any = self._module
@@ -102,7 +122,7 @@ class Engine:
             self._fix_shapes(step, multiple)
             self._compile()
         if machine.shards:
-            sharding.shard([*model.blocks, self._module], machine.device, machine.processes)
+            distributed.shard([*model.blocks, self._module], machine.device, machine.processes)
         elif machine.processes.size > 1:
             self._forward = _replicated(self._module)
 
@@ -111,7 +131,7 @@ class Engine:
         size = max(self.pass_tokens, rows * step.max_length)
         if step.uniform:
             size -= size % step.max_length
-        self.collate = FixedShapes(
+        self.collate = packing.FixedShapes(
             size=math.ceil(size / multiple) * multiple,
             max_length=step.max_length,
             uniform=step.uniform and size % multiple == 0,
@@ -166,7 +186,7 @@ class Engine:
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> dict[str, Tensor]:
         """The objective's sums for one pass, without dropout."""
-        metrics = self._module(collate(groups).to(self.machine.device), groups, None)
+        metrics = self._module(packing.collate(groups).to(self.machine.device), groups, None)
         if self.machine.shards:
             self._module.reshard()  # only a backward pass would
         return metrics

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from nanotrain.common import UserError
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.model.layers import linears_in
-from nanotrain.ops import quantized
-from nanotrain.ops.arguments import head_chunk_rows
+from nanotrain.ops import arguments, quantized
 from nanotrain.train.engine import Machine, StepShape
 
 _PROCESS = 320e6  # Python, torch and the tokenizer
@@ -50,7 +49,7 @@ class MemoryEstimate:
             weights /= machine.processes.size
         elif machine.processes.size > 1:  # DDP's buckets hold the gradients once more
             weights += self.state_bytes * self.trained
-        logits = 4 * head_chunk_rows(pass_tokens, vocab_size, on_cpu) * vocab_size
+        logits = 4 * arguments.head_chunk_rows(pass_tokens, vocab_size, on_cpu) * vocab_size
         shifted_head = 2 * head if itemsize == 2 else 0
         head_gradient = 0 if self.frozen else 4 * head
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient

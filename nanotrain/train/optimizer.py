@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.model.decoder import Decoder
+from nanotrain.model import Decoder
 from nanotrain.model.layers import linears_in
-from nanotrain.ops.arguments import AdamWState, AdamWStep
-from nanotrain.train.compiling import compiled
-from nanotrain.train.sharding import local
+from nanotrain.ops import AdamWState, AdamWStep
+from nanotrain.train import distributed, engine
 
 _EPS = 1e-8
 _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 26  # of a bf16 tensor, whose update takes fp32 room
@@ -49,7 +48,7 @@ class Optimizer:
         self.parameters, self.config = parameters, config
         self._muon_widths = {f"{name}.weight": m.widths for name, m in linears_in(model).items() if config.muon}
         self._muon_dtype = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else torch.float32
-        self._adamw_bf16 = compiled(ops.adamw_bf16) if compiles else ops.adamw_bf16
+        self._adamw_bf16 = engine.compiled(ops.adamw_bf16) if compiles else ops.adamw_bf16
         self.moments = {
             "mean": {name: torch.zeros_like(p) for name, p in parameters.items()},
             "square": {name: torch.zeros_like(p) for name, p in parameters.items() if name not in self._muon_widths},
@@ -64,7 +63,7 @@ class Optimizer:
     def _tensors(self, name: str) -> list[Tensor]:
         """This rank's part of the weight, its gradient and its moments."""
         moments = [named[name] for named in self.moments.values() if name in named]
-        return [local(tensor) for tensor in (self.parameters[name], self.parameters[name].grad, *moments)]
+        return [distributed.local(tensor) for tensor in (self.parameters[name], self.parameters[name].grad, *moments)]
 
     def update(self, lr: float, grad_scale: Tensor, number: Tensor, applies: Tensor) -> None:
         for (lr_scale, decay), names in self._groups.items():
@@ -111,4 +110,4 @@ class Optimizer:
     def reset(self) -> None:
         for named in self.moments.values():
             for moment in named.values():
-                local(moment).zero_()
+                distributed.local(moment).zero_()

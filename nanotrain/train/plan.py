@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nanotrain.common import console
-from nanotrain.data.loader import Loader
+from nanotrain.data import Loader
 
 DECAY_FRACTION = 0.6  # of the steps after the warm-up, under wsd
 _SCHEDULES: dict[str, Callable[[float], float]] = {

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.data.example import Group
+from nanotrain.data import Group
 from nanotrain.data.packing import passes
-from nanotrain.ops.arguments import DropoutSeed
-from nanotrain.ops.batch import Batch
-from nanotrain.train import sharding
+from nanotrain.ops import Batch, DropoutSeed
+from nanotrain.train import distributed, optimizer
 from nanotrain.train.engine import Engine
 from nanotrain.train.grad_scaler import GradScaler
-from nanotrain.train.optimizer import Optimizer, OptimizerConfig
 from nanotrain.train.state import State
 
 Metrics = dict[str, float]
@@ -52,11 +50,11 @@ def evaluate(engine: Engine, examples: Iterable[Any]) -> tuple[Metrics, int]:
 class Trainer:
     """`prepare` and `launch` never wait for the device. `read` does."""
 
-    def __init__(self, engine: Engine, config: OptimizerConfig) -> None:
+    def __init__(self, engine: Engine, config: optimizer.OptimizerConfig) -> None:
         self.engine, self.config = engine, config
         self.model, self.processes = engine.model, engine.machine.processes
         self.parameters = {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
-        self.optimizer = Optimizer(self.model, self.parameters, config, compiles=engine.machine.compiles)
+        self.optimizer = optimizer.Optimizer(self.model, self.parameters, config, compiles=engine.machine.compiles)
         self.state = State()
         self._scaler: GradScaler | None = None
         self._metrics: dict[str, Tensor] = {}
@@ -103,7 +101,7 @@ class Trainer:
         state.tokens += step.tokens
 
     def _grad_norm(self) -> Tensor:
-        norm = ops.global_norm([sharding.local(parameter.grad) for parameter in self.parameters.values()])
+        norm = ops.global_norm([distributed.local(parameter.grad) for parameter in self.parameters.values()])
         return self.processes.sum(norm.square()).sqrt() if self.engine.machine.shards else norm
 
     def read(self) -> Metrics:

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from typing import NamedTuple
 
-from nanotrain.data.loader import Loader
+from nanotrain.data import Loader
 from nanotrain.train.loop import launched_steps
 from nanotrain.train.plan import Plan
 from nanotrain.train.state import State

@@ -11,7 +11,7 @@ from nanotrain import ops
 from nanotrain.config.settings import Finetune
 from nanotrain.ops.arguments import Heads, LoraFactors
 from nanotrain.ops.batch import Segments
-from nanotrain.ops.cpu import build, library, products
+from nanotrain.ops.cpu import library, products
 from nanotrain.run import setup
 from nanotrain.train.engine import Machine, StepShape
 
@@ -24,7 +24,7 @@ class Counting(library.Library):
 
     def __init__(self, folder):
         name = library.runnable()[0]
-        handle = ctypes.CDLL(shutil.copy(library._folder() / build.library_name(name), folder))
+        handle = ctypes.CDLL(shutil.copy(library._folder() / f"libnanotrain_{name}.so", folder))
         super().__init__(name, handle)
         self.own_matmul, self.asked = True, []
 

@@ -5,8 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, did_you_mean
-from nanotrain.common.files import check_version
+from nanotrain.common import UserError, did_you_mean, files
 from nanotrain.config.settings import Prepare, Pretrain, Settings
 from nanotrain.config.values import setting
 
@@ -50,7 +49,7 @@ def read(name: str) -> dict[str, Any]:
     recipe = {key.replace("-", "_"): value for key, value in raw.items()}
     if len(recipe) < len(raw):
         raise UserError(f"{name} has a key twice, once with - and once with _. Remove one.")
-    check_version(path, recipe.pop("version", VERSION), VERSION)
+    files.check_version(path, recipe.pop("version", VERSION), VERSION)
     return recipe
 
 

@@ -9,7 +9,7 @@ from nanotrain.model.decoder import DecoderConfig, LayerConfig
 from nanotrain.model.layers import NormConfig
 from nanotrain.model.mixers.attention import AttentionConfig
 from nanotrain.model.rotary import Rotary
-from nanotrain.ops.arguments import Heads
+from nanotrain.ops import Heads
 
 REQUIRED = object()
 GELUS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from nanotrain.ops.arguments import DropoutSeed, Heads
-from nanotrain.ops.batch import Segments
+from nanotrain.ops import DropoutSeed, Heads, Segments, arguments, batch
 
 
 class Cache(Protocol):

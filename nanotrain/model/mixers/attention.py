@@ -9,8 +9,7 @@ from nanotrain import ops
 from nanotrain.model.layers import Linear, Norm, NormConfig
 from nanotrain.model.mixers import Context, Mixer
 from nanotrain.model.rotary import Rotary
-from nanotrain.ops.arguments import Heads
-from nanotrain.ops.batch import Segments
+from nanotrain.ops import Heads, Segments
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import functools
 import os
+import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 
 from nanotrain.common import UserError, console
-from nanotrain.ops.cpu import build
 
+_BUILD_SCRIPT = Path(__file__).resolve().parents[3] / "kernels" / "build.py"  # an installed copy has none
 # The C ABI of kernels/library.cpp: p is a pointer, i an int64, d a double.
 _SIGNATURES = {
     "matmul": "i piii piii pii p i iii",
@@ -67,53 +68,45 @@ def _open(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise Unavailable(str(error)) from error
+        failures = path.with_name("failures.txt")
+        raise Unavailable(f"the build failed; see {failures}" if failures.is_file() else str(error)) from error
 
 
 @functools.cache
 def _folder() -> Path:
     """Our own lib/, or an installed copy's: after `pip install .`, Python in the clone imports the source tree."""
-    folders = [build.LIBRARIES, *(Path(entry, "nanotrain", "ops", "cpu", "lib") for entry in sys.path)]
-    built = [folder for folder in folders if (folder / build.library_name("portable")).is_file()]
-    sources = build.source_hash()
+    folders = [Path(__file__).with_name("lib"), *(Path(entry, "nanotrain", "ops", "cpu", "lib") for entry in sys.path)]
+    built = [folder for folder in folders if folder.is_dir()]
+    if not built:
+        raise Unavailable("they were never built")
+    is_clone = _BUILD_SCRIPT.with_name("library.cpp").is_file()
+    sources = runpy.run_path(str(_BUILD_SCRIPT))["source_hash"]() if is_clone else None
     for folder in built:
-        built_from = _open(folder / build.library_name("portable")).nt_source_hash
+        built_from = _open(folder / "libnanotrain_portable.so").nt_source_hash
         built_from.restype = ctypes.c_uint64
         if sources in (None, built_from()):
             return folder
-    if built:
-        raise UserError(
-            f"the kernels in {built[0]} were built from other sources than {build.SOURCES}. "
-            "Run `pip install .` again to rebuild them."
-        )
-    raise Unavailable(_why_not_built(folders))
-
-
-def _why_not_built(folders: list[Path]) -> str:
-    for folder in folders:
-        if (folder / build.FAILURES).is_file():
-            return f"the build failed; see {folder / build.FAILURES}"
-    return "they were never built"
+    raise UserError(
+        f"the kernels in {built[0]} were built from other sources than {_BUILD_SCRIPT.parent}. "
+        "Run `pip install .` again to rebuild them."
+    )
 
 
 @functools.cache
 def cpu_features() -> Feature:
-    return Feature(_open(_folder() / build.library_name("portable")).nt_cpu_features())
+    return Feature(_open(_folder() / "libnanotrain_portable.so").nt_cpu_features())
 
 
 def runnable() -> list[str]:
     """The instruction sets that this processor has, best first."""
-    return [name for name in build.INSTRUCTION_SETS if _NEEDS[name] in cpu_features()]
+    return [name for name in _NEEDS if _NEEDS[name] in cpu_features()]
 
 
 @functools.cache
 def load(name: str) -> Library:
     if name not in runnable():
         raise Unavailable(f"this processor cannot run {name}")
-    path = _folder() / build.library_name(name)
-    if not path.is_file():
-        raise Unavailable(_why_not_built([_folder()]))
-    handle = _open(path)
+    handle = _open(_folder() / f"libnanotrain_{name}.so")
     torch_cpu = _open(Path(torch._C.__file__))  # symbols resolve through its dependencies
     try:
         handle.nt_init(torch_cpu.torch_parallel_for, torch_cpu.torch_get_num_threads)
@@ -123,7 +116,7 @@ def load(name: str) -> Library:
 
 
 def _named(name: str) -> Library | None:
-    if name not in (*build.INSTRUCTION_SETS, "reference"):
+    if name not in (*_NEEDS, "reference"):
         raise UserError(f"NANOTRAIN_KERNELS is '{name}'; use {', '.join(_NEEDS)} or reference, or unset it.")
     try:
         return None if name == "reference" else load(name)

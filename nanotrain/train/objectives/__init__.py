@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from nanotrain.data.example import Group
+from nanotrain.data import Group
 from nanotrain.model.layers import TokenTable
-from nanotrain.ops.batch import Batch
+from nanotrain.ops import Batch
 
 
 class Objective(Protocol):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from nanotrain.data.example import Example, Group
+from nanotrain.data import Example, Group
 from nanotrain.model.layers import TokenTable
-from nanotrain.ops.batch import Batch
+from nanotrain.ops import Batch
 
 
 class SFT:

@@ -1,7 +1,7 @@
-"""Compiles kernels/ into one shared library for each instruction set.
+"""Compiles this folder into one shared library for each instruction set.
 
-setup.py runs this file by its path, so it imports only the standard library. In a clone,
-`python nanotrain/ops/cpu/build.py` rebuilds in place.
+setup.py runs this file by its path, so it imports only the standard library. In a clone, `python kernels/build.py`
+rebuilds in place.
 """
 
 import hashlib
@@ -15,13 +15,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SOURCES = Path(__file__).resolve().parents[3] / "kernels"
-LIBRARIES = Path(__file__).resolve().parent / "lib"
+SOURCES = Path(__file__).resolve().parent
+LIBRARIES = Path("nanotrain", "ops", "cpu", "lib")
 FAILURES = "failures.txt"
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
-INSTRUCTION_SETS = {  # best first
+INSTRUCTION_SETS = {
     "avx512bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
     "avx512": _AVX512,
     "avx2": _AVX2,
@@ -31,14 +31,8 @@ INSTRUCTION_SETS = {  # best first
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
 
 
-def library_name(instruction_set: str) -> str:
-    return f"libnanotrain_{instruction_set}.so"
-
-
-def source_hash() -> int | None:
-    """Identifies the C++ sources, or is None in an installed copy, which has none."""
-    if not (SOURCES / "library.cpp").is_file():
-        return None
+def source_hash() -> int:
+    """The libraries carry it, so that stale ones are refused."""
     files = [path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp")]
     files.sort(key=lambda path: path.parts)  # the same order on every system
     return int.from_bytes(hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()[:8])
@@ -54,7 +48,8 @@ def compile_command(instruction_set: str, compiler: Sequence[str] = ()) -> list[
 def _build(instruction_set: str, folder: Path) -> str:
     """Returns what went wrong, if anything."""
     command = compile_command(instruction_set)
-    command += ["-fPIC", "-shared", str(SOURCES / "library.cpp"), "-o", str(folder / library_name(instruction_set))]
+    library = folder / f"libnanotrain_{instruction_set}.so"
+    command += ["-fPIC", "-shared", str(SOURCES / "library.cpp"), "-o", str(library)]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -76,4 +71,4 @@ def build_all(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if build_all(LIBRARIES) else 1)
+    sys.exit(0 if build_all(SOURCES.parent / LIBRARIES) else 1)
