@@ -17,7 +17,7 @@ from nanotrain.config.values import split_weight
 S = TypeVar("S", bound=Settings)
 Values = dict[str, Any]
 
-_GIVES_WAY = {"optimizer": "adamw", "state_precision": "fp32"}  # in a recipe, to a flag that rules it out
+_GIVES_WAY = {"optimizer": "adamw", "state_precision": "fp32"}  # in a built-in recipe, to a flag that rules it out
 
 
 def _overridden(values: Values, by: Values) -> Values:
@@ -36,13 +36,13 @@ def _is_cpu(device: str) -> bool:
     return device == "cpu" or (device == "auto" and not torch.cuda.is_available())
 
 
-def _fitted(preset: Values, flags: Values) -> Values:
+def _fitted(preset: Values, own_file: Values, flags: Values) -> Values:
     """What must change in a recipe's values, so that they go with these flags on this machine."""
     changes: Values = {"vocab_may_grow": True} if preset.get("vocab_size") else {}
     for first, second, reason in CONFLICTS:
         for own, other in ((first, second), (second, first)):
             name = name_of(own)
-            is_ruled_out = name not in flags and is_on(own, preset | changes) and is_on(other, flags)
+            is_ruled_out = name not in flags | own_file and is_on(own, preset | changes) and is_on(other, flags)
             if is_ruled_out and name in _GIVES_WAY:
                 changes[name] = _GIVES_WAY[name]
                 console.note(f"{reason}, so with {other} this run takes {flag(name)} {changes[name]}")
@@ -64,9 +64,9 @@ def _preset(kind: type[Settings], recipe: str | None, flags: Values) -> tuple[Va
         written = {name: value for name, value in written.items() if name not in sized}
     if flags.get("lora"):
         written |= defaults.WITH_LORA.get(recipe, {})
-    changes = _fitted(sized | written, flags)
-    is_built_in = not recipe or recipes.built_in_path(recipe)
-    return sized | written | changes, {} if is_built_in else written | changes
+    own_file = written if recipe and not recipes.built_in_path(recipe) else {}
+    preset = sized | written | _fitted(sized | written, own_file, flags)
+    return preset, {name: preset[name] for name in preset if name in own_file or name == "vocab_may_grow"}
 
 
 def _default_out(command: str, recipe: str | None, data: tuple[str, ...]) -> str:
@@ -126,7 +126,7 @@ def _run_values(kind: type[Settings], flags: Values) -> Values:
         values = defaults.MUON_FROM_SCRATCH | values
     if record := _stored_run(kind, values):
         # Another recipe or size than the run's own is no default, but something that the user asks for.
-        named = {name: values[name] for name in ("recipe", "size") if flags.get(name)}
+        named = {name: values[name] for name in ("recipe", "size") if (own_file | flags).get(name)}
         is_other = any(record.settings.get(name, value) != value for name, value in named.items())
         given = _overridden(preset if is_other else own_file, flags)
         values = _resumed(kind, record, values, given) | {"out": values["out"]}

@@ -69,7 +69,7 @@ class Settings:
         """Refuses flags that do not go together."""
         for first, second, reason in CONFLICTS:
             if is_on(first, vars(self)) and is_on(second, vars(self)):
-                raise UserError(f"{first} and {second} do not go together: {reason}. Leave one out.")
+                raise UserError(f"{first} and {second} do not go together: {reason}. Change or override one.")
         for option, needed in _NEEDS:
             if name_of(needed) in vars(self) and is_on(option, vars(self)) and not is_on(needed, vars(self)):
                 raise UserError(f"{option} means nothing without {needed}. Add {needed}, or leave it out.")

@@ -73,8 +73,8 @@ def choose_precision(name: str, device: torch.device) -> str:
         found = torch.cuda.get_device_capability(device)
         if found < needed:
             raise UserError(
-                f"--precision {name} needs a GPU of compute capability {needed[0]}.{needed[1]} or more, "
-                f"and this {torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}. Use --precision {best}."
+                f"--precision {name} needs compute capability {needed[0]}.{needed[1]} or more, and this "
+                f"{torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}. Use --precision {best} in a new run."
             )
     if name == "fp8" and device.type == "mps":
         raise UserError("Apple's GPU has no FP8. Use --precision auto.")

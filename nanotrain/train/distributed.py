@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import re
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -113,6 +114,8 @@ def shard(modules: Sequence[nn.Module], device: torch.device, processes: Process
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    # A block may pass its stream on as it came. The warning is about changing that in place, which no op does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     mesh = init_device_mesh(device.type, (processes.size,))
     for module in modules:
         fully_shard(module, mesh=mesh)

@@ -60,6 +60,11 @@ def test_a_recipe_gives_way_to_a_flag_that_rules_it_out_and_says_so(capsys, kind
     assert f"takes --{name.replace('_', '-')} {taken}" in capsys.readouterr().err
 
 
+def test_the_users_own_muon_does_not_give_way(tmp_path, pretraining, capsys):
+    (tmp_path / "mine.toml").write_text('optimizer = "muon"\nlr = 0.008')  # a rate that AdamW could not take
+    assert "do not go together" in refused(capsys, "pretrain", *pretraining, "--recipe", "mine.toml", "--shard")
+
+
 def test_a_recipes_lora_does_not_give_way(capsys):
     assert "do not go together" in refused(capsys, "finetune", "--recipe", "pythia-dolly", "--optimizer", "muon")
 
@@ -86,6 +91,8 @@ def test_a_run_outlives_changes_to_its_size_and_the_tuned_defaults(tmp_path, mon
     monkeypatch.setattr(defaults, "_MUON_LR_AT_WIDTH_128", 1e-4)
     assert "hidden_size was 16" in refused(capsys, "pretrain", *arguments[:2], "--model", "llama-465k", "--out", "out")
     assert "holds a different run" in refused(capsys, "pretrain", *arguments, "--size", "20m", "--out", "out")
+    (tmp_path / "mine.toml").write_text('size = "20m"')
+    assert "a different run" in refused(capsys, "pretrain", *arguments[:2], "--recipe", "mine.toml", "--out", "out")
     run("pretrain", *arguments, "--out", "out")
     assert "keeps its own --batch-size 2, --weight-decay 0.02" in capsys.readouterr().err
     assert_same_run(tmp_path / "out", tmp_path / "whole")

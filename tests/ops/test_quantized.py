@@ -8,6 +8,7 @@ import torch
 from commands import assert_same_run, metrics, refused, run
 from tiny import load_ours, load_theirs, packed, random_documents, random_model, their_logits
 
+from nanotrain import ops
 from nanotrain.ops.quantized import KINDS, Int4, Int8
 
 
@@ -25,6 +26,16 @@ def test_int4_is_within_half_a_step_of_each_group():
     step = (groups.amax(2, keepdim=True) - groups.amin(2, keepdim=True)) / 15
     assert ((found.expanded().view_as(groups) - groups).abs() <= 0.52 * step).all()
     assert sum(buffer.nbytes for buffer in found.buffers()) == weight.numel() * Int4.bits / 8
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gradient_in_fp32_is_not_rounded_to_bf16_on_its_way_back(kind):
+    weight, upstream = KINDS[kind](torch.randn(96, 64)), torch.randn(20, 96)
+    gradients = []
+    for dtype in (torch.float32, torch.bfloat16):
+        x = torch.zeros(20, 64, dtype=dtype, requires_grad=True)
+        gradients += torch.autograd.grad(ops.linear(x, weight, None, (), torch.float32), x, upstream)
+    assert torch.equal(gradients[0].bfloat16(), gradients[1])
 
 
 @pytest.mark.parametrize("variant", ["llama-biased", "gpt_neox"])

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from commands import assert_close_metrics, assert_same_run, run, summary, weights, write_examples
+from commands import assert_close_metrics, assert_same_run, run, summary, weights, write_examples, write_shape
 from processes import Process
 from shared_data import ROOT
 
@@ -76,6 +76,15 @@ def test_three_processes_with_uneven_shards_or_muon(tmp_path, pretraining, flags
     run("pretrain", *pretraining, *FP32, *flags, "--batch-size", 6, "--out", tmp_path / "one")
     together(tmp_path, "pretrain", *pretraining, *FP32, *flags, "--batch-size", 2, "--out", tmp_path / "out", size=3)
     assert_matches(tmp_path / "out", tmp_path / "one")
+
+
+def test_sharding_blocks_that_pass_their_stream_on_matches_one_process_without_a_warning(tmp_path, pretraining):
+    write_shape(pretraining[3], model_type="gpt_neox")
+    run("pretrain", *pretraining, *FP32, "--out", tmp_path / "one")
+    flags = ["--shard", "--batch-size", 2, "--out", tmp_path / "two"]
+    printed = together(tmp_path, "pretrain", *pretraining, *FP32, *flags)
+    assert "Warning" not in printed
+    assert_close_metrics(tmp_path / "two", tmp_path / "one", 1e-5)
 
 
 @both_ways

@@ -79,6 +79,7 @@ def _folder() -> Path:
     built = [folder for folder in folders if folder.is_dir()]
     if not built:
         raise Unavailable("they were never built")
+    built = [folder for folder in built if (folder / "libnanotrain_portable.so").is_file()] or built
     is_clone = _BUILD_SCRIPT.with_name("library.cpp").is_file()
     sources = runpy.run_path(str(_BUILD_SCRIPT))["source_hash"]() if is_clone else None
     for folder in built:

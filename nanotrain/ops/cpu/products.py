@@ -75,11 +75,12 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
 def product(
     operands: torch.dtype, a: Tensor, b: Tensor | Quantized, transposed: bool, dtype: torch.dtype, bias: Tensor | None
 ) -> Tensor:
-    """a @ b + bias as `dtype`, or with b transposed."""
+    """a @ b + bias as `dtype`, or with b transposed. A quantised b is multiplied at a's own precision."""
     out, chosen = kernels.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
     if isinstance(b, Int4):
-        return _int4_matmul(a.to(operands), b, transposed, out, bias)
+        return _int4_matmul(a, b, transposed, out, bias)
     if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
-        return _int8_matmul(a.to(operands).contiguous(), b, transposed, out, bias)
-    dense = b.expanded() if isinstance(b, Quantized) else b
-    return matmul(operands, a, dense.T if transposed else dense, out, bias)
+        return _int8_matmul(a.contiguous(), b, transposed, out, bias)
+    if isinstance(b, Quantized):
+        b, operands = b.expanded(), a.dtype
+    return matmul(operands, a, b.T if transposed else b, out, bias)
