@@ -68,7 +68,7 @@ def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name 
         raise UserError(f"{name} is {data!r:.60}. Give a path, a list of paths, or rows as dicts.")
     if isinstance(data, Mapping):
         raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.jsonl")
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rows-given-in-python-")), "rows.jsonl")
     names, count = [], 0
     with path.open("w", encoding="ascii") as file:
         for count, item in enumerate(data, 1):
@@ -159,6 +159,7 @@ class Model:
             raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
         greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
         settings = dataclasses.replace(self._settings, **greedy | flags)
+        settings.check()
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         is_list = isinstance(messages, Sequence) and len(messages) > 0
         if not is_list or not all(isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in messages):

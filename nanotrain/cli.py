@@ -6,6 +6,7 @@ import errno
 import functools
 import importlib
 import os
+import re
 import sys
 import typing
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,12 @@ from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import COMMANDS, GROUPS, Settings, flag, name_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
+_VALUE = "\0"  # marks an argument that is no flag, whatever it starts with
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message:.300}. See `{self.prog} --help`.")
+        raise UserError(f"{message.replace(_VALUE, ''):.300}. See `{self.prog} --help`.")
 
 
 class _Once(argparse.Action):
@@ -32,6 +34,7 @@ class _Once(argparse.Action):
 
 
 def _from_text(text: str, kind: Any, is_optional: bool) -> Any:
+    text = text.removeprefix(_VALUE)
     try:
         return None if is_optional and text == "None" else kind(text)
     except ValueError:
@@ -78,17 +81,16 @@ def _parser(kind: type[Settings]) -> _Parser:
 
 
 def _respelled(kind: type[Settings], argv: Sequence[str]) -> Iterator[str]:
-    """argparse takes neither --batch_size nor --data=a b, and does not suggest a flag."""
+    """argparse takes neither --batch_size, --data=a b nor a value such as ->, and does not suggest a flag."""
     for argument in argv:
         option, equals, value = argument.partition("=")
-        if not option.startswith("--") or " " in option:
-            yield argument
+        if not re.fullmatch(r"--\w[\w-]*", option):
+            yield from [] if argument == "--" else [_VALUE + argument]
         elif name_of(option).removeprefix("no_") not in kind.flags():
             raise values.unknown(kind, name_of(option))
-        elif equals and not value.startswith("-"):
-            yield from (option.replace("_", "-"), value)
         else:
-            yield option.replace("_", "-") + equals + value
+            yield option.replace("_", "-")
+            yield from [_VALUE + value] if equals else []
 
 
 def _explained(error: OSError) -> str:

@@ -79,17 +79,6 @@ def _default_out(command: str, recipe: str | None, data: tuple[str, ...]) -> str
     return str(Path("runs", re.sub(r"[^\w.-]+", "-", name).strip("-")))
 
 
-def _stored_run(kind: type[Settings], values: Values) -> run_record.RunRecord | None:
-    out = Path(values["out"])
-    if not issubclass(kind, Training) or not run_record.has_saved(out):
-        return None
-    if values.get("dry_run"):
-        console.note(f"{out} holds a run already, and a dry run shows a new one")
-        return None
-    record = run_record.read(out)
-    return record if record and record.steps and record.command == kind.command() else None
-
-
 def _resumed(kind: type[Settings], record: run_record.RunRecord, new: Values, given: Values) -> Values:
     """`new` is what a new run would take, and `given` the part of it that the user asks for."""
     if given.get("precision") == "auto":
@@ -97,21 +86,38 @@ def _resumed(kind: type[Settings], record: run_record.RunRecord, new: Values, gi
     # Targets have several spellings, so they are compared once the model is known.
     asked = {name: value for name, value in given.items() if value is not None and name != "lora_targets"}
     record.check_matches(run_record.identity_in(asked), Path(new["out"]), new.get("extend", False))
-    stored = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in (record.identity | record.settings).items()
-        if name in kind.__dataclass_fields__
-    }
-    values = _overridden(_overridden(new, stored), given)
-    if "batch_size" not in stored | given:  # run.json of version 1 has only the product
-        multiple = record.chosen.get("processes", 1) * values.get("grad_accum", 1)
-        values["batch_size"] = max(1, record.identity["step_size"] // multiple)
+    values = _overridden(_overridden(new, record.values_for(kind)), given)
+    per_process = record.identity["step_size"] // record.chosen.get("processes", 1)
+    usual_accum = new.get("grad_accum", 1)
+    if "batch_size" not in record.settings | given:  # run.json of version 1 has only the product
+        values["batch_size"] = max(1, per_process // usual_accum)
+    elif values["batch_size"] * usual_accum == per_process:  # the same step, divided in another way
+        values["grad_accum"] = usual_accum
     if values["precision"] == "fp16" and _is_cpu(values.get("device", "auto")):
         raise UserError(f"the run in {new['out']} is in fp16, which needs a GPU. Resume it on one.")
+    return values
+
+
+def _with_stored_run(kind: type[Settings], new: Values, flags: Values, preset: Values, own_file: Values) -> Values:
+    out, names_no_data = Path(new["out"]), not flags.get("data") and not flags.get("recipe")
+    record = run_record.read(out)
+    if not record or record.command != kind.command():
+        return new
+    if names_no_data and record.settings.get("recipe", new["recipe"]) != new["recipe"]:
+        new, preset = flags, {}  # the folder's own run is meant, and not the one for trying nanotrain
+    # Another recipe or size than the run's own is no default, but something that the user asks for.
+    named = {name: new[name] for name in ("recipe", "size") if (own_file | flags).get(name)}
+    is_other = any(record.settings.get(name, value) != value for name, value in named.items())
+    given = _overridden(preset if is_other else own_file, flags)
+    if record.steps and run_record.has_saved(out):
+        values = _resumed(kind, record, new, given)
+    else:  # it starts again, and any whole command may replace it
+        values = _overridden(record.values_for(kind), flags) if new is flags else new
     usual = {name: field.default for name, field in kind.flags().items()} | new
-    changed = [name for name, value in usual.items() if value not in (None, (), "auto", values.get(name, value))]
-    if kept := [f"{flag(name)} {json.dumps(values[name]):.60}" for name in changed if values[name] is not None]:
-        console.note(f"the run in {new['out']} keeps its own {', '.join(kept)}")
+    taken = [name for name in kind.flags() if values.get(name) not in (None, usual[name]) and name != "precision"]
+    if taken:
+        shown = ", ".join(f"{flag(name)} {json.dumps(values[name]):.100}" for name in taken)
+        console.note(f"the run keeps its own {shown}, from {out / run_record.FILE}")
     return values
 
 
@@ -124,12 +130,10 @@ def _run_values(kind: type[Settings], flags: Values) -> Values:
         raise UserError("--eval-data and --eval-fraction each choose the held-out data. Give one.")
     if kind is Pretrain and values.get("optimizer") == "muon" and recipes.is_shape(values.get("model"), recipe):
         values = defaults.MUON_FROM_SCRATCH | values
-    if record := _stored_run(kind, values):
-        # Another recipe or size than the run's own is no default, but something that the user asks for.
-        named = {name: values[name] for name in ("recipe", "size") if (own_file | flags).get(name)}
-        is_other = any(record.settings.get(name, value) != value for name, value in named.items())
-        given = _overridden(preset if is_other else own_file, flags)
-        values = _resumed(kind, record, values, given) | {"out": values["out"]}
+    if values.get("dry_run") and run_record.has_saved(Path(values["out"])):
+        console.note(f"{values['out']} holds a run already, and a dry run shows a new one")
+    elif issubclass(kind, Training) and not values.get("dry_run"):
+        values = _with_stored_run(kind, values, flags | {"out": values["out"]}, preset, own_file)
     if values.get("precision") == "fp8":
         values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}
     if not values.get("data"):

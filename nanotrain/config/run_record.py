@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nanotrain.common import UserError, files, validation
-from nanotrain.config.settings import LENGTHS, flag
+from nanotrain.config.settings import LENGTHS, Settings, flag
 
 FILE, VERSION = "run.json", 2
 _FORMAT = "nanotrain run"
@@ -70,16 +70,22 @@ class RunRecord:
         """The config.json keys of a pretrained model."""
         return {key.removeprefix("model."): value for key, value in self.identity.items() if key.startswith("model.")}
 
+    def values_for(self, kind: type[Settings]) -> dict[str, Any]:
+        stored = (self.identity | self.settings).items()
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in stored if name in kind.__dataclass_fields__}
+
     def check_matches(self, identity: dict[str, Any], out: Path, extend: bool) -> None:
         identity = json.loads(json.dumps(identity))  # tuples become lists
         differing = [name for name, value in identity.items() if self.identity.get(name) != value]
         if not differing or (extend and set(differing) <= set(LENGTHS)):
             return
         lines = "\n".join(_difference(name, self.identity.get(name), identity[name]) for name in differing)
-        longer = " To make the run longer, add --extend." if set(differing) & set(LENGTHS) and not extend else ""
-        raise UserError(
-            f"{out} holds a different run:\n{lines}\nGo back to those to resume it, or choose another --out.{longer}"
-        )
+        cure = "Go back to those to resume it, or choose another --out."
+        if set(differing) & set(LENGTHS) and not extend:
+            cure += " To make the run longer, add --extend."
+        if not self.settings:
+            cure += " An earlier release began it, so its --data, --model, --template and --grad-accum must be given."
+        raise UserError(f"{out} holds a different run:\n{lines}\n{cure}")
 
 
 def _difference(name: str, was: Any, now: Any) -> str:

@@ -28,6 +28,8 @@ _NEEDS = (  # an option, and another without which it means nothing
     ("--fp8-scaling", "--precision fp8"),
     ("--fp8-scaling delayed", "--fp8-backend te"),
     ("--base-precision", "--lora"),
+    ("--top-k", "--temperature"),
+    ("--top-p", "--temperature"),
 )
 
 BatchSize = Annotated[int, up_to(1 << 20)]
@@ -48,7 +50,8 @@ def name_of(option: str) -> str:
 
 def is_on(option: str, values: dict[str, Any]) -> bool:
     value, wanted = values.get(name_of(option)), option.partition(" ")[2]
-    return value == wanted if wanted else value not in (None, False, "auto", "")
+    off = (1,) if option == "--top-p" else (None, False, "auto", "")
+    return value == wanted if wanted else value not in off
 
 
 def _flag(group: str, default: Any, help: str) -> Any:

@@ -24,10 +24,6 @@ _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens")
 _NOT_IMPLEMENTED = (*_VARIANTS, "modules_to_save", "lora_bias", "layer_replication", "target_parameters")
 
 
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
 def _matches(name: str, patterns: str | Sequence[str]) -> bool:
     """peft's rule: a list holds endings after a dot, and a string is a regular expression for the whole name."""
     if isinstance(patterns, str):
@@ -41,7 +37,7 @@ def _linears(model: Decoder, family: Family) -> list[StoredModule]:
 
 def target_names(model: Decoder, family: Family, wanted: Sequence[str]) -> list[str]:
     linears = [module.name for module in _linears(model, family)]
-    real = list(dict.fromkeys(map(_last_part, linears)))
+    real = list(dict.fromkeys(linear.rpartition(".")[2] for linear in linears))
     if not wanted or list(wanted) == [ALL_LINEAR]:
         return real
     if unmatched := [name for name in wanted if not any(_matches(linear, [name]) for linear in linears)]:
@@ -113,9 +109,10 @@ class AdapterConfig:
 
     def with_rows(self, model: Decoder, family: Family, ids: Sequence[int]) -> "AdapterConfig":
         old = self.rows(model, family)
-        tables = {"embedding": _last_part(family.modules["embedding"]), **({"head": _HEAD} if model.head else {})}
+        embedding = family.modules["embedding"].rpartition(".")[2]
+        tables = {"embedding": embedding, "head": _HEAD} if model.head else {"embedding": embedding}
         rows = {name: sorted({*old.get(ours, ()), *ids}) for ours, name in tables.items()}
-        value = rows if model.head else rows[tables["embedding"]]
+        value = rows if model.head else rows[embedding]
         return AdapterConfig(self.json | {"trainable_token_indices": value}, self.origin)
 
     def apply(self, model: Decoder, family: Family, seed: int) -> None:

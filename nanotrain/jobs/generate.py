@@ -30,15 +30,10 @@ def _opening(generator: Generator, settings: Generate) -> list[Message]:
     return [{"role": "system", "content": settings.system}] if settings.system else []
 
 
-def _sampler(settings: Generate) -> Sampler:
-    if not settings.temperature and (settings.top_k or settings.top_p < 1):
-        raise UserError("--top-k and --top-p are for sampling. Add a --temperature above 0.")
-    seed = random.getrandbits(62) if settings.seed is None else settings.seed
-    return Sampler(settings.temperature, settings.top_k, settings.top_p, seed)
-
-
 def answer(generator: Generator, messages: Sequence[Message], settings: Generate) -> Iterator[str]:
-    return generator.stream([*_opening(generator, settings), *messages], settings.max_new_tokens, _sampler(settings))
+    seed = random.getrandbits(62) if settings.seed is None else settings.seed
+    sampler = Sampler(settings.temperature, settings.top_k, settings.top_p, seed)
+    return generator.stream([*_opening(generator, settings), *messages], settings.max_new_tokens, sampler)
 
 
 def _show(piece: str) -> str:
@@ -71,8 +66,7 @@ def _reply(generator: Generator, history: list[Message], settings: Generate) -> 
 
 
 def _chat(generator: Generator, settings: Generate) -> None:
-    _opening(generator, settings)  # both refuse bad flags, before the weights are read
-    _sampler(settings)
+    _opening(generator, settings)  # it refuses a --system that has no place, before the weights are read
     kind = f"{_NEW} starts again" if generator.template else "This model has no template, so it continues each line"
     generator.load()
     console.say(f"{settings.model} is ready. {kind}; Ctrl-C stops an answer, and Ctrl-D leaves.")

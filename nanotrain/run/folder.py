@@ -25,7 +25,7 @@ def lock(path: Path, stack: contextlib.ExitStack) -> None:
 class RunFolder:
     """Until a run has saved something, there is nothing to protect and any settings may replace its own."""
 
-    def __init__(self, path: Path, command: str, processes: ProcessGroup) -> None:
+    def __init__(self, path: Path, command: str, settings: dict[str, Any], processes: ProcessGroup) -> None:
         self.path, self.final, self.command, self.processes = path, path / "final", command, processes
         if not processes.is_main and not (path / "run.lock").exists():
             raise UserError(f"rank {processes.rank} cannot see {path}. Put --out on storage that all machines share.")
@@ -39,8 +39,9 @@ class RunFolder:
             raise UserError(f"{path} holds a {self.stored.command} run. Choose another --out.")
         self.chosen: dict[str, Any] = dict(self.stored.chosen) if self.stored else {}
         self._identity: dict[str, Any] = dict(self.stored.identity) if self.stored else {}
-        if not record and processes.is_main:
-            files.write_json(file, run_record.RunRecord(command=command).to_json())
+        if not self.stored and processes.is_main:  # what was asked for, in case it dies before it has begun
+            asked = run_record.RunRecord(command=command, steps=record.steps if record else None, settings=settings)
+            files.write_json(file, asked.to_json())
 
     def choose(self, name: str, automatic: T, given: T | None = None) -> T:
         """An automatic choice is made once, so that a resume on another machine or day trains the same thing."""

@@ -15,10 +15,8 @@ _CONTAINER_FILES = (
 
 
 def _number(pattern: str, path: Path) -> int:
-    match = re.search(pattern, path.read_text(), re.MULTILINE)
-    if not match:
-        raise ValueError(path)
-    return int(match[1])
+    number, *_ = re.findall(pattern, path.read_text(), re.MULTILINE)  # a ValueError where there is none
+    return int(number)
 
 
 def _container_folders(proc: Path, cgroups: Path) -> list[Path]:

@@ -28,7 +28,7 @@ class Report:
         if folder:
             with (folder / "metrics.jsonl").open("ab") as file:
                 file.truncate(min(state.metrics_bytes, file.tell()))  # steps after the checkpoint come again
-        self._bar = console.progress("Training", steps, initial=state.step, unit="step")
+        self.bar = console.progress("Training", steps, initial=state.step, unit="step")
         self._first_step, self._started, self._last_line = state.step, time.monotonic(), -math.inf
         self._next_plot = self._started + _SECONDS_BETWEEN_PLOTS
         self._tokens, self._seconds = state.tokens, 0.0  # since the last logged step
@@ -47,8 +47,8 @@ class Report:
             line = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": metrics["lr"], **metrics}
             self._log(finite_or_none({**line, "tokens_per_s": round(rate, 1), "eval_loss": None, **held_out}))
 
-        self._bar.set_postfix_str(f"loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
-        self._bar.update(state.step - self._bar.n)
+        self.bar.set_postfix_str(f"loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
+        self.bar.update(state.step - self.bar.n)
         if held_out or (not console.is_live() and now - self._last_line >= _SECONDS_BETWEEN_LINES):
             left = (now - self._started) / (state.step - self._first_step) * (self.steps - state.step)
             scores = f"loss {loss:.3f}" + (f"  held-out {held_out['eval_loss']:.3f}" if held_out else "")
@@ -68,6 +68,3 @@ class Report:
         if (now := time.monotonic()) >= self._next_plot:
             plot.draw(self.folder)
             self._next_plot = now + max(_SECONDS_BETWEEN_PLOTS, (time.monotonic() - now) / _MOST_TIME_PLOTTING)
-
-    def close(self) -> None:
-        self._bar.close()

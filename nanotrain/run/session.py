@@ -61,7 +61,8 @@ class Session:
             if settings.dry_run:
                 path = Path(processes.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
             processes.on_main(lambda: lock(path, stack))
-            folder = processes.main_first(lambda: RunFolder(path, settings.command(), processes))
+            asked = run_record.identity_in(vars(settings)) | run_record.changeable_in(vars(settings))
+            folder = processes.main_first(lambda: RunFolder(path, settings.command(), asked, processes))
             self.step_size = folder.step_size(settings.batch_size * settings.grad_accum)
             if repository:
                 processes.on_main(lambda: upload.check(repository, settings.public, result_kind))
@@ -170,12 +171,12 @@ class Session:
         settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main
         name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
         deadline = settings.stop_after_minutes and self.started + 60 * settings.stop_after_minutes
-        state, out = trainer.state, self.out if is_main else None
+        state = trainer.state
         with contextlib.ExitStack() as stack:
             tracking = trackers.Trackers(settings.track if is_main else (), self.out, name, used, state.step)
             stack.callback(tracking.close)
-            report = Report(out, state, plan.steps, [tracking, *self.listeners])
-            stack.callback(report.close)
+            report = Report(self.out if is_main else None, state, plan.steps, [tracking, *self.listeners])
+            stack.callback(report.bar.close)
             stop = stack.enter_context(signals.StopRequests(deadline).listening())
             monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes)
 

@@ -79,6 +79,32 @@ def test_the_folder_alone_resumes_a_run(tmp_path, pretraining, finetuning, comma
     assert_same_run(tmp_path / "out", tmp_path / "whole")
 
 
+@pytest.mark.parametrize("dies_in", ["nanotrain.run.audit.look_at_documents", "nanotrain.train.step.Trainer.launch"])
+def test_the_folder_alone_starts_again_a_run_that_saved_nothing(tmp_path, pretraining, monkeypatch, dies_in):
+    run("pretrain", *pretraining, "--seed", 3, "--out", "whole")
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(dies_in, lambda *arguments: 1 / 0)
+        run("pretrain", *pretraining, "--seed", 3, "--out", "out")
+    run("pretrain", "--out", "out")
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+
+
+def test_what_a_finished_run_took_over_is_said(finetuning, capsys):
+    run("finetune", *finetuning, "--steps", 2, "--base-precision", "int8", "--out", "out")
+    capsys.readouterr()
+    run("finetune", *finetuning[:5], "--out", "out")
+    printed = capsys.readouterr().err
+    assert all(part in printed for part in ("--steps 2", "--lr 0.01", '--base-precision "int8"', "has finished"))
+    assert "--schedule" not in printed and "--data" not in printed
+
+
+def test_the_same_step_may_be_divided_in_another_way(tmp_path, pretraining):
+    run("pretrain", *pretraining, "--out", "whole")
+    run("pretrain", *pretraining, "--batch-size", 2, "--grad-accum", 2, *ONE_STEP, "--out", "out")
+    run("pretrain", *pretraining, "--out", "out")
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+
+
 def test_a_run_outlives_changes_to_its_size_and_the_tuned_defaults(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(recipes, "FOLDER", shutil.copytree(recipes.FOLDER, tmp_path / "recipes"))
     size = tmp_path / "recipes/sizes/5m.toml"
@@ -94,7 +120,8 @@ def test_a_run_outlives_changes_to_its_size_and_the_tuned_defaults(tmp_path, mon
     (tmp_path / "mine.toml").write_text('size = "20m"')
     assert "a different run" in refused(capsys, "pretrain", *arguments[:2], "--recipe", "mine.toml", "--out", "out")
     run("pretrain", *arguments, "--out", "out")
-    assert "keeps its own --batch-size 2, --weight-decay 0.02" in capsys.readouterr().err
+    kept = "keeps its own --batch-size 2, --lr 0.008, --embedding-lr 0.014, --weight-decay 0.02, from"
+    assert kept in capsys.readouterr().err
     assert_same_run(tmp_path / "out", tmp_path / "whole")
     run("pretrain", *arguments, "--out", "new")
     assert summary(tmp_path / "new")["parameters"] > summary(tmp_path / "out")["parameters"]
@@ -163,6 +190,11 @@ def test_version_1_stored_the_usual_fp8_as_null(tmp_path):
 def test_version_1_is_known_by_its_built_in_shape(tmp_path, name):
     as_version_1(tmp_path, "pretrain", **{f"model.{key}": value for key, value in recipes.read(name)["model"].items()})
     assert run_record.read(tmp_path).chosen["shape"] == name
+
+
+def test_version_1_asks_for_what_it_did_not_store(tmp_path, capsys):
+    as_version_1(tmp_path / "out", "pretrain")
+    assert "An earlier release began it, so its --data" in refused(capsys, "pretrain", "--out", "out")
 
 
 def test_a_run_in_fp16_needs_a_gpu(tmp_path, capsys):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from nanotrain.common import UserError
-from nanotrain.data.readers import arrow_rows, csv_rows, decoding, json_rows, plain_text, row as row
+from nanotrain.data.readers import arrow_rows, csv_rows, decoding, json_rows, plain_text
 from nanotrain.data.readers.row import Row, Tally
 from nanotrain.data.token_file import LLMC_MAGICS, MAGIC
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from nanotrain.ops import DropoutSeed, Heads, Segments, arguments as arguments, batch as batch
+from nanotrain.ops import DropoutSeed, Heads, Segments
 
 
 class Cache(Protocol):

@@ -116,20 +116,15 @@ def load(name: str) -> Library:
     return Library(name, handle)
 
 
-def _named(name: str) -> Library | None:
-    if name not in (*_NEEDS, "reference"):
-        raise UserError(f"NANOTRAIN_KERNELS is '{name}'; use {', '.join(_NEEDS)} or reference, or unset it.")
-    try:
-        return None if name == "reference" else load(name)
-    except Unavailable as error:
-        raise UserError(f"NANOTRAIN_KERNELS asks for {name}, but {error}. Unset it, or name other kernels.") from None
-
-
 @functools.cache
 def selected() -> Any:
     """The Library in use, or None for the reference ops."""
     if name := os.environ.get("NANOTRAIN_KERNELS"):
-        return _named(name)
+        try:
+            return None if name == "reference" else load(name)
+        except Unavailable as error:
+            cure = f"Unset it, or use {', '.join(_NEEDS)} or reference"
+            raise UserError(f"NANOTRAIN_KERNELS asks for {name}, but {error}. {cure}.") from None
     try:
         *faster, portable = runnable()
         for name in faster:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanotrain.ops import arguments as arguments, batch as batch, reference
+from nanotrain.ops import reference
 from nanotrain.ops.arguments import AdamWState, AdamWStep, Heads
 from nanotrain.ops.batch import Segments
 
