@@ -65,6 +65,18 @@ def test_the_users_own_muon_does_not_give_way(tmp_path, pretraining, capsys):
     assert "do not go together" in refused(capsys, "pretrain", *pretraining, "--recipe", "mine.toml", "--shard")
 
 
+def test_a_size_overrides_the_recipe_in_what_it_sets_and_in_nothing_else(tmp_path):
+    (tmp_path / "mine.toml").write_text("seq-len = 77\nbatch-size = 77\nclip = 7")
+    flags = {"size": "5m", "data": ("a",), "out": "out"}
+    expected = dataclasses.replace(resolve(Pretrain, flags), recipe="mine.toml", clip=7)
+    assert resolve(Pretrain, flags | {"recipe": "mine.toml"}) == expected
+
+
+def test_two_ways_to_hold_data_out_are_refused_together(pretraining, capsys):
+    flags = ["--eval-data", pretraining[1], "--eval-fraction", 0.1]
+    assert "each choose the held-out data" in refused(capsys, "pretrain", *pretraining, *flags)
+
+
 def test_a_recipes_lora_does_not_give_way(capsys):
     assert "do not go together" in refused(capsys, "finetune", "--recipe", "pythia-dolly", "--optimizer", "muon")
 
@@ -139,6 +151,11 @@ def test_what_holds_for_one_command_is_not_taken_over(tmp_path, pretraining):
     run("pretrain", *pretraining, *ONE_STEP, "--threads", 1, "--no-compile", "--keep", 5, "--out", "out")
     settings = resolve(Pretrain, {"out": "out"})
     assert (settings.stop_after_minutes, settings.threads, settings.compile, settings.keep) == (None, None, True, 5)
+
+
+def test_precision_auto_resumes_a_run_in_the_precision_that_it_has(pretraining):
+    run("pretrain", *pretraining, *ONE_STEP, "--precision", "bf16", "--out", "out")
+    assert resolve(Pretrain, {"out": "out", "precision": "auto"}).precision == "bf16"
 
 
 def test_a_flag_against_the_run_is_named_as_a_difference_and_not_as_a_conflict(finetuning, capsys):

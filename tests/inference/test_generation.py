@@ -20,6 +20,13 @@ def test_greedy_generation_matches_transformers(tmp_path, variant):
     assert list(generate(model, prompt, 25, stop, Sampler(), 301)) == expected[: min(map(expected.index, stop))]
 
 
+def test_rows_that_only_pad_the_head_are_never_chosen(tmp_path):
+    theirs, prompt = random_model("llama", eos_token_id=None), [5, 9, 17]
+    theirs.save_pretrained(tmp_path)
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=12, suppress_tokens=list(range(50, 301)))
+    assert list(generate(load_ours(tmp_path)[0], prompt, 12, (), Sampler(), 50)) == expected[0, 3:].tolist()
+
+
 def test_sampling_filters_match_transformers():
     logits = torch.randn(1, 200) * 3
     filters = [

@@ -96,6 +96,7 @@ def test_the_best_checkpoint_is_the_result_and_is_never_pruned(tmp_path, finetun
         weights(out / "final"), weights(out / f"checkpoints/step-{best['step']}"), atol=0, rtol=0
     )
     assert (summary(out)["result_step"], summary(out)["train_rows"], summary(out)["eval_rows"]) == (best["step"], 17, 7)
+    assert f"- Step of these weights: {best['step']}\n" in (out / "final/README.md").read_text()
 
 
 def test_training_goes_on_from_an_adapter(tmp_path, finetuning, capsys):
@@ -107,6 +108,23 @@ def test_training_goes_on_from_an_adapter(tmp_path, finetuning, capsys):
     message = refused(capsys, "finetune", *finetuning, "--model", first, "--lora-rank", 8, "--out", tmp_path / "third")
     assert "--lora-rank 4" in message
     assert "Add --merge" in refused(capsys, "export", "--model", first)
+
+
+def test_an_adapter_goes_on_with_the_dropout_that_is_given(tmp_path, finetuning):
+    run("finetune", *finetuning, "--lora-dropout", 0.5, "--out", tmp_path / "first")
+    every_row = ["--eval-data", finetuning[3], "--batch-size", 24, "--steps", 1, "--precision", "fp32"]
+    out = tmp_path / "second"
+    run("finetune", *finetuning, *every_row, "--model", tmp_path / "first", "--lora-dropout", 0, "--out", out)
+    assert metrics(out)[0]["loss"] == pytest.approx(summary(out)["initial_eval_loss"], rel=1e-5)
+
+
+def test_the_seed_decides_the_held_out_rows_and_the_adapters_start(tmp_path, finetuning):
+    outs = [tmp_path / "0", tmp_path / "1"]
+    for out in outs:
+        run("finetune", *finetuning, "--steps", 1, "--eval-fraction", 0.3, "--seed", out.name, "--out", out)
+    assert summary(outs[0])["initial_eval_loss"] != pytest.approx(summary(outs[1])["initial_eval_loss"], rel=1e-4)
+    first, second = (weights(out / "final") for out in outs)  # B starts at 0, so the first step gives A no gradient
+    assert not any(torch.allclose(first[name], second[name]) for name in first if "lora_A" in name)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,16 @@ def test_rows_with_1_and_9_scored_tokens_weigh_1_to_9(tmp_path, either_backend, 
     assert outcome == pytest.approx({"loss": expected.item(), "grad_norm": norm.item()}, rel=1e-5)
 
 
+def test_a_gradient_below_the_clip_is_left_as_it_is(tmp_path):
+    theirs, row = random_model("llama"), torch.randint(301, (12,))
+    theirs.save_pretrained(tmp_path)
+    F.cross_entropy(theirs(row[None, :-1]).logits[0], row[1:]).backward()
+    assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 100) < 50
+    trainer = trainer_for(load_ours(tmp_path)[0], 100, OptimizerConfig(clip=100, betas=(0.9, 0.95)))
+    trainer.step([example(row)], 0)
+    torch.testing.assert_close(trainer.optimizer.moments["mean"]["head.weight"], 0.1 * theirs.lm_head.weight.grad)
+
+
 def test_dropout_does_not_depend_on_the_pass_size(tmp_path):
     random_model("phi", resid_pdrop=0.3).save_pretrained(tmp_path)
     rows = list(map(example, torch.randint(301, (4, 12))))
@@ -57,6 +67,17 @@ def test_dropout_does_not_depend_on_the_pass_size(tmp_path):
     first, second = ([trainer.step(rows, 0) for _ in range(2)] for trainer in trainers)
     assert first[1] == pytest.approx(second[1], rel=1e-5)
     assert first[0]["loss"] != pytest.approx(first[1]["loss"], rel=1e-4)  # each step has its own masks
+
+
+@pytest.mark.parametrize("rate,dtype", [(0.3, torch.float32), (0.0, torch.bfloat16)], ids=["dropout", "rounding"])
+def test_the_seed_decides_dropout_and_the_rounding_of_bf16_state(tmp_path, rate, dtype):
+    random_model("phi", resid_pdrop=rate).save_pretrained(tmp_path)
+    rows, results = list(map(example, torch.randint(301, (2, 12)))), []
+    for seed in (1, 1, 2):
+        trainer = trainer_for(load_ours(tmp_path)[0].to(dtype), 100, OptimizerConfig(seed=seed))
+        trainer.step(rows, 1e-3)
+        results.append(trainer.model.blocks[0].mlp.up.weight)
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
 
 
 def test_fp16_lowers_its_loss_scale_until_the_gradient_is_finite(tmp_path, reference_ops):
