@@ -99,12 +99,14 @@ def _resumed(kind: type[Settings], record: run_record.RunRecord, new: Values, gi
 
 
 def _with_stored_run(kind: type[Settings], new: Values, flags: Values, preset: Values, own_file: Values) -> Values:
-    out, names_no_data = Path(new["out"]), not flags.get("data") and not flags.get("recipe")
+    out = Path(new["out"])
     record = run_record.read(out)
     if not record or record.command != kind.command():
         return new
-    if names_no_data and record.settings.get("recipe", new["recipe"]) != new["recipe"]:
-        new, preset = flags, {}  # the folder's own run is meant, and not the one for trying nanotrain
+    names_no_data = not flags.get("data") and not flags.get("recipe")
+    means_own_run = names_no_data and record.settings.get("recipe", new["recipe"]) != new["recipe"]
+    if means_own_run:  # and not the built-in one that a command without data starts
+        new, preset = flags, {}
     # Another recipe or size than the run's own is no default, but something that the user asks for.
     named = {name: new[name] for name in ("recipe", "size") if (own_file | flags).get(name)}
     is_other = any(record.settings.get(name, value) != value for name, value in named.items())
@@ -112,7 +114,7 @@ def _with_stored_run(kind: type[Settings], new: Values, flags: Values, preset: V
     if record.steps and run_record.has_saved(out):
         values = _resumed(kind, record, new, given)
     else:  # it starts again, and any whole command may replace it
-        values = _overridden(record.values_for(kind), flags) if new is flags else new
+        values = _overridden(record.values_for(kind), flags) if means_own_run else new
     usual = {name: field.default for name, field in kind.flags().items()} | new
     taken = [name for name in kind.flags() if values.get(name) not in (None, usual[name]) and name != "precision"]
     if taken:
