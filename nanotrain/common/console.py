@@ -1,6 +1,7 @@
 """What a person sees. It goes to standard error, which leaves standard output to results."""
 
 import os
+import re
 import sys
 from typing import Any
 
@@ -8,12 +9,25 @@ from tqdm import tqdm
 
 from nanotrain.common import ranks
 
+# Control characters, and those that reverse the direction of the text around them.
+_DRIVES_TERMINAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
+_GREEN, _PLAIN = "\ufde0", "\ufde1"  # noncharacters, which stand for our own colours until the text is clean
+
+
+def printable(text: str) -> str:
+    """Keeps a model's or a file's control characters from driving the terminal."""
+    return _DRIVES_TERMINAL.sub("\ufffd", text)
+
+
+def green(text: str) -> str:
+    return f"{_GREEN}{text}{_PLAIN}" if sys.stderr.isatty() else text
+
 
 def say(text: str = "") -> None:
     """A run must outlive whatever reads its messages: Ctrl-C ends `tee` first, and a terminal can go away."""
     try:
         if ranks.is_main() or text.startswith("error: "):
-            tqdm.write(text, file=sys.stderr)
+            tqdm.write(printable(text).replace(_GREEN, "\x1b[32m").replace(_PLAIN, "\x1b[0m"), file=sys.stderr)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
@@ -39,9 +53,5 @@ def is_live() -> bool:
 
 
 def progress(description: str, total: float | None, **options: Any) -> "tqdm[Any]":
+    description = printable(description)
     return tqdm(desc=description, total=total, disable=not is_live(), dynamic_ncols=True, leave=False, **options)
-
-
-def printable(text: str) -> str:
-    """Keeps a model's or a file's control characters from driving the terminal."""
-    return "".join("\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text)

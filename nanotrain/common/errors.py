@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Callable, Iterable
 
+from nanotrain.common import console
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the cure."""
+
+    def __str__(self) -> str:
+        return console.printable(super().__str__())  # in Python, a traceback shows it
 
 
 class Stopped(Exception):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import CONFLICTS, LENGTHS, Pretrain, Settings, Tokenizing, Training, flag, is_on, name_of
-from nanotrain.config.values import split_weight
+from nanotrain.config.values import split_source
 
 S = TypeVar("S", bound=Settings)
 Values = dict[str, Any]
@@ -70,7 +70,7 @@ def _preset(kind: type[Settings], recipe: str | None, flags: Values) -> tuple[Va
 
 
 def _default_out(command: str, recipe: str | None, data: tuple[str, ...]) -> str:
-    name = recipe or split_weight(data[0] if data else "")[0]
+    name = recipe or split_source(data[0] if data else "")[0]
     with contextlib.suppress(UserError, LookupError, TypeError):  # a prepared folder goes by what it was made from
         name = str(files.read_json(Path(name, "prepared.json"))["sources"][0]["name"])
     name = Path(name).stem

@@ -17,15 +17,17 @@ _FORMAT = "nanotrain run"
 
 # Of the settings, these hold for one command only, and are not stored.
 _PER_COMMAND = (
-    *("out", "extend", "dry_run", "stop_after_minutes", "track", "push", "public"),
+    *("out", "extend", "allow_new_data", "dry_run", "stop_after_minutes", "track", "push", "public"),
     *("device", "threads", "pass_tokens", "shard", "compile"),
 )
 # These are stored, and may change. The others change the maths: they make up the run's identity.
 _MAY_CHANGE = (
     *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
-    *("data", "eval_data", "model", "revision", "tokenizer", "template"),  # the identity holds their content
-    *("size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
+    *("data", "eval_data", "encoding", "allow_cuts", "model", "revision"),  # the identity holds their content
+    *("tokenizer", "template", "size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
 )
+DATA = ("content.data", "content.eval_data", "content.examples", "content.tokens")  # of the identity
+READING = 2  # in `chosen`: raised by each release that turns the same files into other tokens
 _CONTENTS = {
     "content.examples": "content of --data, as --template and the tokenizer turn it into tokens,",
     "content.tokens": "tokenized data",
@@ -74,15 +76,22 @@ class RunRecord:
         stored = (self.identity | self.settings).items()
         return {name: tuple(v) if isinstance(v, list) else v for name, v in stored if name in kind.__dataclass_fields__}
 
-    def check_matches(self, identity: dict[str, Any], out: Path, extend: bool) -> None:
+    def differing(self, identity: dict[str, Any]) -> list[str]:
         identity = json.loads(json.dumps(identity))  # tuples become lists
-        differing = [name for name, value in identity.items() if self.identity.get(name) != value]
+        return [name for name, value in identity.items() if self.identity.get(name) != value]
+
+    def check_matches(self, identity: dict[str, Any], out: Path, extend: bool) -> None:
+        differing = self.differing(identity)
         if not differing or (extend and set(differing) <= set(LENGTHS)):
             return
         lines = "\n".join(_difference(name, self.identity.get(name), identity[name]) for name in differing)
         cure = "Go back to those to resume it, or choose another --out."
         if set(differing) & set(LENGTHS) and not extend:
             cure += " To make the run longer, add --extend."
+        if set(differing) & set(DATA):
+            if self.chosen.get("reading") != READING:
+                cure += " If the files are the same, an earlier release read them in a way that has been corrected."
+            cure += " To go on from its checkpoint with the data as it is read now, add --allow-new-data."
         if not self.settings:
             cure += " An earlier release began it, so its --data, --model, --template and --grad-accum must be given."
         raise UserError(f"{out} holds a different run:\n{lines}\n{cure}")

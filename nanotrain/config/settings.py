@@ -83,8 +83,10 @@ class Reading(Settings):
     data: tuple[str, ...] = _flag(
         _WHAT,
         (),
-        "Files, folders, globs or Hub data sets (owner/name[:config[:split]]); each may end in @weight.",
+        "Files, folders, globs or Hub data sets (owner/name[:config[:split]]). Each may end in options of its own and "
+        "a weight: a.csv#prompt=question,response=answer@2.",
     )
+    encoding: str | None = _flag(_DATA, None, "Of the text files, such as cp1250. By default it is detected.")
     text_column: str | None = _flag(_DATA, None, "The column that holds the text, if it is not called text.")
     parse_special_tokens: bool = _flag(
         _DATA, False, "Turn special-token strings in the data into those tokens, for text that is formatted already."
@@ -125,6 +127,9 @@ class Training(Publishing, Computing, Tokenizing):
     dry_run: bool = _flag(_WHAT, False, "Show what would be trained, and stop. No weights are loaded.")
     eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
+    allow_new_data: bool = _flag(
+        _DATA, False, "Let the run in --out go on although its data is not what it began with."
+    )
 
     steps: PositiveInt | None = _flag(_LENGTH, None, "The run's length in steps. Without any length, it is one epoch.")
     epochs: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in passes over the data.")
@@ -218,6 +223,7 @@ class Finetune(Prompting, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
+    allow_cuts: bool = _flag(_DATA, False, "Train although many rows are longer than --seq-len, and are cut.")
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
     lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")
     lora_alpha: PositiveFloat | None = _flag(_LORA, None, "By default twice the rank.")

@@ -1,5 +1,6 @@
 """One setting, as people type it on a command line, in a recipe or in Python."""
 
+import codecs
 import math
 import os
 import re
@@ -17,6 +18,8 @@ _COUNTS = ("tokens", "data_tokens")  # may be written 334M or 1e9
 _COUNT = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,12})?(?:e\+?\d\d?)?)([kmbt]?)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out")
+SOURCE_OPTIONS = ("prompt", "response", "text", "messages", "marks", "encoding", "format", "sheet")
+_FORMATS = ("text", "json", "csv", "tsv")
 
 
 def _normalized(name: str, value: Any, label: str) -> Any:
@@ -51,8 +54,7 @@ def unknown(kind: type[Settings], name: str, spell: Callable[[str], str] = flag)
     return UserError(f"{kind.command()} has no {spell(name):.60}. {cure}")
 
 
-def split_weight(text: str) -> tuple[str, float | None]:
-    """A source's name, and its @weight."""
+def _split_weight(text: str) -> tuple[str, float | None]:
     name, at, weight = text.rpartition("@")
     if not at or os.path.exists(text):
         return text, None
@@ -63,3 +65,30 @@ def split_weight(text: str) -> tuple[str, float | None]:
     if not (math.isfinite(value) and 1e-9 <= value <= 1e15):
         raise UserError(f"the weight in {text} must be a positive number. To leave a source out, remove it.")
     return name, value
+
+
+def checked_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # refuses codecs that are not for text
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise UserError(f"there is no encoding '{name:.40}'. Use a name such as utf-8, cp1252 or shift-jis.") from None
+
+
+def split_source(text: str) -> tuple[str, dict[str, str], float | None]:
+    """The name, options and weight in a.csv#prompt=question,response=answer@2."""
+    name, weight = _split_weight(text)
+    match = None if os.path.exists(name) else re.fullmatch(r"(.*?)#([\w-]+=.*)", name)
+    if not match:
+        return name, {}, weight
+    options = {}
+    for option in re.split(r"[,#] *(?=[\w-]+=)", match[2]):
+        key, _, value = option.partition("=")
+        key = re.sub("[-_]column$", "", key.lower())
+        if key not in SOURCE_OPTIONS or key in options or not value:
+            raise UserError(f"{text} has the option '{option}'. Give a value, once, to: {', '.join(SOURCE_OPTIONS)}.")
+        if key == "format" and value not in _FORMATS:
+            raise UserError(f"{text} names the format '{value}'. Use one of: {', '.join(_FORMATS)}.")
+        options[key] = checked_encoding(value) if key == "encoding" else value
+    name, weight = (match[1], weight) if weight else _split_weight(match[1])
+    return name, options, weight

@@ -81,7 +81,8 @@ class Corpus:
                 raise _empty(source)
 
     def trained_tokenizer(self, sources: Sequence[Source], vocab_size: int) -> Tokenizer:
-        key = fingerprint([sorted(source.fingerprint for source in sources), self.text_column, vocab_size])
+        guesses = sorted(guess for source in sources for guess in source.guesses)
+        key = fingerprint([sorted(source.fingerprint for source in sources), self.text_column, vocab_size, *guesses])
         if self._record.get("trained_on") == key and (self.folder / "tokenizer.json").is_file():
             tokenizer = tokenizer_in(self.folder, str(self.folder))
             if tokenizer.fingerprint == self._record.get("tokenizer"):
@@ -134,7 +135,7 @@ class Corpus:
         return Tokenized(source, files, count)
 
     def _token_file(self, source: Source, tokenizer: Tokenizer, budget: int | None, tally: Tally) -> TokenFile:
-        origin = fingerprint([source.fingerprint, self.text_column, self.parse_special, ENCODING])
+        origin = fingerprint([source.fingerprint, self.text_column, self.parse_special, ENCODING, *source.guesses])
         key = fingerprint([origin, tokenizer.fingerprint])[:12]
         label = re.sub(r"[^A-Za-z0-9]+", "-", Path(source.name).name)[:40].strip("-") or "data"
         path = next(self.folder.glob(f"*-{key}.tokens"), self.folder / f"{label}-{key}.tokens")

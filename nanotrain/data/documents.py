@@ -11,7 +11,7 @@ import numpy as np
 
 from nanotrain.data import sources
 from nanotrain.data.fields import Columns
-from nanotrain.data.readers.row import Tally
+from nanotrain.data.readers.row import Row, Tally
 from nanotrain.data.tokenizer import Tokenizer
 
 QUOTED_SPECIAL = "row(s) hold special-token strings, which stay text (--parse-special-tokens makes them tokens)"
@@ -29,12 +29,21 @@ class Piece(NamedTuple):
     closes: bool
 
 
-def pieces(source: sources.Source, text_column: str | None, tally: Tally) -> Iterator[Piece]:
-    columns = Columns(text_column, text_only=True)
+def parts_of(first: Row, later: Iterator[Row]) -> Iterator[str]:
+    """The text of the document that starts with `first`."""
+    row = first
+    yield row.fields["text"]
+    while row.continues:
+        row = next(later)
+        yield row.fields["text"]
+
+
+def cut(parts: Iterable[str]) -> Iterator[Piece]:
+    """One document, cut where that changes no token."""
     text, opens = "", True
-    for row in source.rows(columns.usable, tally):
-        text, start = text + str(columns.read(row).value), 0
-        while len(text) - start > (_LONGEST_PIECE if row.continues else 2 * _PIECE):
+    for part, next_part in itertools.pairwise(itertools.chain(parts, [None])):
+        text, start = text + (part or ""), 0
+        while len(text) - start > (2 * _PIECE if next_part is None else _LONGEST_PIECE):
             safe = _SAFE_CUT.search(text, start + _PIECE, start + _LONGEST_PIECE)
             if not safe and len(text) - start <= _LONGEST_PIECE:
                 break
@@ -42,20 +51,26 @@ def pieces(source: sources.Source, text_column: str | None, tally: Tally) -> Ite
             yield Piece(text[start:end], opens, False)
             start, opens = end, False
         text = text[start:]
-        if not row.continues:
-            if opens and not text.strip():
+    yield Piece(text, opens, True)
+
+
+def pieces(source: sources.Source, text_column: str | None, tally: Tally) -> Iterator[Piece]:
+    columns = Columns(text_column, text_only=True).of(source.options)
+    rows = source.rows(columns.usable, tally)
+    for row in rows:
+        for piece in cut(parts_of(row, rows) if row.is_plain else [str(columns.read(row).value)]):
+            if piece.opens and piece.closes and not piece.text.strip():
                 tally["empty document(s) skipped"] += 1
             else:
-                yield Piece(text, opens, True)
-            text, opens = "", True
+                yield piece
 
 
-def _batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
+def batches(stream: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in stream:
         batch.append(piece)
         size += len(piece.text) + 64
-        if size >= _BATCH:
+        if size >= characters:
             yield batch
             batch, size = [], 0
     if batch:
@@ -68,7 +83,7 @@ class Encoded(NamedTuple):
     ends: np.ndarray  # of each piece in `ids`
 
 
-def _encode(batch: list[Piece], tokenizer: Tokenizer, parse_special: bool) -> Encoded:
+def encode(batch: list[Piece], tokenizer: Tokenizer, parse_special: bool) -> Encoded:
     parts = [tokenizer.split_special(piece.text) if parse_special else [piece.text] for piece in batch]
     runs = []
     for piece, encoded in zip(batch, tokenizer.encode_parts(parts, [piece.opens for piece in batch]), strict=True):
@@ -86,8 +101,8 @@ def encoded(stream: Iterable[Piece], tokenizer: Tokenizer, parse_special: bool) 
     """Two batches are under way at once, so the tokenizer's threads have work while Python reads and writes."""
     pending: deque[Future[Encoded]] = deque()
     with ThreadPoolExecutor(2) as pool:
-        for batch in _batches(stream):
-            pending.append(pool.submit(_encode, batch, tokenizer, parse_special))
+        for batch in batches(stream, _BATCH):
+            pending.append(pool.submit(encode, batch, tokenizer, parse_special))
             if len(pending) > 2:
                 yield pending.popleft().result()
         while pending:

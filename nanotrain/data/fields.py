@@ -1,27 +1,24 @@
 """Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
 
-import json
-import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.json_rows import parse_cell
-from nanotrain.data.readers.row import LARGEST_ROW, Row, by_plain_name, plain_name, too_large
-
-Message = dict[str, Any]  # role and content; perhaps context, tool_calls, or weight 0 for a turn that is not scored
+from nanotrain.data import turns
+from nanotrain.data.readers.row import Row, plain_name
+from nanotrain.data.turns import Message, as_text
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _RESPONSES = ("response", "output", "completion", "answer")
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _CONTEXTS = ("context", "input", "question")
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
-}
+_ABOUT_A_TEXT = re.compile(  # the last word of a column that nobody would want predicted
+    r"(.*_)?((u?u)?ids?|idx|index|number|ur[li]|link|source|domain|dump|meta(data)?|date|time(stamp)?|year|at|title"
+    r"|author|lang(uage)?|language_score|length|len|count|size|tokens|words|file(name)?|path|split|licen[cs]e|hash)"
+    r"|unnamed:_\d+|_.*|(n|num)_.*|"
+)
 
 
 @dataclass(frozen=True)
@@ -37,87 +34,18 @@ class Content(NamedTuple):
     used: tuple[str, ...] = ()  # further fields
 
 
-def as_text(value: Any, name: str, where: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list) and all(isinstance(part, dict) for part in value):
-        parts = [by_plain_name(part.items(), where) for part in value]
-        if other := next((part for part in parts if part.get("text") is None), None):
-            raise UserError(f"{where}: {name} has a part of type {other.get('type')!r:.40}, not text. Remove it.")
-        return "".join(as_text(part["text"], name, where) for part in parts)
-    if isinstance(value, list | dict | bytes):
-        raise UserError(f"{where}: {name} should be text, and is {value!r:.60}. Convert it, or name another column.")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    if len(text) > LARGEST_ROW:
-        raise too_large(where)
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{where}: {name} holds {text[error.start]!a}, half of a character. Remove it.") from None
-    return text
-
-
-def _check_characters(value: Any, name: str, where: str) -> None:
-    as_text(json.dumps(value, ensure_ascii=False, default=str), name, where)
-
-
-def _as_list(value: Any, name: str, where: str) -> list[Any]:
-    if isinstance(value, str) and value.strip():
-        value = parse_cell(value, name, where)
-    if value and not isinstance(value, list):
-        raise UserError(f"{where}: {name} should be a list, and is {value!r:.60}. Repair it.")
-    return value or []
-
-
-def _as_object(value: Any, name: str, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise UserError(f"{where}: {name} should be an object, and is {value!r:.60}. Repair it.")
-    return {key: item for key, item in by_plain_name(value.items(), where).items() if item is not None}
-
-
-def _tool_call(value: Any, where: str) -> dict[str, Any]:
-    call = _as_object(value, "a tool call", where)
-    function = _as_object(call.get("function", call), "a tool call's function", where)
-    if not isinstance(function.get("name"), str):
-        raise UserError(f"{where}: a tool call has no name. Repair it.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):  # as OpenAI writes them; templates would quote the string
-        arguments = parse_cell(arguments, "a tool call's arguments", where)
-    identity = {"id": call["id"]} if "id" in call else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _message(value: Any, where: str) -> Message:
-    turn = _as_object(value, "a turn", where)
-    named = plain_name(turn.pop("role", None) or turn.pop("from", None))
-    if named not in _ROLES:
-        raise UserError(f"{where}: a turn has the role '{named:.40}'. Use system, user, assistant or tool.")
-    content = turn.pop(next((key for key in ("content", "value", "text") if key in turn), ""), None)
-    content = as_text(content, "a turn's content", where)
-    calls = _as_list(turn.pop("tool_calls", None), "tool_calls", where)
-    if "function_call" in turn:
-        calls = [*calls, turn.pop("function_call")]
-    if named == "function_call":
-        called = parse_cell(content, "a function_call turn", where)
-        calls, content = called if isinstance(called, list) else [called], ""
-    if calls:
-        turn["tool_calls"] = [_tool_call(call, where) for call in calls]
-    if turn.get("weight", 1) not in (0, 1):
-        raise UserError(f"{where}: a turn has the weight {turn['weight']!r:.20}. Use the number 0 or 1.")
-    if turn:
-        _check_characters(turn, "a turn", where)
-    return {"role": _ROLES[named], "content": content, **turn}
-
-
 def _exchange(prompt: Any, response: Any, where: str, context: str = "") -> list[Message]:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) and "role" in prompt[0]:
-        earlier = [_message(turn, where) | {"weight": 0} for turn in prompt]  # only the completion is scored
-        answer = response if isinstance(response, list) else [{"role": "assistant", "content": response}]
-        return earlier + [_message(turn, where) for turn in answer]
-    return [
-        {"role": "user", "content": as_text(prompt, "the prompt", where), **({"context": context} if context else {})},
-        {"role": "assistant", "content": as_text(response, "the response", where)},
-    ]
+    if turns.holds_turns(prompt):
+        return turns.answered(turns.as_messages(prompt, "the prompt", where), response, where)
+    asked = {
+        "role": "user",
+        "content": as_text(prompt, "the prompt", where),
+        **({"context": context} if context else {}),
+    }
+    if isinstance(response, list) and turns.holds_turns(response):
+        later = turns.as_messages(response, "the response", where)
+        return later if later[0]["role"] != "assistant" else [asked, *later]
+    return [asked, {"role": "assistant", "content": as_text(response, "the response", where)}]
 
 
 def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[list[Message], list[str]]:
@@ -125,16 +53,24 @@ def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[lis
     fields, where = {name: value for name, value in row.fields.items() if name not in (prompt, response)}, row.where
     if prompt == response:
         raise UserError(f"{where}: {prompt} would be both prompt and response. Name both of their columns.")
-    contexts = {name: text for name in _CONTEXTS if (text := as_text(fields.get(name), name, where))}
+    contexts = {name: text for name in _CONTEXTS if name in fields and (text := as_text(fields[name], name, where))}
     messages = _exchange(row.fields[prompt], row.fields[response], where, "\n\n".join(contexts.values()))
     history = fields.get("history")
     if isinstance(history, str) and not history.lstrip().startswith("["):  # prose that only shares the name
         return messages, list(contexts)
-    for pair in reversed(_as_list(history, "history", where)):
+    for pair in reversed(turns.as_list(history, "history", where)):
         if not isinstance(pair, list) or len(pair) != 2:
             raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
         messages = _exchange(pair[0], pair[1], where) + messages
     return messages, [*contexts, "history"]
+
+
+def _refuse_pair(row: Row) -> None:
+    if row.fields.get("chosen") and row.fields.get("rejected"):
+        raise UserError(
+            f"{row.where} is a preference pair, of chosen and rejected, and there is no objective for pairs. To learn "
+            "the chosen answers alone, add --response-column chosen."
+        )
 
 
 @dataclass(frozen=True)
@@ -145,10 +81,22 @@ class Columns:
     prompt: str | None = None
     response: str | None = None
     text_only: bool = False
+    messages: str | None = None
 
     def __post_init__(self) -> None:
-        if self.text and (self.prompt or self.response):
+        if self.text and (self.prompt or self.response or self.messages):
             raise UserError("--text-column trains on all of a text, and the other column flags on responses. Give one.")
+        if self.text_only and (self.prompt or self.response or self.messages):
+            raise UserError("pretraining takes text, not prompts and responses. Name one column, with #text=NAME.")
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.text, self.messages, self.prompt, self.response) if name]
+
+    def of(self, options: Mapping[str, str]) -> "Columns":
+        """Those of a source that names its own, or else these."""
+        own = {name: options[name] for name in ("text", "prompt", "response", "messages") if name in options}
+        return Columns(text_only=self.text_only, **own) if own else self
 
     def recognise(self, names: Collection[str]) -> tuple[str, ...]:
         """(text,), (conversation,), (prompt, response), or nothing."""
@@ -157,12 +105,13 @@ class Columns:
             return next((name for name in ([plain_name(chosen)] if chosen else usual) if name in names), None)
 
         if not (self.text or self.text_only):
-            prompt, response = first(self.prompt, _PROMPTS), first(self.response, _RESPONSES)
-            if not (self.prompt or self.response) and (conversation := first(None, _CONVERSATIONS)):
+            conversation = first(self.messages, _CONVERSATIONS)
+            if conversation and not (self.prompt or self.response):
                 return (conversation,)
-            if prompt and response:
+            prompt = conversation if self.messages else first(self.prompt, _PROMPTS + _CONVERSATIONS)
+            if prompt and (response := first(self.response, _RESPONSES)):
                 return prompt, response
-            if self.prompt or self.response:
+            if self.names:
                 return ()
         text = first(self.text, ("text",))
         return (text,) if text else ()
@@ -171,36 +120,60 @@ class Columns:
         return bool(self.recognise(names))
 
     def _unrecognised(self, row: Row) -> UserError:
-        named = " and ".join(f"'{name}'" for name in (self.text, self.prompt, self.response) if name)
+        named = " and ".join(f"'{name}'" for name in self.names)
         if self.text_only:
-            wanted, cure = named or "'text'", "--text-column"
+            wanted, cure = named or "'text'", "--text-column, or for one source with FILE#text=NAME"
         else:
             wanted = named or "messages, conversations, instruction and response, prompt and completion, or text"
-            cure = "--prompt-column and --response-column, or --text-column"
+            cure = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
         found = ", ".join(row.fields) or "none"
+        cure += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
         return UserError(f"{row.where}: expected {wanted}; the columns found are: {found:.400}. Choose with {cure}.")
+
+    def check_has_no_labels(self, row: Row, unused: Collection[str]) -> None:
+        """A `text` that was not asked for by name may be only the prompt."""
+        if self.text or not unused:
+            return
+        _refuse_pair(row)
+        for name in (name for name in row.fields if name in unused and not _ABOUT_A_TEXT.fullmatch(name)):
+            if row.fields[name] not in (None, "") and not isinstance(row.fields[name], dict):
+                raise UserError(
+                    f"{row.where} has {name:.60} beside its text, and it would not be learned. To predict it, add "
+                    f"--prompt-column text --response-column {name:.60}; for the text alone, add --text-column text."
+                )
 
     def read(self, row: Row) -> Content:
         fields, where = row.fields, row.where
         if row.is_plain:
             return Content(("plain text",), fields["text"], ("text",))
-        # A table that joins several forms has all their columns, and null where a row is of another.
-        names = self.recognise([name for name in fields if fields[name] is not None]) or self.recognise(fields)
+        # A table that joins several forms has all their columns, and nothing where a row is of another.
+        names = self.recognise([name for name in fields if fields[name] not in (None, "")]) or self.recognise(fields)
         if not names:
+            if not self.names and not self.text_only:
+                _refuse_pair(row)
             raise self._unrecognised(row)
-        if len(names) == 2:
-            messages, used = _with_context_and_history(row, *names)
-        elif self.text or names[0] not in _CONVERSATIONS:
+        if len(names) == 1 and (self.text or not (self.messages or names[0] in _CONVERSATIONS)):
             return Content(names, as_text(fields[names[0]], names[0], where))
-        else:
-            messages, used = [_message(turn, where) for turn in _as_list(fields[names[0]], names[0], where)], []
+        used: list[str] = []
 
         def first(*usual: str) -> Any:
-            used.extend(found := [name for name in usual if name not in names and fields.get(name)][:1])
+            used.extend(found := [name for name in usual if fields.get(name) and name not in names][:1])
             return fields[found[0]] if found else None
 
+        if len(names) == 2:
+            messages, used = _with_context_and_history(row, *names)
+        else:
+            messages = turns.as_messages(fields[names[0]], names[0], where)
+            if messages and messages[-1]["role"] != "assistant":
+                _refuse_pair(row)
+                if response := first(*_RESPONSES):
+                    messages = turns.answered(messages, response, where)
+        is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
+        if is_open and not self.response and (reasoning := as_text(first(*turns.REASONINGS), "the reasoning", where)):
+            messages[-1]["reasoning_content"] = reasoning
         if messages and messages[0]["role"] != "system" and (system := first("system", "system_prompt")):
             messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
-        if tools := _as_list(first("tools", "functions"), "tools", where):
-            _check_characters(tools, "tools", where)
-        return Content(names, Conversation(messages, tools or None, where), tuple(used))
+        tools = first("tools", "functions")
+        return Content(
+            names, Conversation(messages, (tools and turns.as_tools(tools, where)) or None, where), tuple(used)
+        )

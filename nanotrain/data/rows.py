@@ -1,101 +1,28 @@
-"""A source's rows as tokens, each cut to the length limit, in flat arrays."""
+"""Turns a source's rows into tokens, each within the length limit."""
 
 import functools
 import hashlib
 import itertools
 import json
-from array import array
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from nanotrain.common import UserError, console, files
+from nanotrain.common import UserError, console
+from nanotrain.data import cutting, documents
+from nanotrain.data.cutting import LOST_TAIL, Tokens
 from nanotrain.data.documents import QUOTED_SPECIAL
-from nanotrain.data.example import Example
 from nanotrain.data.fields import Columns, Conversation
-from nanotrain.data.readers.row import LARGEST_ROW, Tally, too_large
+from nanotrain.data.marks import Marks
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.row_table import Rows, short_hash
 from nanotrain.data.sources import Source
 from nanotrain.data.templates import Span, Template
 from nanotrain.data.tokenizer import Tokenizer
 
 NOTHING_TO_SCORE = "row(s) dropped: nothing to score"
 EMPTY_PROMPT = "row(s) have an empty prompt"
-LOST_EXCHANGES = "row(s) too long: lost their last exchanges"
-LOST_PROMPT = "row(s) too long: lost the start of their prompt"
-LOST_TAIL = "row(s) too long: lost their tail and their end token"
 
-_Tokens = tuple[list[int], list[bool]]
-
-
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
-
-
-class Rows:
-    """Five bytes a token and 24 a row."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.read = self.dropped = 0
-        self.forms: Counter[str] = Counter()  # rows by the fields that were used
-        self.unused: set[str] = set()  # fields that held something
-        self.templated = False  # whether any row was more than text
-        self.text_bytes = 0  # of the scored tokens of text rows
-        self.tokens, self.scored = array("I"), bytearray()
-        self.starts, self.hashes = array("q", [0]), array("Q")
-        self.keys = array("Q")  # hashes of the rows as they were read, which no template or tokenizer changes
-
-    def __len__(self) -> int:
-        return len(self.hashes)
-
-    def add(self, tokens: list[int], scored: list[bool], key: bytes) -> None:
-        packed, mask = array("I", tokens), bytes(scored)
-        self.tokens += packed
-        self.scored += mask
-        self.starts.append(len(self.tokens))
-        self.hashes.append(_hash(packed.tobytes() + mask))
-        self.keys.append(_hash(key))
-
-    def at(self, index: int) -> Example:
-        part = slice(self.starts[index], self.starts[index + 1])
-        return Example(np.frombuffer(self.tokens, np.uint32)[part], np.frombuffer(self.scored, bool)[part])
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.starts)
-
-
-def content_of(tables: Sequence[Rows]) -> str:
-    return files.fingerprint([(hashlib.sha256(table.hashes).hexdigest(), table.source.weight) for table in tables])
-
-
-def counts(tables: Sequence[Rows], tally: Tally) -> dict[str, Any]:
-    """For summary.json."""
-    sources = [{"name": t.source.name, "rows": t.read, "fields": t.forms, "tokens": len(t.tokens)} for t in tables]
-    return {
-        "sources": sources,
-        "rows_read": sum(table.read for table in tables),
-        "rows_dropped": sum(table.dropped for table in tables),
-        "rows_truncated": {"exchanges": tally[LOST_EXCHANGES], "prompt": tally[LOST_PROMPT], "tail": tally[LOST_TAIL]},
-    }
-
-
-def _fitted(tokens: list[int], scored: list[bool], limit: int, begin: int, tally: Tally) -> _Tokens:
-    """`begin` tokens at the start always stay."""
-    if len(tokens) <= limit:
-        return tokens, scored
-    ends = [at for at in range(1, len(tokens) + 1) if scored[at - 1] and (at == len(tokens) or not scored[at])]
-    end = max((at for at in ends if at <= limit), default=ends[0])
-    tally[LOST_EXCHANGES] += end < len(tokens)
-    spare = max(0, scored.index(True) - max(begin, 1))  # one token must come before the first scored one
-    cut = min(spare, max(0, end - limit))
-    tally[LOST_PROMPT] += cut > 0
-    tally[LOST_TAIL] += end - cut > limit
-    kept = slice(begin + cut, min(end, limit + cut))
-    return tokens[:begin] + tokens[kept], scored[:begin] + scored[kept]
+_BATCH_ROWS, _BATCH_CHARACTERS = 128, 1 << 18  # the tokenizer needs over 100 bytes for each character
 
 
 @dataclass
@@ -106,27 +33,36 @@ class RowEncoder:
     limit: int
     parse_special: bool
     whole_text: bool = False  # a long `text` row becomes several, as a text file does, instead of losing its tail
+    asks: bool = True  # whether to refuse a row that could mean two things; a run that has begun has settled that
 
     @functools.cached_property
     def template(self) -> Template:
         return self.make_template()
 
-    def _contents(self, rows: Rows, tally: Tally) -> Iterator[tuple[str | Conversation, bool]]:
-        """Each row, and whether it is kept whole in several windows."""
-        earlier = ""
-        for row in rows.source.rows(self.columns.usable, tally):
-            names, content, used = self.columns.read(row)
-            if isinstance(content, str):
-                content, earlier = earlier + content, ""
-                if len(content) > LARGEST_ROW:
-                    raise too_large(row.where)
-                if row.continues:
-                    earlier = content
-                    continue
+    def _contents(self, rows: Rows, tally: Tally) -> Iterator[str | Conversation | Iterator[str]]:
+        """Each row. A document of a text file comes as its parts, which must be taken before the next row is."""
+        source = rows.source
+        columns, marks = self.columns.of(source.options), Marks(source.options.get("marks"))
+        stream = source.rows(columns.usable, tally)
+        for row in stream:
+            names, content, used = columns.read(row)
+            unused = row.fields.keys() - {*names, *used}
             rows.read += 1
             rows.forms["/".join(names)] += 1
-            rows.unused.update(name for name in row.fields.keys() - {*names, *used} if name and row.fields[name])
-            yield content, row.is_plain or (self.whole_text and isinstance(content, str))
+            rows.unused.update(name for name in unused if name and row.fields[name])
+            if row.is_plain:
+                yield documents.parts_of(row, stream)
+            elif isinstance(content, str):
+                if self.asks:
+                    columns.check_has_no_labels(row, unused)
+                yield content
+            elif content.messages and (column := marks.against(row, unused, content.messages[-1]["content"])):
+                tally[f"row(s) dropped: {column:.60} marks their answer as bad (FILE#marks=none keeps them)"] += 1
+                rows.dropped += 1
+            else:
+                yield content
+        if self.asks:
+            marks.check_clear(source.name)
 
     def _spans(self, content: str | Conversation, tally: Tally) -> list[Span]:
         texts = [content] if isinstance(content, str) else [message["content"] for message in content.messages]
@@ -136,12 +72,15 @@ class RowEncoder:
             return self.template.spans(content, tally)
         if not content.strip():
             return []
-        parts: list[str | int] = self.tokenizer.split_special(content) if self.parse_special else [content]
+        parts = self._parts(content)
         if len(parts) > 1 and parts[-2] == self.tokenizer.end and str(parts[-1]).isspace():
             parts.pop()
         return [Span(parts if parts[-1] == self.tokenizer.end else [*parts, self.tokenizer.end], True)]
 
-    def _tokens(self, spans: list[Span], encoded: list[list[int]], begin: list[int]) -> _Tokens:
+    def _parts(self, text: str) -> list[str | int]:
+        return self.tokenizer.split_special(text) if self.parse_special else [text]
+
+    def _tokens(self, spans: list[Span], encoded: list[list[int]], begin: list[int]) -> Tokens:
         flags = [span.scored for span in spans for _ in span.parts]
         tokens = list(itertools.chain.from_iterable(encoded))
         scored = [flag for flag, ids in zip(flags, encoded, strict=True) for _ in ids]
@@ -151,43 +90,110 @@ class RowEncoder:
             tokens, scored = tokens[1:], scored[1:]  # the template's, and one that the user wrote
         return tokens, [False, *scored[1:]]
 
-    def _add(
-        self, rows: Rows, content: str | Conversation, whole: bool, tokens: list[int], scored: list[bool], tally: Tally
-    ) -> None:
-        as_read = content if isinstance(content, str) else json.dumps(content.messages, sort_keys=True, default=str)
-        key = as_read.encode()
-        if not any(scored):
-            tally[NOTHING_TO_SCORE] += 1
-            rows.dropped += 1
-        elif whole:
-            unscored = "" if self.tokenizer.begin else self.tokenizer.decode(tokens[:1]).replace("\ufffd", "?")
-            rows.text_bytes += len(key) - len(unscored.encode())
-            text_key = _hash(key)
-            for first in range(0, len(tokens) - 1, self.limit):
-                window = slice(first, first + self.limit + 1)
-                rows.add(tokens[window], [False, *scored[window][1:]], b"%d/%d" % (text_key, first))
+    def _encoded(self, contents: Sequence[str | Conversation], tally: Tally) -> Iterator[Tokens]:
+        spans = [self._spans(content, tally) for content in contents]
+        parts = [[part for span in row for part in span.parts] for row in spans]
+        for content, row, ids in zip(
+            contents, spans, self.tokenizer.encode_parts(parts, [True] * len(parts)), strict=True
+        ):
+            yield self._tokens(row, ids, self.tokenizer.begin if isinstance(content, str) else self.template.begin)
+
+    def _add_conversation(self, rows: Rows, conversation: Conversation, whole: Tokens, tally: Tally) -> None:
+        kept: Tokens | None = whole
+        if len(whole[0]) > self.limit:
+            rows.cut.append(len(whole[0]))
+            before = tally[LOST_TAIL]
+            kept = cutting.fitted(conversation, whole, self.limit, lambda c: next(self._encoded([c], Tally())), tally)
+            rows.endless += not kept or tally[LOST_TAIL] > before
+        if kept:
+            rows.add(*kept, json.dumps(conversation.messages, sort_keys=True, default=str).encode())
         else:
-            begin = tokens[0] == self.tokenizer.id_of(self.tokenizer.named.get("bos_token"))
-            rows.add(*_fitted(tokens, scored, self.limit, int(begin), tally), key)
+            rows.dropped += 1
+
+    def _add_text(self, rows: Rows, runs: Iterable[tuple[bytes, list[int]]], in_windows: bool, tally: Tally) -> None:
+        """`runs` are the text's bytes and its tokens, in parts."""
+        digest, first_row, length, pending = hashlib.blake2b(digest_size=8), len(rows), 0, list[int]()
+        begin = max(1, len(self.tokenizer.begin))
+
+        def add(window: list[int]) -> None:
+            unscored = begin if len(rows) == first_row else 1
+            rows.add(window, [False] * unscored + [True] * (len(window) - unscored), b"")
+
+        for text, tokens in runs:
+            digest.update(text)
+            rows.text_bytes += len(text)
+            if not length and not self.tokenizer.begin:
+                rows.text_bytes -= len(self.tokenizer.decode(tokens[:1]).replace("\ufffd", "?").encode())
+            length += len(tokens)
+            pending += tokens if in_windows else tokens[: self.limit - len(pending)]
+            whole_windows = (len(pending) - 1) // self.limit
+            for first in range(0, whole_windows * self.limit, self.limit):
+                add(pending[first : first + self.limit + 1])
+            del pending[: whole_windows * self.limit]
+        if len(pending) > 1:
+            add(pending)
+        text_key = int.from_bytes(digest.digest())
+        for number in range(len(rows) - first_row):
+            rows.keys[first_row + number] = (
+                short_hash(b"%d/%d" % (text_key, number * self.limit)) if in_windows else text_key
+            )
+        if not in_windows and length > self.limit:
+            tally[LOST_TAIL] += 1
+            rows.cut.append(length)
+
+    def _runs(self, parts: Iterable[str], tally: Tally) -> Iterator[tuple[bytes, list[int]]]:
+        """A long text, which the tokenizer takes a few pieces at a time."""
+        is_quoting = False
+        for pieces in documents.batches(documents.cut(parts), _BATCH_CHARACTERS):
+            is_quoting |= any(self.tokenizer.special_pattern.search(piece.text) for piece in pieces)
+            ids = documents.encode(pieces, self.tokenizer, self.parse_special).ids
+            yield "".join(piece.text for piece in pieces).encode(), ids.tolist()
+        tally[QUOTED_SPECIAL] += is_quoting and not self.parse_special
+
+    def _add_batch(self, rows: Rows, batch: list[tuple[str | Conversation, bool]], tally: Tally) -> None:
+        """Empties `batch`, which has each row, and whether it is a text to keep whole, in windows."""
+        encoded = self._encoded([content for content, _ in batch], tally)
+        for (content, in_windows), (tokens, scored) in zip(batch, encoded, strict=True):
+            rows.templated |= isinstance(content, Conversation)
+            if not any(scored):
+                tally[NOTHING_TO_SCORE] += 1
+                rows.dropped += 1
+            elif isinstance(content, str):
+                self._add_text(rows, [(content.encode(), tokens)], in_windows, tally)
+            else:
+                self._add_conversation(rows, content, (tokens, scored), tally)
+        batch.clear()
 
     def encode(self, source: Source, tally: Tally) -> Rows:
-        rows = Rows(source)
-        contents = self._contents(rows, tally)
-        with console.progress(f"Reading {source.name}", None, unit=" rows") as bar:
-            while batch := list(itertools.islice(contents, 128)):
-                spans = [self._spans(content, tally) for content, _ in batch]
-                parts = [[part for span in row for part in span.parts] for row in spans]
-                encoded = self.tokenizer.encode_parts(parts, [True] * len(parts))
-                for (content, whole), row, ids in zip(batch, spans, encoded, strict=True):
-                    rows.templated |= isinstance(content, Conversation)
-                    begin = self.tokenizer.begin if isinstance(content, str) else self.template.begin
-                    self._add(rows, content, whole, *self._tokens(row, ids, begin), tally)
-                bar.update(len(batch))
+        rows, batch, size = Rows(source), list[tuple[str | Conversation, bool]](), 0
+        with console.progress(
+            f"Reading {source.name}", None, iterable=self._contents(rows, tally), unit=" rows"
+        ) as contents:
+            for content in contents:
+                in_windows, rest = self.whole_text, iter(list[str]())
+                if isinstance(content, Iterator):
+                    in_windows, rest = True, content
+                    content = "".join(itertools.islice(rest, 2))
+                if isinstance(content, str) and len(content) > _BATCH_CHARACTERS:
+                    self._add_batch(rows, batch, tally)
+                    self._add_text(rows, self._runs(itertools.chain([content], rest), tally), in_windows, tally)
+                    continue
+                batch.append((content, in_windows))
+                size += len(content) if isinstance(content, str) else sum(len(m["content"]) for m in content.messages)
+                if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                    self._add_batch(rows, batch, tally)
+                    size = 0
+            self._add_batch(rows, batch, tally)
         if not rows.read:
             raise UserError(f"{source.name} holds no rows. Check the path, or leave it out.")
+        if not len(rows) and rows.cut:
+            raise UserError(
+                f"no row of {source.name} fits into {self.limit:,} tokens beside what the template adds. Use --seq-len "
+                f"{max(rows.cut)}, which fits them all."
+            )
         if not len(rows):
             raise UserError(
                 f"none of the {rows.read:,} rows of {source.name} has anything to score: their "
-                f"{' or '.join(rows.forms)} fields are empty or hold no response. Check the columns."
+                f"{' or '.join(rows.forms)} fields are empty, hold no response, or are marked bad. Check the columns."
             )
         return rows

@@ -1,29 +1,32 @@
-"""What --data names: files, folders, globs and Hub data sets, each with an optional @weight."""
+"""What --data names: files, folders, globs and Hub data sets, each with optional #options and an @weight."""
 
+import contextlib
 import functools
 import glob
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nanotrain.common import UserError, console, validation
 from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, sha256
 from nanotrain.config import recipes, values
-from nanotrain.data import readers
+from nanotrain.data import folders, readers
+from nanotrain.data.fields import Columns
+from nanotrain.data.folders import PREPARED
+from nanotrain.data.readers import decoding
 from nanotrain.data.readers.hub_rows import hub_rows
-from nanotrain.data.readers.row import Row, Tally
+from nanotrain.data.readers.row import Row, Tally, Usable
 
-PREPARED, PREPARED_FORMAT, PREPARED_VERSION = "prepared.json", "nanotrain data", 1
+PREPARED_FORMAT, PREPARED_VERSION = "nanotrain data", 1
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
-_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|gz|zstd?|bin|tokens)$", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z])")
-_NOT_ENTERED = ("__pycache__", "__MACOSX")
+_FILE_SUFFIX = re.compile(
+    r"\.(txt|md|jsonl?|[ct]sv|xlsx?|parquet|arrow|gz|zstd?|bz2|xz|zip|bin|tokens)$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -32,30 +35,63 @@ class Source:
     files: tuple[Path, ...]  # none for a Hub data set
     weight: float | None = None
     token_limit: int | None = None  # a prepared folder may hold more than its budget
+    options: dict[str, str] = field(default_factory=dict)  # by the names in values.SOURCE_OPTIONS
+
+    def _format(self, path: Path | str) -> str:
+        return self.options.get("format") or readers.format_of(path, self.options.get("encoding"))
+
+    @functools.cached_property
+    def formats(self) -> list[str]:
+        return list(map(self._format, self.files))
 
     @functools.cached_property
     def holds_tokens(self) -> bool:
-        with_tokens = [path for path in self.files if readers.format_of(path) == "tokens"]
-        if 0 < len(with_tokens) < len(self.files):
-            raise UserError(f"{self.name} holds both text and token files such as {with_tokens[0]}. Name them apart.")
-        return bool(with_tokens)
+        if "tokens" in self.formats and len(set(self.formats)) > 1:
+            example = self.files[self.formats.index("tokens")]
+            raise UserError(f"{self.name} holds both text and token files such as {example}. Name them apart.")
+        return "tokens" in self.formats
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes with the content, not with where it lies."""
-        if not self.files:
-            return fingerprint(self.name)
-        return fingerprint([(sampled_sha256 if self.holds_tokens else sha256)(path) for path in self.files])
+        """Changes with the content and the way it is read, not with where it lies."""
+        digests = [(sampled_sha256 if self.holds_tokens else sha256)(path) for path in self.files]
+        content = digests or self.name
+        return fingerprint([content, self.options] if self.options and not self.holds_tokens else content)
+
+    @functools.cached_property
+    def guesses(self) -> list[str]:
+        """What the files are taken for, where that is not UTF-8 in the format that their names say."""
+        found = []
+        for path, kind in zip(self.files, self.formats, strict=True):
+            if kind in ("text", "json", "csv", "tsv"):
+                with decoding.unpacked(path) as (name, file):
+                    found += [str(decoding.encoding_of(file))] + ["table"] * (kind == "tsv" and name[-4:] != ".tsv")
+        return [guess for guess in found if guess != "utf-8-sig"]
+
+    @property
+    def is_folder(self) -> bool:
+        """Or a glob."""
+        return not os.path.isfile(self.name) and self.name not in _BUILT_IN and self.token_limit is None
 
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.files)
 
-    def rows(self, usable: Callable[[Collection[str]], bool], tally: Tally) -> Iterator[Row]:
+    def _file_rows(self, path: Path | str, kind: str, usable: Usable, tally: Tally) -> Iterator[Row]:
+        if kind == "tokens":
+            raise UserError(f"{path} holds token ids, which only pretrain and prepare take. Name the text instead.")
+        if kind == "binary":
+            raise UserError(
+                f"{path} is not text, JSON, CSV, a spreadsheet, Parquet or Arrow: it holds zero bytes, or starts as "
+                "another format does. Remove those bytes, name its --encoding, or save it as one of these."
+            )
+        return readers.file_rows(path, kind, usable, tally, self.options.get("encoding"), self.options.get("sheet"))
+
+    def rows(self, usable: Usable, tally: Tally) -> Iterator[Row]:
         if not self.files:
-            yield from hub_rows(self.name)
-        for path in self.files:
-            yield from readers.file_rows(path, usable, tally)
+            yield from hub_rows(self.name, lambda url: self._file_rows(url, self._format(url), usable, tally))
+        for path, kind in zip(self.files, self.formats, strict=True):
+            yield from self._file_rows(path, kind, usable, tally)
 
 
 def content_of(sources: Sequence[Source]) -> str:
@@ -78,74 +114,33 @@ _BUILT_IN: dict[str, Callable[[], list[Path]]] = {
 }
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    if (folder / "dataset_dict.json").is_file():
-        if not (folder / "train").is_dir():
-            raise UserError(f"{folder} holds several splits and none is called train. Name the folder of one.")
-        console.note(f"{folder} may hold several splits; train is used")
-        folder /= "train"
-    if (folder / "state.json").is_file() and (shards := sorted(folder.glob("*.arrow"))):  # from save_to_disk
-        yield from (shard for shard in shards if not shard.name.startswith("cache-"))
-        return
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith(".") or path.name in _NOT_ENTERED:
-            continue
-        if path.is_file():
-            yield path
-        elif not path.is_dir() or folder.resolve().is_relative_to(path.resolve()):
-            console.note(f"skipped {path}, which is no file or leads back to its own folder")
-        elif (path / "run.lock").exists() or (path / PREPARED).exists():
-            console.note(f"skipped {path}, which nanotrain wrote")
-        else:
-            yield from _walk(path)
+def _files(source: Source, columns: Columns, split: str) -> list[Path]:
+    name, path, columns = source.name, Path(source.name), columns.of(source.options)
 
+    def holds_examples(table: Path) -> bool:
+        with contextlib.suppress(UserError, StopIteration):  # reading the source reports it
+            first = next(replace(source, files=(table,)).rows(columns.usable, Tally()))
+            return not isinstance(columns.read(first).value, str)
+        return False
 
-def _data_files(name: str, found: list[Path]) -> list[Path]:
-    """Leaves out what lies among the data without being data."""
-    formats = {path: readers.format_of(path) for path in found}
-    described = any(kind not in ("text", "binary") for kind in formats.values())
-    skipped = {
-        path
-        for path, kind in formats.items()
-        if kind == "binary"
-        or (described and _ABOUT_THE_DATA.fullmatch(path.name))
-        or (described and kind == "text" and not _FILE_SUFFIX.search(path.name))  # such as the script that wrote it
-    }
-    if skipped:
-        console.note(f"{name}: skipped {len(skipped):,} file(s) that are not data, such as {min(skipped)}")
-    if len(skipped) == len(formats):
-        raise UserError(f"{name} holds no data files. Check the path.")
-    return [path for path in formats if path not in skipped]
-
-
-def _training_split(folder: Path) -> list[Path]:
-    """The files, without a test.jsonl or valid/ that lies beside a train.jsonl or train/."""
-    names = {path: re.sub(r"[0-9]+", "", str(path.relative_to(folder)).lower()) for path in _walk(folder)}
-    trained = {_SPLIT.sub("*", name) for name in names.values() if "train" in "".join(_SPLIT.findall(name))}
-    others = {path for path, name in names.items() if _SPLIT.sub("*", name) in trained and "train" not in name}
-    if others:
-        console.note(f"{folder}: skipped {len(others):,} file(s) of other splits than train, such as {min(others)}")
-    return [path for path in names if path not in others]
-
-
-def _files(name: str) -> list[Path]:
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
-    path = Path(name)
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):
-        return _data_files(name, _training_split(path))
-    if os.path.exists(path):
+        found = list(folders.walk(path))
+    elif os.path.exists(path):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    if set(name) & set("*?[") and "\0" not in name:
+    elif set(name) & set("*?[") and "\0" not in name:
         matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.lexists(match))
-        return _data_files(name, [file for match in matches for file in (_walk(match) if match.is_dir() else [match])])
-    if _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name) and not os.path.isdir(name.partition("/")[0]):
+        found = [file for match in matches for file in (folders.walk(match) if match.is_dir() else [match])]
+    elif _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name) and not os.path.isdir(name.partition("/")[0]):
         return []
-    raise UserError(
-        f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
-    )
+    else:
+        raise UserError(
+            f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
+        )
+    return folders.data_files(name, found, source.options.get("encoding"), holds_examples, split)
 
 
 @dataclass(frozen=True)
@@ -179,29 +174,51 @@ def _prepared(folder: Path, weight: float | None) -> list[Source]:
     ]
 
 
-def check_has_columns(sources: Sequence[Source], *named: str | None) -> None:
-    """Refuses column flags that would be passed over."""
-    if any(named) and all(s.files and all(readers.format_of(path) == "text" for path in s.files) for s in sources):
-        raise UserError(
-            f"a column is named, but {sources[0].name} is read as plain text, which has none. Leave the flag out, or "
-            "end the file's name in .jsonl, .csv or .tsv."
-        )
+def _check_has_columns(sources: Sequence[Source], flags: Columns) -> None:
+    """Refuses column names and sheets that would be passed over."""
+    plain = [source for source in sources if source.files and set(source.formats) == {"text"}]
+    for source in plain:
+        if Columns().of(source.options).names or (flags.names and len(plain) == len(sources)):
+            raise UserError(
+                f"a column is named, but {source.name} is read as plain text, which has none. Leave the name out, or "
+                "end the file's name in .jsonl, .csv or .tsv."
+            )
+    if sheetless := [s.name for s in sources if "sheet" in s.options and "sheet" not in s.formats]:
+        raise UserError(f"a sheet is named, but {sheetless[0]} is no spreadsheet. Leave the name out.")
 
 
-def find_sources(texts: Sequence[str]) -> list[Source]:
-    sources = []
-    for name, weight in map(values.split_weight, texts):
+def warn_of_held_out_files(sources: Sequence[Source]) -> None:
+    """A shell turns data/* into a list of files, and those that are named are all used."""
+    splits = {source.name: folders.split_of(Path(source.files[0].name))[0] for source in sources if source.files}
+    held_out = [name for name, split in splits.items() if split not in (None, "train") and os.path.isfile(name)]
+    if held_out and "train" in splits.values():
+        console.say(f"warning: {held_out[0]} is trained on, since --data names it. --eval-data would hold it out.")
+
+
+def find_sources(
+    texts: Sequence[str], encoding: str | None = None, columns: Columns | None = None, split: str = "train"
+) -> list[Source]:
+    """`columns` are those of the flags. `split` is the one to take from a folder: train or validation."""
+    sources, columns = [], columns or Columns()
+    for name, options, weight in map(values.split_source, texts):
         if not name:
             raise UserError("a source has an empty name. Name a file, a folder, a glob or a Hub data set.")
         if os.path.isfile(os.path.join(name, PREPARED)):
+            if options:
+                raise UserError(f"{name} is tokenized already. Give its #options to the prepare command instead.")
             sources += _prepared(Path(name), weight)
-        else:
-            sources.append(Source(name, tuple(_files(name)), weight))
+            continue
+        if encoding := encoding and values.checked_encoding(encoding):
+            options = {"encoding": encoding} | options
+        source = Source(name, (), weight, options=options)
+        sources.append(replace(source, files=tuple(_files(source, columns, split))))
+    _check_has_columns(sources, columns)
     if len({source.weight is None for source in sources}) > 1:
         raise UserError("only some sources have a weight. Give each an @weight, or none to use all data once an epoch.")
     seen: set[object] = set()
     for source in sources:
-        parts = {os.path.realpath(path) for path in source.files} or {source.name}
+        sheet = source.options.get("sheet", "").lower()
+        parts = {os.path.realpath(path) + f"#{sheet}" * bool(sheet) for path in source.files} or {source.name}
         if twice := parts & seen:
             raise UserError(
                 f"{min(twice)} is named twice, so its held-out part would be trained on. Name it once; an @weight "

@@ -8,7 +8,7 @@ from nanotrain.common import UserError, files
 from nanotrain.data.example import Example, Examples
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
-from nanotrain.data.rows import Rows
+from nanotrain.data.row_table import Rows
 
 _USUAL_FRACTION, _USUAL_LEAST_ROWS, _USUAL_MOST_ROWS = 0.05, 5, 200
 

@@ -6,7 +6,8 @@ import torch
 
 from nanotrain.common import UserError, console
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.fields import Conversation, Message, as_text
+from nanotrain.data.fields import Conversation
+from nanotrain.data.turns import Message, as_text
 from nanotrain.formats import model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.model import Decoder

@@ -6,10 +6,10 @@ import math
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate, Finetune
-from nanotrain.data import Tally, splits
+from nanotrain.data import Tally, cutting, row_table, splits
 from nanotrain.data.fields import Columns
 from nanotrain.data.rows import RowEncoder
-from nanotrain.data.sources import Source, check_has_columns, find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.ops import hardware
@@ -21,33 +21,38 @@ from nanotrain.train.step import evaluate
 _PASS_TOKENS = 2048
 
 
+def columns_of(settings: Evaluate | Finetune) -> Columns:
+    return Columns(settings.text_column, settings.prompt_column, settings.response_column)
+
+
 def row_encoder(
-    settings: Evaluate | Finetune, start: Pretrained, sources: list[Source], limit: int, today: datetime.date | None
+    settings: Evaluate | Finetune, start: Pretrained, limit: int, today: datetime.date | None, asks: bool = True
 ) -> RowEncoder:
-    check_has_columns(sources, settings.text_column, settings.prompt_column, settings.response_column)
     return RowEncoder(
         tokenizer=start.tokenizer,
         make_template=lambda: start.template(settings.template, today, settings.parse_special_tokens),
-        columns=Columns(settings.text_column, settings.prompt_column, settings.response_column),
+        columns=columns_of(settings),
         limit=limit,
         parse_special=settings.parse_special_tokens,
         whole_text=isinstance(settings, Evaluate),
+        asks=asks,
     )
 
 
 def run(settings: Evaluate) -> None:
     if not settings.data:
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
-    sources, tally = find_sources(settings.data), Tally()
+    sources, tally = find_sources(settings.data, settings.encoding, columns_of(settings)), Tally()
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device)
     length = start.length(settings.seq_len or start.notes.seq_len)
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
-    encoder = row_encoder(settings, start, sources, length, None)
+    encoder = row_encoder(settings, start, length, None)
     tables = [encoder.encode(source, tally) for source in sources]
     audit.show_tally(tally)
+    cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
 
     model = start.load(device, Storage(hardware.DTYPES[precision], True, settings.base_precision))
     engine = Engine(model, SFT(), Machine(device=device, precision=precision), _PASS_TOKENS)
@@ -64,4 +69,4 @@ def run(settings: Evaluate) -> None:
     else:
         result["bits_per_byte"] = loss * tokens / math.log(2) / max(1, sum(table.text_bytes for table in tables))
     lines = (f"{name:<14} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in result.items())
-    print(json.dumps(result) if settings.json else "\n".join(lines))
+    print(json.dumps(result) if settings.json else console.printable("\n".join(lines)))

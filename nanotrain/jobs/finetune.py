@@ -8,10 +8,10 @@ import numpy as np
 from nanotrain.common import console
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
-from nanotrain.data import Tally, rows, splits
+from nanotrain.data import Tally, cutting, row_table, splits
 from nanotrain.formats import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs.evaluate import row_encoder
+from nanotrain.jobs.evaluate import columns_of, row_encoder
 from nanotrain.model import Decoder
 from nanotrain.run import audit, report
 from nanotrain.run.session import Session
@@ -20,7 +20,7 @@ from nanotrain.train.objectives import Objective, sft
 
 
 def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective: Objective | None = None) -> None:
-    session, tally = Session(settings, listeners), Tally()
+    session, tally = Session(settings, columns_of(settings), listeners), Tally()
     name = settings.model if settings.lora else session.starting_weights(settings.model)
     start = pretrained.Pretrained(name, settings.revision)
     start.spec.check_trainable()
@@ -30,9 +30,12 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
 
     with session.open_folder("adapter" if config else "model") as folder:
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
-        encoder = row_encoder(settings, start, session.sources, choices.seq_len, today)
+        encoder = row_encoder(settings, start, choices.seq_len, today, asks=not folder.stored)
         tables = [encoder.encode(source, tally) for source in session.sources]
         eval_tables = [encoder.encode(source, tally) for source in session.eval_sources]
+        is_allowed = settings.allow_cuts or bool(folder.stored)
+        limits = choices.seq_len, start.spec.max_length
+        cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)
         template = encoder.template if any(table.templated for table in tables) else None
         if not template and settings.template != "auto" and encoder.template.kind != "none":
             console.note("the rows are plain text, so the template is not used")
@@ -45,7 +48,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
             ids = generator.prompt_ids(start.tokenizer, template, [{"role": "user", "content": settings.sample_prompt}])
             most = min(60, start.spec.max_length - len(ids))
             answer = generator.continuation(model, start.tokenizer, ids, most, stop, sampling.Sampler())
-            return console.printable(f"> {settings.sample_prompt}\n{''.join(answer)}")
+            return f"> {settings.sample_prompt}\n{''.join(answer)}"
 
         task = Task(
             choices=choices,
@@ -64,10 +67,14 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
             description={
                 "Model": f"{start.name} ({start.spec.model_type}), {trained}",
                 "Read": console.listing([audit.describe_rows(table) for table in tables]),
+                **audit.describe_files(session.sources, session.eval_sources),
                 "Loss": f"on responses, in {template.origin}" if template else "on all of the text",
             },
-            counts=rows.counts(tables, tally),
+            counts=row_table.counts(tables, tally),
         )
-        contents = {"content.examples": rows.content_of(tables), "content.eval_data": rows.content_of(eval_tables)}
-        folder.expect(session.identity(choices) | contents, settings.extend)
+        contents = {
+            "content.examples": row_table.content_of(tables),
+            "content.eval_data": row_table.content_of(eval_tables),
+        }
+        folder.expect(session.identity(choices) | contents, settings.extend, settings.allow_new_data)
         session.train(folder, task)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
-from nanotrain.data.fields import Message
+from nanotrain.data.turns import Message
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.inference.generator import Generator
 from nanotrain.inference.sampling import Sampler

@@ -8,18 +8,22 @@ from nanotrain.config import recipes
 from nanotrain.config.settings import Prepare, Pretrain
 from nanotrain.data import Tally, budgets, windows
 from nanotrain.data.corpus import Corpus
-from nanotrain.data.sources import Source, check_has_columns, find_sources
+from nanotrain.data.fields import Columns
+from nanotrain.data.sources import Source, find_sources, warn_of_held_out_files
 from nanotrain.formats import shape
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
 from nanotrain.run import audit
 
 
+def text_columns(settings: Prepare) -> Columns:
+    return Columns(settings.text_column, text_only=True)
+
+
 def find_shape(
     settings: Prepare, name: str, sources: Sequence[Source], revision: str | None = None, spec: Spec | None = None
 ) -> shape.Shape:
     """`name` stands for --model. A `spec` replaces the shape of that name."""
-    check_has_columns(sources, settings.text_column)
     if not recipes.is_shape(name, settings.recipe):
         return shape.from_weights(Pretrained(name, revision), bool(settings.tokenizer or settings.vocab_size))
     spec = spec or (shape.recipe_shape(name) if recipes.is_recipe(name, settings.recipe) else shape.config_shape(name))
@@ -37,7 +41,8 @@ def _budgets(settings: Prepare, sources: Sequence[Source]) -> list[int | None]:
 
 
 def run(settings: Prepare) -> None:
-    sources, tally = find_sources(settings.data), Tally()
+    sources, tally = find_sources(settings.data, settings.encoding, text_columns(settings)), Tally()
+    warn_of_held_out_files(sources)
     if ready := next((source for source in sources if source.holds_tokens), None):
         raise UserError(f"{ready.name} holds token ids already. Give it to pretrain as --data.")
     found = find_shape(settings, settings.model or recipes.DEFAULT_SHAPE, sources)
@@ -52,4 +57,5 @@ def run(settings: Prepare) -> None:
     audit.show_tally(tally)
     data = [f"{p.source.name}: {p.count:,} tokens, {p.documents:,} documents, in {p.files[0].path.name}" for p in parts]
     next_command = f"nanotrain pretrain --data {out}"
-    console.table({"Tokenizer": f"{tokenizer.size:,} tokens", "Data": "\n".join(data), "Next": next_command})
+    rows = {"Tokenizer": f"{tokenizer.size:,} tokens", **audit.describe_files(sources), "Data": "\n".join(data)}
+    console.table(rows | {"Next": next_command})

@@ -11,13 +11,15 @@ from nanotrain.config.settings import Pretrain
 from nanotrain.data import Tally, budgets
 from nanotrain.data.corpus import Corpus
 from nanotrain.data.sources import Source, content_of
+from nanotrain.data.tokenizer import tokenizer_in
 from nanotrain.data.windows import USUAL_FRACTION, window_loader
 from nanotrain.formats.shape import Shape
 from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs.prepare import find_shape
+from nanotrain.jobs.prepare import find_shape, text_columns
 from nanotrain.model import Decoder
 from nanotrain.run import audit, report
+from nanotrain.run.checkpoints import newest_verified
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.session import Session
 from nanotrain.run.task import Task
@@ -73,7 +75,7 @@ def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.
         ids = tokenizer.begin + tokenizer.encode([prompt], [True])[0] if prompt else loader.at(0).tokens[:8].tolist()
         most, sampler = min(120, spec.max_length - len(ids)), sampling.Sampler(0.7, 40, seed=settings.seed)
         new = generator.continuation(model, tokenizer, ids, most, [tokenizer.end], sampler)
-        return console.printable(tokenizer.decode(ids[len(tokenizer.begin) :]) + "".join(new))
+        return tokenizer.decode(ids[len(tokenizer.begin) :]) + "".join(new)
 
     config = spec.config
     outline = f"{len(config.layers)} layers, width {config.hidden_size}, vocabulary {config.vocab_size:,}"
@@ -92,6 +94,7 @@ def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.
             "Model": f"{spec.model_type} from {start.name if start else 'scratch'}: {outline}, "
             f"windows of {choices.seq_len:,}",
             "Read": console.listing([audit.describe_tokens(part) for part in parts]),
+            **audit.describe_files(session.sources, session.eval_sources),
         },
         counts={"sources": [{"name": p.source.name, "documents": p.documents, "tokens": p.count} for p in parts]},
         sample=sample,
@@ -99,7 +102,7 @@ def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.
 
 
 def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
-    session, name = Session(settings, listeners), settings.model or recipes.DEFAULT_SHAPE
+    session, name = Session(settings, text_columns(settings), listeners), settings.model or recipes.DEFAULT_SHAPE
     if not recipes.is_shape(name, settings.recipe):
         name = session.starting_weights(name)
     stored = None if settings.dry_run else _stored_shape(session.out, name)
@@ -117,14 +120,18 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
         }
         keys = ("model_type", *shape.spec.family.keys, "rope_scaling")
         model = {f"model.{key}": shape.spec.json[key] for key in keys}
-        folder.expect(session.identity(choices) | contents | model, settings.extend)
+        folder.expect(session.identity(choices) | contents | model, settings.extend, settings.allow_new_data)
         folder.chosen["shape"] = name
         if not folder.stored and not settings.dry_run:
             session.check_could_fit(shape.spec, seq_len)
+        if folder.stored and not shape.given_tokenizer and (checkpoint := newest_verified(folder.path)):
+            # Trained again, on data that is read otherwise, it would be another than the weights know.
+            shape = dataclasses.replace(shape, given_tokenizer=tokenizer_in(checkpoint, str(checkpoint)))
         wanted = _budgets(settings, session.sources, session.step_size, seq_len)
         if folder.choose("budgets", wanted) != wanted:
             console.say("warning: a Hub data set is read only as far as the run's first length needed, so it repeats.")
         task = session.processes.main_first(lambda: _task(session, settings, shape, choices, folder))
         sizes = [part.tokens for part in task.loader.parts]
-        folder.expect({"content.tokens": files.fingerprint([task.tokenizer.fingerprint, sizes])})
+        tokens = {"content.tokens": files.fingerprint([task.tokenizer.fingerprint, sizes])}
+        folder.expect(tokens, allow_new_data=settings.allow_new_data)
         session.train(folder, task)

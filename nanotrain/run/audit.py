@@ -1,15 +1,14 @@
 """Shows what will be trained: a few lines before every run, and more for --dry-run."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nanotrain.common import console
-from nanotrain.data import Example, Loader, Tally, Tokenizer, readers
+from nanotrain.data import Example, Loader, Source, Tally, Tokenizer
 from nanotrain.data.corpus import Tokenized
-from nanotrain.data.rows import Rows
+from nanotrain.data.row_table import Rows
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
 from nanotrain.train.memory import MemoryEstimate, gigabytes
@@ -61,13 +60,22 @@ def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:
 
 def describe_rows(table: Rows) -> str:
     unused = f"; not used: {', '.join(sorted(table.unused)):.200}" if table.unused else ""
-    return console.printable(f"{table.source.name}: {table.read:,} rows of {', '.join(table.forms)}{unused}")
+    return f"{table.source.name}: {table.read:,} rows of {', '.join(table.forms)}{unused}"
 
 
 def describe_tokens(part: Tokenized) -> str:
-    formats = sorted({readers.format_of(path) for path in part.source.files[:100]})
+    formats = sorted(set(part.source.formats))
     documents = "" if part.documents is None else f"{part.documents:,} document(s), "
     return f"{part.source.name}: {' and '.join(formats) or 'Hub'}, {documents}{part.count:,} tokens"
+
+
+def describe_files(sources: Sequence[Source], eval_sources: Sequence[Source] = ()) -> dict[str, str]:
+    """Those that were found in a folder or by a glob."""
+    rows = {}
+    for title, group in (("Files", sources), ("Held-out files", eval_sources)):
+        if paths := [str(path) for source in group if source.is_folder for path in source.files]:
+            rows[title] = console.listing(paths)
+    return rows
 
 
 def _unit(task: Task) -> str:
@@ -131,12 +139,10 @@ def marked(example: Example, tokenizer: Tokenizer) -> str:
     cuts = np.flatnonzero(np.diff(example.scored.astype(int))) + 1
     parts = []
     for tokens, scored in zip(np.split(example.tokens, cuts), np.split(example.scored, cuts), strict=True):
-        text = console.printable(tokenizer.decode(tokens.tolist()))
+        text = tokenizer.decode(tokens.tolist())
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} (...) {text[-_SHOWN_CHARACTERS // 2 :]}"
-        if scored[0]:
-            text = f"\x1b[32m[[{text}]]\x1b[0m" if sys.stderr.isatty() else f"[[{text}]]"
-        parts.append(text)
+        parts.append(console.green(f"[[{text}]]") if scored[0] else text)
     return "".join(parts)
 
 

@@ -38,6 +38,7 @@ class RunFolder:
         if self.stored and self.stored.command != command:
             raise UserError(f"{path} holds a {self.stored.command} run. Choose another --out.")
         self.chosen: dict[str, Any] = dict(self.stored.chosen) if self.stored else {}
+        self.has_new_data = False  # since the last checkpoint
         self._identity: dict[str, Any] = dict(self.stored.identity) if self.stored else {}
         if not self.stored and processes.is_main:  # what was asked for, in case it dies before it has begun
             asked = run_record.RunRecord(command=command, steps=record.steps if record else None, settings=settings)
@@ -54,10 +55,16 @@ class RunFolder:
         is_same = not self.stored or self.stored.identity.get("step_size") == per_process * self.processes.size
         return per_process * self.choose("processes", 1, self.processes.size if is_same else None)
 
-    def expect(self, identity: dict[str, Any], extend: bool = False) -> None:
+    def expect(self, identity: dict[str, Any], extend: bool = False, allow_new_data: bool = False) -> None:
         """Refuses to go on where these differ from what the run was started with."""
         if self.stored:
-            self.stored.check_matches(identity, self.path, extend)
+            new = set(self.stored.differing(identity)) & set(run_record.DATA) if allow_new_data else set()
+            self.stored.check_matches({name: identity[name] for name in identity if name not in new}, self.path, extend)
+            if new and not self.has_new_data:
+                self.has_new_data = True
+                self.chosen["new_data_from"] = step = max(run_record.saved_steps(self.path), default=0)
+                self.chosen.pop("budgets", None)
+                console.say(f"warning: the first {step:,} steps were taken on other data than the run goes on with.")
         self._identity |= identity
 
     def is_finished(self, steps: int) -> bool:
@@ -75,7 +82,7 @@ class RunFolder:
             steps=steps,
             identity=self._identity,
             settings=run_record.changeable_in(settings),
-            chosen=self.chosen,
+            chosen=self.chosen | {"reading": run_record.READING},
         )
         self.processes.on_main(lambda: self._begin(record))
         return record

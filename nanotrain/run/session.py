@@ -15,7 +15,8 @@ import torch
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, run_record
 from nanotrain.config.settings import Training
-from nanotrain.data.sources import find_sources
+from nanotrain.data.fields import Columns
+from nanotrain.data.sources import find_sources, warn_of_held_out_files
 from nanotrain.formats import hub, model_folder, upload
 from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
@@ -32,10 +33,12 @@ from nanotrain.train.step import Trainer
 
 
 class Session:
-    def __init__(self, settings: Training, listeners: Sequence[Listener] = ()) -> None:
+    def __init__(self, settings: Training, columns: Columns, listeners: Sequence[Listener] = ()) -> None:
         self.settings, self.listeners, self.started = settings, listeners, time.monotonic()
         self.out = Path(settings.out or "")
-        self.sources, self.eval_sources = find_sources(settings.data), find_sources(settings.eval_data)
+        self.sources = find_sources(settings.data, settings.encoding, columns)
+        self.eval_sources = find_sources(settings.eval_data, settings.encoding, columns, "validation")
+        warn_of_held_out_files(self.sources)
         if any(source.weight for source in self.eval_sources):
             console.note("the weights of --eval-data are not used: all of it is scored once")
         if any(self.out.resolve() == Path(source.name).resolve() for source in self.sources + self.eval_sources):
@@ -115,6 +118,8 @@ class Session:
         used = self._settings_used(task.choices)
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
         checkpoints.resume()
+        if trainer.state.step <= folder.chosen.get("new_data_from", -1):
+            trainer.state.forget_losses()
         if task.keeps_best and not trainer.state.step:
             results.measure_start(task, trainer)
         used |= {"pass_tokens": pass_tokens, "recompute": recompute, "eval_every": plan.eval_every}
@@ -129,7 +134,10 @@ class Session:
             tokens = throughput.Throughput(**measured).tokens_in(60 * settings.minutes)
         elif settings.minutes and folder.stored:
             raise UserError(f"the run in {folder.path} was not planned by time. Extend it with --steps or --tokens.")
-        examples = count_examples(task.loader, self.step_size, settings.steps, tokens, settings.epochs)
+        steps = settings.steps
+        if folder.stored and "new_data_from" in folder.chosen and not settings.extend:
+            steps, tokens = folder.stored.steps, None  # other data must not move the schedule
+        examples = count_examples(task.loader, self.step_size, steps, tokens, settings.epochs)
         schedule = task.choices.lr, settings.schedule, settings.warmup
         return make_plan(task.loader, examples, self.step_size, *schedule, settings.eval_every)
 

@@ -30,6 +30,10 @@ class State:
     best_step: PositiveInt | None = None
     metrics_bytes: NonNegativeInt = 0  # the length of metrics.jsonl at this step
 
+    def forget_losses(self) -> None:
+        """Those on other data cannot be compared with the ones to come."""
+        self.initial, self.latest, self.best, self.best_step = {}, {}, {}, None
+
     def record(self, metrics: Mapping[str, float]) -> None:
         self.latest |= finite_or_none(metrics)
         lowest = self.best.get("eval_loss")

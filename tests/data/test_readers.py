@@ -17,7 +17,7 @@ from commands import SAMPLES, sentences
 from nanotrain.common import UserError
 from nanotrain.data import bpe, documents
 from nanotrain.data.fields import Columns
-from nanotrain.data.readers import decoding, json_rows, plain_text
+from nanotrain.data.readers import json_rows, plain_text
 from nanotrain.data.readers.row import LARGEST_ROW, Tally
 from nanotrain.data.rows import RowEncoder
 from nanotrain.data.sources import find_sources
@@ -224,11 +224,6 @@ def test_a_row_beyond_the_limit_is_refused(saved, name, start):
         tokens(saved(name, start + "x" * (LARGEST_ROW + (2 << 20))))
 
 
-def random_chunks(text, draw):
-    cuts = sorted({0, len(text), *(draw.randrange(len(text) + 1) for _ in range(draw.randrange(40)))})
-    return (text[first:last] for first, last in zip(cuts, cuts[1:], strict=False))  # noqa: RUF007
-
-
 def random_text(draw):
     bits = [
         "a",
@@ -257,12 +252,14 @@ def test_random_content_survives_any_chunking(saved, monkeypatch, seed):
     texts = [random_text(draw) + "\n" for _ in range(draw.randint(1, 8))]
     rows = [{"text": text, "n": draw.random() * 1e30} for text in texts]
     written = json.dumps(rows, indent=draw.choice([None, 2])) if seed % 2 else lines(rows, ensure_ascii=False)
-    assert [row.fields for row in json_rows.json_rows(random_chunks(written, draw), "", Columns().usable)] == rows
+    for whole in (1 << 20, draw.randint(1, 200)):  # a longer file is streamed
+        monkeypatch.setattr(json_rows, "_READ_WHOLE", whole)
+        assert [row.fields for row in json_rows.json_rows(io.StringIO(written), "", Columns().usable)] == rows
 
-    found = plain_text.text_rows(random_chunks("<|endoftext|>\n".join(texts), draw), "")
+    monkeypatch.setattr(plain_text, "_CHUNK", draw.randint(1, 64))
+    found = plain_text.text_rows(io.StringIO("<|endoftext|>\n".join(texts)), "")
     assert "".join(row.fields["text"] + "\0" * (not row.continues) for row in found) == "\0".join(texts) + "\0"
 
-    monkeypatch.setattr(decoding, "_CHUNK", draw.randint(16, 64))
     path = saved("a.csv", table(rows, delimiter=draw.choice(",;\t")).encode(draw.choice(["utf-8", "utf-16"])))
     assert [piece.text for piece in documents.pieces(find_sources([str(path)])[0], None, Tally())] == texts
 

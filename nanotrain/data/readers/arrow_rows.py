@@ -1,41 +1,49 @@
-"""Parquet and Arrow files."""
+"""Parquet and Arrow, without what a table's one schema adds to rows that were JSON."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import datetime
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
-from nanotrain.common import UserError
+from nanotrain.data.readers.json_rows import DECODER, shallow
 from nanotrain.data.readers.row import Row, by_plain_name
 
-PARQUET_MAGIC, ARROW_FILE_MAGIC = b"PAR1", b"ARROW1"
-_ROWS_AT_ONCE = 256
+MAGICS = _PARQUET, _ARROW_FILE = b"PAR1", b"ARROW1"
+ROWS_AT_ONCE = 256
 
 
-def _batches(file: Any) -> Iterator[Any]:
+def batches_in(file: BinaryIO) -> Iterator[Any]:
     from pyarrow import ipc, parquet
 
     magic = file.read(6)
     file.seek(0)
-    if magic.startswith(PARQUET_MAGIC):
-        yield from parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
-    elif magic == ARROW_FILE_MAGIC:
+    if magic.startswith(_PARQUET):
+        return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(ROWS_AT_ONCE)
+    if magic == _ARROW_FILE:
         reader = ipc.open_file(file)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from ipc.open_stream(file)
+        return map(reader.get_batch, range(reader.num_record_batches))
+    return ipc.open_stream(file)
 
 
-def arrow_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
+def _restored(value: Any, kind: Any) -> Any:
+    """A struct has the keys of every row, with null for those that a row lacked; and beside a 0.5, a 2 is 2.0."""
+    if isinstance(value, str):
+        return shallow(DECODER.decode(value)) if getattr(kind, "extension_name", "") == "arrow.json" else value
+    if isinstance(value, dict):
+        return {key: _restored(item, kind[key].type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {key: _restored(item, kind.item_type) for key, item in value}
+    if isinstance(value, list):
+        return [_restored(item, getattr(kind, "value_type", None)) for item in value]
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00")
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
 
-    number = 0
-    try:
-        with path.open("rb") as file:
-            for batch in _batches(file):
-                for first in range(0, len(batch), _ROWS_AT_ONCE):
-                    for fields in batch.slice(first, _ROWS_AT_ONCE).to_pylist():
-                        number += 1
-                        where = f"{path}, row {number}"
-                        yield Row(by_plain_name(fields.items(), where), where)
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from None
+
+def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
+    places = (f"{name}, row {number}" for number in itertools.count(1))
+    for batch in (whole.slice(at, ROWS_AT_ONCE) for whole in batches for at in range(0, len(whole), ROWS_AT_ONCE)):
+        nested = [(f.name, f.type) for f in batch.schema if f.type.num_fields or hasattr(f.type, "extension_name")]
+        for fields, where in zip(batch.to_pylist(), places, strict=False):
+            fields |= {column: _restored(fields[column], kind) for column, kind in nested}
+            yield Row(by_plain_name(fields.items(), where), where)

@@ -2,91 +2,79 @@
 
 import codecs
 import contextlib
-import gzip
 import io
-import zlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TextIO
+
+import fsspec
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.row import Tally
 
-_CHUNK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
+_ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp850", "cp874", "cp932", "cp949", "big5", "gb18030"]
+_ENCODINGS += ["euc-jp", "koi8-r", "mac-roman", "iso8859-2", *(f"cp{number}" for number in range(1250, 1259))]
+_WESTERN = "’‘“”–—…•£€°±©®àâäáçéèêëíîïñóôöúûüß\xa0".encode("cp1252")
+
+
+class SeveralFiles(UserError): ...
 
 
 @contextlib.contextmanager
-def unpacked(path: Path) -> Iterator[BinaryIO]:
+def unpacked(path: Path | str) -> Iterator[tuple[str, BinaryIO]]:
+    """The name without its compression, and the bytes. A string is a URL, and an archive stands for its one file."""
+    name = re.sub(r"\.(gz|bz2|xz|zstd?|lz4)$", "", str(path).lower())
     try:
-        with path.open("rb") as file:
-            magic = file.peek(4)[:4]
-            if magic.startswith(b"\x1f\x8b"):
-                yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
-            elif magic == b"\x28\xb5\x2f\xfd":
-                import pyarrow
-
-                yield pyarrow.CompressedInputStream(file, "zstd")
-            else:
-                yield file
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or f"it is cut short or damaged ({error})"
+        with path.open("rb") if isinstance(path, Path) else fsspec.open(path) as file:
+            magic = file.read(8)
+            file.seek(0)
+            if compression := next((kind for start, kind in _COMPRESSIONS.items() if magic.startswith(start)), None):
+                file = fsspec.compression.compr[compression](file, mode="rb")
+            if name.endswith((".zip", ".tar", ".tgz")):
+                archive = fsspec.filesystem("zip" if name.endswith(".zip") else "tar", fo=file)
+                members = [member for member in archive.find("") if not Path(member).name.startswith(".")]
+                if len(members) != 1:
+                    raise SeveralFiles(f"{path} holds {len(members):,} files. Unpack it, and name the folder.")
+                name, file = members[0].lower(), archive.open(members[0])
+            yield name, file
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the libraries' errors have no common base
+        cause = getattr(error, "strerror", None) or f"it is cut short or damaged ({error}). Download or copy it again"
         raise UserError(f"cannot read {path}: {cause}.") from None
 
 
-def wide_or_marked_encoding(head: bytes) -> str | None:
-    """The encoding that a byte-order mark names, or UTF-16 where zero bytes fall as they do in such text."""
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    head = head[:4096]
-    for name, high in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if 0 < head.count(0) * 0.9 <= high.count(0) and high.count(0) * 10 >= len(high):
-            text = head.decode(name, errors="ignore")
-            if all(c >= " " or c in "\t\n\r\f" for c in text):
-                return name
-    return None
+def encoding_of(file: BinaryIO) -> str | None:
+    """By the first 256 KB that are not ASCII, within 32 MB. A few stray bytes leave it UTF-8: decoding names them."""
+    chunks = (file.read(1 << 18) + file.readline(1 << 18) for _ in range(128))
+    sample = next((chunk for chunk in chunks if not chunk or not chunk.isascii() or b"\0" in chunk), b"")
+    if b"\0" not in sample[:8192]:
+        as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample + b"\n")
+        strays = len(sample) + 1 - len(as_utf8.encode(errors="ignore"))
+        if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * strays:
+            return "utf-8-sig"
+        # Among many lines of English, chardet takes any others for Western European.
+        sample = b"".join(line + b"\n" for line in sample.splitlines() if not line.isascii())
+    import chardet
+
+    guess = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False)
+    if guess["confidence"] >= 0.04:  # below it, as with a lone é or £, its guesses are often wrong
+        return guess["encoding"]
+    return "cp1252" if sample.translate(None, _WESTERN).isascii() else None
 
 
-def _narrow_encoding(chunk: bytes) -> str:
-    """Decides on the first chunk that is not ASCII."""
-    with contextlib.suppress(UnicodeDecodeError):
-        codecs.getincrementaldecoder("utf-8")().decode(chunk, final=len(chunk) < _CHUNK)
-        return "utf-8"
-    # Western text has a few accents among ASCII. Anything else would be garbled, so UTF-8 gets to report it.
-    marks = chunk.translate(bytes(128) + b"\1" * 128)
-    western = chunk.decode(errors="ignore").isascii() and marks.count(b"\1" * 4) * 40 <= marks.count(1)
-    return "cp1252" if western else "utf-8"
-
-
-def text_chunks(path: Path, tally: Tally) -> Iterator[str]:
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    with unpacked(path) as file:
-        chunk, line = file.read(_CHUNK), 1
-        encoding = wide_or_marked_encoding(chunk)
-        decoder = codecs.getincrementaldecoder(encoding or "ascii")()
-        while True:
-            if not encoding and not chunk.isascii():
-                encoding = _narrow_encoding(chunk)
-                decoder = codecs.getincrementaldecoder(encoding)()
-                if encoding == "cp1252":
-                    tally["file(s) read as Windows-1252, not being UTF-8"] += 1
-            try:
-                text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
-            except UnicodeDecodeError as error:
-                line += error.object.count(b"\n", 0, error.start)
-                raise UserError(
-                    f"{path}, line {line}: the byte {error.object[error.start]:#04x} is not valid {encoding}. "
-                    "The file is damaged, or in an encoding that cannot be told. Save it as UTF-8."
-                ) from None
-            line += text.count("\n")
-            if text:
-                yield text
-            if not chunk:
-                return
-            chunk = file.read(_CHUNK)
+@contextlib.contextmanager
+def decoded(file: BinaryIO, name: str, encoding: str | None) -> Iterator[TextIO]:
+    if not (encoding := encoding or encoding_of(file)):
+        raise UserError(f"{name} is not UTF-8, and its encoding cannot be told. Name it: --encoding cp1250, say.")
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding)
+    try:
+        yield text
+    except UnicodeDecodeError as error:
+        text.seek(0)
+        text.reconfigure(errors="replace")
+        line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
+        cause = f"the byte {error.object[error.start]:#04x} is not valid {error.encoding}"
+        raise UserError(f"{name}, line {line}: {cause}. Repair it, or name the file's --encoding.") from None

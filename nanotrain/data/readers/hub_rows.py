@@ -1,42 +1,46 @@
 """Data sets on the Hugging Face Hub, streamed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from nanotrain.common import UserError
-from nanotrain.data.readers.row import Row, by_plain_name
-
-
-def _gist(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+from nanotrain.common import UserError, console
+from nanotrain.data.readers.arrow_rows import ROWS_AT_ONCE, arrow_rows
+from nanotrain.data.readers.row import Row
 
 
-def hub_rows(name: str) -> Iterator[Row]:
+def _rows(builder: Any, split: str, name: str, read_file: Callable[[str], Iterator[Row]]) -> Iterator[Row]:
+    """`datasets` would retype CSV and JSON, so it reads them only where the card says how, or they are archives."""
+    urls = list((builder.config.data_files or {}).get(split, ()))
+    has_layout = any(getattr(builder.config, key, None) for key in ("names", "column_names", "field", "skiprows"))
+    if urls and builder.name in ("csv", "json") and not has_layout and not any(".zip" in url for url in urls):
+        return (row for url in urls for row in read_file(url))
+    return arrow_rows(builder.as_streaming_dataset(split).with_format("arrow").iter(ROWS_AT_ONCE), name)
+
+
+def hub_rows(name: str, read_file: Callable[[str], Iterator[Row]]) -> Iterator[Row]:
     """`name` is owner/name[:config[:split]]."""
     import datasets
 
     repository, config, split = [*name.split(":"), "", ""][:3]
+    number = 0
     try:
-        rows = iter(datasets.load_dataset(repository, config or None, split=split or "train", streaming=True))
+        builder = datasets.load_dataset_builder(repository, config or None)
+        if not split and "validation" in (builder.config.data_files or ()):
+            console.note(f"{name} has a validation split, which --eval-data {repository}:{config}:validation would use")
+        for number, row in enumerate(_rows(builder, split or "train", name, read_file), 1):  # noqa: B007
+            yield row
+    except UserError:
+        raise
     except datasets.exceptions.DatasetNotFoundError:
         raise UserError(
             f"{repository} is no file or folder, and no Hub data set that you can read. Check the spelling; if it is "
             "private or gated, accept its terms and run `hf auth login` or set HF_TOKEN."
         ) from None
     except Exception as error:  # the client's errors have no common base
+        gist = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
         raise UserError(
-            f"{name} is no file or folder, and cannot be opened on the Hub ({_gist(error)}). Check the name, which is "
+            f"the download of {name} broke off after {number:,} rows ({gist}). Run the same command again."
+            if number
+            else f"{name} is no file or folder, and cannot be opened on the Hub ({gist}). Check the name, which is "
             "owner/name[:config[:split]], and the connection, or pass local files to --data."
         ) from None
-    number = 0
-    while True:
-        try:
-            fields = next(rows, None)
-        except Exception as error:
-            raise UserError(
-                f"the download of {name} broke off after {number:,} rows ({_gist(error)}). Run the same command again."
-            ) from None
-        if fields is None:
-            return
-        number += 1
-        where = f"{name}, row {number}"
-        yield Row(by_plain_name(fields.items(), where), where)

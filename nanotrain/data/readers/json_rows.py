@@ -1,14 +1,19 @@
-"""JSON as a stream: one value a line, an array, values one after another, or a table wrapped in an object."""
+"""JSON: one value a line, values one after another, an array, or a table in any of pandas' layouts."""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, TextIO
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.row import DEEPEST_JSON, LARGEST_ROW, Row, by_plain_name, too_large
+from nanotrain.data.readers.row import DEEPEST_JSON, Row, Usable, by_plain_name, lines_of, plain_name
 
+_READ_WHOLE = 8 << 20  # characters; a longer file is streamed
+_JSON_LINES = re.compile(r'\s*(\{.*\}|\[.*\]|".*") *,?\s*\n\s*\ufeff?[{["]')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
+_NAN = re.compile(r'NaN(?:(?<=\w": NaN)|(?<=\w":NaN))')  # as a value: Python writes it, and ijson refuses it
+_TOO_DEEP = f"it is nested deeper than the limit of {DEEPEST_JSON} levels"
 
 
 class _Number(float):
@@ -22,163 +27,133 @@ class _Number(float):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
+    if len(result := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
     return result
 
 
-_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object)
 
 
-def _too_deep(where: str) -> UserError:
-    return UserError(f"{where}: JSON is nested deeper than the limit of {DEEPEST_JSON} levels. Flatten it.")
-
-
-def _check_depth(value: Any, where: str) -> None:
+def shallow(value: Any) -> Any:
+    """The value, unless it is nested too deeply for the code that walks it."""
     level = [value]
     for _ in range(DEEPEST_JSON + 1):
-        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
-        if not containers:
-            return
-        level = [item for container in containers for item in container]
-    raise _too_deep(where)
+        nested = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not nested:
+            return value
+        level = [item for container in nested for item in container]
+    raise ValueError(_TOO_DEEP)
 
 
-def parse_cell(text: str, what: str, where: str) -> Any:
-    """JSON inside a string, as tool arguments and the lists in CSV cells are."""
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise _too_deep(where) from None
-    except ValueError as error:
-        raise UserError(f"{where}: {what} should hold JSON, and does not ({error}). Repair it.") from None
-    _check_depth(value, where)
-    return value
+def _invalid(where: str, error: Exception) -> UserError:
+    cause = _TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", str(error)).removesuffix(" at")
+    return UserError(f"{where}: not valid JSON ({' '.join(cause.split())}). Repair it, or copy the file again.")
 
 
-class _Scanner:
-    def __init__(self, chunks: Iterator[str], name: str) -> None:
-        self.chunks, self.name = chunks, name
-        self.text, self.at, self.line = "", 0, 1
-
-    @property
-    def where(self) -> str:
-        return f"{self.name}, line {self.line}"
-
-    def _read_more(self) -> bool:
-        """At least doubles what is pending, so a long value is parsed only a few times."""
-        parts = [self.text[self.at :]]
-        for chunk in self.chunks:
-            parts.append(chunk)
-            if sum(map(len, parts)) >= min(2 * len(parts[0]), LARGEST_ROW + 1):
-                break
-        self.text, self.at = "".join(parts), 0
-        return len(parts) > 1
-
-    def advance(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def peek(self) -> str:
-        """The first character of the next value or bracket, or "" at the end."""
-        while True:
-            self.advance(_BETWEEN_VALUES.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def value(self) -> Any:
-        while True:
+def _values(texts: Iterable[str], name: str) -> Iterator[tuple[Any, str]]:
+    """No value may span two of the `texts`."""
+    line = 1
+    for text in texts:
+        start = end = 0
+        while (at := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            line, start = line + text.count("\n", start, at), at
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
-                break
-            except RecursionError:
-                raise _too_deep(self.where) from None
-            except json.JSONDecodeError as error:
-                line = self.line + self.text.count("\n", self.at, min(error.pos, len(self.text.rstrip())))
-                if error.msg.startswith("Unterminated") or error.pos >= len(self.text) - 16:
-                    if len(self.text) - self.at > LARGEST_ROW:
-                        raise too_large(self.where) from None
-                    if self._read_more():
-                        continue
-                seen_at = f", noticed on line {line}" if line != self.line else ""
-                cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                found = self.text[error.pos : error.pos + 20].partition("\n")[0]
-                cause += f" at {found!r}" if found else ""
-                raise UserError(f"{self.where}: not valid JSON ({cause}{seen_at}). Repair that row.") from None
-            except ValueError as error:
-                raise UserError(f"{self.where}: {error}. Repair that row.") from None
-        if end - self.at > LARGEST_ROW:
-            raise too_large(self.where)
-        _check_depth(value, self.where)
-        self.advance(end)
-        return value
+                value, end = DECODER.raw_decode(text, start)
+                yield shallow(value), f"{name}, line {line}"
+            except (ValueError, RecursionError) as error:
+                line += text[start : getattr(error, "pos", start)].count("\n", 0, len(text.rstrip()) - start)
+                raise _invalid(f"{name}, line {line}", error) from None
+        line += text.count("\n", start)
 
 
-def _values(scanner: _Scanner) -> Iterator[tuple[Any, str]]:
-    """Top-level values, with the items of a top-level array in its place."""
-    while first := scanner.peek():
-        where = scanner.where
-        if first != "[":
-            yield scanner.value(), where
-            continue
-        scanner.advance(scanner.at + 1)
-        turns, number = list[Any](), 0
-        while (first := scanner.peek()) != "]":
-            if not first:
-                raise UserError(f"{where}: the array that starts here is never closed. The file is cut short.")
-            number += 1
-            item_where, item = f"{scanner.where} (item {number})", scanner.value()
-            if _is_turn(item) and len(turns) == number - 1:
-                turns.append(item)
-            else:
-                yield from ((early, where) for early in turns)
-                turns = []
-                yield item, item_where
-        scanner.advance(scanner.at + 1)
-        if turns:
-            yield turns, where
+def _streamed(text: TextIO, name: str) -> Iterator[tuple[Any, str]]:
+    """The items of an array, at the top or under "data" or "rows", one at a time. Any other value comes whole."""
+    import ijson
+
+    def pieces(rest: str = "") -> Iterator[bytes]:
+        while chunk := rest + text.read(1 << 20):
+            end = chunk.rfind(",") + 1 or len(chunk)  # splits no NaN
+            yield _NAN.sub("null", chunk[:end]).encode()
+            rest = chunk[end:]
+
+    def built(event: str, value: Any) -> Any:
+        if event == "start_map":
+            return _object([(key, built(*take())) for _, key in iter(take, ("end_map", None))])
+        if event == "start_array":
+            return [built(*item) for item in iter(take, ("end_array", None))]
+        return _Number(str(value)) if event == "number" and not isinstance(value, int) else value
+
+    def values(event: str, value: Any) -> Iterator[Any]:
+        if event == "start_array":
+            yield from (built(*item) for item in iter(take, ("end_array", None)))
+        elif event == "start_map" and not count:
+            fields: dict[str, Any] = {}
+            for _, key in iter(take, ("end_map", None)):
+                if (first := take())[0] == "start_array" and key in ("data", "rows") and "columns" not in fields:
+                    yield from values(*first)
+                else:
+                    fields[key] = built(*first)
+            yield from [] if count else [fields]
+        else:
+            yield built(event, value)
+
+    events = ijson.basic_parse(ijson.from_iter(pieces()), multiple_values=True)
+    take, count = events.__next__, 0
+    try:
+        for count, value in enumerate((value for event in events for value in values(*event)), 1):
+            yield shallow(value), f"{name}, item {count}"
+    except (ijson.JSONError, ValueError, RecursionError) as error:
+        raise _invalid(f"{name}, item {count + 1}", error) from None
 
 
-def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
+def _names_in_first(value: Any) -> set[str]:
+    return set(map(plain_name, value[0])) if type(value) is list and value and type(value[0]) is dict else set()
 
 
-def _unwrapped(fields: dict[str, Any], usable: Callable[[Collection[str]], bool], where: str) -> list[Any] | None:
-    """The rows of an object that is a whole table: {"data": [rows]}, {id: row}, or columns as lists or by index."""
-    values = list(fields.values())
-    if usable(fields):
-        if all(isinstance(v, dict) and v and all(map(str.isdigit, v)) and v.keys() == values[0].keys() for v in values):
-            return [{name: column[index] for name, column in fields.items()} for index in values[0]]
-        if all(isinstance(v, list) and v and isinstance(v[0], str) and len(v) == len(values[0]) for v in values):
-            return [dict(zip(fields, cells, strict=True)) for cells in zip(*values, strict=True)]
+def is_conversation(value: Any) -> bool:
+    return bool((names := _names_in_first(value)) & {"role", "from"} and names & {"content", "value", "parts"})
+
+
+def _table_in(value: dict[str, Any], usable: Usable, where: str) -> list[Any] | None:
+    """The rows of an object that is a whole table: by column, by row, or wrapped."""
+    parts = list(value.values())
+    if usable(list(map(plain_name, value))):
+        if all(type(part) is dict and part and part.keys() == parts[0].keys() for part in parts):
+            return [{name: column[index] for name, column in value.items()} for index in parts[0]]
+        if all(type(part) is list and len(part) == len(parts[0]) for part in parts) and not _names_in_first(parts[0]):
+            return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
         return None
-    if values and all(isinstance(value, dict) and usable(by_plain_name(value.items(), where)) for value in values):
-        return values
-    tables = [name for name, value in fields.items() if isinstance(value, list) and value and type(value[0]) is dict]
-    if len(tables) > 1 and all(usable(by_plain_name(fields[name][0].items(), where)) for name in tables):
-        raise UserError(f"{where}: there are several lists of rows ({', '.join(tables)}). Save each in its own file.")
-    return fields[tables[0]] if len(tables) == 1 and not _is_turn(fields[tables[0]][0]) else None
+    if type(names := value.get("columns")) is list and type(rows := value.get("data")) is list:
+        return [dict(zip(map(str, names), row, strict=False)) if type(row) is list else row for row in rows]
+    if parts and all(usable(_names_in_first([part])) for part in parts):
+        return parts
+    lists = [name for name, part in value.items() if _names_in_first(part) and not is_conversation(part)]
+    if len(lists := [name for name in lists if usable(_names_in_first(value[name]))] or lists[:1]) > 1:
+        raise UserError(f"{where}: there are several lists of rows ({', '.join(lists)}). Save each in its own file.")
+    return value[lists[0]] if lists else None
 
 
 def _row(value: Any, where: str) -> Row:
-    if isinstance(value, str):
-        return Row({"text": value}, where)
-    if isinstance(value, list) and value and all(map(_is_turn, value)):
-        return Row({"messages": value}, where)
-    if not isinstance(value, dict):
+    """A list of cells has the columns 0, 1 and so on, as in pandas."""
+    if isinstance(value, str) or is_conversation(value):
+        return Row({"text" if isinstance(value, str) else "messages": value}, where)
+    if not isinstance(value, dict | list):
         raise UserError(f"{where}: a row must be a JSON object, and this is {json.dumps(value):.40}. Repair it.")
-    return Row(by_plain_name(value.items(), where), where)
+    return Row(by_plain_name(value.items() if isinstance(value, dict) else enumerate(value), where), where)
 
 
-def json_rows(chunks: Iterator[str], name: str, usable: Callable[[Collection[str]], bool]) -> Iterator[Row]:
-    scanner = _Scanner(chunks, name)
-    may_be_a_table = scanner.peek() == "{"
-    for value, where in _values(scanner):
-        row = _row(value, where)
-        table = _unwrapped(row.fields, usable, where) if may_be_a_table and not scanner.peek() else None
-        may_be_a_table = False
-        if table is None:
-            yield row
-        else:
-            yield from (_row(item, f"{name}, item {number}") for number, item in enumerate(table, 1))
+def json_rows(text: TextIO, name: str, usable: Usable) -> Iterator[Row]:
+    head = text.read(_READ_WHOLE).removeprefix("\ufeff")
+    if text.read(1) and text.seek(0) == 0:
+        values = _values(lines_of(text, name), name) if _JSON_LINES.match(head) else _streamed(text, name)
+    else:
+        values = _values([re.sub(r",(\s*\]\s*)\Z", r"\1", head)], name)  # a comma may follow the last row
+    first = list(islice(values, 2))
+    for value, where in chain(first, values):
+        rows = _table_in(value, usable, where) if len(first) == 1 and type(value) is dict else None
+        if type(value) is list and not is_conversation(value) and (len(first) == 1 or _names_in_first(value)):
+            rows = value
+        if rows is None:
+            yield _row(value, where)
+        yield from (_row(row, f"{name}, item {number}") for number, row in enumerate(rows or [], 1))

@@ -1,8 +1,9 @@
 """What every reader yields, and the limits that all of them share."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, TextIO
 
 from nanotrain.common import UserError
 
@@ -10,6 +11,7 @@ LARGEST_ROW = 64 << 20  # characters
 DEEPEST_JSON = 100
 
 Tally = Counter[str]  # all that was skipped, cut or assumed, by a description that follows its count
+Usable = Callable[[Collection[str]], bool]  # whether a row with these columns can be trained on
 
 
 class Row(NamedTuple):
@@ -19,24 +21,30 @@ class Row(NamedTuple):
     continues: bool = False  # plain text only: the next row holds more of the same document
 
 
-def plain_name(name: object) -> str:
+@functools.lru_cache(1024)
+def plain_name(name: str) -> str:
     """A column, key or role, however it was spaced or capitalised."""
-    return "_".join(str(name).replace("\ufeff", "").lower().split())
+    return "_".join(name.replace("\ufeff", "").lower().split())
 
 
 def by_plain_name(pairs: Iterable[tuple[Any, Any]], where: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        key = plain_name(name)
-        if fields.get(key) is not None and value is not None and key:
-            raise UserError(f"{where}: two columns are called '{key:.60}'. Rename one.")
+        key = plain_name(str(name))
         if fields.get(key) is None:
             fields[key] = value
+        elif key and value is not None:
+            raise UserError(f"{where}: two columns are called '{key:.60}'. Rename one.")
     return fields
 
 
 def too_large(where: str) -> UserError:
-    return UserError(
-        f"{where}: a row is longer than the limit of {LARGEST_ROW:,} characters. Look for a quote or bracket that "
-        "is never closed, or split the row."
-    )
+    cure = "Look for a quote or bracket that is never closed, or split the row."
+    return UserError(f"{where}: a row is longer than the limit of {LARGEST_ROW:,} characters. {cure}")
+
+
+def lines_of(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LARGEST_ROW + 1), ""), 1):
+        if len(line) > LARGEST_ROW:
+            raise too_large(f"{name}, line {number}")
+        yield line

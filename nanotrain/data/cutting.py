@@ -1,0 +1,101 @@
+"""Brings a row within the length limit, by cutting the user's text and never the template's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nanotrain.common import UserError, console
+from nanotrain.data.fields import Conversation
+from nanotrain.data.readers.row import Tally
+
+Tokens = tuple[list[int], list[bool]]  # the ids, and whether each is scored
+
+LOST_EXCHANGES = "row(s) too long: lost their last exchanges"
+LOST_PROMPT = "row(s) too long: lost the middle of their prompt"
+LOST_TAIL = "row(s) too long: lost their tail and their end token"
+NO_ROOM = "row(s) dropped: too long even without the text of their prompt"
+
+_USUAL_SHARE, _FEW_ROWS = 0.05, 3  # more cuts than both are no accident
+_TEXTS = ("content", "context")
+
+
+def _end_of_responses(scored: list[bool]) -> list[int]:
+    return (np.flatnonzero(np.diff([*scored, False]) & scored) + 1).tolist()
+
+
+def _without_middle(text: str, most: int) -> str:
+    """A prompt most often has its task at one of its ends."""
+    return text if len(text) <= most else text[: (most + 1) // 2] + text[len(text) - most // 2 :]
+
+
+def _with_prompt_of(conversation: Conversation, characters: int) -> Conversation:
+    """Shortens the longest texts before the last turn, to one length, until all have this many characters."""
+    *earlier, response = conversation.messages
+    lengths = sorted(len(m[key]) for m in earlier for key in _TEXTS if isinstance(m.get(key), str))
+    most = max((characters - sum(lengths[:whole])) // (len(lengths) - whole) for whole in range(len(lengths)))
+    cut = [m | {key: _without_middle(m[key], most) for key in _TEXTS if isinstance(m.get(key), str)} for m in earlier]
+    return replace(conversation, messages=[*cut, response])
+
+
+def _first_exchange(conversation: Conversation) -> Conversation:
+    """Up to the first turn that is scored."""
+    for index, message in enumerate(conversation.messages):
+        says_something = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
+        if message["role"] == "assistant" and message.get("weight") != 0 and says_something:
+            return replace(conversation, messages=conversation.messages[: index + 1])
+    return conversation
+
+
+def fitted(
+    conversation: Conversation, whole: Tokens, limit: int, encode: Callable[[Conversation], Tokens], tally: Tally
+) -> Tokens | None:
+    """`whole` is the conversation's tokens, which are too many. None where the template alone leaves no room."""
+    tokens, scored = whole
+    ends = _end_of_responses(scored)
+    if fitting := [end for end in ends if end <= limit]:
+        tally[LOST_EXCHANGES] += 1
+        return tokens[: fitting[-1]], scored[: fitting[-1]]
+
+    first, start = _first_exchange(conversation), scored.index(True)
+    characters = sum(len(m[key]) for m in first.messages[:-1] for key in _TEXTS if isinstance(m.get(key), str))
+    bare = encode(_with_prompt_of(first, 0))[1].index(True) if characters else start  # the template's own tokens
+    room, prompt, response = limit - bare, start - bare, ends[0] - start
+    if room < 2:
+        tally[NO_ROOM] += 1
+        return None
+    # A whole response may take half of the room from its prompt, and one that is cut anyway a quarter.
+    share = room - response if room - response >= min(prompt, room // 2) else room * 3 // 4
+    tally[LOST_EXCHANGES] += len(ends) > 1
+    tally[LOST_PROMPT] += prompt > share
+    while prompt > share:
+        characters = characters * share // prompt
+        tokens, scored = encode(_with_prompt_of(first, characters))
+        prompt = scored.index(True) - bare
+    end = _end_of_responses(scored)[0]
+    tally[LOST_TAIL] += end > limit
+    return tokens[: min(end, limit)], scored[: min(end, limit)]
+
+
+class Cuts(NamedTuple):
+    lengths: list[int]  # that the rows which were too long had
+    rows: int  # cut or not
+    endless: int  # responses that lost their end token
+
+
+def check_few_are_cut(cuts: Cuts, limit: int, longest: int, is_chosen: bool, is_allowed: bool) -> None:
+    """A length that the user chose may cut many rows, unless it leaves the model too few examples of how to stop."""
+    lengths, rows, endless = cuts
+    if len(lengths) <= rows * _USUAL_SHARE:
+        return
+    enough = sorted(lengths)[len(lengths) - 1 - rows // 100]  # for 99 rows in 100
+    enough = min(longest, math.ceil(enough / 64) * 64)
+    problem = f"{len(lengths):,} of {rows:,} rows are longer than {limit:,} tokens"
+    left = sum(length > enough for length in lengths)
+    cure = f"--seq-len {enough} would cut {left:,}" if enough > limit else "No --seq-len can be longer for this model"
+    is_many = len(lengths) > min(_FEW_ROWS, rows / 2)
+    if not is_allowed and (2 * endless > rows if is_chosen else is_many):
+        raise UserError(f"{problem}, and would be cut. {cure}; --allow-cuts trains on them as they are cut.")
+    console.say(f"warning: {problem}, and are cut. {cure}.")

@@ -1,0 +1,100 @@
+"""CSV, TSV and spreadsheets. Every cell is text: NA stays NA, and 007 stays 007."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from nanotrain.common import UserError
+from nanotrain.data.readers.row import LARGEST_ROW, Row, Tally, Usable, by_plain_name, plain_name, too_large
+
+_HEADER_WITHIN = 30  # lines
+_IN_A_TITLE = re.compile(r"\d.*[-/.:]\d|.*:$")  # a date, or "Exported:"
+
+
+def _find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]:
+    """The first row that names usable columns or, so that the error can list them, the first with several cells.
+    Returns whether it is usable, minus its index, and its width: the greatest of these is the best header."""
+    widest, rows = 0, [[plain_name(cell) for cell in row if cell.strip()] for row in head]
+    for index, names in enumerate(rows):
+        # Below a row that is as wide, a lone "text" may be a cell of data; "prompt" beside "response" is not.
+        if usable(names) and (widest < max(2, len(names)) or not any(usable([name]) for name in names)):
+            return True, -index, len(names)
+        widest = widest if any(map(_IN_A_TITLE.match, names)) else max(widest, len(names))
+    return next(((False, -i, len(names)) for i, names in enumerate(rows) if len(names) > 1), (False, -len(rows), 0))
+
+
+def _rows(records: Iterable[tuple[list[str], str]], skipped: int, tally: Tally) -> Iterator[Row]:
+    records = iter(records)
+    tally["line(s) above a header skipped"] += sum(any(cells) for cells, _ in itertools.islice(records, skipped))
+    header = next(records)[0]
+    named = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
+    for cells, where in records:
+        if not "".join(cells).strip():
+            continue
+        if [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
+            tally["repeated header(s) skipped"] += 1
+        elif len(cells) < named or "".join(cells[named:]).strip():
+            raise UserError(
+                f"{where} has {len(cells)} cell(s), and the header has {named} ({', '.join(header):.200}). Put cells "
+                "that hold the separator or a line break in quotes, name every column, or remove the line."
+            )
+        else:
+            yield Row(by_plain_name(zip(header[:named], cells, strict=False), where), where)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def csv_rows(lines: Iterator[str], name: str, usable: Usable, tabs: bool, tally: Tally) -> Iterator[Row]:
+    csv.field_size_limit(LARGEST_ROW)
+    head = list(itertools.islice(lines, _HEADER_WITHIN)) or [""]
+    marks = "\t,;|" if tabs else ",;\t|"
+    found = {mark: _find_header([_cells(line, mark) for line in head], usable) for mark in marks}
+    delimiter = max(found, key=found.__getitem__)
+    skipped = -found[delimiter][1] % len(head)
+    header = _cells(head[skipped], delimiter)
+    spaced = head[skipped].count(delimiter + " ") == len(header) - 1 > 0  # "a, b, c"
+    body = itertools.chain(head[skipped + 1 :], lines)
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+
+    def records() -> Iterator[tuple[list[str], str]]:
+        yield from ((_cells(line, delimiter), name) for line in head[: skipped + 1])
+        where = f"{name}, line {skipped + 2}"
+        try:
+            for cells in reader:
+                if delimiter == "\t" and any(0 < c.count("\t") == c.count("\n") * (len(header) - 1) for c in cells):
+                    tally[f"quoted cell(s) in {name} span lines that look like rows: check for a stray quote"] += 1
+                yield cells, where
+                where = f"{name}, line {skipped + reader.line_num + 2}"
+        except csv.Error as error:
+            cure = 'Put the cell in quotes, and write "" for each quote inside it.'
+            unpaired = UserError(f"{where}: the quotes do not pair up ({error}). {cure}")
+            raise too_large(where) if "field larger" in str(error) else unpaired from None
+
+    return _rows(records(), skipped, tally)
+
+
+def _shown(cell: Any) -> str:
+    text = f"{cell:.15g}" if isinstance(cell, float) else str(cell).replace("\r\n", "\n")
+    return text.upper() if isinstance(cell, bool) else text
+
+
+def sheet_rows(file: BinaryIO, name: str, usable: Usable, wanted: str | None, tally: Tally) -> Iterator[Row]:
+    import python_calamine
+
+    book, sheets = python_calamine.load_workbook(file), {}
+    for title in book.sheet_names:
+        if wanted is None or plain_name(wanted) == plain_name(title):
+            cells = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+            sheets[title] = [[_shown(cell) for cell in row] for row in cells]
+    headers = {title: _find_header(rows[:_HEADER_WITHIN], usable) for title, rows in sheets.items() if rows}
+    chosen = [title for title, header in headers.items() if header[0]] or list(headers)[:1]
+    if len(chosen) != 1:
+        titles = ", ".join(chosen or book.sheet_names)
+        raise UserError(f"{name} has {len(chosen)} sheets to read rows from. Add #sheet=NAME, with one of: {titles}.")
+    tally[f"sheet(s) of {name} passed over: only {chosen[0]} has the columns"] += len(headers) - 1
+    records = [(cells, f"{name}, row {number}") for number, cells in enumerate(sheets[chosen[0]], 1)]
+    return _rows(records, -headers[chosen[0]][1] % min(len(records), _HEADER_WITHIN), tally)
