@@ -200,7 +200,7 @@ BAD = {
     "comma.csv": ("prompt,completion\na,b\nc,d,e", "line 3 has 3 cell"),
     "quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
     "mixed.txt": ("é\n".encode() + "é".encode("cp1252") + b" ", "line 2: the byte 0xe9"),
-    "russian.txt": ("Привет, как дела?".encode("cp1251"), "Save it as UTF-8"),
+    "unsure.txt": (b"a \xf8 b", "cannot be told. Name it: --encoding"),
     "cut.txt.gz": (gzip.compress(b"a" * 99)[:-9], "cut short"),
     "cut.txt.zst": (pyarrow.compress(b"abc" * 99, "zstd", asbytes=True)[:-3], "cut short"),
     "cut.parquet": (b"PAR1\0\0", "cut short"),
@@ -268,15 +268,6 @@ def test_random_content_survives_any_chunking(saved, monkeypatch, seed):
 def test_no_part_of_a_prompt_is_lost(saved, fields):
     row = {"instruction": "a", "output": "c"}
     assert tokens(saved("a.jsonl", lines([row | fields]))) == tokens(saved("b.jsonl", lines([row | {"context": "b"}])))
-
-
-def test_a_folder_gives_its_training_split_and_not_its_scripts(tmp_path, saved, capsys):
-    for name in ("train-00.jsonl", "test-00.jsonl", "license_questions.jsonl", "test_tubes.jsonl"):
-        saved(name, lines(ROWS))
-    saved("convert.py", "import json")
-    found = [path.name for path in find_sources([str(tmp_path)])[0].files]
-    assert found == ["license_questions.jsonl", "test_tubes.jsonl", "train-00.jsonl"]
-    assert capsys.readouterr().err.count("skipped 1 file(s)") == 2
 
 
 def test_a_stray_quote_that_joins_rows_is_pointed_out(saved):

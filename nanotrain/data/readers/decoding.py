@@ -1,6 +1,5 @@
 """Turns a file into text with LF line ends, whatever it was compressed and encoded with."""
 
-import codecs
 import contextlib
 import io
 import re
@@ -50,8 +49,8 @@ def encoding_of(file: BinaryIO) -> str | None:
     chunks = (file.read(1 << 18) + file.readline(1 << 18) for _ in range(128))
     sample = next((chunk for chunk in chunks if not chunk or not chunk.isascii() or b"\0" in chunk), b"")
     if b"\0" not in sample[:8192]:
-        as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample + b"\n")
-        strays = len(sample) + 1 - len(as_utf8.encode(errors="ignore"))
+        as_utf8 = sample.decode(errors="surrogateescape")
+        strays = len(sample) - len(as_utf8.encode(errors="ignore"))
         if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * strays:
             return "utf-8-sig"
         # Among many lines of English, chardet takes any others for Western European.

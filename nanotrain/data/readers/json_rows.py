@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.row import DEEPEST_JSON, Row, Usable, by_plain_name, lines_of, plain_name
+from nanotrain.data.readers.row import DEEPEST_JSON, LARGEST_ROW, Row, Usable, by_plain_name, lines_of, plain_name
 
 _READ_WHOLE = 8 << 20  # characters; a longer file is streamed
 _JSON_LINES = re.compile(r'\s*(\{.*\}|\[.*\]|".*") *,?\s*\n\s*\ufeff?[{["]')
@@ -48,7 +48,8 @@ def shallow(value: Any) -> Any:
 
 def _invalid(where: str, error: Exception) -> UserError:
     cause = _TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", str(error)).removesuffix(" at")
-    return UserError(f"{where}: not valid JSON ({' '.join(cause.split())}). Repair it, or copy the file again.")
+    cure = "Look there for a missing comma, or a quote or bracket that is never closed."
+    return UserError(f"{where}: not valid JSON ({' '.join(cause.split())}). {cure}")
 
 
 def _values(texts: Iterable[str], name: str) -> Iterator[tuple[Any, str]]:
@@ -71,8 +72,10 @@ def _streamed(text: TextIO, name: str) -> Iterator[tuple[Any, str]]:
     """The items of an array, at the top or under "data" or "rows", one at a time. Any other value comes whole."""
     import ijson
 
-    def pieces(rest: str = "") -> Iterator[bytes]:
+    def pieces(rest: str = "", unbroken: int = 0) -> Iterator[bytes]:
         while chunk := rest + text.read(1 << 20):
+            if (unbroken := 0 if '"' in chunk else unbroken + len(chunk)) > LARGEST_ROW:
+                raise ValueError(f"a text is longer than the limit of {LARGEST_ROW:,} characters")
             end = chunk.rfind(",") + 1 or len(chunk)  # splits no NaN
             yield _NAN.sub("null", chunk[:end]).encode()
             rest = chunk[end:]
@@ -119,7 +122,8 @@ def _table_in(value: dict[str, Any], usable: Usable, where: str) -> list[Any] | 
     """The rows of an object that is a whole table: by column, by row, or wrapped."""
     parts = list(value.values())
     if usable(list(map(plain_name, value))):
-        if all(type(part) is dict and part and part.keys() == parts[0].keys() for part in parts):
+        is_index = type(parts[0]) is dict and (len(parts[0]) > 1 or "".join(parts[0]).isdigit())
+        if is_index and all(type(part) is dict and part.keys() == parts[0].keys() for part in parts):
             return [{name: column[index] for name, column in value.items()} for index in parts[0]]
         if all(type(part) is list and len(part) == len(parts[0]) for part in parts) and not _names_in_first(parts[0]):
             return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from nanotrain.common import UserError
@@ -25,8 +25,7 @@ def _find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]
     return next(((False, -i, len(names)) for i, names in enumerate(rows) if len(names) > 1), (False, -len(rows), 0))
 
 
-def _rows(records: Iterable[tuple[list[str], str]], skipped: int, tally: Tally) -> Iterator[Row]:
-    records = iter(records)
+def _rows(records: Iterator[tuple[list[str], str]], skipped: int, tally: Tally) -> Iterator[Row]:
     tally["line(s) above a header skipped"] += sum(any(cells) for cells, _ in itertools.islice(records, skipped))
     header = next(records)[0]
     named = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
@@ -85,16 +84,14 @@ def _shown(cell: Any) -> str:
 def sheet_rows(file: BinaryIO, name: str, usable: Usable, wanted: str | None, tally: Tally) -> Iterator[Row]:
     import python_calamine
 
-    book, sheets = python_calamine.load_workbook(file), {}
-    for title in book.sheet_names:
-        if wanted is None or plain_name(wanted) == plain_name(title):
-            cells = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
-            sheets[title] = [[_shown(cell) for cell in row] for row in cells]
+    book = python_calamine.load_workbook(file)
+    named = (book.get_sheet_by_name(t) for t in book.sheet_names if plain_name(wanted or t) == plain_name(t))
+    sheets = {sheet.name: [list(map(_shown, row)) for row in sheet.to_python(skip_empty_area=False)] for sheet in named}
     headers = {title: _find_header(rows[:_HEADER_WITHIN], usable) for title, rows in sheets.items() if rows}
     chosen = [title for title, header in headers.items() if header[0]] or list(headers)[:1]
     if len(chosen) != 1:
         titles = ", ".join(chosen or book.sheet_names)
         raise UserError(f"{name} has {len(chosen)} sheets to read rows from. Add #sheet=NAME, with one of: {titles}.")
     tally[f"sheet(s) of {name} passed over: only {chosen[0]} has the columns"] += len(headers) - 1
-    records = [(cells, f"{name}, row {number}") for number, cells in enumerate(sheets[chosen[0]], 1)]
-    return _rows(records, -headers[chosen[0]][1] % min(len(records), _HEADER_WITHIN), tally)
+    records = ((cells, f"{name}, row {number}") for number, cells in enumerate(sheets[chosen[0]], 1))
+    return _rows(records, -headers[chosen[0]][1] % min(len(sheets[chosen[0]]), _HEADER_WITHIN), tally)
