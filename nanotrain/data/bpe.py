@@ -79,7 +79,7 @@ def _completed(tokenizer: Tokenizer) -> Tokenizer:
         json.dumps(definition | {"model": definition["model"] | {"vocab": vocab}})
     )
     completed.decoder = decoders.ByteLevel()
-    return Tokenizer(completed.to_str(), tokenizer.named, tokenizer.origin, tokenizer.chat_template)
+    return Tokenizer(completed.to_str(), tokenizer.named, tokenizer.origin, *tokenizer.templates)
 
 
 def find_tokenizer(name: str, fetch: Callable[[str], Path]) -> Tokenizer:
@@ -113,4 +113,4 @@ def for_qwen2(tokenizer: Tokenizer) -> Tokenizer:
         definition["normalizer"] == tokenizer.definition["normalizer"]
     ):
         return tokenizer
-    return Tokenizer(json.dumps(definition), tokenizer.named, tokenizer.origin, tokenizer.chat_template)
+    return Tokenizer(json.dumps(definition), tokenizer.named, tokenizer.origin, *tokenizer.templates)

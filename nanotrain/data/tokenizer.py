@@ -10,12 +10,14 @@ from typing import Any
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from nanotrain.common import UserError, files
+from nanotrain.common import UserError, console, files
+from nanotrain.data import declared_tokens, tokenizer_classes
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]")
 _PROBE = "It's 12345 o'clock,  caf\u00e9 cafe\u0301 \ufb01!\n\n\t x_y(\u4e2d\u6587) \u0627\u0631 \U0001f600  "
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_ALWAYS_SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 def _without_prefix_space(part: Any) -> Any:
@@ -33,16 +35,24 @@ def _without_prefix_space(part: Any) -> Any:
 class Tokenizer:
     """Special-token strings in the text given to `encode` stay text; `split_special` is the way to have them parsed."""
 
-    def __init__(self, definition: str, config: dict[str, Any], origin: str, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        definition: str,
+        config: dict[str, Any],
+        origin: str,
+        chat_template: str | None = None,
+        tool_template: str | None = None,  # the chat template for conversations with tools, where that is another
+    ) -> None:
         try:
             self._opening = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # tokenizers raises the bare class
             raise UserError(f"the tokenizer of {origin} cannot be read ({error}). Copy it again.") from None
         self._opening.no_truncation()
         self._opening.no_padding()
-        self.origin, self.chat_template = origin, chat_template
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-        self.named = {key: str(named[key]) for key in _NAMED_TOKENS if self.id_of(named.get(key)) is not None}
+        self.origin, self.chat_template, self.tool_template = origin, chat_template, tool_template
+        declared_tokens.add_declared_tokens(self._opening, config, origin, f"{chat_template} {tool_template}")
+        named = {name: token.content for name, token in declared_tokens.named_tokens(config).items()}
+        self.named: dict[str, str] = {name: token for name, token in named.items() if self.id_of(token) is not None}
         if "eos_token" not in self.named:
             end = next((token for token in _USUAL_END_TOKENS if self.id_of(token) is not None), None)
             if end is None:
@@ -52,7 +62,8 @@ class Tokenizer:
                 )
             self.named["eos_token"] = end
         marked = {token.content for token in self._opening.get_added_tokens_decoder().values() if token.special}
-        self._opening.add_special_tokens([token for token in dict.fromkeys(self.named.values()) if token not in marked])
+        usual = dict.fromkeys(self.named[name] for name in _ALWAYS_SPECIAL if name in self.named)
+        self._opening.add_special_tokens([token for token in usual if token not in marked])
         self.size: int = max(self._opening.get_vocab().values()) + 1
         probe = self._opening.encode("a")
         is_added = probe.special_tokens_mask
@@ -80,6 +91,10 @@ class Tokenizer:
         return files.fingerprint(
             [self._opening.get_vocab(), merges, self.begin, self.end, self.encode([_PROBE], [True])]
         )
+
+    @property
+    def templates(self) -> tuple[str | None, str | None]:
+        return self.chat_template, self.tool_template
 
     def id_of(self, token: object) -> int | None:
         return self._opening.token_to_id(token) if isinstance(token, str) else None
@@ -135,22 +150,50 @@ class Tokenizer:
                 yield text
         yield self.decode(pending)
 
-    def save(self, folder: Path, max_length: int | None = None, chat_template: str | None = None) -> None:
+    def difference_in_transformers(self, config: dict[str, Any], model_config: dict[str, Any]) -> str | None:
+        """How AutoTokenizer departs from tokenizer.json, given the tokenizer's settings and the model's config.json."""
+        name = tokenizer_classes.rebuilding_class(self.definition, config, model_config)
+        if not name:
+            return None
+        kept = {token["content"] for token in self.definition["added_tokens"]}
+        if "added_tokens_decoder" in config:  # then a class never looks at the file's own
+            kept = declared_tokens.all_declared(config, self.origin) | {self.named["eos_token"]}
+        self._opening.encode_special_tokens = False
+        text = tokenizer_classes.differing_text(name, self._opening, self.definition, config, kept)
+        self._opening.encode_special_tokens = True
+        return text and f"rebuilds the tokenizer of {self.origin} as a {name}, which gives {text!a} other ids"
+
+    def save(
+        self,
+        folder: Path,
+        max_length: int | None = None,
+        chat_template: str | None = None,
+        tool_template: str | None = None,
+    ) -> None:
+        """The model's template for tools goes with its own chat template, and with no other."""
+        if chat_template in (None, self.chat_template):
+            chat_template, tool_template = self.chat_template, tool_template or self.tool_template
         with files.atomic(folder / "tokenizer.json") as partial:
             partial.write_text(json.dumps(self.definition, ensure_ascii=False), encoding="utf-8")
         # Only this class takes tokenizer.json as it is, in transformers 4 and 5.
-        config = {
+        config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
             "pad_token": self.named["eos_token"],
             "unk_token": None,
-            **self.named,
+            **{name: token for name, token in self.named.items() if name in declared_tokens.USUAL_NAMES},
             **({"model_max_length": max_length} if max_length else {}),
         }
+        if others := {name: token for name, token in self.named.items() if name not in declared_tokens.USUAL_NAMES}:
+            config["extra_special_tokens"] = others
+        if tool_template:  # as a list, which keeps the folder flat; a chat_template.jinja would hide it
+            templates = {"default": chat_template, "tool_use": tool_template}
+            config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+        elif chat_template:
+            (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8", newline="")
         files.write_json(folder / "tokenizer_config.json", config)
-        if template := chat_template or self.chat_template:
-            (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="")
 
 
 def read_text(path: Path) -> str:
@@ -160,21 +203,41 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
 
 
+def _optional_json(path: Path) -> dict[str, Any]:
+    found = files.read_json(path) if path.is_file() else {}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _chat_templates(folder: Path, config: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The default one and the one for tools. As in transformers, chat_template.jinja hides all in the settings."""
+    declared = config.get("chat_template")
+    if isinstance(declared, list):
+        declared = {str(entry.get("name")): entry.get("template") for entry in declared if isinstance(entry, dict)}
+    templates = dict(declared) if isinstance(declared, dict) else {"default": declared}
+    if (folder / "chat_template.jinja").is_file():
+        templates = {"default": read_text(folder / "chat_template.jinja")}
+    if (folder / TOOL_TEMPLATE_FILE).is_file():
+        templates["tool_use"] = read_text(folder / TOOL_TEMPLATE_FILE)
+    templates = {name: text for name, text in templates.items() if isinstance(text, str)}
+    return templates.get("default"), templates.get("tool_use")
+
+
 def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> Tokenizer:
     """Reads tokenizer.json, unless its `definition` is given, and the settings beside it."""
-    if definition is None and not (folder / "tokenizer.json").is_file():
+    is_the_folders_own = definition is None
+    if is_the_folders_own and not (folder / "tokenizer.json").is_file():
         raise UserError(f"{origin} has no tokenizer.json. Save one there with transformers' save_pretrained.")
-    config: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        if (folder / name).is_file():
-            config |= {key: value for key, value in files.read_json(folder / name).items() if value is not None}
-    if re.search("[\ud800-\udfff]", json.dumps(config, ensure_ascii=False)):
+    config = _optional_json(folder / "special_tokens_map.json") | _optional_json(folder / "tokenizer_config.json")
+    older = {str(id_): token for token, id_ in _optional_json(folder / "added_tokens.json").items()}
+    settings = {"added_tokens_decoder": older} | config
+    if re.search("[\ud800-\udfff]", json.dumps(settings, ensure_ascii=False)):
         raise UserError(f"the tokenizer settings of {origin} hold half of a character. Copy them again.")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        defaults = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default"]
-        template = defaults[0].get("template") if defaults else None
-    if (folder / "chat_template.jinja").is_file():
-        template = read_text(folder / "chat_template.jinja")
     definition = definition or read_text(folder / "tokenizer.json")
-    return Tokenizer(definition, config, origin, template if isinstance(template, str) else None)
+    tokenizer = Tokenizer(definition, settings, origin, *_chat_templates(folder, config))
+    model_config = _optional_json(folder / "config.json") if is_the_folders_own else {}
+    if is_the_folders_own and (difference := tokenizer.difference_in_transformers(config, model_config)):
+        console.note(
+            f"transformers 5 {difference} than its tokenizer.json. nanotrain follows the file, and so does "
+            "PreTrainedTokenizerFast.from_pretrained"
+        )
+    return tokenizer

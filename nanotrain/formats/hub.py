@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nanotrain.common import UserError, console
-from nanotrain.data.tokenizer import TOKENIZER_FILES
+from nanotrain.data.tokenizer import TOKENIZER_FILES, TOOL_TEMPLATE_FILE
 
 REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -13,9 +13,9 @@ ADAPTER_FILE, ADAPTER_CONFIG_FILE = "adapter_model.safetensors", "adapter_config
 CARD_FILE, NOTES_FILE = "README.md", "nanotrain.json"
 
 # Never code, never pickles.
-_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "vocab.json", "merges.txt")
+_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 _CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG_FILE, NOTES_FILE)
-SMALL_FILES = (*_CONFIG_FILES, *TOKENIZER_FILES, *_OLDER_TOKENIZER_FILES)
+SMALL_FILES = (*_CONFIG_FILES, *TOKENIZER_FILES, TOOL_TEMPLATE_FILE, *_OLDER_TOKENIZER_FILES)
 WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", INDEX_FILE, ADAPTER_FILE)
 
 

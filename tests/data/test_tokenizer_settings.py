@@ -1,0 +1,159 @@
+"""The files beside tokenizer.json, against what transformers makes of them."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+from commands import sentences
+from shared_data import real_model
+from tokenizer_kinds import byte_level, sentencepiece_like
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from nanotrain.common import UserError
+from nanotrain.data.tokenizer import tokenizer_in
+
+PLAIN = byte_level()
+NEXT = PLAIN.size
+TEXTS = ["The cat sat.", " The cat", "In 2024 or 1234567", "Steps:\n\n1. a\n    2. b", "cafe\u0301", "x.y(z)...\n\n"]
+
+
+def gpt2_like():
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<|endoftext|>"], initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([*sentences(20), *TEXTS], trainer)
+    return json.loads(tokenizer.to_str())
+
+
+GPT2 = gpt2_like()
+DEFINITIONS = {
+    "gpt2": GPT2,
+    "qwen": GPT2 | {key: PLAIN.definition[key] for key in ("normalizer", "pre_tokenizer")},
+    "prepend": sentencepiece_like("prepend").definition,
+    "metaspace": sentencepiece_like("metaspace").definition,
+}
+
+
+def write(folder, definition=PLAIN.definition, **contents):
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    contents["tokenizer_config"] = settings | contents.get("tokenizer_config", {})
+    for name, content in (contents | {"tokenizer": definition}).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+def ids(tokenizer, text):
+    return [id_ for run in tokenizer.encode_parts([tokenizer.split_special(text)], [True])[0] for id_ in run]
+
+
+def entry(content, **flags):
+    return {"content": content, "special": True, "normalized": False} | flags
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        {"tokenizer_config": {"added_tokens_decoder": {NEXT + 1: entry("<b>", special=False), NEXT: entry("<a>")}}},
+        {"tokenizer_config": {"added_tokens_decoder": {NEXT: entry("<a>", lstrip=True, rstrip=True)}}},
+        {"tokenizer_config": {"added_tokens_decoder": {2: entry("<|im_end|>", rstrip=True), NEXT: entry("<a>")}}},
+        {"tokenizer_config": {"additional_special_tokens": ["<b>", "<a>"]}},
+        {"tokenizer_config": {"extra_special_tokens": ["<a>"], "pad_token": "<b>"}},
+        {"tokenizer_config": {"extra_special_tokens": {"turn_token": "<a>"}, "chat_template": "{{ turn_token }}"}},
+        {"tokenizer_config": {"eos_token": "<a>"}},
+        {"special_tokens_map": {"additional_special_tokens": ["<a>", "<b>"]}},
+        {"added_tokens": {"<a>": NEXT + 1, "<b>": NEXT}},
+        {"added_tokens": {"<b>": NEXT}, "tokenizer_config": {"added_tokens_decoder": {NEXT: entry("<a>")}}},
+    ],
+)
+def test_tokens_that_only_the_settings_declare(tmp_path, contents):
+    text = "The <a> cat <b> sat<|im_end|> on"
+    ours = tokenizer_in(write(tmp_path, **contents), "it")
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert ids(ours, text) == expected and ours.id_of("<a>") in expected
+    (saved := tmp_path / "saved").mkdir()
+    ours.save(saved)
+    assert transformers.AutoTokenizer.from_pretrained(saved).encode(text) == expected
+    again = tokenizer_in(saved, "it")
+    assert (again.fingerprint, again.named.items() >= ours.named.items()) == (ours.fingerprint, True)
+
+
+def test_settings_that_add_nothing_keep_the_fingerprint(tmp_path):
+    listed = {token["id"]: token for token in PLAIN.definition["added_tokens"]}
+    settings = {"added_tokens_decoder": listed, "additional_special_tokens": ["<|im_end|>"], "pad_token": "[PAD]"}
+    ours = tokenizer_in(write(tmp_path, tokenizer_config=settings | {"add_bos_token": False}), "it")
+    assert (ours.fingerprint, ours.definition) == (PLAIN.fingerprint, PLAIN.definition)
+
+
+@pytest.mark.parametrize(
+    "declared,message",
+    [
+        ({NEXT + 5: entry("<a>")}, f"the id {NEXT + 5}, but .* gets {NEXT}"),
+        ({7: entry("<a>")}, f"the id 7, but .* gets {NEXT}"),
+        ({"first": entry("<a>")}, "should pair ids with tokens"),
+        (["<a>"], "should pair ids with tokens"),
+    ],
+)
+def test_a_token_that_cannot_have_its_declared_id_is_an_error(tmp_path, declared, message):
+    with pytest.raises(UserError, match=message):
+        tokenizer_in(write(tmp_path, tokenizer_config={"added_tokens_decoder": declared}), "it")
+
+
+def is_rebuilt_differently(folder):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    file = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = TEXTS + [f"{token.content}The cat" for token in file.get_added_tokens_decoder().values()]
+    plain = {"add_special_tokens": False}
+    return any(theirs.encode(text, **plain) != file.encode(text, **plain).ids for text in texts)
+
+
+@pytest.mark.parametrize(
+    "kind,model_type,settings,differs",
+    [
+        ("gpt2", "qwen2", {}, True),
+        ("qwen", "qwen2", {}, False),
+        ("gpt2", "qwen3", {}, False),
+        ("gpt2", "qwen3", {"tokenizer_class": None}, True),
+        ("gpt2", "gpt_neox", {"tokenizer_class": None}, True),
+        ("gpt2", "phi", {"tokenizer_class": "CodeGenTokenizer"}, False),
+        ("qwen", "phi", {"tokenizer_class": None}, True),
+        ("qwen", "llama", {"tokenizer_class": None}, False),
+        ("qwen", "llama", {"tokenizer_class": "GPT2TokenizerFast"}, True),
+        ("qwen", "mistral", {"tokenizer_class": "GPT2Tokenizer"}, False),
+        ("qwen", "llama", {"tokenizer_class": "LlamaTokenizerFast"}, False),
+        ("gpt2", "llama", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, True),
+        ("qwen", "llama", {"tokenizer_class": "Qwen2Tokenizer"}, False),
+        ("prepend", "llama", {"tokenizer_class": "LlamaTokenizer"}, True),
+        ("prepend", "mistral", {"tokenizer_class": "LlamaTokenizer"}, False),
+        ("metaspace", "llama", {"tokenizer_class": "LlamaTokenizer"}, False),
+        ("metaspace", "llama", {"tokenizer_class": "LlamaTokenizer", "legacy": True}, True),
+        ("metaspace", "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}, True),
+    ],
+)
+def test_a_class_that_gives_other_ids_is_named(tmp_path, capsys, kind, model_type, settings, differs):
+    end = {"eos_token": "</s>"} if kind in ("prepend", "metaspace") else {}
+    write(tmp_path, DEFINITIONS[kind], tokenizer_config=settings | end, config={"model_type": model_type})
+    tokenizer_in(tmp_path, "it")
+    assert ("other ids than its tokenizer.json" in capsys.readouterr().err) == differs
+    assert is_rebuilt_differently(tmp_path) == differs
+
+
+def test_a_class_loses_the_added_tokens_that_the_settings_leave_out(tmp_path, capsys):
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": {0: entry("<|endoftext|>")}}
+    tokenizer_in(write(tmp_path, tokenizer_config=settings), "it")
+    assert "gives '<|im_start|>' other ids" in capsys.readouterr().err and is_rebuilt_differently(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name,differs",
+    [
+        ("EleutherAI/pythia-70m", False),
+        ("openai-community/gpt2", False),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", True),  # GPT2Tokenizer does not split before digits
+    ],
+)
+def test_the_verdict_on_real_tokenizers(capsys, name, differs):
+    folder = real_model(name, weights=False)
+    tokenizer_in(folder, name)
+    assert ("other ids" in capsys.readouterr().err) == differs == is_rebuilt_differently(folder)
