@@ -11,13 +11,14 @@ from nanotrain.common import UserError
 
 
 class _Generation(ext.Extension):
-    """Accepts {% generation %} blocks. Responses are found without them."""
+    """Accepts {% generation %} blocks, and prints the variable `generation_start`, if there is one, before each."""
 
     tags = {"generation"}  # noqa: RUF012 (declared by Jinja)
 
     def parse(self, parser: parser.Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope([nodes.Output([nodes.Name("generation_start", "load")]), *body], lineno=line)
 
 
 def _raise_exception(message: str) -> NoReturn:

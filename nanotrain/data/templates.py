@@ -1,24 +1,28 @@
 """Turns a conversation into text and special tokens, and finds the responses in it without editing the template."""
 
-import copy
+import dataclasses
 import datetime
-import json
 import os
-import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError
+from nanotrain.data import reasoning
+from nanotrain.data.chat_format import ChatFormat, common_prefix
+from nanotrain.data.dropped_text import DROPS_TOOLS, DropFinder, shows, shows_tools
+from nanotrain.data.escapes import MARK, escaped, unescaped
 from nanotrain.data.fields import Conversation, Message
-from nanotrain.data.jinja import compile_template
 from nanotrain.data.readers.row import Tally
+from nanotrain.data.reasoning import Response
 from nanotrain.data.tokenizer import Tokenizer, read_text
 
 Kind = Literal["chat", "instruction", "none"]
 
+INLINED_REASONING = "row(s) have reasoning that the template has no place for: written in <think> tags"
+DROPPED_REASONING = "row(s) have reasoning in earlier turns, which the template leaves out"
+CHANGED_PROMPT = "row(s) have a prompt whose text the template changes"
+
 _BUILT_IN = Path(__file__).with_name("built_in_templates")
-_ESCAPE, _MARK = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's own use
-_LOOKS_SPECIAL = re.compile(r"<[^\s<>]+>")
 
 
 class Span(NamedTuple):
@@ -26,109 +30,143 @@ class Span(NamedTuple):
     scored: bool
 
 
+def _is_scored(message: Message) -> bool:
+    is_response = message["role"] == "assistant" and message.get("weight") != 0
+    return is_response and bool(message["content"].strip() or "tool_calls" in message)
+
+
+def _last_question(messages: list[Message], before: int) -> int:
+    return max((index for index in range(before) if messages[index]["role"] == "user"), default=-1)
+
+
 class Template:
     def __init__(
-        self, kind: Kind, source: str, origin: str, tokenizer: Tokenizer, today: datetime.date, parse_special: bool
+        self,
+        kind: Kind,
+        source: str,
+        origin: str,
+        tokenizer: Tokenizer,
+        today: datetime.date,
+        parse_special: bool,
+        tool_source: str | None = None,  # the template for conversations with tools, where that is another
+        needs_tools: bool = False,
     ) -> None:
-        self.kind, self.source, self.origin = kind, source, origin
-        self.tokenizer, self.parse_special = tokenizer, parse_special
-        self._jinja = compile_template(source, origin, today)
-        end = self._end_of_turn()
-        if end not in tokenizer.special:
-            if end not in source:
-                raise UserError(f"{origin} ends a turn with {end}, which is no special token of this model.")
-            console.note(f"this model has no token {end}, so turns end with its own {tokenizer.named['eos_token']}")
-            self.source, end = source.replace(end, tokenizer.named["eos_token"]), tokenizer.named["eos_token"]
-            self._jinja = compile_template(self.source, origin, today)
-        self.end = tokenizer.special[end]
-        # Llama 3.1 ends a call to a built-in tool with a token of its own.
-        self._ends = re.compile("|".join(map(re.escape, {end, "<|eom_id|>"} & tokenizer.special.keys())))
+        self.kind, self.origin, self.tokenizer, self.parse_special = kind, origin, tokenizer, parse_special
+        self._today, self._tool_source = today, tool_source
+        self._tool_template: Template | None = None
+        self._form = ChatFormat(source, origin, tokenizer, today, needs_tools)
+        self._drops = DropFinder(self._form)
+        self.end = self._form.stops[0]
         self.begin = [] if kind == "chat" else tokenizer.begin  # a chat template adds its own, as in transformers
+
+    @property
+    def stops(self) -> list[int]:
+        """`end`, and any other tokens with which the template ends a response."""
+        return list(dict.fromkeys(self._form.stops + (self._tool_template.stops if self._tool_template else [])))
 
     @property
     def for_transformers(self) -> str | None:
         if self.kind == "none":
             return None
-        return ("{{- bos_token }}\n" if self.begin and "bos_token" in self.tokenizer.named else "") + self.source
+        return ("{{- bos_token }}\n" if self.begin and "bos_token" in self.tokenizer.named else "") + self._form.source
 
-    def _render(self, conversation: Conversation, messages: list[Message], for_generation: bool = False) -> str:
-        variables = {"bos_token": "", **self.tokenizer.named, "tools": conversation.tools, "documents": None}
-        try:
-            return self._jinja.render(messages=messages, add_generation_prompt=for_generation, **variables)
-        except Exception as error:  # a template can raise anything
-            raise UserError(
-                f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). Change it, or name "
-                "another --template."
-            ) from None
+    @property
+    def to_save(self) -> tuple[str | None, str | None]:
+        """The chat template, and the one for conversations with tools."""
+        return self.for_transformers, self._tool_template.for_transformers if self._tool_template else self._tool_source
 
-    def _end_of_turn(self) -> str:
-        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        tails = self._render(Conversation([], where="a plain exchange"), exchange * 2).split(_MARK)[1:]
-        found = [self.tokenizer.special_pattern.match(t.lstrip()) or _LOOKS_SPECIAL.match(t.lstrip()) for t in tails]
-        ends = {match and match.group() for match in found}
-        if len(tails) != 2 or len(ends) != 1 or not (end := ends.pop()):
-            raise UserError(
-                f"{self.origin} does not follow every response with an end token, so a model could not learn to stop. "
-                "Add {{ eos_token }} after the assistant's content."
+    def _chosen_for(self, conversation: Conversation) -> "Template":
+        if not (conversation.tools and self._tool_source):
+            return self
+        if not self._tool_template:  # only now, so that a fault in it stops no run without tools
+            origin = f"the tool_use template of {self.tokenizer.origin}"
+            self._tool_template = Template(
+                self.kind, self._tool_source, origin, self.tokenizer, self._today, self.parse_special, needs_tools=True
             )
-        return end
+        return self._tool_template
 
     def _escaped(self, value: Any) -> Any:
-        """Breaks up the special-token strings in the user's text, so that only the template's own are found."""
-        if isinstance(value, str):
-            value = value.replace(_ESCAPE, _ESCAPE + "=")
-            if self.parse_special:
-                return value
-            return self.tokenizer.special_pattern.sub(lambda m: f"{m[0][0]}{_ESCAPE}-{m[0][1:]}", value)
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        return [self._escaped(item) for item in value] if isinstance(value, list) else value
+        return escaped(value, None if self.parse_special else self.tokenizer.special_pattern)
 
-    def _prepared(self, conversation: Conversation) -> Conversation:
-        messages = self._escaped(conversation.messages)
-        for message in messages:
-            if self.kind != "instruction" and str(message.get("context", "")).strip():
-                message["content"] += f"\n\n{message.pop('context')}"
-        return Conversation(messages, self._escaped(conversation.tools), conversation.where)
+    def _prepared(self, conversation: Conversation, scored: list[int]) -> tuple[Conversation, dict[int, Response]]:
+        """The conversation as the template gets it, and its assistant turns by index."""
+        question = _last_question(conversation.messages, scored[-1]) if scored else len(conversation.messages)
+        messages, responses = [], {}
+        for index, given in enumerate(conversation.messages):
+            message = {key: value if key == "content" else self._escaped(value) for key, value in given.items()}
+            if self.kind != "instruction" and str(given.get("context", "")).strip():
+                message["content"] += f"\n\n{given['context']}"
+                del message["context"]
+            if given["role"] == "assistant":
+                is_scored = index in scored
+                is_current = is_scored and index > question
+                responses[index] = reasoning.placed(message, self._form, self._escaped, is_scored, is_current)
+                messages.append(responses[index].message)
+            else:
+                messages.append(message | {"content": self._escaped(message["content"])})
+        if scored and responses[scored[-1]].reasoning:
+            del messages[scored[-1] + 1 :]  # a later question would make the template drop that reasoning
+        return Conversation(messages, self._escaped(conversation.tools), conversation.where), responses
 
     def _parts(self, text: str) -> list[str | int]:
-        return [
-            part.replace(_ESCAPE + "-", "").replace(_ESCAPE + "=", _ESCAPE) if isinstance(part, str) else part
-            for part in self.tokenizer.split_special(text)
-        ]
+        return [unescaped(part) if isinstance(part, str) else part for part in self.tokenizer.split_special(text)]
+
+    def _refusal(self, conversation: Conversation, problem: str) -> UserError:
+        return UserError(f"{conversation.where}: {self.origin} {problem}.")
 
     def prompt(self, conversation: Conversation) -> list[str | int]:
-        conversation = self._prepared(conversation)
-        return self._parts(self._render(conversation, conversation.messages, for_generation=True))
+        if (chosen := self._chosen_for(conversation)) is not self:
+            return chosen.prompt(conversation)
+        conversation, _ = self._prepared(conversation, [])
+        return self._parts(self._form.render(conversation, conversation.messages, for_generation=True))
+
+    def _first_difference(self, conversation: Conversation, index: int, stand_in: Message, text: str) -> int:
+        messages = conversation.messages
+        marked = self._form.render(conversation, [*messages[:index], stand_in, *messages[index + 1 :]])
+        return len(common_prefix(text, marked))
 
     def _start_of_response(self, conversation: Conversation, index: int, text: str) -> int:
-        messages = conversation.messages
-        if index:
-            prompt = self._render(conversation, messages[:index], for_generation=True)
-            if text.startswith(prompt) and prompt != self._render(conversation, messages[:index]):
+        form, earlier = self._form, conversation.messages[:index]
+        if earlier and form.reads_generation_flag:
+            prompt = form.render(conversation, earlier, for_generation=True)
+            is_usual = form.generation_prompt and earlier[-1]["role"] == "user"
+            if text.startswith(prompt) and (is_usual or prompt != form.render(conversation, earlier)):
                 return len(prompt)
-        # The template has no generation prompt, or it rewrites earlier turns: see where a stand-in first shows.
-        stand_in = [*messages[:index], {"role": "assistant", "content": _MARK}, *messages[index + 1 :]]
-        marked = self._render(conversation, stand_in)
-        start = len(os.path.commonprefix([text, marked]))  # noqa: RUF071 (these are no paths)
-        if self.kind == "chat" and text[:start].endswith(" ") and not text[:start].endswith("  "):
-            prompt = self._render(conversation, messages[:index], for_generation=True) if index else " "
+
+        # The generation prompt is not how this turn starts, or the template rewrites earlier turns: see where a
+        # stand-in first shows, and go back to the header before that.
+        stand_in: Message = {"role": "assistant", "content": MARK}
+        if form.header:
+            calls = conversation.messages[index].get("tool_calls", ())
+            renamed = [call | {"function": call["function"] | {"name": MARK}} for call in calls]
+            with_calls = stand_in | {"tool_calls": renamed} if calls else stand_in  # their results may need them
+            shown = self._first_difference(conversation, index, with_calls, text)
+            header = text.rfind(form.header, 0, shown)
+            if header >= 0 and not form.ends.search(text, header + len(form.header), shown):
+                return header + len(next(opening for opening in form.openings if text.startswith(opening, header)))
+        start = self._first_difference(conversation, index, stand_in, text)
+        if self.kind == "chat" and text.endswith(" ", 0, start) and not text.endswith("  ", 0, start):
+            prompt = form.render(conversation, earlier, for_generation=True) if earlier else " "
             return start - (not prompt.endswith(" "))  # the model writes that space, as part of its first word
         return start
 
-    def _check_tool_calls(self, conversation: Conversation, index: int) -> None:
-        messages = copy.deepcopy(conversation.messages)
-        for call in messages[index]["tool_calls"]:
-            call["function"]["name"] += _MARK
-        if self._render(conversation, messages).count(_MARK) < len(messages[index]["tool_calls"]):
+    def _find_response(self, conversation: Conversation, index: int, text: str, done: int) -> tuple[int, int]:
+        start = self._start_of_response(conversation, index, text)
+        if self._form.scored_opening and text.endswith(self._form.generation_prompt, 0, start):
+            start -= len(self._form.scored_opening)
+        elif text.endswith("<think>\n", 0, start) and text.startswith("\n", start):
+            start += 1  # the two newlines of an empty block are one token
+        end = self._form.ends.search(text, start)
+        if not end or start < done:
             raise UserError(
-                f"{conversation.where}: {self.origin} would drop this row's tool calls. Name a --template that "
-                "writes them, such as Qwen2.5's."
+                f"{conversation.where}: turn {index + 1} cannot be found in what {self.origin} makes of this "
+                "conversation. Name another --template."
             )
+        return start, end.end()
 
     def _check_not_formatted(self, conversation: Conversation) -> None:
         for message in conversation.messages:
-            found = self._ends.search(message["content"])
+            found = self._form.ends.search(message["content"])
             goes_on = found and message["role"] == "assistant" and message["content"][found.end() :].strip()
             if found and (self.kind != "none" or goes_on):
                 raise UserError(
@@ -136,38 +174,70 @@ class Template:
                     "text field, or as a prompt and a single response with --template none."
                 )
 
+    def _rearranged(self, conversation: Conversation, last: int) -> Conversation | None:
+        """Mistral's template writes tools and the system message beside the last question, and the system message
+        only while no response follows. So later questions go, and the system message is put there for it, if the
+        prompt stays just the same."""
+        messages = conversation.messages
+        if last + 1 < len(messages):
+            return dataclasses.replace(conversation, messages=messages[: last + 1])
+        question = _last_question(messages, last)
+        if messages[0]["role"] != "system" or question < 1:
+            return None
+        moved = list(messages)
+        moved[question] = moved[question] | {"content": f"{messages[0]['content']}\n\n{moved[question]['content']}"}
+        wanted = self._form.render(conversation, messages[: question + 1], for_generation=True)
+        if wanted != self._form.render(conversation, moved[1 : question + 1], for_generation=True):
+            return None
+        return dataclasses.replace(conversation, messages=moved[1:])
+
+    def _rearranged_or_refused(self, conversation: Conversation, last: int, problem: str, tally: Tally) -> list[Span]:
+        if rearranged := self._rearranged(conversation, last):
+            return self.spans(rearranged, tally)
+        raise self._refusal(conversation, problem)
+
+    def _check_response(self, conversation: Conversation, response: Response, shown: str, is_last: bool) -> None:
+        if not shows(response.answer.lstrip().removeprefix("<think>"), shown):  # a generation prompt may give that tag
+            lost = f"the response {unescaped(response.answer)!r:.60}"
+        elif is_last and not shows(response.reasoning, shown):
+            lost = "the reasoning of the last response"
+        else:
+            return
+        cure = "Rewrite that turn, or name a --template that writes it as it is, such as Qwen2.5's"
+        raise self._refusal(conversation, f"would change, move or drop {lost}. {cure}")
+
     def spans(self, conversation: Conversation, tally: Tally) -> list[Span]:
         """Prompts and responses by turns, up to the end token of the last response."""
-        conversation = self._prepared(conversation)
-        self._check_not_formatted(conversation)
-        messages = conversation.messages
-        answered = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if not answered:
+        if (chosen := self._chosen_for(conversation)) is not self:
+            return chosen.spans(conversation, tally)
+        scored = [index for index, message in enumerate(conversation.messages) if _is_scored(message)]
+        if not scored:
             return []
-        text, spans, done = self._render(conversation, messages), [], 0
-        for index in answered:
-            message, start = messages[index], self._start_of_response(conversation, index, text)
-            end = self._ends.search(text, start)
-            response = text[start : end.end()] if end and start >= done else ""
-            if "tool_calls" in message:
-                self._check_tool_calls(conversation, index)
-            if message.get("weight") == 0 or not (message["content"].strip() or "tool_calls" in message):
-                continue
-            if not response:
-                raise UserError(
-                    f"{conversation.where}: turn {index + 1} cannot be found in what {self.origin} makes of this "
-                    "conversation. Name another --template."
-                )
-            spans += [Span(self._parts(text[done:start]), False), Span(self._parts(response), True)]
-            done = start + len(response)
-        if conversation.tools and text == self._render(Conversation(messages, None, conversation.where), messages):
-            tally["row(s) describe tools, which the template leaves out"] += 1
-        contents = [
-            str(message.get(key, "")).strip() for message in messages for key in ("content", "reasoning_content")
-        ]
-        if any(c not in text and json.dumps(c, ensure_ascii=False)[1:-1] not in text for c in contents):
-            tally["row(s) have text that the template changes or leaves out"] += 1
-        return spans
+        given, last = conversation, scored[-1]
+        conversation, responses = self._prepared(conversation, scored)
+        self._check_not_formatted(conversation)
+        text = self._form.render(conversation, conversation.messages)
+        if problem := self._drops.problem(conversation, last):
+            return self._rearranged_or_refused(given, last, problem, tally)
+
+        pieces, done = [], 0
+        for index in scored:
+            start, end = self._find_response(conversation, index, text, done)
+            self._check_response(conversation, responses[index], text[start:end], index == last)
+            pieces += [text[done:start], text[start:end]]
+            done = end
+        prompts = "".join(pieces[::2])
+        if conversation.tools and not shows_tools(conversation.tools, prompts):
+            return self._rearranged_or_refused(given, last, DROPS_TOOLS, tally)
+
+        kept = [response for index, response in responses.items() if index <= last and response.reasoning]
+        if any(response.is_inlined and shows(response.reasoning, text) for response in kept):
+            tally[INLINED_REASONING] += 1
+        if not all(shows(response.reasoning, text) for response in kept):
+            tally[DROPPED_REASONING] += 1
+        if not all(shows(m["content"], prompts) for m in conversation.messages[:last] if m["role"] != "assistant"):
+            tally[CHANGED_PROMPT] += 1
+        return [Span(self._parts(piece), scored=index % 2 == 1) for index, piece in enumerate(pieces)]
 
 
 def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, parse_special: bool = False) -> Template:
@@ -175,15 +245,17 @@ def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, par
     if choice == "auto":
         choice = "chat" if tokenizer.chat_template else "instruction"
     kind: Kind = "chat"
+    tool_source = None
     if choice in ("instruction", "none"):
         kind, origin = cast(Kind, choice), f"the {choice} template"
         source = read_text(_BUILT_IN / f"{choice}.jinja").rstrip()
     elif choice == "chat" and tokenizer.chat_template:
         source, origin = tokenizer.chat_template, f"the chat template of {tokenizer.origin}"
+        tool_source = tokenizer.tool_template
     elif choice == "chat":
         raise UserError(f"{tokenizer.origin} has no chat template. Use --template instruction, or name a file.")
     elif os.path.isfile(choice):
         source, origin = read_text(Path(choice)), choice
     else:
         raise UserError(f"there is no template {choice}. Use auto, chat, instruction, none, or a Jinja file.")
-    return Template(kind, source, origin, tokenizer, today, parse_special)
+    return Template(kind, source, origin, tokenizer, today, parse_special, tool_source)

@@ -91,7 +91,7 @@ class Pretrained:
         return list(dict.fromkeys(declared))
 
     def stop_tokens(self, template: Template | None) -> list[int]:
-        return list(dict.fromkeys([*self.end_tokens, template.end])) if template else self.end_tokens
+        return list(dict.fromkeys([*self.end_tokens, *template.stops])) if template else self.end_tokens
 
     def template(self, choice: str, today: datetime.date | None = None, parse_special: bool = False) -> Template:
         if choice == "auto":

@@ -69,7 +69,7 @@ class Task:
 
     def _save_tokenizer_and_notes(self, folder: Path) -> None:
         start, template = self.start, self.template
-        self.tokenizer.save(folder, self.spec.max_length, template.for_transformers if template else None)
+        self.tokenizer.save(folder, self.spec.max_length, *(template.to_save if template else (None, None)))
         inherited = start.notes.template if start else None
         base = start.base_weights if start and self.adapter_config else None
         notes = pretrained.Notes(template.kind if template else inherited, self.choices.seq_len, base)

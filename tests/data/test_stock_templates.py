@@ -1,0 +1,153 @@
+"""Every chat template that TRL ships: transformers' tokens and assistant mask, or a refusal that is listed here."""
+
+import datetime
+import fnmatch
+import itertools
+import json
+
+import pytest
+import transformers
+from stock_templates import SOURCES, STOCK, tokenizer_for_all
+
+from nanotrain.common import UserError
+from nanotrain.data.fields import Conversation
+from nanotrain.data.readers.row import Tally
+from nanotrain.data.templates import INLINED_REASONING, choose_template
+
+TOKENIZER = tokenizer_for_all()
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": []}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Looks outside", "parameters": PARAMETERS}}
+]
+SYSTEM = {"role": "system", "content": "Input 0"}
+
+
+def user(n):
+    return {"role": "user", "content": f"Input {n}"}
+
+
+def answer(n, reasons=False):
+    return {"role": "assistant", "content": f"Answer {n}"} | ({"reasoning_content": f"Reason {n}"} if reasons else {})
+
+
+def call_and_result(n, reasons=False):
+    function = {"name": "weather", "arguments": {"city": f"Answer {n}"}}
+    call = {"id": f"call0000{n}", "type": "function", "function": function}
+    result = {"role": "tool", "content": f"Input {n + 1}", "tool_call_id": call["id"]}
+    return [answer(n, reasons) | {"content": "", "tool_calls": [call]}, result]
+
+
+CONVERSATIONS = {
+    "one turn": Conversation([user(1), answer(2)]),
+    "two turns": Conversation([user(1), answer(2), user(3), answer(4)]),
+    "system": Conversation([SYSTEM, user(1), answer(2), user(3), answer(4)]),
+    "reasoning": Conversation([user(1), answer(2, True), user(3), answer(4, True)]),
+    "calls": Conversation([user(1), *call_and_result(2), answer(4)]),
+    "tools": Conversation([user(1), *call_and_result(2), answer(4)], TOOLS),
+    "agent": Conversation(
+        [user(1), *call_and_result(2, True), answer(4, True), user(5), *call_and_result(6, True), answer(8, True)],
+        TOOLS,
+    ),
+}
+
+WITH_CALLS = ["calls", "tools", "agent"]
+REFUSED = [  # the cause, the conversations, and the templates with their training twins
+    ("rejects this conversation", ["system"], "gemma mistral_v3"),
+    ("rejects this conversation", WITH_CALLS, "cohere* gemma gemma3 llava_next mistral mistral_v[23]"),
+    (
+        "would drop this row's tool calls",
+        WITH_CALLS,
+        "deepseek_r1* deepseekv3_v3 idefics* lfm2 lfm2_v3 llama3 llama3_1_v2 olmo3_think* phi* qwen2 qwen2_base "
+        "qwen2_5_vl smol*",
+    ),
+    ("would drop the text or reasoning beside the tool calls", ["agent"], "deepseekv3 llama3_[12]"),
+    ("would drop the descriptions of this row's tools", ["tools", "agent"], "deepseekv3*"),
+]
+TAKES_PARTS = "idefics* llava_next smolvlm"
+TAKES_JSON_ARGUMENTS = "deepseekv3 deepseekv3_v[2456]"
+MASK_LACKS_REASONING = "laguna laguna_v2 qwen3_5_nothink"
+
+
+def is_among(name, patterns):
+    return any(fnmatch.fnmatch(name.removesuffix("_training"), pattern) for pattern in patterns.split())
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    TOKENIZER.save(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def tokens_and_mask(spans):
+    encoded = TOKENIZER.encode_parts([[part for span in spans for part in span.parts]], [True])[0]
+    flags = [span.scored for span in spans for _ in span.parts]
+    return list(itertools.chain(*encoded)), [int(flag) for flag, ids in zip(flags, encoded, strict=True) for _ in ids]
+
+
+def as_a_user_of_transformers_writes(name, messages, inlined):
+    messages = json.loads(json.dumps(messages))
+    for index, message in enumerate(messages):
+        if index in inlined:
+            message["content"] = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{message['content']}"
+        if is_among(name, TAKES_PARTS):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if is_among(name, TAKES_JSON_ARGUMENTS) and not name.endswith("_training"):
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return messages
+
+
+def check(theirs, name, template, conversation):
+    tally = Tally()
+    tokens, mask = tokens_and_mask(template.spans(conversation, tally))
+    scored = TOKENIZER.decode(list(itertools.compress(tokens, mask)))
+    unscored = TOKENIZER.decode([token for token, flag in zip(tokens, mask, strict=True) if not flag])
+    given, last = json.dumps(conversation.messages), conversation.messages[-1]
+    assert scored.count("Answer ") == given.count("Answer ") and last.get("reasoning_content", "") in scored
+    assert unscored.count("Input ") == given.count("Input ") and "Reason " not in unscored
+    assert tokens[-1] == template.end
+
+    def apply(source, messages):
+        found = theirs.apply_chat_template(
+            messages, conversation.tools, chat_template=source, return_dict=True, return_assistant_tokens_mask=True
+        )
+        return found["input_ids"][: len(tokens)], found["assistant_masks"][: len(tokens)]
+
+    # Reasoning is written inline only where transformers would lose it.
+    inlined = []
+    if tally[INLINED_REASONING]:
+        text = theirs.decode(apply(SOURCES[name], as_a_user_of_transformers_writes(name, conversation.messages, []))[0])
+        reasons = {index: message.get("reasoning_content", "") for index, message in enumerate(conversation.messages)}
+        inlined = [index for index, reason in reasons.items() if reason in scored and reason not in text]
+    messages = as_a_user_of_transformers_writes(name, conversation.messages, inlined)
+    expected, marks = apply(SOURCES[name], messages)
+    twin_tokens, twin_marks = apply(SOURCES.get(f"{name}_training", SOURCES[name]), messages)
+    if inlined and name.startswith("deepseek"):  # it strips the block, and its twin keeps it
+        expected = twin_tokens
+    assert tokens == expected
+    marks = twin_marks if twin_tokens == tokens else marks
+    if any(marks) and not ("Reason " in scored and is_among(name, MASK_LACKS_REASONING)):
+        # Whitespace beside a response may differ: no model writes the newline that follows its end token.
+        differing = [index for index in range(len(tokens)) if mask[index] != marks[index]]
+        after_the_end = [i for i in differing if mask[i - 1] and TOKENIZER.decode([tokens[i]]) == "\n"]
+        first_space = [i for i in differing if not mask[i - 1] and TOKENIZER.decode([tokens[i]]) == " "]
+        assert differing == after_the_end + (first_space if name == "mistral_v2" else [])
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_tokens_and_scored_spans_are_those_of_transformers(theirs, name):
+    def chosen():
+        return choose_template(str(STOCK / f"{name}.jinja"), TOKENIZER, datetime.date.today())
+
+    if name.startswith("glm") and not name.endswith("_training"):  # nothing follows the last response
+        with pytest.raises(UserError, match="could not learn to stop"):
+            chosen()
+        return
+    template = chosen()
+    for kind, conversation in CONVERSATIONS.items():
+        if causes := [cause for cause, kinds, names in REFUSED if kind in kinds and is_among(name, names)]:
+            with pytest.raises(UserError, match=f"{causes[0]}.*--template"):
+                template.spans(conversation, Tally())
+        else:
+            check(theirs, name, template, conversation)
