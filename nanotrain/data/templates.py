@@ -108,8 +108,9 @@ class Template:
             del messages[scored[-1] + 1 :]  # a later question would make the template drop that reasoning
         return Conversation(messages, self._escaped(conversation.tools), conversation.where), responses
 
-    def _parts(self, text: str) -> list[str | int]:
-        return [unescaped(part) if isinstance(part, str) else part for part in self.tokenizer.split_special(text)]
+    def _parts(self, pieces: list[str]) -> list[list[str | int]]:
+        found = self.tokenizer.split_pieces(pieces)
+        return [[unescaped(part) if isinstance(part, str) else part for part in parts] for parts in found]
 
     def _refusal(self, conversation: Conversation, problem: str) -> UserError:
         return UserError(f"{conversation.where}: {self.origin} {problem}.")
@@ -118,7 +119,7 @@ class Template:
         if (chosen := self._chosen_for(conversation)) is not self:
             return chosen.prompt(conversation)
         conversation, _ = self._prepared(conversation, [])
-        return self._parts(self._form.render(conversation, conversation.messages, for_generation=True))
+        return self._parts([self._form.render(conversation, conversation.messages, for_generation=True)])[0]
 
     def _first_difference(self, conversation: Conversation, index: int, stand_in: Message, text: str) -> int:
         messages = conversation.messages
@@ -237,7 +238,7 @@ class Template:
             tally[DROPPED_REASONING] += 1
         if not all(shows(m["content"], prompts) for m in conversation.messages[:last] if m["role"] != "assistant"):
             tally[CHANGED_PROMPT] += 1
-        return [Span(self._parts(piece), scored=index % 2 == 1) for index, piece in enumerate(pieces)]
+        return [Span(parts, scored=index % 2 == 1) for index, parts in enumerate(self._parts(pieces))]
 
 
 def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, parse_special: bool = False) -> Template:

@@ -1,6 +1,7 @@
 """A tokenizer.json with its special tokens, and the files through which transformers gets the same ids."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,7 +81,8 @@ class Tokenizer:
         special = [token for token in self.definition["added_tokens"] if token["special"]]
         self.special: dict[str, int] = {token["content"]: token["id"] for token in special}
         self.end = self.special[self.named["eos_token"]]
-        self._strips = {token["content"]: (token["lstrip"], token["rstrip"]) for token in special}
+        self._strip_left = {token["id"] for token in special if token["lstrip"]}
+        self._strip_right = {token["id"] for token in special if token["rstrip"]}
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True)))})")
 
     @functools.cached_property
@@ -113,11 +115,23 @@ class Tokenizer:
         """Runs of text, and the ids of the special tokens between them."""
         parts: list[Any] = self.special_pattern.split(text)
         for index in range(1, len(parts), 2):
-            left, right = self._strips[parts[index]]
-            parts[index - 1] = parts[index - 1].rstrip() if left else parts[index - 1]
-            parts[index + 1] = parts[index + 1].lstrip() if right else parts[index + 1]
             parts[index] = self.special[parts[index]]
+            if parts[index] in self._strip_left:
+                parts[index - 1] = parts[index - 1].rstrip()
+            if parts[index] in self._strip_right:
+                parts[index + 1] = parts[index + 1].lstrip()
         return [part for part in parts if part != ""]
+
+    def split_pieces(self, pieces: Sequence[str]) -> list[list[str | int]]:
+        """`split_special` for each piece of one text. A token that strips whitespace does so across pieces too."""
+        found = [self.split_special(piece) for piece in pieces]
+        for before, after in itertools.pairwise(found):
+            last, first = before[-1] if before else "", after[0] if after else ""
+            if last in self._strip_right and isinstance(first, str):
+                after[:1] = self.split_special(first.lstrip())
+            if first in self._strip_left and isinstance(last, str):
+                before[-1:] = self.split_special(last.rstrip())
+        return found
 
     def encode_parts(self, sequences: Sequence[Sequence[str | int]], opens: Sequence[bool]) -> list[list[list[int]]]:
         """The ids of each part of each sequence. Every run of text is tokenized apart, and all in one batch."""

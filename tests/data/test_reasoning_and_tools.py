@@ -2,9 +2,11 @@
 
 import datetime
 import json
+import shutil
 
 import pytest
 import transformers
+from commands import run, write_rows
 from stock_templates import SOURCES, STOCK, tokenizer_for_all
 from tokenizer_kinds import byte_level
 
@@ -207,3 +209,15 @@ def test_rows_with_tools_get_the_tool_use_template_which_is_saved(tmp_path, form
 
     tokenizer.save(saved, None, *template_for("instruction", tokenizer).to_save)
     assert tokenizer_in(saved, "it").tool_template is None
+
+
+def test_a_run_saves_the_tool_use_template_with_its_result(tmp_path, base_model):
+    model = shutil.copytree(base_model, tmp_path / "model")
+    tokenizer_in(model, "it").save(model, None, SOURCES["smollm2"], SOURCES["qwen2_5"])
+    row = {"messages": [user(), assistant("", tool_calls=[CALL])], "tools": TOOLS}
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))
+    data = write_rows(tmp_path / "rows.jsonl", [row])
+    run("finetune", "--lora", "--model", model, "--data", data, "--epochs", 1, "--out", tmp_path / "out")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out" / "final")
+    assert theirs.chat_template == {"default": SOURCES["smollm2"], "tool_use": SOURCES["qwen2_5"]}

@@ -10,6 +10,7 @@ from commands import SAMPLES, write_rows
 from shared_data import real_model
 from stock_templates import STOCK
 from tokenizer_kinds import byte_level, sentencepiece_like
+from tokenizers import AddedToken
 
 from nanotrain.common import UserError
 from nanotrain.data import rows as reasons
@@ -97,6 +98,14 @@ def test_every_response_is_scored_with_its_end_token_and_nothing_else(tmp_path, 
         )
         == opening
     )
+
+
+def test_a_token_strips_whitespace_across_the_edge_of_a_response(tmp_path, encode):
+    tokenizer = byte_level([AddedToken(f"<|{name}|>", rstrip=True) for name in ("user", "assistant", "end")])  # Phi-3
+    row, path = chat("a", " b", "c", "d"), STOCK / "phi3.jinja"
+    theirs = as_transformers(tmp_path, tokenizer, template_for(path, tokenizer))
+    ids = theirs.apply_chat_template(row["messages"], return_dict=False)
+    assert encode([row], path, tokenizer).tokens.tolist() == ids[:-1]
 
 
 def test_the_real_smollm2_gets_the_ids_of_transformers(encode):
