@@ -151,3 +151,13 @@ def test_tokens_and_scored_spans_are_those_of_transformers(theirs, name):
                 template.spans(conversation, Tally())
         else:
             check(theirs, name, template, conversation)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gptoss", "llama3_1", "mistral", "phi3", "qwen2_5", "qwen3"])
+def test_prompts_that_were_cut_to_nothing_leave_the_responses_as_they_are(name):
+    template = choose_template(str(STOCK / f"{name}.jinja"), TOKENIZER, datetime.date.today())
+    whole = CONVERSATIONS["system"]
+    cut = Conversation([m if m["role"] == "assistant" else m | {"content": ""} for m in whole.messages])
+    tally = Tally()
+    assert template.spans(cut, tally)[1::2] == template.spans(whole, Tally())[1::2]
+    assert not tally
