@@ -96,3 +96,13 @@ def online(tmp_path, hub):
     yield run
     for path in tmp_path.rglob("*"):
         assert not path.is_file() or hub_server.TOKEN.encode() not in path.read_bytes()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save

@@ -67,9 +67,11 @@ def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[lis
 
 def _refuse_pair(row: Row) -> None:
     if row.fields.get("chosen") and row.fields.get("rejected"):
+        has_prompt = any(name in row.fields for name in _PROMPTS + _CONVERSATIONS)
+        option = "response" if has_prompt else "messages" if turns.holds_turns(row.fields["chosen"]) else "text"
         raise UserError(
             f"{row.where} is a preference pair, of chosen and rejected, and there is no objective for pairs. To learn "
-            "the chosen answers alone, add --response-column chosen."
+            f"the chosen answers alone, write FILE#{option}=chosen."
         )
 
 

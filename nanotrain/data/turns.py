@@ -173,6 +173,8 @@ def holds_turns(value: Any) -> bool:
 
 def answered(earlier: list[Message], response: Any, where: str) -> list[Message]:
     """Only the response is scored. It may be text, or turns, which may repeat the earlier ones."""
+    if holds_turns([response]):
+        response = [response]
     turns = response if holds_turns(response) else [{"role": "assistant", "content": response}]
     later = as_messages(turns, "the response", where)
     if later[: len(earlier)] == earlier:

@@ -1,7 +1,6 @@
 """Files as people save them give the same tokens as clean ones."""
 
 import csv
-import datetime
 import gzip
 import io
 import json
@@ -12,46 +11,18 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from commands import SAMPLES, sentences
+from commands import SAMPLES
+from reading import TOKENIZER, lines, table, tokens
 
 from nanotrain.common import UserError
-from nanotrain.data import bpe, documents
+from nanotrain.data import documents
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers import json_rows, plain_text
 from nanotrain.data.readers.row import LARGEST_ROW, Tally
-from nanotrain.data.rows import RowEncoder
 from nanotrain.data.sources import find_sources
-from nanotrain.data.templates import choose_template
 
-TOKENIZER = bpe.train_bpe(sentences(100), 300)
-TEMPLATE = choose_template("instruction", TOKENIZER, datetime.date(2000, 1, 1))
 ROWS = [json.loads(line) for line in (SAMPLES / "instruction.jsonl").read_text().splitlines()]
 CLEAN = ["sample.txt", "text.jsonl", "instruction.jsonl", "alpaca.json", "instruction.csv", "instruction.tsv"]
-
-
-def tokens(path, tally=None, **columns):
-    encoder = RowEncoder(TOKENIZER, lambda: TEMPLATE, Columns(**columns), 1 << 21, False)
-    rows = encoder.encode(find_sources([str(path)])[0], Tally() if tally is None else tally)
-    return rows.tokens, rows.scored, rows.starts
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
-def lines(rows, **options):
-    return "".join(json.dumps(row, **options) + "\n" for row in rows)
-
-
-def table(rows, **options):
-    text = io.StringIO()
-    csv.writer(text, **options).writerows([list(rows[0]), *(row.values() for row in rows)])
-    return text.getvalue()
 
 
 def renamed(*names):
@@ -200,7 +171,7 @@ BAD = {
     "comma.csv": ("prompt,completion\na,b\nc,d,e", "line 3 has 3 cell"),
     "quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
     "mixed.txt": ("é\n".encode() + "é".encode("cp1252") + b" ", "line 2: the byte 0xe9"),
-    "unsure.txt": (b"a \xf8 b", "cannot be told. Name it: --encoding"),
+    "unsure.txt": (b"It costs \xa55 now\n", "cannot be told. Name it: --encoding"),
     "cut.txt.gz": (gzip.compress(b"a" * 99)[:-9], "cut short"),
     "cut.txt.zst": (pyarrow.compress(b"abc" * 99, "zstd", asbytes=True)[:-3], "cut short"),
     "cut.parquet": (b"PAR1\0\0", "cut short"),

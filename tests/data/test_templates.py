@@ -13,6 +13,7 @@ from tokenizer_kinds import byte_level, sentencepiece_like
 from tokenizers import AddedToken
 
 from nanotrain.common import UserError
+from nanotrain.data import cutting
 from nanotrain.data import rows as reasons
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
@@ -192,10 +193,10 @@ def test_turns_of_weight_0_and_earlier_turns_of_a_prompt_are_not_scored(encode):
 @pytest.mark.parametrize(
     "row,text,reason",
     [
-        (chat("123456789", "XYZ"), "6789XYZ<|endoftext|>", {reasons.LOST_PROMPT}),
-        (chat("12", "X", "34", "YYYYY"), "12X<|endoftext|>", {reasons.LOST_EXCHANGES}),
-        (chat("12", "XXXXYYYYZZ"), "XXXXYYYY", {reasons.LOST_PROMPT, reasons.LOST_TAIL}),
-        ({"text": "0123456789"}, "01234567", {reasons.LOST_TAIL}),
+        (chat("123456789", "XYZ"), "1289XYZ<|endoftext|>", {cutting.LOST_PROMPT}),
+        (chat("12", "X", "34", "YYYYY"), "12X<|endoftext|>", {cutting.LOST_EXCHANGES}),
+        (chat("12", "XXXXYYYYZZ"), "12XXXXYY", {cutting.LOST_TAIL}),
+        ({"text": "0123456789"}, "01234567", {cutting.LOST_TAIL}),
         ({"text": "0123456"}, "0123456<|endoftext|>", set()),
     ],
 )

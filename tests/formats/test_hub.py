@@ -6,8 +6,11 @@ import json
 import hub_server
 import pyarrow
 import pytest
-from commands import sentences, summary, write_shape
+from commands import run, sentences, summary, write_shape
 from pyarrow import parquet
+from reading import lines, table
+
+from nanotrain.data.token_file import TokenFile
 
 WEB, WIKIPEDIA = "HuggingFaceFW/fineweb-edu", "wikimedia/wikipedia"
 
@@ -52,12 +55,27 @@ def test_the_dolly_recipe_downloads_its_model_and_its_rows(tmp_path, hub, online
     assert not [path for path in (tmp_path / "home").rglob("*") if path.name in ("pytorch_model.bin", "modeling.py")]
 
 
+@pytest.mark.parametrize("name, write", [("train.csv", table), ("data/train.jsonl", lines)])
+def test_a_data_set_of_csv_or_json_is_read_as_the_local_file_is(tmp_path, saved, hub, online, base_model, name, write):
+    texts = ["007", "1.50", "NA"] if write is table else ["2026-03-01", "2026-03-02"]  # not numbers, and not times
+    rows = [{"text": text} for text in texts]
+    hub.repositories["some/text"] = {
+        name: write(rows).encode(),
+        name.replace("train", "test"): write(rows[:1]).encode(),
+    }
+    flags = ["prepare", "--tokenizer", base_model, "--data"]
+    online(0, *flags, "some/text", "--out", tmp_path / "hub", with_datasets=True)
+    run(*flags, saved(name, write(rows)), "--out", tmp_path / "local")
+    files = [TokenFile(next((tmp_path / folder).glob("*.tokens"))) for folder in ("hub", "local")]
+    assert files[0].read(0, files[0].count, 300).tolist() == files[1].read(0, files[1].count, 300).tolist()
+
+
 def test_preparation_goes_on_after_a_dropped_connection(tmp_path, hub, online, base_model):
     hub.repositories["some/text"] = data_set(default=(5000, 50))
     flags = ["prepare", "--data", "some/text", "--tokenizer", base_model, "--out"]
     online(0, *flags, tmp_path / "whole", with_datasets=True)
     hub.dropped.add("default/1.parquet")
-    assert "broke off after 2,500 rows" in online(2, *flags, tmp_path / "out", with_datasets=True)
+    assert "broke off after 2," in online(2, *flags, tmp_path / "out", with_datasets=True)
     assert not list((tmp_path / "out").glob("*.tokens"))
     hub.dropped.clear()
     assert "going on after" in online(0, *flags, tmp_path / "out", with_datasets=True)

@@ -25,21 +25,20 @@ def unpacked(path: Path | str) -> Iterator[tuple[str, BinaryIO]]:
     """The name without its compression, and the bytes. A string is a URL, and an archive stands for its one file."""
     name = re.sub(r"\.(gz|bz2|xz|zstd?|lz4)$", "", str(path).lower())
     try:
-        with path.open("rb") if isinstance(path, Path) else fsspec.open(path) as file:
-            magic = file.read(8)
-            file.seek(0)
-            if compression := next((kind for start, kind in _COMPRESSIONS.items() if magic.startswith(start)), None):
-                file = fsspec.compression.compr[compression](file, mode="rb")
+        with path.open("rb") if isinstance(path, Path) else io.BufferedReader(fsspec.open(path).open()) as file:
+            compression = next((kind for start, kind in _COMPRESSIONS.items() if file.peek(8).startswith(start)), None)
             if name.endswith((".zip", ".tar", ".tgz")):
-                archive = fsspec.filesystem("zip" if name.endswith(".zip") else "tar", fo=file)
+                options = {"protocol": "zip"} if name[-3:] == "zip" else {"protocol": "tar", "compression": compression}
+                archive = fsspec.filesystem(fo=file, **options)
                 members = [member for member in archive.find("") if not Path(member).name.startswith(".")]
                 if len(members) != 1:
                     raise SeveralFiles(f"{path} holds {len(members):,} files. Unpack it, and name the folder.")
-                name, file = members[0].lower(), archive.open(members[0])
-            yield name, file
-    except (UserError, MemoryError):
-        raise
+                yield members[0].lower(), archive.open(members[0])
+            else:
+                yield name, fsspec.compression.compr[compression](file, mode="rb")
     except Exception as error:  # the libraries' errors have no common base
+        if isinstance(error, UserError | MemoryError) or isinstance(path, str):  # hub_rows explains a download's
+            raise
         cause = getattr(error, "strerror", None) or f"it is cut short or damaged ({error}). Download or copy it again"
         raise UserError(f"cannot read {path}: {cause}.") from None
 
