@@ -44,7 +44,7 @@ class GgufWriter:
         }
         for what in (what for what, is_used in lacking.items() if is_used):
             raise UserError(f"{start.name} has {what}, which llama.cpp's {kind} lacks. Export a folder instead.")
-        self.vocabulary = gguf_vocabulary.Vocabulary(start.tokenizer)
+        self.vocabulary = gguf_vocabulary.Vocabulary(start)
 
     def _describe(self, writer: Any) -> None:
         config = self.config
@@ -68,7 +68,7 @@ class GgufWriter:
         elif scaling:
             writer.add_string(f"{self.architecture}.rope.scaling.type", "linear")
             writer.add_rope_scaling_factor(scaling.factor)
-        self.vocabulary.write(writer, config.vocab_size, self.start.end_tokens[-1])
+        self.vocabulary.write(writer, config.vocab_size)
 
     def _arranged(self, name: str, tensor: Tensor) -> Tensor:
         """llama.cpp's Llama turns neighbouring channels, where transformers turns the two halves of a head."""

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanotrain.common import UserError, console
-from nanotrain.data import Tokenizer
+from nanotrain.data import Template
 from nanotrain.data.bpe import QWEN_SPLIT
+from nanotrain.formats import gguf_prompts
+from nanotrain.formats.pretrained import Pretrained
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
 _SPLITS = {
@@ -15,6 +17,9 @@ _SPLITS = {
     ("each digit", "gpt-2"): "smollm",
     ("gpt-2",): "gpt-2",
 }
+# GGUF has no list of end tokens. llama.cpp stops at the token under each of these keys, and at these names.
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_ENDS_BY_NAME = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
 
 
 def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -33,8 +38,24 @@ def _splits(step: dict[str, Any]) -> list[str]:
     return ["each digit" if step["type"] == "Digits" and step["individual_digits"] else step["type"]]
 
 
+def _end_tokens(start: Pretrained, template: Template | None) -> dict[str, int]:
+    """By their keys. Templates print the first as eos_token, and llama.cpp closes a turn with the second."""
+    tokenizer = start.tokenizer
+    declared = [tokenizer.end, template.end if template else tokenizer.end, *start.end_tokens]
+    ends = [id_ for id_ in dict.fromkeys(declared) if 0 <= id_ < start.spec.config.vocab_size]
+    known = {tokenizer.id_of(name) for name in _ENDS_BY_NAME}
+    keyed = ends[:2] + [id_ for id_ in ends[2:] if id_ not in known]
+    if len(keyed) > len(_END_KEYS):
+        raise UserError(
+            f"{start.name} has {len(ends)} end tokens, and llama.cpp would not stop at {keyed[len(_END_KEYS) :]}. "
+            f"Leave {len(_END_KEYS)} under eos_token_id in generation_config.json and config.json, or export a folder."
+        )
+    return dict(zip(_END_KEYS, keyed, strict=False))
+
+
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, start: Pretrained) -> None:
+        tokenizer = start.tokenizer
         self.tokenizer, model = tokenizer, tokenizer.definition["model"]
         splitting = list(_steps(tokenizer.definition["pre_tokenizer"]))
         normalizing = list(_steps(tokenizer.definition["normalizer"]))
@@ -42,7 +63,7 @@ class Vocabulary:
         self.merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
         self.split = _SPLITS.get(tuple(split for step in splitting for split in _splits(step)))
         schemes = {step.get("prepend_scheme", "never") for step in splitting}
-        self.has_prefix_space = "Prepend" in kinds or bool(schemes - {"never"})
+        has_prefix_space = "Prepend" in kinds or bool(schemes - {"never"})
         is_byte_level = self.split and "ByteLevel" in kinds and {step["type"] for step in normalizing} <= {"NFC"}
         is_sentencepiece = model.get("byte_fallback") and kinds and kinds <= {"Prepend", "Replace", "Metaspace"}
         if model["type"] != "BPE" or not (is_byte_level or is_sentencepiece):
@@ -52,8 +73,11 @@ class Vocabulary:
             )
         if "NFC" in kinds:
             console.note("llama.cpp does not join accents to their letters, so give it text in Unicode's usual NFC")
+        template = gguf_prompts.trained_template(start)
+        self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space)
+        self.end_tokens = _end_tokens(start, template)
 
-    def write(self, writer: Any, size: int, end: int) -> None:
+    def write(self, writer: Any, size: int) -> None:
         """`size` is the model's, whose spare rows get tokens that no text reaches."""
         tokenizer = self.tokenizer
         tokens, kinds = [f"[PAD{id_}]" for id_ in range(size)], [_UNUSED] * size
@@ -70,16 +94,15 @@ class Vocabulary:
             ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self.merges)))}
             writer.add_tokenizer_model("llama")
             writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in tokens])
-            writer.add_add_space_prefix(self.has_prefix_space)
+            writer.add_add_space_prefix(self.prompting.adds_space)
         if (unknown := tokenizer.id_of(tokenizer.named.get("unk_token"))) is not None:
             writer.add_unk_token_id(unknown)
         writer.add_token_list(tokens)
         writer.add_token_types(kinds)
         named_begin = tokenizer.id_of(tokenizer.named.get("bos_token"))
         writer.add_bos_token_id(next(iter(tokenizer.begin), tokenizer.end if named_begin is None else named_begin))
-        writer.add_add_bos_token(bool(tokenizer.begin))
-        writer.add_eos_token_id(tokenizer.end)
-        if end != tokenizer.end:
-            writer.add_eot_token_id(end)
-        if tokenizer.chat_template:
-            writer.add_chat_template(tokenizer.chat_template)
+        writer.add_add_bos_token(self.prompting.adds_begin)
+        for key, id_ in self.end_tokens.items():
+            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id_)
+        if self.prompting.chat_template:
+            writer.add_chat_template(self.prompting.chat_template)

@@ -12,12 +12,15 @@ import gguf
 import pytest
 import tokenizer_kinds
 import torch
+import transformers
 from commands import SAMPLES, refused, run
 from shared_data import real_model
 from tiny import load_theirs, random_model
 
+from nanotrain.data import Tokenizer
 from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.pretrained import Notes, Pretrained
+from nanotrain.inference.generator import prompt_ids
 from nanotrain.inference.sampling import Sampler, generate
 
 TEXTS = ["The cat sat on the hill.", "It's 12345 o'clock,  café!\n\n\t x_y(中文) ار \U0001f600  "]
@@ -119,3 +122,77 @@ def test_what_llama_cpp_would_run_differently_is_refused(tmp_path, base_model, c
     path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}}))
     assert "other ids" in refused(capsys, "export", "--model", tmp_path / "odd", "--gguf")
     assert not list(tmp_path.glob("*.gguf*"))
+
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+MISTRAL = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}"
+)
+ZEPHYR = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+CHAT = [{"role": role, "content": "The cat sat."} for role in ("user", "assistant", "user")]
+
+
+def chat_model(folder, scheme, template, more=()):
+    """Returns the tokenizer."""
+    special = ["<|im_start|>", "<|im_end|>", "[INST]", "[/INST]", *more]
+    tokenizer = tokenizer_kinds.sentencepiece_like("prepend" if scheme == "prepend" else "metaspace", special)
+    definition = json.dumps(tokenizer.definition).replace('"prepend_scheme": "first"', f'"prepend_scheme": "{scheme}"')
+    tokenizer = Tokenizer(definition, tokenizer.named, "a test", template)
+    random_model("llama", vocab_size=384, eos_token_id=tokenizer.end).save_pretrained(folder)
+    tokenizer.save(folder)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "scheme,template",
+    [
+        ("first", CHATML),
+        ("first", MISTRAL),
+        ("first", ZEPHYR),
+        ("first", None),
+        ("always", MISTRAL),
+        ("prepend", ZEPHYR),
+    ],
+    ids=["first-chatml", "first-mistral", "first-zephyr", "first-instruction", "always-mistral", "prepend-zephyr"],
+)
+def test_a_conversation_gets_the_ids_that_it_was_trained_with(tmp_path, scheme, template):
+    model = tmp_path / "model"
+    tokenizer = chat_model(model, scheme, template)
+    if not template:  # as a fine-tune leaves it
+        tokenizer.save(model, None, Pretrained(str(model)).template("instruction").for_transformers)
+        Notes("instruction").save(model)
+    run("export", "--model", model, "--gguf", "--out", tmp_path / "a.gguf")
+    ours, theirs = Pretrained(str(model)).template("auto"), transformers.AutoTokenizer.from_pretrained(model)
+    with llama_cpp(tmp_path / "a.gguf") as ask:
+        for messages in (CHAT[:1], CHAT):
+            prompt = ask("apply-template", messages=messages)["prompt"]
+            found = ask("tokenize", content=prompt, add_special=True)["tokens"]
+            assert found == prompt_ids(tokenizer, ours, messages)
+            if template:
+                assert found == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_spaces_that_llama_cpp_cannot_place_are_refused(tmp_path, capsys):
+    chat_model(tmp_path / "model", "always", MISTRAL.replace("[INST] ", "[INST]"))
+    assert "other ids than in training" in refused(capsys, "export", "--model", tmp_path / "model", "--gguf")
+
+
+def test_llama_cpp_stops_at_every_end_token(tmp_path, capsys):
+    model, names = tmp_path / "model", ["<a>", "<b>", "<|eot_id|>", "<c>", "<d>", "<e>"]
+    tokenizer = chat_model(model, "first", CHATML.replace("<|im_end|>", "<turn>"), [*names, "<turn>"])
+    *ends, other = map(tokenizer.id_of, names)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    run("export", "--model", model, "--gguf", "--out", tmp_path / "a.gguf")
+    with llama_cpp(tmp_path / "a.gguf") as ask:
+        for id_ in [tokenizer.end, tokenizer.id_of("<turn>"), *ends, other]:
+            answer = ask("completion", prompt="The", n_predict=3, temperature=0, logit_bias=[[id_, 1000]])
+            assert answer["stop_type"] == ("limit" if id_ == other else "eos"), tokenizer.decode([id_])
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [*ends, other]}))
+    assert f"would not stop at [{other}]" in refused(capsys, "export", "--model", model, "--gguf")

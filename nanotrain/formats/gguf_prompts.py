@@ -1,0 +1,85 @@
+"""Makes llama.cpp turn a conversation into the ids that the model was trained with.
+
+It puts its space in front of every run of text between special tokens, or of none, and its begin token in front of
+every prompt, or of none. So we try each setting on some conversations, and take the first that gives our ids.
+"""
+
+import contextlib
+import datetime
+from typing import NamedTuple
+
+from nanotrain.common import UserError, console
+from nanotrain.data import Template, Tokenizer
+from nanotrain.data.fields import Conversation, Message
+from nanotrain.data.jinja import compile_template
+from nanotrain.formats.pretrained import Pretrained
+
+_ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
+
+
+class Prompting(NamedTuple):
+    chat_template: str | None
+    adds_space: bool
+    adds_begin: bool
+
+
+def trained_template(start: Pretrained) -> Template | None:
+    """None for a model that continues plain text."""
+    if not start.tokenizer.chat_template or start.notes.template == "none":
+        return None
+    try:
+        return start.template("auto")
+    except UserError as error:
+        console.say(f"warning: llama.cpp gets the chat template unchecked, because {error}")
+        return None
+
+
+def _our_ids(template: Template, messages: list[Message]) -> list[int]:
+    (runs,) = template.tokenizer.encode_parts([template.prompt(Conversation(messages))], [True])
+    return template.begin + [id_ for run in runs for id_ in run]
+
+
+def _their_ids(prompting: Prompting, tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+    jinja = compile_template(prompting.chat_template or "", tokenizer.origin, datetime.date.today())
+    variables = {"bos_token": "", **tokenizer.named, "tools": None, "documents": None}
+    text = jinja.render(messages=messages, add_generation_prompt=True, **variables)
+    ids = []
+    for part in filter(None, tokenizer.special_pattern.split(text)):
+        if part in tokenizer.special:
+            ids.append(tokenizer.special[part])
+        else:
+            ids += tokenizer.encode([" " * prompting.adds_space + part], [False])[0]
+    begin = tokenizer.begin[:1] if prompting.adds_begin else []
+    return ids if ids[: len(begin)] == begin else begin + ids
+
+
+def choose(tokenizer: Tokenizer, template: Template | None, has_prefix_space: bool) -> Prompting:
+    if not template:
+        if has_prefix_space and not tokenizer.opens_after_special:
+            console.say(
+                "warning: plain text gets the right ids, but llama.cpp adds a space after a special token, and "
+                f"the tokenizer of {tokenizer.origin} does not. Send a prompt that holds one as token ids."
+            )
+        return Prompting(tokenizer.chat_template, has_prefix_space, bool(tokenizer.begin))
+
+    trials = []
+    for roles in _ROLES:
+        messages = [{"role": role, "content": f"The {role} speaks."} for role in roles]
+        with contextlib.suppress(UserError):  # some templates take no system message
+            trials.append((messages, _our_ids(template, messages)))
+    adds_begin = bool(tokenizer.begin) and all(ids[0] == tokenizer.begin[0] for _, ids in trials)
+    source = template.for_transformers or ""
+    candidates = [Prompting(source, has_prefix_space, adds_begin)]
+    if has_prefix_space:
+        with_space = source.removesuffix(template.source) + "{{- ' ' }}" + template.source
+        candidates += [Prompting(source, False, adds_begin), Prompting(with_space, False, adds_begin)]
+    for prompting in candidates:
+        if all(_their_ids(prompting, tokenizer, messages) == ids for messages, ids in trials):
+            if prompting.adds_space != has_prefix_space:
+                console.note("the template writes its own spaces, so start a prompt that bypasses it with a space")
+            return prompting
+    raise UserError(
+        f"llama.cpp cannot put the spaces around the special tokens of {template.origin} where the tokenizer puts "
+        "them, so prompts would get other ids than in training. Export a folder instead, or fine-tune with "
+        "--template instruction."
+    )
