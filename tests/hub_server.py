@@ -30,6 +30,14 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def _refused(self):
+        """Answers with the server's objection to this request, if it has one."""
+        for part, (status, reason) in self.server.objections.items():
+            if part in f"{self.command} {self.path}":
+                self._send({"error": reason}, status, X_Error_Message=reason)
+                return True
+        return False
+
     def _file(self, name, content):
         if self.command == "GET" and name in self.server.dropped:
             return None  # the connection closes without an answer
@@ -51,6 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         self.server.authorizations.add(self.headers.get("Authorization"))
+        if self._refused():
+            return None
         match = _REQUEST.fullmatch(unquote(url.path))
         repository, action, revision, path = match.groups() if match else [None] * 4
         files = self.server.repositories.get(repository)
@@ -100,6 +110,8 @@ class _Handler(BaseHTTPRequestHandler):
         if "/paths-info/" in path:
             return self.do_GET()
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self._refused():
+            return None
         if path.endswith("validate-yaml"):
             return self._send({})
         if self.server.refusal:
@@ -114,13 +126,15 @@ class _Handler(BaseHTTPRequestHandler):
                 {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
             )
         objects = json.loads(body)["objects"]
+        if reason := self.server.storage_error:
+            return self._send({"objects": [o | {"error": {"code": 403, "message": reason}} for o in objects]})
         return self._send(
             {"objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/{o['oid']}"}}} for o in objects]}
         )
 
     def do_PUT(self):
         content = self.rfile.read(int(self.headers["Content-Length"]))
-        if "uploads" not in self.server.dropped:
+        if "uploads" not in self.server.dropped and not self._refused():
             self.server.large[self.path[1:]] = content
             self._send({})
 
@@ -131,6 +145,8 @@ def serving():
         server.repositories = {}  # id -> file name -> content
         server.gated, server.dropped, server.authorizations = set(), set(), set()
         server.private, server.large, server.refusal = set(), {}, None  # a refusal is the status of any write
+        server.objections = {}  # a part of "METHOD /path" -> the status and the reason
+        server.storage_error = None  # the reason for which each large file is refused
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:

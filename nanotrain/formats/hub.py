@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nanotrain.common import UserError, console
 from nanotrain.data.tokenizer import TOKENIZER_FILES
+from nanotrain.formats import refusals
 
 REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -46,13 +47,6 @@ def fetch_card(name: str, revision: str | None) -> Path | None:
     return folder / CARD_FILE if (folder / CARD_FILE).is_file() else None
 
 
-def failure_of(error: Exception) -> str:
-    """Such as "HTTP 403", or else the kind of error."""
-    cause = error if getattr(error, "response", None) is not None else error.__cause__ or error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    return f"HTTP {status}" if status else type(cause).__name__
-
-
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
@@ -60,10 +54,10 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
         utils.disable_progress_bars()
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except errors.GatedRepoError:
+    except errors.GatedRepoError as error:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` "
-            "or set HF_TOKEN."
+            f"or set HF_TOKEN.{refusals.failure_of(error).quoted}"
         ) from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{name} has no revision '{revision}'. Check --revision.") from None
@@ -75,13 +69,18 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     except Exception as error:  # the client's transport errors have no common base across its versions
         if isinstance(error, OSError) and error.errno:
             raise
-        failure = failure_of(error)
-        if failure in ("HTTP 401", "HTTP 403", "HTTP 404"):
+        failure = refusals.failure_of(error)
+        if failure.blames_token or failure.status == 404:
             raise UserError(
-                f"{name} is no folder, and the Hub refused it ({failure}). Check the spelling; if it is private "
-                "or gated, run `hf auth login` or set HF_TOKEN."
+                f"{name} is no folder, and the Hub refused it ({failure.name}).{failure.quoted} Check the spelling; "
+                "if it is private or gated, run `hf auth login` or set HF_TOKEN."
+            ) from None
+        if failure.status or failure.reason:
+            raise UserError(
+                f"the download of {name} was refused ({failure.name}).{failure.quoted} {failure.cure}, or pass a "
+                "folder."
             ) from None
         raise UserError(
-            f"{name} is no folder and not in the local cache, and the Hub is unreachable ({failure}). Check the "
+            f"{name} is no folder and not in the local cache, and the Hub is unreachable ({failure.name}). Check the "
             "connection and HF_HUB_OFFLINE, or pass a folder."
         ) from None

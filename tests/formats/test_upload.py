@@ -1,11 +1,15 @@
 """--push through the real client, against a loopback server, and the model card."""
 
+import json
 import re
 import shlex
+import shutil
 
+import hub_server
 import pytest
 from commands import run, write_examples
 from huggingface_hub import ModelCard
+from tiny import load_theirs
 
 
 def files_of(folder):
@@ -89,3 +93,58 @@ def test_an_export_keeps_a_hub_models_licence_and_a_folder_without_weights_stays
     assert ModelCard.load(tmp_path / "copy/README.md").data.license == "cc-by-nc-4.0"
     (tmp_path / "copy/model.safetensors").unlink()
     assert "no safetensors" in online(2, "export", "--model", tmp_path / "copy", "--push", "me/other")
+
+
+def test_each_push_replaces_the_whole_earlier_model_and_nothing_else(tmp_path, hub, online, base_model):
+    mine = "notes.txt model-ema.safetensors model-v1/model.safetensors onnx/config.json training_args.bin a.gguf"
+    earlier = (
+        "pytorch_model.bin pytorch_model-00001-of-00002.bin part-a.bin tf_model.h5 consolidated.safetensors "
+        "adapter_model.bin tokenizer.model added_tokens.json chat_template.json additional_chat_templates/rag.jinja"
+    )
+    mine = dict.fromkeys(mine.split(), b"mine")
+    index = {"pytorch_model.bin.index.json": json.dumps({"weight_map": {"a": "part-a.bin"}}).encode()}
+    hub.repositories["me/model"], hub.private = mine | index | dict.fromkeys(earlier.split(), b"old"), {"me/model"}
+    model, folders = load_theirs(base_model), [base_model]
+    for size in ("100KB", "200KB"):
+        folders.append(shutil.copytree(base_model, tmp_path / size, ignore=shutil.ignore_patterns("*.safetensors")))
+        model.save_pretrained(folders[-1], max_shard_size=size)
+        assert len(list(folders[-1].glob("model-*"))) > 1
+    for folder in [*folders, base_model]:
+        online(0, "export", "--model", folder, "--push", "me/model")
+        assert hub.repositories["me/model"] == files_of(folder) | mine
+
+
+def test_weights_that_a_folder_has_left_over_stay_here(tmp_path, hub, online, base_model):
+    folder = shutil.copytree(base_model, tmp_path / "model")
+    for name in ("model-00001-of-00002.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"):
+        (folder / name).write_text("left over")
+    online(0, "export", "--model", folder, "--push", "me/model")
+    assert hub.repositories["me/model"] == files_of(base_model)
+
+
+def test_an_adapter_does_not_join_pickled_weights(tmp_path, hub, online, finetuning):
+    hub.repositories["me/model"], hub.private = {"pytorch_model.bin": b"old", "config.json": b"{}"}, {"me/model"}
+    printed = online(2, "finetune", *finetuning, "--push", "me/model", "--out", tmp_path / "out")
+    assert "holds pytorch_model.bin of another kind" in printed and len(hub.repositories["me/model"]) == 2
+
+
+QUOTA = "Private repository storage limit reached, please upgrade your plan"
+
+
+@pytest.mark.parametrize(
+    "request_,status,reason,cure",
+    [
+        ("/repos/create", 403, QUOTA, "within that limit"),
+        ("/objects/batch", 403, QUOTA, "within that limit"),
+        ("PUT /", 403, QUOTA, "within that limit"),
+        ("/commit/", 400, "Your push contains a secret", "Put that right"),
+        ("/commit/", 429, "Too many commits in an hour", "Wait"),
+        ("/commit/", 403, "You need a write token", "hf auth login"),
+        ("each large file", 403, QUOTA, "within that limit"),
+    ],
+)
+def test_a_refused_push_gives_the_servers_reason(hub, online, base_model, request_, status, reason, cure):
+    hub.objections[request_] = status, f"{reason} ({hub_server.TOKEN})"  # `online` checks that it is not shown
+    hub.storage_error = reason if request_ == "each large file" else None
+    message = online(2, "export", "--model", base_model, "--push", "me/model").partition("error: ")[2]
+    assert reason in message and cure in message and ("token" in message) == ("token" in reason)
