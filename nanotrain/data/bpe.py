@@ -1,6 +1,7 @@
 """Tokenizers for pretraining: a new byte-level BPE, or an existing one made fit for the model."""
 
 import json
+import subprocess
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from nanotrain.common import UserError, console
+from nanotrain.data import bpe_worker
 from nanotrain.data.tokenizer import Tokenizer, read_text, tokenizer_in
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two are for fine-tuning it to chat
@@ -40,8 +42,13 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=console.is_live(),
     )
-    tokenizer.train_from_iterator(texts, trainer)
-    return Tokenizer(tokenizer.to_str(), {}, "the trained tokenizer")
+    try:
+        return Tokenizer(bpe_worker.train(tokenizer, trainer, texts), {}, "the trained tokenizer")
+    except subprocess.CalledProcessError as error:
+        raise UserError(
+            f"the process that trains the tokenizer ended with status {error.returncode}, as it may when memory "
+            "runs out. Free some, or name an existing --tokenizer."
+        ) from None
 
 
 def _from_pair(vocab: Path, merges: Path) -> Tokenizer:
