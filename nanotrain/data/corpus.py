@@ -18,7 +18,7 @@ from nanotrain.common.files import PARTIAL, NewerFormat, fingerprint, make_folde
 from nanotrain.data import bpe, documents
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import PREPARED, PREPARED_FORMAT, PREPARED_VERSION, PreparedSource, Source, read_prepared
-from nanotrain.data.token_file import Header, TokenFile, TokenWriter
+from nanotrain.data.token_file import Header, TokenFile, TokenWriter, moving
 from nanotrain.data.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_in
 
 ENCODING = 1  # of text into pieces and tokens; part of a token file's source fingerprint
@@ -98,11 +98,12 @@ class Corpus:
         if self._record.get("tokenizer") != tokenizer.fingerprint:
             if self._record.get("sources"):  # runs may depend on it
                 aside = self.folder / f"earlier-{fingerprint(self._record)[:12]}"
-                aside.mkdir(exist_ok=True)
-                shutil.copy(self.folder / PREPARED, aside)
-                for path in [*self.folder.glob("*.tokens"), *(self.folder / n for n in TOKENIZER_FILES)]:
-                    if path.exists():
-                        path.rename(aside / path.name)
+                with moving(self.folder.glob("*.tokens")):
+                    aside.mkdir(exist_ok=True)
+                    shutil.copy(self.folder / PREPARED, aside)
+                    for path in [*self.folder.glob("*.tokens"), *(self.folder / n for n in TOKENIZER_FILES)]:
+                        if path.exists():
+                            path.rename(aside / path.name)
                 console.note(f"the tokenizer has changed, so what {self.folder} held is now in {aside}")
             else:
                 (self.folder / "chat_template.jinja").unlink(missing_ok=True)

@@ -1,9 +1,12 @@
 """Token ids on disk: our own format (docs/formats.md), llm.c's, and headerless uint16."""
 
+import contextlib
 import functools
 import os
 import struct
+import sys
 import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,6 +51,38 @@ def _unpack(head: bytes, path: Path) -> Header:
     if header.pack() != head[:HEADER_SIZE] or header.item_size not in (2, 4):
         raise _damaged(path, "its header fails its checksum")
     return header
+
+
+@contextlib.contextmanager
+def _locked(paths: Iterable[Path], exclusive: bool) -> Iterator[None]:
+    """The lock is on the file itself, so it needs no right to write, and the system frees it when its process dies."""
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            file = stack.enter_context(path.open("r+b" if exclusive and os.access(path, os.W_OK) else "rb"))
+            if sys.platform == "win32":  # there, a file that is open cannot be moved
+                continue
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+            except BlockingIOError:
+                raise UserError(
+                    f"a live run is reading {path}, which this command would move or rewrite. Let that run finish, "
+                    "or choose another --out."
+                ) from None
+            except OSError:
+                pass  # some network file systems have no locks, and training must still work there
+        yield
+
+
+def reading(paths: Iterable[Path]) -> contextlib.AbstractContextManager[None]:
+    """Keeps our token files in place for a run. Any number of runs may share them."""
+    return _locked([path for path in paths if path.suffix == ".tokens"], exclusive=False)
+
+
+def moving(paths: Iterable[Path]) -> contextlib.AbstractContextManager[None]:
+    """Refuses, before anything has moved, if a run is reading one of these."""
+    return _locked(() if sys.platform == "win32" else paths, exclusive=True)
 
 
 class TokenFile:
@@ -107,7 +142,8 @@ class TokenWriter:
     def __init__(self, path: Path, empty: Header) -> None:
         self.path, self.partial, self.header = path, path.with_name(path.name + files.PARTIAL), empty
         if path.exists():
-            os.replace(path, self.partial)
+            with moving([path]):
+                os.replace(path, self.partial)
         self.partial.touch()
         self._file = self.partial.open("r+b")
         try:

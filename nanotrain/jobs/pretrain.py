@@ -8,7 +8,7 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import Pretrain
-from nanotrain.data import Tally, budgets
+from nanotrain.data import Tally, budgets, token_file
 from nanotrain.data.corpus import Corpus
 from nanotrain.data.sources import Source, content_of
 from nanotrain.data.windows import USUAL_FRACTION, window_loader
@@ -17,7 +17,7 @@ from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs.prepare import find_shape
 from nanotrain.model import Decoder
-from nanotrain.run import audit, report
+from nanotrain.run import audit, moved_data, report
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.session import Session
 from nanotrain.run.task import Task
@@ -99,6 +99,7 @@ def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.
 
 
 def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
+    settings = moved_data.followed(settings)
     session, name = Session(settings, listeners), settings.model or recipes.DEFAULT_SHAPE
     if not recipes.is_shape(name, settings.recipe):
         name = session.starting_weights(name)
@@ -127,4 +128,6 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
         task = session.processes.main_first(lambda: _task(session, settings, shape, choices, folder))
         sizes = [part.tokens for part in task.loader.parts]
         folder.expect({"content.tokens": files.fingerprint([task.tokenizer.fingerprint, sizes])})
-        session.train(folder, task)
+        given = [path for source in session.sources + session.eval_sources for path in source.files]
+        with token_file.reading([*given, *folder.path.glob("data/*.tokens")]):
+            session.train(folder, task)
