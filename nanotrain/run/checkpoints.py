@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from torch import Tensor
 
 from nanotrain.common import UserError, console, files, validation
@@ -18,7 +19,7 @@ from nanotrain.train import distributed
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
 
-VERSION = 2
+VERSION = 3
 _STATE_FILE, _OPTIMIZER_FILE = "state.json", "optimizer.safetensors"
 
 
@@ -46,6 +47,8 @@ def _read_state_file(path: Path) -> StateFile:
     files.check_version(file, raw.get("version"), VERSION)
     if raw["version"] == 1 and isinstance(raw.get("state"), dict):
         raw["state"] = _state_of_version_1(raw["state"])
+    if raw["version"] < 3 and isinstance(raw.get("state"), dict):
+        raw["state"]["trend"] = {}
     content = validation.parsed(raw, StateFile, file, "It does not hold a run's state.")
     if _OPTIMIZER_FILE not in content.files or not raw["state"].keys() >= vars(content.state).keys():
         raise UserError(f"{file} does not hold all of a run's state.")
@@ -146,7 +149,7 @@ class Checkpoints:
         """Puts the newest whole checkpoint, if there is one, into the trainer."""
         if state := self.trainer.processes.on_main(self._newest_whole_state):
             path = checkpoint_path(self.out, state["step"])
-            self.trainer.state = State(**state)
+            self.trainer.state = msgspec.convert(state, State)
             self._read(path / self.writer.weights_file, self.trainer.parameters, self.writer.layout)
             self._read(path / _OPTIMIZER_FILE, self._moments, self._moment_layout)
             console.say(f"Resuming from {path}")

@@ -12,17 +12,24 @@ _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": 
 _MOST_POINTS = 4000
 
 
-def draw(folder: Path) -> None:
-    from matplotlib.figure import Figure
-
+def read_series(folder: Path) -> dict[str, list[tuple[int, float]]]:
+    """The steps and values of each number in metrics.jsonl."""
     series: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    with (folder / "metrics.jsonl").open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError, KeyError, AttributeError):  # an edited line must not cost a result
+            # An edited line must not cost a result.
+            with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError):
                 row = json.loads(line)
                 for name, value in row.items():
                     if isinstance(value, float):
-                        series[name].append((row["step"], value))
+                        series[name].append((int(row["step"]), value))
+    return series
+
+
+def draw(folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    series = read_series(folder)
     others = [name for name in {**_TITLES, **series} if name != "loss" and not name.startswith("eval_")]
     figure = Figure(figsize=(10, 7), layout="constrained")
     panels: Any = [["loss"] * len(others), others]

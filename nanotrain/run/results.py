@@ -1,38 +1,46 @@
 """What a run shows of its model, and what it leaves when it has finished: summary.json, loss.png and final/."""
 
+import contextlib
 import importlib.metadata
 import platform
+from collections.abc import Iterable
 from typing import Any
 
-from nanotrain.common import UserError, __version__, console, files
+from nanotrain.common import UserError, __version__, console, files, validation
 from nanotrain.formats import card
 from nanotrain.ops import hardware
 from nanotrain.run import audit, plot
 from nanotrain.run.checkpoints import Checkpoints
+from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.task import Task
-from nanotrain.train import distributed, loop
+from nanotrain.train import distributed
 from nanotrain.train.plan import Plan
-from nanotrain.train.state import State, finite_or_none
+from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
 
 _ALWAYS_IN_SUMMARY = ("final_loss", "initial_eval_loss", "final_eval_loss", "best_eval_loss")
 
 
-def measure_start(task: Task, trainer: Trainer) -> None:
+def show_start(task: Task, trainer: Trainer) -> None:
     if task.sample:
         console.say(f"\nBefore training:\n{task.sample(trainer.model)}\n")
-    if task.loader.held_out:
-        held_out = loop.held_out_metrics(trainer, task.loader)
-        trainer.state.initial = finite_or_none(held_out)
-        console.say(f"step 0  held-out {held_out['eval_loss']:.3f}")
+
+
+def _warn(problems: Iterable[str]) -> None:
+    for problem in problems:
+        console.say(f"warning: {problem}")
+
+
+def repeat_warnings(folder: RunFolder) -> None:
+    """Of a run that finished earlier."""
+    with contextlib.suppress(UserError):
+        _warn(validation.checked(files.read_json(folder.path / "summary.json").get("warnings"), tuple[str, ...], ""))
 
 
 def _take_best(checkpoints: Checkpoints) -> int:
     state = checkpoints.trainer.state
-    best, initial = state.best.get("eval_loss"), state.initial.get("eval_loss")
-    if best is not None and initial is not None and best > initial:
-        console.say("warning: the held-out loss never fell below where it started. Try a lower --lr.")
+    best = state.best.get("eval_loss")
     if not state.best_step or state.best_step == state.step or best is None:
         return state.step
     try:
@@ -79,8 +87,9 @@ def _summary(task: Task, plan: Plan, trainer: Trainer, settings: dict[str, Any])
 
 def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, settings: dict[str, Any]) -> None:
     trainer = checkpoints.trainer
+    warnings = Divergence(task, trainer).verdict()
     result_step = _take_best(checkpoints) if task.keeps_best else trainer.state.step
-    summary = _summary(task, plan, trainer, settings) | {"result_step": result_step}
+    summary = _summary(task, plan, trainer, settings) | {"result_step": result_step, "warnings": warnings}
     weights = distributed.gathered(trainer.parameters, trainer.processes)
 
     def write() -> None:
@@ -96,3 +105,4 @@ def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, 
         console.say(f"\n{'After training' if task.keeps_best else 'Sample'}:\n{task.sample(trainer.model)}\n")
     records = f"metrics.jsonl, summary.json and loss.png in {folder.path}"
     console.table({"Result": str(folder.final), "Records": records})
+    _warn(warnings)  # last, where the eye falls

@@ -21,6 +21,7 @@ from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
 from nanotrain.run import audit, free_memory, results, setup, signals, trackers
 from nanotrain.run.checkpoints import Checkpoints, newest_verified
+from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder, lock
 from nanotrain.run.monitor import Monitor
 from nanotrain.run.report import Listener, Report
@@ -92,6 +93,7 @@ class Session:
         is_planned = not settings.minutes or "throughput" in folder.chosen
         if is_planned and folder.is_finished(plan.steps):
             console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
+            results.repeat_warnings(folder)
             return
         examples = math.ceil(self.step_size / self.processes.size)
         step = StepShape(examples=examples, max_length=task.choices.seq_len, uniform=task.uniform)
@@ -116,7 +118,7 @@ class Session:
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
         checkpoints.resume()
         if task.keeps_best and not trainer.state.step:
-            results.measure_start(task, trainer)
+            results.show_start(task, trainer)
         used |= {"pass_tokens": pass_tokens, "recompute": recompute, "eval_every": plan.eval_every}
         used = {name: used[name] for name in settings.flags()}
         self._run_loop(task, plan, checkpoints, used)
@@ -171,7 +173,8 @@ class Session:
         settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main
         name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
         deadline = settings.stop_after_minutes and self.started + 60 * settings.stop_after_minutes
-        state = trainer.state
+        state, divergence = trainer.state, Divergence(task, trainer)
+        divergence.begin(self.out)
         with contextlib.ExitStack() as stack:
             tracking = trackers.Trackers(settings.track if is_main else (), self.out, name, used, state.step)
             stack.callback(tracking.close)
@@ -187,5 +190,6 @@ class Session:
                 is_last = state.step == plan.steps
                 logs = is_last or bool(held_out) or state.step % settings.log_every == 0
                 report.step(metrics, held_out, seconds, logs)
+                divergence.step(metrics["loss"], held_out)
                 monitor.check_converging(is_last, held_out.get("eval_loss", 0))
                 monitor.save_if_due(is_last)

@@ -7,6 +7,8 @@ from nanotrain.data import Loader
 from nanotrain.train.plan import Plan
 from nanotrain.train.step import Metrics, StepBatch, Trainer, evaluate
 
+_SAMPLE_EXAMPLES = 16
+
 
 def launched_steps(trainer: Trainer, loader: Loader, plan: Plan) -> Iterator[None]:
     """Launches a step for each item. While a GPU works on it, the next one's batches are read and sent."""
@@ -29,6 +31,13 @@ def held_out_metrics(trainer: Trainer, loader: Loader) -> Metrics:
     return {f"eval_{name}": value for name, value in means.items()}
 
 
+def sample_metrics(trainer: Trainer, loader: Loader) -> Metrics:
+    """On the first examples of the run, which are a random sample of the training data."""
+    own = trainer.processes.share(range(min(_SAMPLE_EXAMPLES, loader.epoch)))
+    means, _ = evaluate(trainer.engine, map(loader.at, own))
+    return {f"sample_{name}": value for name, value in means.items()}
+
+
 def train(
     trainer: Trainer, loader: Loader, plan: Plan, must_wait: Callable[[], bool]
 ) -> Iterator[tuple[Metrics, Metrics, float]]:
@@ -38,7 +47,8 @@ def train(
     for _ in launched_steps(trainer, loader, plan):
         is_last = state.step == plan.steps
         evaluates = bool(loader.held_out) and (is_last or state.step % plan.eval_every == 0)
-        if not (must_wait() or is_last or evaluates or trainer.engine.machine.device.type == "cpu"):
+        is_first = state.step == 1  # its loss tells where the run began
+        if not (must_wait() or is_first or is_last or evaluates or trainer.engine.machine.device.type == "cpu"):
             continue
         metrics = trainer.read() | {"lr": plan.lr(state.step)}
         seconds = time.monotonic() - started

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nanotrain.common.validation import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from nanotrain.train.trend import Trend
 
 Numbers = dict[str, float | None]  # None where one was not finite
 
@@ -29,6 +30,7 @@ class State:
     best: Numbers = field(default_factory=dict)  # at `best_step`, which had the lowest held-out loss
     best_step: PositiveInt | None = None
     metrics_bytes: NonNegativeInt = 0  # the length of metrics.jsonl at this step
+    trend: Trend = field(default_factory=Trend)
 
     def record(self, metrics: Mapping[str, float]) -> None:
         self.latest |= finite_or_none(metrics)
