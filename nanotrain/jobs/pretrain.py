@@ -8,7 +8,7 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import Pretrain
-from nanotrain.data import Tally, budgets
+from nanotrain.data import Tally, budgets, token_file
 from nanotrain.data.corpus import Corpus
 from nanotrain.data.sources import Source, content_of
 from nanotrain.data.tokenizer import tokenizer_in
@@ -18,7 +18,7 @@ from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs.prepare import find_shape, text_columns
 from nanotrain.model import Decoder
-from nanotrain.run import audit, report
+from nanotrain.run import audit, moved_data, report
 from nanotrain.run.checkpoints import newest_verified
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.session import Session
@@ -102,6 +102,7 @@ def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.
 
 
 def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
+    settings = moved_data.followed(settings)
     session, name = Session(settings, text_columns(settings), listeners), settings.model or recipes.DEFAULT_SHAPE
     if not recipes.is_shape(name, settings.recipe):
         name = session.starting_weights(name)
@@ -134,4 +135,6 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
         sizes = [part.tokens for part in task.loader.parts]
         tokens = {"content.tokens": files.fingerprint([task.tokenizer.fingerprint, sizes])}
         folder.expect(tokens, allow_new_data=settings.allow_new_data)
-        session.train(folder, task)
+        given = [path for source in session.sources + session.eval_sources for path in source.files]
+        with token_file.reading([*given, *folder.path.glob("data/*.tokens")]):
+            session.train(folder, task)
