@@ -64,7 +64,6 @@ def fitted(
     bare = encode(_with_prompt_of(first, 0))[1].index(True) if characters else start  # the template's own tokens
     room, prompt, response = limit - bare, start - bare, ends[0] - start
     if room < 2:
-        tally[NO_ROOM] += 1
         return None
     # A whole response may take half of the room from its prompt, and one that is cut anyway a quarter.
     share = room - response if room - response >= min(prompt, room // 2) else room * 3 // 4

@@ -34,6 +34,7 @@ class RowEncoder:
     parse_special: bool
     whole_text: bool = False  # a long `text` row becomes several, as a text file does, instead of losing its tail
     asks: bool = True  # whether to refuse a row that could mean two things; a run that has begun has settled that
+    spare_limit: int | None = None  # for a row whose template alone fills `limit`; without it, the row is dropped
 
     @functools.cached_property
     def template(self) -> Template:
@@ -98,16 +99,24 @@ class RowEncoder:
         ):
             yield self._tokens(row, ids, self.tokenizer.begin if isinstance(content, str) else self.template.begin)
 
+    def _fitted(self, conversation: Conversation, whole: Tokens, limit: int, tally: Tally) -> Tokens | None:
+        if len(whole[0]) <= limit:
+            return whole
+        return cutting.fitted(conversation, whole, limit, lambda cut: next(self._encoded([cut], Tally())), tally)
+
     def _add_conversation(self, rows: Rows, conversation: Conversation, whole: Tokens, tally: Tally) -> None:
-        kept: Tokens | None = whole
-        if len(whole[0]) > self.limit:
+        before = tally[LOST_TAIL]
+        kept = self._fitted(conversation, whole, self.limit, tally)
+        if not kept and self.spare_limit:
+            tally["row(s) exceed --seq-len, which their template alone would fill"] += 1
+            kept = self._fitted(conversation, whole, self.spare_limit, tally)
+        elif kept is not whole:
             rows.cut.append(len(whole[0]))
-            before = tally[LOST_TAIL]
-            kept = cutting.fitted(conversation, whole, self.limit, lambda c: next(self._encoded([c], Tally())), tally)
             rows.endless += not kept or tally[LOST_TAIL] > before
         if kept:
             rows.add(*kept, json.dumps(conversation.messages, sort_keys=True, default=str).encode())
         else:
+            tally[cutting.NO_ROOM] += 1
             rows.dropped += 1
 
     def _add_text(self, rows: Rows, runs: Iterable[tuple[bytes, list[int]]], in_windows: bool, tally: Tally) -> None:
@@ -189,7 +198,7 @@ class RowEncoder:
         if not len(rows) and rows.cut:
             raise UserError(
                 f"no row of {source.name} fits into {self.limit:,} tokens beside what the template adds. Use --seq-len "
-                f"{max(rows.cut)}, which fits them all."
+                f"{max(rows.cut)}, which fits them all, with a model that has as many positions."
             )
         if not len(rows):
             raise UserError(

@@ -60,13 +60,13 @@ class Source:
 
     @functools.cached_property
     def guesses(self) -> list[str]:
-        """What the files are taken for, where that is not UTF-8 in the format that their names say."""
+        """What the files are taken for, where release 0.3 read them otherwise: its tokens must not be reused."""
         found = []
         for path, kind in zip(self.files, self.formats, strict=True):
             if kind in ("text", "json", "csv", "tsv"):
                 with decoding.unpacked(path) as (name, file):
                     found += [str(decoding.encoding_of(file))] + ["table"] * (kind == "tsv" and name[-4:] != ".tsv")
-        return [guess for guess in found if guess != "utf-8-sig"]
+        return [guess for guess in found if not guess.startswith(("utf", "cp1252"))]
 
     @property
     def is_folder(self) -> bool:

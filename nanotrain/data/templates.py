@@ -65,10 +65,14 @@ class Template:
         return list(dict.fromkeys(self._form.stops + (self._tool_template.stops if self._tool_template else [])))
 
     @property
+    def source(self) -> str:
+        return self._form.source
+
+    @property
     def for_transformers(self) -> str | None:
         if self.kind == "none":
             return None
-        return ("{{- bos_token }}\n" if self.begin and "bos_token" in self.tokenizer.named else "") + self._form.source
+        return ("{{- bos_token }}\n" if self.begin and "bos_token" in self.tokenizer.named else "") + self.source
 
     @property
     def to_save(self) -> tuple[str | None, str | None]:

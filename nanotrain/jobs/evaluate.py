@@ -36,14 +36,15 @@ def row_encoder(
         parse_special=settings.parse_special_tokens,
         whole_text=isinstance(settings, Evaluate),
         asks=asks,
+        spare_limit=start.spec.max_length if isinstance(settings, Evaluate) else None,
     )
 
 
 def run(settings: Evaluate) -> None:
     if not settings.data:
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
-    sources, tally = find_sources(settings.data, settings.encoding, columns_of(settings)), Tally()
     start = Pretrained(settings.model, settings.revision)
+    sources, tally = find_sources(settings.data, settings.encoding, columns_of(settings)), Tally()
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device)
     length = start.length(settings.seq_len or start.notes.seq_len)

@@ -31,8 +31,9 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
     with session.open_folder("adapter" if config else "model") as folder:
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
         encoder = row_encoder(settings, start, choices.seq_len, today, asks=not folder.stored)
-        tables = [encoder.encode(source, tally) for source in session.sources]
-        eval_tables = [encoder.encode(source, tally) for source in session.eval_sources]
+        with folder.reading_again():
+            tables = [encoder.encode(source, tally) for source in session.sources]
+            eval_tables = [encoder.encode(source, tally) for source in session.eval_sources]
         is_allowed = settings.allow_cuts or bool(folder.stored)
         limits = choices.seq_len, start.spec.max_length
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)

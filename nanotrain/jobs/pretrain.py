@@ -133,7 +133,8 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
             console.say("warning: a Hub data set is read only as far as the run's first length needed, so it repeats.")
         task = session.processes.main_first(lambda: _task(session, settings, shape, choices, folder))
         sizes = [part.tokens for part in task.loader.parts]
-        tokens = {"content.tokens": files.fingerprint([task.tokenizer.fingerprint, sizes])}
+        guesses = [guess for source in session.sources + session.eval_sources for guess in source.guesses]
+        tokens = {"content.tokens": files.fingerprint([task.tokenizer.fingerprint, sizes, *guesses])}
         folder.expect(tokens, allow_new_data=settings.allow_new_data)
         given = [path for source in session.sources + session.eval_sources for path in source.files]
         with token_file.reading([*given, *folder.path.glob("data/*.tokens")]):

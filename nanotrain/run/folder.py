@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,6 +67,19 @@ class RunFolder:
                 self.chosen.pop("budgets", None)
                 console.say(f"warning: the first {step:,} steps were taken on other data than the run goes on with.")
         self._identity |= identity
+
+    @contextlib.contextmanager
+    def reading_again(self) -> Iterator[None]:
+        """Data that an earlier release took may be refused now."""
+        try:
+            yield
+        except UserError as error:
+            if not self.stored or self.stored.chosen.get("reading") == run_record.READING:
+                raise
+            raise UserError(
+                f"{error}\nAn earlier release began the run in {self.path}, and may have let this pass. Mend the data "
+                f"and add --allow-new-data, or give a folder in {self.path / 'checkpoints'} to a new run as --model."
+            ) from None
 
     def is_finished(self, steps: int) -> bool:
         has_result = self.final.exists()

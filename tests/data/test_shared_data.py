@@ -25,6 +25,7 @@ FINE_TUNING = {  # rows
     "truthfulqa.csv": 817,
 }
 FLAGS = {
+    "guanaco_style_oasst1.jsonl": ["--seq-len", 2240],
     "truthfulqa.csv": ["--response-column", "Best Answer"],
     "openai_drone_training.jsonl": ["--template", STOCK / "qwen2_5.jinja", "--seq-len", 2048],
 }

@@ -194,9 +194,12 @@ def test_generate_continues_text_as_transformers_does_and_samples_by_seed(base_m
 
 @pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))
 def test_every_sample_trains(tmp_path, base_model, name):
+    model, out = shutil.copytree(base_model, tmp_path / "model"), tmp_path / "run"
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))  # for tool lists
     template = ["--template", STOCK / "qwen2_5.jinja"] if name == "tool_calls.jsonl" else []
-    run("finetune", "--model", base_model, "--data", SAMPLES / name, *template, "--out", tmp_path)
-    assert summary(tmp_path)["rows_dropped"] == 0 and summary(tmp_path)["final_loss"] > 0
+    run("finetune", "--model", model, "--data", SAMPLES / name, *template, "--out", out)
+    assert summary(out)["rows_dropped"] == 0 and summary(out)["final_loss"] > 0
 
 
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "EleutherAI/pythia-410m"])

@@ -33,3 +33,8 @@ def test_a_resume_says_that_the_data_is_read_otherwise_and_can_go_on(command, st
 
 def test_new_data_allows_no_other_change():
     assert "--lr was" in refusal("finetune --out misread/finetune --allow-new-data --lr 0.5")
+
+
+def test_data_that_is_refused_now_names_the_way_on():
+    Path("misread/rows/train-a09b74b3.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}')
+    assert "An earlier release began the run" in refusal("finetune --out misread/finetune")
