@@ -61,6 +61,10 @@ class Pretrained:
                 problem = f"{name} is an adapter for the model named in its {hub.ADAPTER_CONFIG_FILE}"
                 raise UserError(f"{problem}: {error}") from None
         self.spec = model_folder.read_spec(self.base_folder, self.base_name)
+        if self.spec.unknown_keys:
+            keys = console.printable(", ".join(self.spec.unknown_keys))
+            model = f"transformers' {self.spec.family.architecture}"
+            console.note(f"the config.json of {self.base_name} has {keys:.200}, which is ignored here as in {model}")
         if (self.base_folder / "pytorch_model.bin").exists():  # a dry run should refuse it too
             tensor_files.model_files(self.base_folder, self.base_name)
         self.generation = model_folder.read_generation_config(self.base_folder)

@@ -15,6 +15,7 @@ from nanotrain.formats.spec import Spec, parse_spec
 _OTHER_KEYS = (
     *("model_type", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers"),
     *("architectures", "attention_dropout", "bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "use_cache"),
+    "layer_types",
 )
 
 
