@@ -1,158 +1,188 @@
-"""Adapter folders as peft reads and writes them."""
+"""Adapter folders as peft reads and writes them.
 
-import math
+Beside LoRA's factors and trained rows, the file may hold tensors that replace the base model's: trained ones, which
+modules_to_save names, and the frozen embedding and head of a model that was resized.
+"""
+
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, files
+import torch
+from torch import nn
+
+from nanotrain.common import UserError
 from nanotrain.formats import tensor_files
+from nanotrain.formats.adapter_config import HEAD, AdapterConfig, table_names, target_names
 from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE
-from nanotrain.formats.layout import Layout, StoredModule, TensorSlice, stored_modules
-from nanotrain.formats.tensor_files import FolderWriter
-from nanotrain.model import Decoder, lora
+from nanotrain.formats.layout import Layout, TensorSlice, model_layout, stored_modules
+from nanotrain.formats.tensor_files import Entry, FolderWriter
+from nanotrain.model import Decoder, lora, tables
 from nanotrain.model.families.base import Family
+from nanotrain.ops.quantized import Quantized
 
-ALL_LINEAR = "all-linear"
+__all__ = ["AdapterConfig", "adapter_layout", "load_adapter", "target_names", "writer"]
+
 _PREFIX = "base_model.model."
-_HEAD = "lm_head"  # peft goes by transformers' module, which is not always the stored name
-_LARGEST_RANK = 1 << 14
-_ONLY: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens")
-_NOT_IMPLEMENTED = (*_VARIANTS, "modules_to_save", "lora_bias", "layer_replication", "target_parameters")
+_OLD_HEAD = "embed_out"  # GPT-NeoX's, in transformers 4
+_UNDER_ROWS = ".token_adapter.base_layer"
+_WRAPPERS = re.compile(rf"{re.escape(_UNDER_ROWS)}(?=\.)|\.modules_to_save(\.default)?(?=\.)")
 
 
-def _matches(name: str, patterns: str | Sequence[str]) -> bool:
-    """peft's rule: a list holds endings after a dot, and a string is a regular expression for the whole name."""
-    if isinstance(patterns, str):
-        return patterns == ALL_LINEAR or bool(re.fullmatch(patterns, name))
-    return any(name == ending or name.endswith(f".{ending}") for ending in patterns)
+def read_entries(folder: Path, origin: str) -> dict[str, Entry]:
+    """Each tensor once, and a replacement under the name of what it replaces."""
+    if not (folder / ADAPTER_FILE).exists():
+        raise UserError(f"{origin} has no {ADAPTER_FILE}. Pickled adapters can run code and are never loaded.")
+    entries = {}
+    for name, entry in tensor_files.read_headers(folder / ADAPTER_FILE).items():
+        plain = _WRAPPERS.sub("", name).replace(f"{_PREFIX}{_OLD_HEAD}.", f"{_PREFIX}{HEAD}.")
+        if ".original_module." not in name and (plain == name or plain not in entries):
+            entries[plain] = entry
+    return entries
 
 
-def _linears(model: Decoder, family: Family) -> list[StoredModule]:
-    return [module for module in stored_modules(model, family) if module.rows]
+def with_current_names(config: AdapterConfig, entries: Mapping[str, Entry]) -> AdapterConfig:
+    """Only where the file shows that the head's old name was in use: under transformers 5 it matches nothing."""
+    if not any(entry.name.startswith(f"{_PREFIX}{_OLD_HEAD}.") for entry in entries.values()):
+        return config
+    saved, rows = config.json.get("modules_to_save"), config.json.get("trainable_token_indices")
+    if saved:
+        saved = [HEAD if name == _OLD_HEAD else name for name in saved]
+    if isinstance(rows, dict):
+        rows = {HEAD if name == _OLD_HEAD else name: ids for name, ids in rows.items()}
+    return config.changed(modules_to_save=saved, trainable_token_indices=rows)
 
 
-def target_names(model: Decoder, family: Family, wanted: Sequence[str]) -> list[str]:
-    linears = [module.name for module in _linears(model, family)]
-    real = list(dict.fromkeys(linear.rpartition(".")[2] for linear in linears))
-    if not wanted or list(wanted) == [ALL_LINEAR]:
-        return real
-    if unmatched := [name for name in wanted if not any(_matches(linear, [name]) for linear in linears)]:
-        raise UserError(
-            f"--lora-targets {' '.join(unmatched)} matches no linear layer in this model's blocks. "
-            f"They are: {' '.join(real)}."
-        )
-    return list(wanted)
+def table_entries(entries: Mapping[str, Entry], family: Family) -> dict[str, Entry]:
+    """By our name of the table."""
+    names = {ours: f"{_PREFIX}{name}.weight" for ours, name in table_names(family).items()}
+    return {ours: entries[name] for ours, name in names.items() if name in entries}
 
 
-@dataclass(frozen=True)
-class AdapterConfig:
-    """An adapter_config.json that holds nothing but what is implemented."""
-
-    json: dict[str, Any]
-    origin: str
-
-    @classmethod
-    def new(cls, base: str, revision: str | None, targets: list[str], **settings: Any) -> "AdapterConfig":
-        names = {"base_model_name_or_path": base, "revision": revision, "target_modules": targets}
-        return cls({"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", **names, **settings}, "the adapter")
-
-    @classmethod
-    def read(cls, folder: Path, origin: str) -> "AdapterConfig":
-        raw = files.read_json(folder / ADAPTER_CONFIG_FILE)
-        refused = [key for key, value in raw.items() if value and (key in _NOT_IMPLEMENTED or key.endswith("_config"))]
-        refused += [f"{key} {raw[key]!r:.40}" for key, values in _ONLY.items() if raw.get(key, values[0]) not in values]
-        if refused:
-            raise UserError(f"{origin} uses {', '.join(refused)}, which is not implemented. Merge it with peft first.")
-        if not isinstance(raw.get("base_model_name_or_path"), str) or not isinstance(raw.get("revision") or "", str):
-            raise UserError(f"{origin} names no base model. Set base_model_name_or_path in {ADAPTER_CONFIG_FILE}.")
-        return cls(raw, origin)
-
-    def _for_module(self, key: str, patterns: str, name: str) -> Any:
-        overrides = (self.json.get(patterns) or {}).items()
-        return next((v for k, v in overrides if re.fullmatch(rf"(.*\.)?({k})", name)), self.json.get(key, 8))
-
-    def _targets(self, model: Decoder, family: Family) -> list[lora.Target]:
-        wanted, layers = self.json["target_modules"], self.json.get("layers_to_transform")
-        layers = [layers] if isinstance(layers, int) else layers
-        if wanted != ALL_LINEAR and any(_matches(name, wanted) for name in (family.modules["embedding"], _HEAD)):
-            raise UserError(f"{self.origin} has LoRA on the embedding or head, which is not implemented.")
-        targets = []
-        for module in stored_modules(model, family):
-            is_excluded = _matches(module.name, self.json.get("exclude_modules") or [])
-            if not module.rows or not _matches(module.name, wanted) or is_excluded:
-                continue
-            if layers and int(module.ours.split(".")[1]) not in layers:
-                continue
-            rank = self._for_module("r", "rank_pattern", module.name)
-            if type(rank) is not int or not 0 < rank <= _LARGEST_RANK:
-                raise ValueError(f"the rank is {rank!r:.20}")
-            alpha = self._for_module("lora_alpha", "alpha_pattern", module.name)
-            scale = alpha / (math.sqrt(rank) if self.json.get("use_rslora") else rank)
-            targets.append(lora.Target(name=module.name, linear=module.ours, rows=module.rows, rank=rank, scale=scale))
-        return targets
-
-    def rows(self, model: Decoder, family: Family) -> dict[str, list[int]]:
-        """The trained token ids, by our name of their table."""
-        wanted = self.json.get("trainable_token_indices") or {}
-        wanted = wanted if isinstance(wanted, dict) else {family.modules["embedding"]: wanted}
-        rows = {}
-        for name, ids in wanted.items():
-            are_known = all(type(id_) is int and 0 <= id_ < model.config.vocab_size for id_ in ids)
-            if not are_known or len(set(ids)) < len(ids):
-                raise ValueError("a trainable token index is repeated or outside the vocabulary")
-            rows["head" if name in (_HEAD, family.modules["head"]) and model.head else "embedding"] = ids
-        return rows
-
-    def with_rows(self, model: Decoder, family: Family, ids: Sequence[int]) -> "AdapterConfig":
-        old = self.rows(model, family)
-        embedding = family.modules["embedding"].rpartition(".")[2]
-        tables = {"embedding": embedding, "head": _HEAD} if model.head else {"embedding": embedding}
-        rows = {name: sorted({*old.get(ours, ()), *ids}) for ours, name in tables.items()}
-        value = rows if model.head else rows[embedding]
-        return AdapterConfig(self.json | {"trainable_token_indices": value}, self.origin)
-
-    def apply(self, model: Decoder, family: Family, seed: int) -> None:
-        try:
-            targets, rows = self._targets(model, family), self.rows(model, family)
-            dropout = float(self.json.get("lora_dropout", 0))
-            if not targets or not 0 <= dropout < 1:
-                raise ValueError("lora_dropout is out of range" if targets else "target_modules matches nothing")
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, re.error) as error:
-            raise UserError(f"the adapter config of {self.origin} is not valid ({error}). Repair it.") from None
-        lora.add_adapters(model, targets, dropout, seed)
-        lora.train_rows(model, rows)
+def stored_vocab_size(entries: Mapping[str, Entry], family: Family) -> int | None:
+    return next((entry.shape[0] for entry in table_entries(entries, family).values() if entry.shape), None)
 
 
-def adapter_layout(model: Decoder, family: Family) -> Layout:
+def _skeleton(model: Decoder) -> Decoder:
+    """The plain decoder of the same shape, whose weights are all parameters."""
+    with torch.device("meta"):
+        return Decoder(model.config)
+
+
+def _base_layout(model: Decoder, family: Family) -> Layout:
+    """All of the model's own weights under peft's names, of which a tied table has two."""
     layout = {}
-    heads = {module.name: module.heads for module in _linears(model, family)}
+    for name, place in model_layout(_skeleton(model), family).items():
+        module, _, kind = name.rpartition(".")
+        layout[f"{_PREFIX}{HEAD if module == family.modules['head'] else module}.{kind}"] = place
+    layout.setdefault(f"{_PREFIX}{HEAD}.weight", TensorSlice("embedding.weight"))
+    return layout
+
+
+def _is_table(place: TensorSlice) -> bool:
+    return place.parameter.startswith(("embedding.", "head."))
+
+
+def _added_layout(model: Decoder, family: Family) -> Layout:
+    """LoRA's factors and the trained rows."""
+    layout = {}
+    heads = {module.name: module.heads for module in stored_modules(model, family)}
     for ours, module in model.named_modules():
         if isinstance(module, lora.Adapter):
             layout[f"{_PREFIX}{module.name}.lora_A.weight"] = TensorSlice(f"{ours}.a")
             layout[f"{_PREFIX}{module.name}.lora_B.weight"] = TensorSlice(f"{ours}.b", heads=heads[module.name])
         elif isinstance(module, lora.PartlyTrainedTable):
-            name = _HEAD if ours == "head" else family.modules[ours]
+            name = table_names(family)[ours]
             layout[f"{_PREFIX}{name}.token_adapter.trainable_tokens_delta"] = TensorSlice(f"{ours}.values")
     return layout
 
 
-def load_adapter(model: Decoder, family: Family, folder: Path, config: AdapterConfig) -> None:
-    if not (folder / ADAPTER_FILE).exists():
-        raise UserError(f"{config.origin} has no {ADAPTER_FILE}. Pickled adapters can run code and are never loaded.")
+def adapter_layout(model: Decoder, family: Family) -> Layout:
+    """All that is trained."""
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    whole = {name: place for name, place in _base_layout(model, family).items() if place.parameter in trained}
+    return _added_layout(model, family) | whole
+
+
+def _replaced_layout(model: Decoder, family: Family, config: AdapterConfig, entries: Mapping[str, Entry]) -> Layout:
+    """The base model's weights that the adapter has its own values for."""
+    if model.config.tied and model.config.head_bias and config.saved_tables(family, tied=True):
+        raise UserError(
+            f"under the ensure_weight_tying of {config.origin}, peft drops the head's bias, which is not implemented. "
+            "Train the adapter without it."
+        )
+    layout = {}
+    for name, place in _base_layout(model, family).items():
+        is_saved = config.saves(name.removeprefix(_PREFIX).rpartition(".")[0])
+        if is_saved and name not in entries:
+            raise UserError(
+                f"{config.origin} lacks {name}, which its modules_to_save names: its weights and its config do not "
+                "belong together."
+            )
+        if is_saved or (_is_table(place) and name in entries):
+            layout[name] = place
+    stored = table_entries(entries, family)
+    if model.config.tied and len(stored) == 2 and not torch.equal(*map(tensor_files.read_tensor, stored.values())):
+        raise UserError(
+            f"{config.origin} stores a head that differs from its embedding, but its base model ties them. Add "
+            f"{HEAD} to modules_to_save, without ensure_weight_tying, in its {ADAPTER_CONFIG_FILE}."
+        )
+    return layout
+
+
+def _replace(model: Decoder, place: TensorSlice, entry: Entry) -> None:
+    """Nothing of the stored tensor is rounded, so a quantised matrix that gets one stays expanded."""
+    owner, _, attribute = place.parameter.rpartition(".")
+    module, stored = model.get_submodule(owner), tensor_files.read_tensor(entry)
+    old = getattr(module, attribute)
+    values = old.expanded() if isinstance(old, Quantized) else old.detach()
+    values = values.to(torch.promote_types(values.dtype, entry.dtype or torch.float32))
+    place.put({place.parameter: values}, stored)
+    delattr(module, attribute)
+    setattr(module, attribute, nn.Parameter(values, requires_grad=False))
+
+
+def load_adapter(
+    model: Decoder, family: Family, folder: Path, config: AdapterConfig, vocab_size: int | None = None
+) -> None:
+    """Puts it on its base model. `vocab_size` is needed only where the base is resized and the file has no table."""
+    entries = read_entries(folder, config.origin)
+    config = with_current_names(config, entries)
+    tables.resize(model, vocab_size or stored_vocab_size(entries, family) or model.config.vocab_size)
+    if model.config.tied and config.unties(family):
+        tables.untie(model)
+    replaced = _replaced_layout(model, family, config, entries)
+    replacements = {name: entries.pop(name) for name in replaced}
+    tensor_files.check_entries(replacements, replaced, dict(_skeleton(model).named_parameters()), config.origin)
+    for name, place in replaced.items():
+        _replace(model, place, replacements[name])
+
     config.apply(model, family, seed=0)
-    entries = tensor_files.read_headers(folder / ADAPTER_FILE)
-    entries = {name: entry for name, entry in entries.items() if not (model.config.tied and f".{_HEAD}.token_" in name)}
-    layout = adapter_layout(model, family)
+    if model.config.tied:  # peft may store the embedding's rows for the head too
+        entries.pop(f"{_PREFIX}{HEAD}.token_adapter.trainable_tokens_delta", None)
+    layout = _added_layout(model, family)
     parameters = {part.parameter: model.get_parameter(part.parameter) for part in layout.values()}
     for name, values in tensor_files.read(entries, layout, parameters, config.origin):
         parameters[name].detach().copy_(values)
 
 
-def writer(model: Decoder, family: Family, config: AdapterConfig, generation: dict[str, Any]) -> FolderWriter:
-    """For what LoRA trains."""
+def _frozen_tables_layout(model: Decoder, family: Family) -> Layout:
+    layout = {}
+    for name, place in _base_layout(model, family).items():
+        if _is_table(place) and not model.get_parameter(place.parameter).requires_grad:
+            module, _, kind = name.rpartition(".")
+            has_rows = isinstance(model.get_submodule(place.parameter.partition(".")[0]), lora.PartlyTrainedTable)
+            layout[f"{module}{_UNDER_ROWS}.{kind}" if has_rows else name] = place
+    return layout
+
+
+def writer(
+    model: Decoder, family: Family, config: AdapterConfig, generation: dict[str, Any], with_tables: bool = False
+) -> FolderWriter:
+    """For what is trained and, `with_tables`, a frozen embedding and head that are not the base model's."""
     records = {ADAPTER_CONFIG_FILE: config.json, "generation_config.json": generation}
-    return FolderWriter(weights_file=ADAPTER_FILE, layout=adapter_layout(model, family), json_files=records)
+    kept = _frozen_tables_layout(model, family) if with_tables else {}
+    frozen = {place.parameter: model.get_parameter(place.parameter).detach() for place in kept.values()}
+    layout = adapter_layout(model, family) | kept
+    return FolderWriter(weights_file=ADAPTER_FILE, layout=layout, json_files=records, frozen=frozen)

@@ -10,9 +10,14 @@ from typing import Any
 import jinja2
 
 from nanotrain.common import console
-from nanotrain.formats.hub import CARD_FILE
+from nanotrain.formats import adapter
+from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, CARD_FILE
+from nanotrain.formats.pretrained import Notes
+from nanotrain.model.families import FAMILIES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[^:/]*){0,2}", re.ASCII)
+_SOURCE_OPTIONS = re.compile(r"#[\w-]+=.*", re.DOTALL)
+_USAGE = re.compile(rb"(?m)^## Use\s+```python\s+(?:from .*\s+)+name = [^`]*```\r?\n")
 
 
 def _hub_id(name: str) -> str | None:
@@ -33,6 +38,30 @@ def _number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.4f}".rstrip("0").rstrip(".")
 
 
+def _render(template: str, **values: Any) -> str:
+    source = Path(__file__).with_name(template).read_text()
+    return jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True).render(values)
+
+
+def _stored_vocab_size(folder: Path) -> int | None:
+    """That of an adapter's own embedding or head, if it has one."""
+    if not (folder / ADAPTER_CONFIG_FILE).is_file():
+        return None
+    entries = adapter.read_entries(folder, str(folder))
+    return next(filter(None, (adapter.stored_vocab_size(entries, family) for family in FAMILIES.values())), None)
+
+
+def _usage(folder: Path, repository: str | None) -> str:
+    """Lines that load the files in `folder`, and prompt the model as it was trained."""
+    return _render(
+        "usage.md.jinja",
+        name=repository if repository and _HUB_ID.fullmatch(repository) else None,
+        is_adapter=(folder / ADAPTER_CONFIG_FILE).is_file(),
+        vocab_size=_stored_vocab_size(folder),
+        is_chat=(folder / "chat_template.jinja").is_file() and Notes.read(folder).template != "none",
+    )
+
+
 def _write(folder: Path, base: str | None, data: Iterable[str], is_adapter: bool, body: str) -> None:
     from huggingface_hub import ModelCardData
 
@@ -49,19 +78,24 @@ def _write(folder: Path, base: str | None, data: Iterable[str], is_adapter: bool
 
 def write(folder: Path, summary: dict[str, Any], base: str | None) -> None:
     """`base` names the weights that the run started from."""
-    template = jinja2.Template(Path(__file__).with_name("card.md.jinja").read_text(), trim_blocks=True)
-    body = template.render(summary, base=base, code=_code, number=_number)
-    names = [source["name"] for source in summary["sources"]]
-    _write(folder, base, names, bool(summary["settings"].get("lora")), body)
+    usage = _usage(folder, summary["settings"].get("push"))
+    sources = [source | {"name": _SOURCE_OPTIONS.sub("", source["name"])} for source in summary["sources"]]
+    body = _render(
+        "card.md.jinja", **summary | {"sources": sources}, base=base, usage=usage, code=_code, number=_number
+    )
+    _write(folder, base, [source["name"] for source in sources], bool(summary["settings"].get("lora")), body)
 
 
-def write_exported(folder: Path, card: Path | None, name: str, merged_into: str | None) -> None:
-    """Keeps the card of the source, which may hold its licence."""
+def write_exported(folder: Path, card: Path | None, name: str, merged_into: str | None, repository: str | None) -> None:
+    """Keeps the card of the source, which may hold its licence, but not our lines for loading the source."""
+    usage = _usage(folder, repository)
     if not card:
-        return _write(folder, merged_into or name, [], False, f"Exported from {_code(name)} with nanotrain.\n")
-    text = card.read_bytes()
+        body = f"Exported from {_code(name)} with nanotrain.\n\n{usage}"
+        return _write(folder, merged_into or name, [], False, body)
+    text, has_usage = _USAGE.subn(lambda _: usage.encode(), card.read_bytes(), count=1)
     if merged_into:
         text = re.sub(rb'(?m)^library_name: "?peft"?', b'library_name: "transformers"', text, count=1)
         text += b"\nIn these files, the adapter is merged into its base model.\n"
+        text += b"" if has_usage else f"\n{usage}".encode()
     (folder / CARD_FILE).write_bytes(text)
     return None

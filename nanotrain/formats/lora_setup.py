@@ -1,17 +1,12 @@
 """From the LoRA flags, and the model or adapter that a run starts from, to an adapter_config.json."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError
 from nanotrain.config import defaults
 from nanotrain.config.settings import flag
-from nanotrain.data import Template
-from nanotrain.data.rows import Rows
 from nanotrain.formats import model_folder
-from nanotrain.formats.adapter import AdapterConfig, target_names
+from nanotrain.formats.adapter_config import AdapterConfig, target_names
 from nanotrain.formats.pretrained import Pretrained
 
 PEFT_KEYS = {  # by flag
@@ -55,6 +50,7 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
             raise UserError(f"{what}, and without --lora all weights are trained. Add --lora.")
         return None
     if start.adapter:
+        start.adapter.check_trainable(model_folder.on_meta(start.spec), start.spec.family)
         return _continued(start.adapter, given)
     rank = given.get("lora_rank", defaults.LORA_RANK)
     alpha = given.get("lora_alpha", 2 * rank)
@@ -68,24 +64,3 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
         lora_dropout=given.get("lora_dropout", defaults.LORA_DROPOUT),
         use_rslora=flags["rslora"],
     )
-
-
-def with_untrained_tokens(
-    config: AdapterConfig, start: Pretrained, template: Template | None, tables: Sequence[Rows]
-) -> AdapterConfig:
-    """A model that does not know the template's end token as its own was not trained on that template, nor one
-    without a template on any. The rows of those special tokens carry no meaning, and LoRA cannot give them one."""
-    tokenizer = start.tokenizer
-    if template and template.kind != "none":
-        knows_them = template.end in start.end_tokens
-    else:
-        knows_them = bool(tokenizer.chat_template)
-    if knows_them:
-        return config
-    special = sorted(set(tokenizer.special.values()) - {*start.end_tokens, *tokenizer.begin})
-    is_used = sum(np.isin(special, np.frombuffer(table.tokens, np.uint32)) for table in tables)
-    untrained = [special[index] for index in np.flatnonzero(is_used)]
-    if not untrained:
-        return config
-    console.note(f"{start.name} never learned {tokenizer.decode(untrained)}, so their embeddings are trained too")
-    return config.with_rows(model_folder.on_meta(start.spec), start.spec.family, untrained)

@@ -34,11 +34,11 @@ def on_meta(spec: Spec) -> Decoder:
         return Decoder(spec.config)
 
 
-def _entries(folder: Path, spec: Spec) -> dict[str, Entry]:
+def weight_entries(folder: Path, spec: Spec) -> dict[str, Entry]:
     entries = tensor_files.read_headers(*tensor_files.model_files(folder, spec.origin))
     embedding, head = (f"{spec.family.modules[name]}.weight" for name in ("embedding", "head"))
     if spec.config.tied and head in entries and embedding in entries:
-        if not torch.equal(*(tensor_files.read_tensor(entries[name], name) for name in (embedding, head))):
+        if not torch.equal(*(tensor_files.read_tensor(entries[name]) for name in (embedding, head))):
             raise UserError(
                 f"{spec.origin} ties its head to its embedding, but stores a head that differs. "
                 "Set tie_word_embeddings to false in its config.json."
@@ -76,7 +76,7 @@ def load_model(folder: Path, spec: Spec, device: torch.device, storage: Storage)
     """One tensor at a time, so that loading takes little more memory than the result."""
     model = on_meta(spec)
     model.compute_dtype = storage.dtype
-    layout, entries = model_layout(model, spec.family), _entries(folder, spec)
+    layout, entries = model_layout(model, spec.family), weight_entries(folder, spec)
     for name, values in tensor_files.read(entries, layout, dict(model.named_parameters()), spec.origin):
         storage.put(model, name, values, device)
     return model

@@ -7,12 +7,16 @@ import functools
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from nanotrain.common import UserError, console, files, validation
 from nanotrain.config import defaults
 from nanotrain.data.templates import Kind, Template, choose_template
 from nanotrain.data.tokenizer import Tokenizer, tokenizer_in
 from nanotrain.formats import adapter, hub, model_folder, tensor_files
+from nanotrain.formats.adapter_config import AdapterConfig
+from nanotrain.formats.layout import TensorSlice
+from nanotrain.formats.spec import Spec
 from nanotrain.model import Decoder
 
 NOTES_VERSION = 1
@@ -44,15 +48,21 @@ def _content_of(paths: list[Path]) -> str:
     return ""
 
 
+def _read_table(entry: tensor_files.Entry, spec: Spec, origin: str) -> Tensor:
+    like = torch.empty(spec.config.vocab_size, spec.config.hidden_size, device="meta")
+    tensor_files.check_entries({entry.name: entry}, {entry.name: TensorSlice("table")}, {"table": like}, origin)
+    return tensor_files.read_tensor(entry)
+
+
 class Pretrained:
-    """Reads the small files. Weights are downloaded and read only when they are needed."""
+    """Reads the small files, and the shapes in an adapter's. A model's weights are fetched only when needed."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision, self._has_weights = name, revision, False
         self.folder = self.base_folder = hub.fetch(name, revision, weights=False)
         self.base_name, self.base_revision, self.adapter = name, revision, None
         if (self.folder / hub.ADAPTER_CONFIG_FILE).is_file():
-            self.adapter = adapter.AdapterConfig.read(self.folder, name)
+            self.adapter = AdapterConfig.read(self.folder, name)
             self.base_name = self.adapter.json["base_model_name_or_path"]
             self.base_revision = self.adapter.json.get("revision")
             try:
@@ -60,7 +70,7 @@ class Pretrained:
             except UserError as error:
                 problem = f"{name} is an adapter for the model named in its {hub.ADAPTER_CONFIG_FILE}"
                 raise UserError(f"{problem}: {error}") from None
-        self.spec = model_folder.read_spec(self.base_folder, self.base_name)
+        self.spec = self.base_spec = model_folder.read_spec(self.base_folder, self.base_name)
         if self.spec.unknown_keys:
             keys = console.printable(", ".join(self.spec.unknown_keys))
             model = f"transformers' {self.spec.family.architecture}"
@@ -70,6 +80,23 @@ class Pretrained:
         self.generation = model_folder.read_generation_config(self.base_folder)
         self.generation |= model_folder.read_generation_config(self.folder)
         self.notes = Notes.read(self.folder)
+        self.replaces_tables = False  # whether the adapter has a frozen embedding or head that its base lacks
+        if self.adapter:
+            self._fit_to_adapter(self.adapter)
+
+    def _fit_to_adapter(self, config: AdapterConfig) -> None:
+        """An adapter may change the size of the vocabulary, which only its tensors show, and untie the head."""
+        self.folder = hub.fetch(self.name, self.revision)
+        family, base = self.base_spec.family, self.base_spec.config
+        entries = adapter.read_entries(self.folder, self.name)
+        self.adapter = config = adapter.with_current_names(config, entries)
+        tables = adapter.table_entries(entries, family)
+        size = adapter.stored_vocab_size(entries, family) or base.vocab_size
+        if not tables and any(id_ >= size for ids in config.listed_rows(family).values() for id_ in ids):
+            size = max(size, self._stored_tokenizer.size)  # as AutoPeftModel resizes
+        tied = base.tied and not config.unties(family)
+        self.spec = self.base_spec.changed(vocab_size=size, tie_word_embeddings=tied)
+        self.replaces_tables = size != base.vocab_size or bool(tables.keys() - config.saved_tables(family, base.tied))
 
     @property
     def reference(self) -> str:
@@ -77,13 +104,19 @@ class Pretrained:
         return str(self.base_folder.resolve()) if Path(self.base_name).expanduser().is_dir() else self.base_name
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
+    def _stored_tokenizer(self) -> Tokenizer:
         own = (self.folder / "tokenizer.json").is_file()
-        tokenizer = tokenizer_in(self.folder, self.name) if own else tokenizer_in(self.base_folder, self.base_name)
+        return tokenizer_in(self.folder, self.name) if own else tokenizer_in(self.base_folder, self.base_name)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = self._stored_tokenizer
         if tokenizer.size > self.spec.config.vocab_size:
+            saving = "save_pretrained(folder, save_embedding_layers=True)" if self.adapter else "save_pretrained"
             raise UserError(
                 f"the tokenizer of {self.name} has {tokenizer.size:,} tokens, and its model only "
-                f"{self.spec.config.vocab_size:,}. They do not belong together."
+                f"{self.spec.config.vocab_size:,}. They do not belong together. If you added tokens, call "
+                f"resize_token_embeddings(len(tokenizer)) on the model before {saving}."
             )
         return tokenizer
 
@@ -109,8 +142,8 @@ class Pretrained:
 
     def _download(self) -> None:
         if not self._has_weights:
-            self.folder = hub.fetch(self.name, self.revision)
-            self.base_folder = hub.fetch(self.base_name, self.base_revision) if self.adapter else self.folder
+            self.base_folder = hub.fetch(self.base_name, self.base_revision)
+            self.folder = self.folder if self.adapter else self.base_folder
             self._has_weights = True
 
     @functools.cached_property
@@ -125,11 +158,24 @@ class Pretrained:
         own = [self.folder / hub.ADAPTER_FILE] if self.adapter else []
         return files.fingerprint([base, _content_of([self.base_folder / "config.json", *own])])
 
+    def stored_table(self, table: str) -> Tensor:
+        """The "embedding" or "head" that the adapter stores, or else its base, without loading the rest."""
+        self._download()
+        if self.adapter:
+            own = adapter.table_entries(adapter.read_entries(self.folder, self.name), self.spec.family)
+            if table in own:
+                return _read_table(own[table], self.spec, self.name)
+        name = self.spec.family.modules["embedding" if self.base_spec.config.tied else table]
+        entries = model_folder.weight_entries(self.base_folder, self.base_spec)
+        if f"{name}.weight" not in entries:
+            raise UserError(f"{self.base_name} lacks {name}.weight: its weights and its config do not belong together.")
+        return _read_table(entries[f"{name}.weight"], self.base_spec, self.base_name)
+
     def load(self, device: torch.device, storage: model_folder.Storage) -> Decoder:
         self._download()
-        model = model_folder.load_model(self.base_folder, self.spec, device, storage)
+        model = model_folder.load_model(self.base_folder, self.base_spec, device, storage)
         if self.adapter:
             if self.notes.base and self.notes.base != self.base_weights:
                 console.say(f"warning: the weights of {self.base_name} have changed since {self.name} was trained.")
-            adapter.load_adapter(model, self.spec.family, self.folder, self.adapter)
+            adapter.load_adapter(model, self.spec.family, self.folder, self.adapter, self.spec.config.vocab_size)
         return model

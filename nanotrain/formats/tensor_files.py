@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ def _opened(path: Path) -> Iterator[Any]:
 @dataclass(frozen=True)
 class Entry:
     path: Path
+    name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for what is not a plain float
 
@@ -42,7 +43,7 @@ def read_headers(*paths: Path) -> dict[str, Entry]:
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 header = file.get_slice(name)
-                entries[name] = Entry(path, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
+                entries[name] = Entry(path, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
     return entries
 
 
@@ -63,8 +64,8 @@ def model_files(folder: Path, origin: str) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
-def _check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mapping[str, Tensor], origin: str) -> None:
-    """Every tensor that the layout wants, in its shape, and no other."""
+def check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mapping[str, Tensor], origin: str) -> None:
+    """Every tensor that the layout wants, and no other. Those that are parts of `tensors` must have their shape."""
     for names, problem in ((layout.keys() - entries, "lacks"), (entries.keys() - layout, "has the unknown tensor")):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -72,6 +73,8 @@ def _check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mappin
                 f"{origin} {problem} {min(names)}{more}: its weights and its config do not belong together."
             )
     for name, place in layout.items():
+        if place.parameter not in tensors:
+            continue
         shape = tuple(place.get(tensors).shape)
         if entries[name].shape != shape:
             raise UserError(
@@ -82,9 +85,9 @@ def _check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mappin
             raise UserError(f"{origin}: {name} is quantised or no float, which is not implemented. Use the original.")
 
 
-def read_tensor(entry: Entry, name: str) -> Tensor:
+def read_tensor(entry: Entry) -> Tensor:
     with _opened(entry.path) as file:  # opened anew, so that mapped pages do not add up to a second model
-        return file.get_tensor(name)
+        return file.get_tensor(entry.name)
 
 
 def read(
@@ -92,18 +95,22 @@ def read(
 ) -> Iterator[tuple[str, Tensor]]:
     """Each of our tensors in turn, whole, on the CPU, and as exact as it is stored."""
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in shaped_like.items()}
-    _check_entries(entries, layout, shapes, origin)
+    check_entries(entries, layout, shapes, origin)
     for ours, like in shapes.items():
         parts = [name for name, place in layout.items() if place.parameter == ours]
         dtype = functools.reduce(torch.promote_types, (entries[name].dtype or torch.float32 for name in parts))
         whole = torch.empty(like.shape, dtype=dtype)
         for name in parts:
-            layout[name].put({ours: whole}, read_tensor(entries[name], name))
+            layout[name].put({ours: whole}, read_tensor(entries[name]))
         yield ours, whole
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype | None = None) -> None:
-    stored = {name: place.get(tensors).to("cpu", dtype).contiguous() for name, place in layout.items()}
+    stored, addresses = {}, set()
+    for name, place in layout.items():
+        values = place.get(tensors).to("cpu", dtype).contiguous()
+        stored[name] = values.clone() if values.data_ptr() in addresses else values  # two names may not share memory
+        addresses.add(values.data_ptr())
     try:
         save_file(stored, path, metadata={"format": "pt"})
     except SafetensorError as error:
@@ -119,11 +126,12 @@ class FolderWriter:
     layout: Layout
     json_files: dict[str, Any]  # by name
     dtype: torch.dtype | None = None  # None stores the weights as they are
+    frozen: Mapping[str, Tensor] = field(default_factory=dict)  # written beside the weights that `save` is given
     save_extras: Callable[[Path], None] | None = None  # such as the tokenizer
 
     def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         for name, content in self.json_files.items():
             files.write_json(folder / name, content)
-        write(folder / self.weights_file, weights, self.layout, self.dtype)
+        write(folder / self.weights_file, {**self.frozen, **weights}, self.layout, self.dtype)
         if self.save_extras:
             self.save_extras(folder)

@@ -46,14 +46,18 @@ def _plain_model(start: pretrained.Pretrained, dtype: str) -> Decoder:
     return model
 
 
-def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str) -> None:
+def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, repository: str | None) -> None:
     tokenizer, model = start.tokenizer, _plain_model(start, dtype)
     path.mkdir()
-    model_folder.writer(model, start.spec, start.generation, DTYPES[dtype]).save(path, dict(model.named_parameters()))
+    generation = start.generation
+    if start.adapter:  # peft saves no generation_config.json, so a new end token may be in the tokenizer alone
+        ends = start.end_tokens
+        generation = generation | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
+    model_folder.writer(model, start.spec, generation, DTYPES[dtype]).save(path, dict(model.named_parameters()))
     tokenizer.save(path, start.spec.max_length)
     pretrained.Notes(template=start.notes.template, seq_len=start.notes.seq_len).save(path)
     merged_into = start.base_name if start.adapter else None
-    card.write_exported(path, hub.fetch_card(start.name, start.revision), start.name, merged_into)
+    card.write_exported(path, hub.fetch_card(start.name, start.revision), start.name, merged_into, repository)
 
 
 def _write(settings: Export) -> Path:
@@ -70,7 +74,7 @@ def _write(settings: Export) -> Path:
         if gguf:
             gguf.write(partial, _plain_model(start, dtype), dtype)
         else:
-            _write_folder(partial, start, dtype)
+            _write_folder(partial, start, dtype, settings.push)
     console.say(f"Wrote {out}")
     return out
 

@@ -16,6 +16,7 @@ from nanotrain.model import Decoder
 from nanotrain.run import audit, report
 from nanotrain.run.session import Session
 from nanotrain.run.task import Task
+from nanotrain.run.trained_rows import with_untrained_tokens
 from nanotrain.train.objectives import Objective, sft
 
 
@@ -38,7 +39,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
             console.note("the rows are plain text, so the template is not used")
         stop, trained = start.stop_tokens(template), "all weights"
         if config:
-            config = lora_setup.with_untrained_tokens(config, start, template, tables)
+            config = with_untrained_tokens(session, folder, config, start, template, tables, choices.seq_len)
             trained = f"LoRA of rank {choices.lora['lora_rank']} on {' '.join(choices.lora['lora_targets'])}"
 
         def sample(model: Decoder) -> str:

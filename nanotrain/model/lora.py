@@ -107,6 +107,13 @@ def train_rows(model: Decoder, rows: Mapping[str, Sequence[int]]) -> None:
         setattr(model, name, table)
 
 
+def train_whole(model: Decoder, modules: Sequence[str]) -> None:
+    """All weights of these modules are trained, in fp32."""
+    for module in map(model.get_submodule, modules):
+        for name, values in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(values.detach().float()))
+
+
 @torch.no_grad()
 def merge(model: Decoder, dtype: torch.dtype) -> None:
     """Leaves a plain decoder. Each sum is taken in fp32 and rounded once."""

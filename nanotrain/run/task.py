@@ -62,7 +62,8 @@ class Task:
 
     def writer(self, model: Decoder, dtype: torch.dtype) -> tensor_files.FolderWriter:
         if self.adapter_config:
-            writer = adapter.writer(model, self.spec.family, self.adapter_config, self.generation)
+            with_tables = bool(self.start and self.start.replaces_tables)
+            writer = adapter.writer(model, self.spec.family, self.adapter_config, self.generation, with_tables)
         else:
             writer = model_folder.writer(model, self.spec, self.generation, dtype)
         return dataclasses.replace(writer, save_extras=self._save_tokenizer_and_notes)
