@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.rows import Rows
+from nanotrain.data.row_table import Rows
 from nanotrain.formats.pretrained import Pretrained
 
 _TOKENS_AT_ONCE, _ROWS_AT_ONCE = 1 << 20, 2048

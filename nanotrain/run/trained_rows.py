@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nanotrain.common import console
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.rows import Rows
+from nanotrain.data.row_table import Rows
 from nanotrain.formats import hub, model_folder, untrained_tokens
 from nanotrain.formats.adapter_config import AdapterConfig
 from nanotrain.formats.pretrained import Pretrained

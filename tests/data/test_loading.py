@@ -13,7 +13,7 @@ from nanotrain.data.example import Example, Group
 from nanotrain.data.loader import shuffled
 from nanotrain.data.packing import collate, passes
 from nanotrain.data.readers.row import Tally
-from nanotrain.data.rows import Rows
+from nanotrain.data.row_table import Rows
 from nanotrain.data.sources import Source
 from nanotrain.data.splits import DUPLICATES, OVERLAP, row_loader
 from nanotrain.data.token_file import TokenFile
