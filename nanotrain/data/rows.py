@@ -83,8 +83,10 @@ class RowEncoder:
 
     def _tokens(self, spans: list[Span], encoded: list[list[int]], begin: list[int]) -> Tokens:
         flags = [span.scored for span in spans for _ in span.parts]
-        tokens = list(itertools.chain.from_iterable(encoded))
-        scored = [flag for flag, ids in zip(flags, encoded, strict=True) for _ in ids]
+        tokens, scored = list[int](), list[bool]()
+        for flag, ids in zip(flags, encoded, strict=True):
+            tokens += ids
+            scored += [flag] * len(ids)
         if tokens[: len(begin)] != begin:
             tokens, scored = begin + tokens, [False] * len(begin) + scored
         elif len(tokens) > 1 and tokens[0] == tokens[1] == self.tokenizer.id_of(self.tokenizer.named.get("bos_token")):

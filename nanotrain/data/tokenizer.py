@@ -142,7 +142,9 @@ class Tokenizer:
                     texts.append(part)
                     flags.append(opening)
                 opening = isinstance(part, int) and self.opens_after_special
-        encoded = iter(self.encode(texts, flags))
+        distinct = list(dict.fromkeys(zip(texts, flags, strict=True)))  # rows repeat a template and a system message
+        ids = dict(zip(distinct, self.encode([text for text, _ in distinct], [o for _, o in distinct]), strict=True))
+        encoded = (ids[piece] for piece in zip(texts, flags, strict=True))
         return [[next(encoded) if isinstance(part, str) else [part] for part in parts] for parts in sequences]
 
     def decode(self, ids: Sequence[int]) -> str:
