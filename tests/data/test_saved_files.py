@@ -140,3 +140,32 @@ def test_spreadsheets(tmp_path, clean):
 def test_cells_of_a_spreadsheet_read_as_they_are_shown(tmp_path):
     rows = [["prompt", "response"], *(["a", cell] for cell in (3, 0.1 + 0.2, True, datetime.date(2026, 3, 1)))]
     assert learned(workbook(tmp_path / "a.xlsx", rows=rows)) == ["3$", "0.3$", "TRUE$", "2026-03-01$"]
+
+
+@pytest.mark.parametrize("title", ["", "Tickets.\nBy Kim.\n2026-01-01\nDraft!\n"])
+@pytest.mark.parametrize("other", ["#", "Checked?", "Notes (EN)", "Unnamed: 0"])
+def test_unicode_text_with_any_other_column(saved, clean, title, other):
+    text = title + table([{other: "1"} | row for row in ROWS], delimiter="\t")
+    assert tokens(saved("a.txt", text.encode("utf-16"))) == clean
+
+
+def test_a_header_cell_of_two_lines(saved, clean):
+    assert tokens(saved("a.csv", table([row | {"Notes\n(optional)": "x"} for row in ROWS]))) == clean
+
+
+def test_a_byte_order_mark_is_no_text_where_the_encoding_is_named(saved):
+    assert tokens(f"{saved('a.txt', 'Words'.encode('utf-8-sig'))}#encoding=UTF8") == tokens(saved("b.txt", "Words"))
+
+
+def test_a_readme_in_an_archive_is_passed_over(tmp_path, saved, clean):
+    saved("inside/a.csv", table(ROWS))
+    saved("inside/README.md", "About")
+    assert tokens(shutil.make_archive(tmp_path / "a", "zip", tmp_path / "inside")) == clean
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", rows=[["prompt", "response"], ["a", "yes"], ["b"], ["c", "no"]])
+    book = openpyxl.load_workbook(path)
+    book["rows"].merge_cells("B2:B3")
+    book.save(path)
+    assert learned(path) == ["yes$", "yes$", "no$"]

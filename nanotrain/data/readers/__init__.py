@@ -24,7 +24,8 @@ _STARTS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 _JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\s*\{\s*"')
 _COLUMN = r" ?(text|messages|conversations?|instruction|prompt|question|input) ?"
 _ROW_KEY = re.compile(rf'"{_COLUMN}"\s*:', re.IGNORECASE)
-_NAME = r'"?[^\W\d][\w-]*( [\w-]+){0,3} ?"?'
+_NAME = r'"?(#|Unnamed: \d+|[^\W\d][\w/-]*( [\w/()-]+){0,3}) ?"?'
+_BETWEEN_TABS = re.compile(rf'(^|\S\t)"?{_COLUMN}"?\t\S|\S\t"?{_COLUMN}"?\t*\r?$', re.IGNORECASE | re.MULTILINE)
 _HEADER = re.compile(rf"([\t,;|]?){_NAME}(?P<mark>[\t,;|]){_NAME}((?P=mark){_NAME})*[\t,;|]*")
 
 
@@ -35,7 +36,7 @@ def _is_table(text: str) -> bool:
         if (header := _HEADER.fullmatch(line)) and (header["mark"] in below or '"' in below):
             cells = [cell.strip('"') for cell in line.split(header["mark"])]
             return header["mark"] == "\t" or any(re.fullmatch(_COLUMN, cell, re.IGNORECASE) for cell in cells)
-    return False
+    return bool(_BETWEEN_TABS.search("\n".join(text.splitlines()[:10])))
 
 
 def format_of(path: Path | str, encoding: str | None = None) -> str:

@@ -14,6 +14,7 @@ from nanotrain.common import UserError
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
 _ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp850", "cp874", "cp932", "cp949", "big5", "gb18030"]
 _ENCODINGS += ["euc-jp", "koi8-r", "mac-roman", "iso8859-2", *(f"cp{number}" for number in range(1250, 1259))]
+_BESIDE = re.compile(r"\.|(readme|licen[cs]e)(\.\w+)?$", re.IGNORECASE)  # an archive's one file
 _WESTERN = "’‘“”–—…•£€°±©®àâäáçéèêëíîïñóôöúûüß\xa0".encode("cp1252")
 
 
@@ -23,14 +24,14 @@ class SeveralFiles(UserError): ...
 @contextlib.contextmanager
 def unpacked(path: Path | str) -> Iterator[tuple[str, BinaryIO]]:
     """The name without its compression, and the bytes. A string is a URL, and an archive stands for its one file."""
-    name = re.sub(r"\.(gz|bz2|xz|zstd?|lz4)$", "", str(path).lower())
+    name = re.sub(r"\.(gz|gzip|bz2|xz|zstd?|lz4)$", "", str(path).lower())
     try:
         with path.open("rb") if isinstance(path, Path) else io.BufferedReader(fsspec.open(path).open()) as file:
             compression = next((kind for start, kind in _COMPRESSIONS.items() if file.peek(8).startswith(start)), None)
             if name.endswith((".zip", ".tar", ".tgz")):
                 options = {"protocol": "zip"} if name[-3:] == "zip" else {"protocol": "tar", "compression": compression}
                 archive = fsspec.filesystem(fo=file, **options)
-                members = [member for member in archive.find("") if not Path(member).name.startswith(".")]
+                members = [member for member in archive.find("") if not _BESIDE.match(Path(member).name)]
                 if len(members) != 1:
                     raise SeveralFiles(f"{path} holds {len(members):,} files. Unpack it, and name the folder.")
                 yield members[0].lower(), archive.open(members[0])
@@ -67,7 +68,7 @@ def decoded(file: BinaryIO, name: str, encoding: str | None) -> Iterator[TextIO]
     if not (encoding := encoding or encoding_of(file)):
         raise UserError(f"{name} is not UTF-8, and its encoding cannot be told. Name it: --encoding cp1250, say.")
     file.seek(0)
-    text = io.TextIOWrapper(file, encoding)
+    text = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
     try:
         yield text
     except UnicodeDecodeError as error:

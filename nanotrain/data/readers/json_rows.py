@@ -48,7 +48,7 @@ def shallow(value: Any) -> Any:
 
 def _invalid(where: str, error: Exception) -> UserError:
     cause = _TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", str(error)).removesuffix(" at")
-    cure = "Look there for a missing comma, or a quote or bracket that is never closed."
+    cure = "Look there for a comment, a ``` line, a comma too few or many, or a quote or bracket that is never closed."
     return UserError(f"{where}: not valid JSON ({' '.join(cause.split())}). {cure}")
 
 

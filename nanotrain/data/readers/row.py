@@ -30,8 +30,7 @@ def plain_name(name: str) -> str:
 def by_plain_name(pairs: Iterable[tuple[Any, Any]], where: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        key = plain_name(str(name))
-        if fields.get(key) is None:
+        if fields.get(key := plain_name(str(name))) is None:
             fields[key] = value
         elif key and value is not None:
             raise UserError(f"{where}: two columns are called '{key:.60}'. Rename one.")

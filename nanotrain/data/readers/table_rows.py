@@ -27,11 +27,9 @@ def _find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]
 
 def _rows(records: Iterator[tuple[list[str], str]], skipped: int, tally: Tally) -> Iterator[Row]:
     tally["line(s) above a header skipped"] += sum(any(cells) for cells, _ in itertools.islice(records, skipped))
-    header = next(records)[0]
+    header = next(records, ([], ""))[0]
     named = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
-    for cells, where in records:
-        if not "".join(cells).strip():
-            continue
+    for cells, where in (record for record in records if "".join(record[0]).strip()):
         if [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
             tally["repeated header(s) skipped"] += 1
         elif len(cells) < named or "".join(cells[named:]).strip():
@@ -50,24 +48,24 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def csv_rows(lines: Iterator[str], name: str, usable: Usable, tabs: bool, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_ROW)
     head = list(itertools.islice(lines, _HEADER_WITHIN)) or [""]
-    marks = "\t,;|" if tabs else ",;\t|"
-    found = {mark: _find_header([_cells(line, mark) for line in head], usable) for mark in marks}
+    found = {m: _find_header([_cells(line, m) for line in head], usable) for m in ("\t,;|" if tabs else ",;\t|")}
     delimiter = max(found, key=found.__getitem__)
     skipped = -found[delimiter][1] % len(head)
-    header = _cells(head[skipped], delimiter)
-    spaced = head[skipped].count(delimiter + " ") == len(header) - 1 > 0  # "a, b, c"
-    body = itertools.chain(head[skipped + 1 :], lines)
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    gaps = len(_cells(head[skipped], delimiter)) - 1
+    spaced = head[skipped].count(delimiter + " ") == gaps > 0  # "a, b, c"
+    reader = csv.reader(
+        itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced
+    )
 
     def records() -> Iterator[tuple[list[str], str]]:
-        yield from ((_cells(line, delimiter), name) for line in head[: skipped + 1])
-        where = f"{name}, line {skipped + 2}"
+        yield from ((_cells(line, delimiter), name) for line in head[:skipped])
+        where = f"{name}, line {skipped + 1}"
         try:
             for cells in reader:
-                if delimiter == "\t" and any(0 < c.count("\t") == c.count("\n") * (len(header) - 1) for c in cells):
+                if delimiter == "\t" and any(0 < c.count("\t") == c.count("\n") * gaps for c in cells):
                     tally[f"quoted cell(s) in {name} span lines that look like rows: check for a stray quote"] += 1
                 yield cells, where
-                where = f"{name}, line {skipped + reader.line_num + 2}"
+                where = f"{name}, line {skipped + reader.line_num + 1}"
         except csv.Error as error:
             cure = 'Put the cell in quotes, and write "" for each quote inside it.'
             unpaired = UserError(f"{where}: the quotes do not pair up ({error}). {cure}")
@@ -85,13 +83,16 @@ def sheet_rows(file: BinaryIO, name: str, usable: Usable, wanted: str | None, ta
     import python_calamine
 
     book = python_calamine.load_workbook(file)
-    named = (book.get_sheet_by_name(t) for t in book.sheet_names if plain_name(wanted or t) == plain_name(t))
-    sheets = {sheet.name: [list(map(_shown, row)) for row in sheet.to_python(skip_empty_area=False)] for sheet in named}
+    named = {t: book.get_sheet_by_name(t) for t in book.sheet_names if plain_name(wanted or t) == plain_name(t)}
+    sheets = {t: [list(map(_shown, row)) for row in named[t].to_python(skip_empty_area=False)] for t in named}
     headers = {title: _find_header(rows[:_HEADER_WITHIN], usable) for title, rows in sheets.items() if rows}
     chosen = [title for title, header in headers.items() if header[0]] or list(headers)[:1]
     if len(chosen) != 1:
         titles = ", ".join(chosen or book.sheet_names)
         raise UserError(f"{name} has {len(chosen)} sheets to read rows from. Add #sheet=NAME, with one of: {titles}.")
     tally[f"sheet(s) of {name} passed over: only {chosen[0]} has the columns"] += len(headers) - 1
-    records = ((cells, f"{name}, row {number}") for number, cells in enumerate(sheets[chosen[0]], 1))
-    return _rows(records, -headers[chosen[0]][1] % min(len(sheets[chosen[0]]), _HEADER_WITHIN), tally)
+    rows, skipped = sheets[chosen[0]], -headers[chosen[0]][1] % min(len(sheets[chosen[0]]), _HEADER_WITHIN)
+    for (top, left), (bottom, _) in named[chosen[0]].merged_cell_ranges or ():  # one cell that several rows share
+        for cells in filter(any, rows[top + 1 : bottom + 1] if top > skipped and left < len(rows[0]) else ()):
+            cells[left] = rows[top][left]
+    return _rows(((cells, f"{name}, row {number}") for number, cells in enumerate(rows, 1)), skipped, tally)
