@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import itertools
 import os
 import re
 import sysconfig
@@ -23,6 +24,7 @@ from nanotrain.data.readers.row import Row, Tally, Usable
 
 PREPARED_FORMAT, PREPARED_VERSION = "nanotrain data", 1
 
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
 _FILE_SUFFIX = re.compile(
     r"\.(txt|md|jsonl?|[ct]sv|xlsx?|parquet|arrow|gz|zstd?|bz2|xz|zip|bin|tokens)$", re.IGNORECASE
@@ -78,6 +80,8 @@ class Source:
         return sum(path.stat().st_size for path in self.files)
 
     def _file_rows(self, path: Path | str, kind: str, usable: Usable, tally: Tally) -> Iterator[Row]:
+        if isinstance(path, Path) and path.stat().st_size < 200 and path.read_bytes().startswith(_LFS_POINTER):
+            raise UserError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` beside it.")
         if kind == "tokens":
             raise UserError(f"{path} holds token ids, which only pretrain and prepare take. Name the text instead.")
         if kind == "binary":
@@ -123,6 +127,12 @@ def _files(source: Source, columns: Columns, split: str) -> list[Path]:
             return not isinstance(columns.read(first).value, str)
         return False
 
+    def holds_settings(table: Path) -> bool:
+        with contextlib.suppress(UserError):
+            rows = list(itertools.islice(replace(source, files=(table,)).rows(columns.usable, Tally()), 2))
+            return len(rows) == 1 and not any(c.usable(rows[0].fields) for c in (columns, Columns()))
+        return False
+
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
     if os.path.isfile(path):
@@ -140,7 +150,8 @@ def _files(source: Source, columns: Columns, split: str) -> list[Path]:
         raise UserError(
             f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
         )
-    return folders.data_files(name, found, source.options.get("encoding"), holds_examples, split)
+    reader = folders.Reader(holds_examples, holds_settings)
+    return folders.data_files(name, found, source.options.get("encoding"), reader, split)
 
 
 @dataclass(frozen=True)

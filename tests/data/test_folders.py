@@ -4,8 +4,9 @@ import contextlib
 
 import pytest
 from commands import run, summary, write_examples, write_text
-from reading import lines
+from reading import lines, tokens
 
+from nanotrain.common import UserError
 from nanotrain.data.sources import find_sources
 
 SPLITS = [  # what is trained on, and what is not
@@ -21,12 +22,23 @@ SPLITS = [  # what is trained on, and what is not
     ("wiki.train.raw", "wiki.valid.raw wiki.test.raw"),
     ("test_tubes.jsonl latest.jsonl contest.jsonl", ""),
     ("test.jsonl", ""),
+    ("mytrain.jsonl", "mytest.jsonl myval.jsonl"),
+    ("trn.jsonl", "tst.jsonl"),
+    ("train.jsonl", "tests.jsonl evals.jsonl"),
+    ("sft_data.jsonl", "eval_questions.jsonl test_cases.jsonl"),
+    ("en/rows.jsonl de/rows.jsonl", "en/test.jsonl de/test.jsonl"),
+    ("train/dev_tools.jsonl train/cooking.jsonl", "test/train_times.jsonl train/valid.jsonl"),
+    ("training/train.jsonl tickets.jsonl", "training/test.jsonl"),
     ("a.txt b.txt c.txt the_night_train.txt the_acid_test.txt", ""),
 ]
 STRAYS = [
     ("rows.jsonl", "rows.jsonl.bak rows.jsonl~ notes.txt requirements.txt ideas.md convert.py"),
     ("rows.jsonl", "rows_old.jsonl backup/rows.jsonl metadata.json nohup.out"),
     ("a.txt b.md", "README.md LICENSE requirements.txt a.txt.orig scrape.py train.log"),
+    ("rows.jsonl", "old_rows.jsonl rows_backup_2026.jsonl rows_2026-01-02_bak.jsonl rows.jsonl.1"),
+    ("data/rows.jsonl", "data/old/rows.jsonl data/raw/rows.jsonl backup_2026/rows.jsonl"),
+    ("old/genesis.txt new/mark.txt archive/acts.txt new/old_man.txt", ""),
+    ("a.txt b.md", "README_zh.md LICENSE-MIT requirements_dev.txt train_log.txt a.txt:Zone.Identifier"),
     ("a.py b.py docs/README.md", "README.md"),
 ]
 
@@ -72,3 +84,21 @@ def test_the_log_of_a_run_does_not_join_its_data(tmp_path, pretraining):
         run("pretrain", *flags, "--stop-after-minutes", 1e-9)
     run("pretrain", *flags)
     assert summary(tmp_path / "run")["sources"][0]["documents"] == 1
+
+
+def test_settings_packages_and_trackers_are_not_data(tmp_path, saved):
+    fill(saved, ["rows.jsonl", "one.json", "env/pyvenv.cfg", "env/lib/a.json", "wandb/run/files/table.json"])
+    saved("label2id.json", '{"ham": 0, "spam": 1}')
+    assert [path.name for path in find_sources([str(tmp_path)])[0].files] == ["one.json", "rows.jsonl"]
+
+
+def test_a_table_that_may_be_held_out_is_pointed_out(tmp_path, saved, capsys):
+    fill(saved, ["a.jsonl", "b_test.jsonl"])
+    assert len(find_sources([str(tmp_path)])[0].files) == 2
+    assert f"warning: {tmp_path}/b_test.jsonl is trained on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.parquet"])
+def test_a_file_that_git_lfs_has_not_fetched_is_refused(saved, name):
+    with pytest.raises(UserError, match="git lfs pull"):
+        tokens(saved(name, f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"))
