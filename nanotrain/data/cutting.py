@@ -1,5 +1,6 @@
 """Brings a row within the length limit, by cutting the user's text and never the template's."""
 
+import bisect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +21,7 @@ NO_ROOM = "row(s) dropped: too long even without the text of their prompt"
 
 _USUAL_SHARE, _FEW_ROWS = 0.05, 3  # more cuts than both are no accident
 _TEXTS = ("content", "context")
+_LEGIBLE = 200  # characters, below which an earlier turn is better left out than shortened
 
 
 def _end_of_responses(scored: list[bool]) -> list[int]:
@@ -31,13 +33,17 @@ def _without_middle(text: str, most: int) -> str:
     return text if len(text) <= most else text[: (most + 1) // 2] + text[len(text) - most // 2 :]
 
 
-def _with_prompt_of(conversation: Conversation, characters: int) -> Conversation:
-    """Shortens the longest texts before the last turn, to one length, until all have this many characters."""
+def _with_texts_of(conversation: Conversation, most: int) -> Conversation:
     *earlier, response = conversation.messages
-    lengths = sorted(len(m[key]) for m in earlier for key in _TEXTS if isinstance(m.get(key), str))
-    most = max((characters - sum(lengths[:whole])) // (len(lengths) - whole) for whole in range(len(lengths)))
     cut = [m | {key: _without_middle(m[key], most) for key in _TEXTS if isinstance(m.get(key), str)} for m in earlier]
     return replace(conversation, messages=[*cut, response])
+
+
+def _with_prompt_of(conversation: Conversation, characters: int) -> Conversation:
+    """Shortens the longest texts before the last turn, to one length, until all have this many characters."""
+    lengths = sorted(len(m[key]) for m in conversation.messages[:-1] for key in _TEXTS if isinstance(m.get(key), str))
+    most = max((characters - sum(lengths[:whole])) // (len(lengths) - whole) for whole in range(len(lengths)))
+    return _with_texts_of(conversation, most)
 
 
 def _first_exchange(conversation: Conversation) -> Conversation:
@@ -47,6 +53,20 @@ def _first_exchange(conversation: Conversation) -> Conversation:
         if message["role"] == "assistant" and message.get("weight") != 0 and says_something:
             return replace(conversation, messages=conversation.messages[: index + 1])
     return conversation
+
+
+def _without_oldest(conversation: Conversation, fits: Callable[[Conversation], bool]) -> Conversation:
+    """Leaves out unscored exchanges until the rest can be shortened without becoming shreds."""
+    messages = conversation.messages
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if len(questions) < 2:
+        return conversation
+
+    def since(question: int) -> Conversation:
+        return replace(conversation, messages=messages[: questions[0]] + messages[question:])
+
+    kept = bisect.bisect_left(questions[:-1], True, key=lambda at: fits(_with_texts_of(since(at), _LEGIBLE)))
+    return since(questions[kept])
 
 
 def fitted(
@@ -59,7 +79,14 @@ def fitted(
         tally[LOST_EXCHANGES] += 1
         return tokens[: fitting[-1]], scored[: fitting[-1]]
 
-    first, start = _first_exchange(conversation), scored.index(True)
+    whole_first = _first_exchange(conversation)
+    most_prompt = max(limit - (ends[0] - scored.index(True)), limit // 2)
+    first = _without_oldest(whole_first, lambda shorter: encode(shorter)[1].index(True) <= most_prompt)
+    lost_turns, lost_exchanges = len(first.messages) < len(whole_first.messages), len(ends) > 1
+    if lost_turns:
+        tokens, scored = encode(first)
+        ends = _end_of_responses(scored)
+    start = scored.index(True)
     characters = sum(len(m[key]) for m in first.messages[:-1] for key in _TEXTS if isinstance(m.get(key), str))
     bare = encode(_with_prompt_of(first, 0))[1].index(True) if characters else start  # the template's own tokens
     room, prompt, response = limit - bare, start - bare, ends[0] - start
@@ -67,8 +94,8 @@ def fitted(
         return None
     # A whole response may take half of the room from its prompt, and one that is cut anyway a quarter.
     share = room - response if room - response >= min(prompt, room // 2) else room * 3 // 4
-    tally[LOST_EXCHANGES] += len(ends) > 1
-    tally[LOST_PROMPT] += prompt > share
+    tally[LOST_EXCHANGES] += lost_exchanges
+    tally[LOST_PROMPT] += lost_turns or prompt > share
     while prompt > share:
         characters = characters * share // prompt
         tokens, scored = encode(_with_prompt_of(first, characters))

@@ -88,3 +88,12 @@ def test_many_cuts_stop_a_run_until_they_are_allowed(tmp_path, base_model, capsy
     run("finetune", *flags, "--allow-cuts", "--stop-after-minutes", 1e-9)
     run("finetune", *flags)
     assert summary(tmp_path / "run")["rows_truncated"] == {"exchanges": 0, "prompt": 0, "tail": 4}
+
+
+def test_a_long_history_loses_its_oldest_exchanges_and_keeps_its_question(saved):
+    history = [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(sentences(61))]
+    row = {"system": "Hi", "prompt": history, "completion": "Oban"}
+    text = PLAIN.decode(cut(saved("a.jsonl", lines([row])), 150).tokens.tolist())
+    system, *kept, answer = re.findall(r"<\|im_start\|>\w+\n(.*?)<\|im_end\|>", text)
+    assert (system, answer) == ("Hi", "Oban") and len(kept) in range(3, 61, 2)
+    assert kept == [turn["content"] for turn in history[-len(kept) :]]
