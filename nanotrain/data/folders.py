@@ -169,9 +169,9 @@ def _named_splits(paths: Collection[Path]) -> dict[Path, tuple[str | None, Path,
     folders = {up: _SPLITS[up.name.lower()] for path in paths for up in path.parents if up.name.lower() in _SPLITS}
     divided = {up.parent for up, split in folders.items() if split == "train"}
     divided &= {up.parent for up, split in folders.items() if split != "train"}
-    for path, (_, _, words) in found.items():
+    for path in paths:
         folder = next((up for up in path.parents if up in folders and up.parent in divided), None)
-        if folder and (words or folders[folder] != "train"):
+        if folder and (folders[folder] != "train" or path.stem.lower() not in _SPLITS):
             found[path] = folders[folder], folder.parent, ()
     return found
 

@@ -27,7 +27,7 @@ SPLITS = [  # what is trained on, and what is not
     ("train.jsonl", "tests.jsonl evals.jsonl"),
     ("sft_data.jsonl", "eval_questions.jsonl test_cases.jsonl"),
     ("en/rows.jsonl de/rows.jsonl", "en/test.jsonl de/test.jsonl"),
-    ("train/dev_tools.jsonl train/cooking.jsonl", "test/train_times.jsonl train/valid.jsonl"),
+    ("train/dev_tools.jsonl train/test_001.jsonl", "test/train_times.jsonl train/valid.jsonl"),
     ("training/train.jsonl tickets.jsonl", "training/test.jsonl"),
     ("a.txt b.txt c.txt the_night_train.txt the_acid_test.txt", ""),
 ]
