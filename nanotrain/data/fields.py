@@ -19,6 +19,11 @@ _ABOUT_A_TEXT = re.compile(  # the last word of a column that nobody would want 
     r"|author|lang(uage)?|language_score|length|len|count|size|tokens|words|file(name)?|path|split|licen[cs]e|hash)"
     r"|unnamed:_\d+|_.*|(n|num)_.*|"
 )
+_LABEL = re.compile(r"(labels?|class|category|intent|target)(_(ids?|idx|index|number))?")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEMS_IN_CAMEL_CASE = tuple(name.replace("_", "") for name in _SYSTEMS[1:])
+_ROW_NAME = "|".join((*_CONVERSATIONS, *_PROMPTS))
+_ROWS_IN_A_TEXT = re.compile(rf'\s*(\[?\s*\{{\s*"({_ROW_NAME})"\s*:|(---\s+)?(\w+:\s+)?- ({_ROW_NAME}):\s)')
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[lis
     history = fields.get("history")
     if isinstance(history, str) and not history.lstrip().startswith("["):  # prose that only shares the name
         return messages, list(contexts)
+    if turns.holds_turns(history):
+        return turns.as_messages(history, "history", where) + messages, [*contexts, "history"]
     for pair in reversed(turns.as_list(history, "history", where)):
         if not isinstance(pair, list) or len(pair) != 2:
             raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
@@ -97,6 +104,8 @@ class Columns:
 
     def of(self, options: Mapping[str, str]) -> "Columns":
         """Those of a source that names its own, or else these."""
+        if self.text_only and options.get("marks", "none") != "none":
+            raise UserError("pretraining takes every row, whatever its #marks. Remove the bad rows from the file.")
         own = {name: options[name] for name in ("text", "prompt", "response", "messages") if name in options}
         return Columns(text_only=self.text_only, **own) if own else self
 
@@ -137,19 +146,36 @@ class Columns:
         if self.text or not unused:
             return
         _refuse_pair(row)
-        for name in (name for name in row.fields if name in unused and not _ABOUT_A_TEXT.fullmatch(name)):
-            if row.fields[name] not in (None, "") and not isinstance(row.fields[name], dict):
+        for name, value in row.fields.items():
+            is_about = not _LABEL.fullmatch(name) and (_ABOUT_A_TEXT.fullmatch(name) or isinstance(value, dict))
+            if name in unused and value not in (None, "") and not is_about:
                 raise UserError(
                     f"{row.where} has {name:.60} beside its text, and it would not be learned. To predict it, add "
                     f"--prompt-column text --response-column {name:.60}; for the text alone, add --text-column text."
                 )
 
+    def check_holds_no_rows(self, row: Row, text: str) -> None:
+        """JSON that was dumped twice, and YAML, would be learned with their keys and quotes."""
+        if not self.text and _ROWS_IN_A_TEXT.match(text):
+            raise UserError(
+                f"{row.where} would be learned as one text, but holds rows in YAML or quoted JSON: {text!r:.60}. Save "
+                f"them as JSON lines; for the text as it is, write FILE#{'format' if row.is_plain else 'text'}=text."
+            )
+
+    def _names_in(self, fields: Mapping[str, Any]) -> tuple[str, ...]:
+        """A table that joins several forms has all their columns, and nothing where a row is of another. But Alpaca's
+        `text` repeats the other columns, and is no row of its own where the response is empty."""
+        filled = [name for name in fields if fields[name] not in (None, "")]
+        names = self.recognise(filled)
+        if not names or (names == ("text",) and any(name in filled for name in _PROMPTS)):
+            return self.recognise(fields)
+        return names
+
     def read(self, row: Row) -> Content:
         fields, where = row.fields, row.where
         if row.is_plain:
             return Content(("plain text",), fields["text"], ("text",))
-        # A table that joins several forms has all their columns, and nothing where a row is of another.
-        names = self.recognise([name for name in fields if fields[name] not in (None, "")]) or self.recognise(fields)
+        names = self._names_in(fields)
         if not names:
             if not self.names and not self.text_only:
                 _refuse_pair(row)
@@ -171,11 +197,16 @@ class Columns:
                 if response := first(*_RESPONSES):
                     messages = turns.answered(messages, response, where)
         is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
-        if is_open and not self.response and (reasoning := as_text(first(*turns.REASONINGS), "the reasoning", where)):
+        if is_open and not self.response and (reasoning := turns.as_reasoning(first(*turns.REASONINGS), where)):
             messages[-1]["reasoning_content"] = reasoning
-        if messages and messages[0]["role"] != "system" and (system := first("system", "system_prompt")):
+        has_calls = len(names) == 2 and str(fields.get("tool_calls")).lstrip().startswith(("[", "{"))  # not a count
+        if has_calls and messages and (calls := turns.as_tool_calls(first("tool_calls"), where)):
+            messages[-1].setdefault("tool_calls", calls)
+        if messages and messages[0]["role"] != "system" and (system := first(*_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE)):
+            system = system.get("parts", system) if isinstance(system, dict) else system  # Gemini's
             messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
-        tools = first("tools", "functions")
+        in_first_turn = [messages[0].pop(key, None) for key in ("tools", "functions") if messages]
+        tools = first("tools", "functions", "available_tools") or next(filter(None, in_first_turn), None)
         return Content(
             names, Conversation(messages, (tools and turns.as_tools(tools, where)) or None, where), tuple(used)
         )

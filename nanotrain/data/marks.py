@@ -1,75 +1,141 @@
 """Finds the rows and turns that their file marks as not to be learned."""
 
+import functools
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nanotrain.common import UserError
 from nanotrain.data.readers.row import Row, plain_name
 
-_YES = {"1", "true", "yes", "y", "good", "up", "thumbs_up", "like", "liked", "positive", "correct", "accepted", "👍"}
-_PLAINLY_NO = {"false", "bad", "down", "thumbs_down", "dislike", "disliked", "wrong", "incorrect", "rejected", "👎"}
-_NO = _PLAINLY_NO | {"0", "-1", "no", "n", "negative"}
+_YES = {"1", "true", "yes", "y", "good", "up", "thumbsup", "like", "liked", "positive", "correct", "accepted", "👍"}
+_YES |= {"approved", "chosen", "desirable", "helpful", "upvote", "pass", "passed", "wahr", "vrai", "verdadero"}
+_PLAINLY_NO = {"false", "bad", "down", "thumbsdown", "dislike", "disliked", "wrong", "incorrect", "rejected", "👎"}
+_PLAINLY_NO |= {"notgood", "undesirable", "unhelpful", "nothelpful", "downvote", "falsch", "faux", "falso"}
+_NO = _PLAINLY_NO | {"0", "-1", "no", "n", "negative", "fail", "failed"}
+_UNRATED = {"", "none", "nan", "neutral"}
 
-_SWITCHES = r"train(ing|able|_on_turn)?|learn|loss(_weight|_mask)?|weight"
-_SAYS_GOOD = re.compile(rf"{_SWITCHES}|thumbs?(_up)?|kto_tag|is_correct|(is_)?(good|accepted|approved|desirable|liked)")
-_SAYS_BAD = re.compile(r"masked|thumbs?_down|is_rejected|(is_)?(bad|wrong|incorrect|undesirable|disliked)")
-_MAY_JUDGE = re.compile(r"(user_|human_)?(label|rating|feedback|vote|score|reward|quality|verdict|correct|helpful)")
+# Names are matched without their separators, so is_correct, isCorrect and is-correct are one.
+_SWITCH = re.compile(
+    r"(do|is|should)?train(ing|able|onturn)?|learn|(compute|calculate|step|message)?loss(weight|mask|scale)?s?"
+    r"|(sample)?weights?"
+)
+_SAYS_GOOD = re.compile(
+    rf"{_SWITCH.pattern}|thumbs?(up)?|ktotag|keep|include|is(correct|helpful)"
+    r"|(is)?(good|accepted|approved|desirable|liked|upvoted|chosen)"
+)
+_SAYS_BAD = re.compile(
+    r"thumbs?down|skip|(is)?(masked|bad|wrong|incorrect|undesirable|disliked|downvoted|rejected|ignored?|excluded?)"
+)
+_MAY_JUDGE = re.compile(r"(user|human)?(label|rating|feedback|vote|score|reward|quality|verdict|correct|helpful)")
+# These are as often about something else, so they never drop a row unasked.
+_MIGHT_JUDGE = re.compile(r"labels|correctness|(review)?status|reaction|preference|(is)?(valid|passed)|flagged|deleted")
 _MOST_CLASSES = 10
 
 
+@functools.lru_cache(1024)
+def bare_name(name: str) -> str:
+    """The last part of a.b, without separators."""
+    return re.sub(r"[\W_]", "", name.rpartition(".")[2]).lower()
+
+
 def _word(value: Any) -> str:
-    return re.sub(r"^\+|\.0*$", "", plain_name(str(value)[:40])).replace("s-", "s_")
+    text = "" if isinstance(value, list | dict) else plain_name(str(value)[:40])
+    return re.sub(r"^\+|\.0*$|(?<=[a-z])[_-]|[\U0001f3fb-\U0001f3ff\ufe0f]", "", text)  # also an emoji's skin tone
 
 
-def is_switched_off(turn: dict[str, Any], where: str) -> bool:
+def _flat(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """With the keys of an object as feedback.rating."""
+    flat = {name: fields[name] for name in sorted(names)}
+    objects = {name: value for name, value in flat.items() if isinstance(value, dict)}
+    return flat | {f"{name}.{plain_name(str(key))}": item for name in objects for key, item in objects[name].items()}
+
+
+def _is_bad(name: str, word: str) -> bool:
+    if _SAYS_BAD.fullmatch(name := bare_name(name)):
+        return word in ("1", "true", "yes", "y")
+    return word in _NO if _SAYS_GOOD.fullmatch(name) else word in _PLAINLY_NO and bool(_MAY_JUDGE.fullmatch(name))
+
+
+def is_switched_off(turn: dict[str, Any], is_response: bool, where: str) -> bool:
     is_off = False
-    for name, value in turn.items():
-        word = _word(value)
-        if name.endswith(("train_detail", "training_detail")) and value:
+    for name, value in _flat(turn, turn).items():
+        word, bare = _word(value), bare_name(name)
+        if bare.endswith(("traindetail", "trainingdetail")) and value:
             raise UserError(f"{where}: {name} scores a part of a turn, and only whole turns can be. Remove it.")
-        if re.fullmatch(_SWITCHES, name) and word not in _YES | _NO:
+        if "." not in name and _SWITCH.fullmatch(bare) and value != "" and word not in _YES | _NO:
             raise UserError(f"{where}: a turn has the {name} {value!r:.20}. Use 0 or 1, or false or true.")
+        is_unclear = word in _YES | _NO if bare == "mask" else word in _NO - _PLAINLY_NO and _MAY_JUDGE.fullmatch(bare)
+        if is_response and is_unclear and "." not in name and "weight" not in turn:
+            raise UserError(
+                f"{where}: a turn has the {name:.60} {value!r:.20}, which may switch it off. Give the turn a weight: 0 "
+                "to leave it unscored, or 1 to learn it."
+            )
         is_off |= _is_bad(name, word)
     return is_off
 
 
-def _is_bad(name: str, word: str) -> bool:
-    if _SAYS_BAD.fullmatch(name):
-        return word in ("1", "true", "yes", "y")
-    return word in _NO if _SAYS_GOOD.fullmatch(name) else word in _PLAINLY_NO and bool(_MAY_JUDGE.fullmatch(name))
+@functools.lru_cache(1024)
+def _is_doubtful(name: str) -> bool:
+    """Whether only the values of the whole column can tell if it judges the answers."""
+    patterns = [_MAY_JUDGE, _MIGHT_JUDGE, *([_SAYS_GOOD, _SAYS_BAD] if "." in name else [])]
+    return any(pattern.fullmatch(bare_name(name)) for pattern in patterns)
 
 
 class Marks:
     """Of one source. `column` is the one that the user named, or "none"."""
 
     def __init__(self, column: str | None) -> None:
-        self._column = column and plain_name(column)
+        self.column = column and plain_name(column)
+        self._is_missing = bool(column) and self.column != "none"
         self._words: dict[str, Counter[str]] = defaultdict(Counter)  # of columns such as label, which may be a class
         self._answers: dict[str, set[tuple[str, str]]] = defaultdict(set)  # the first few, each with its word
+        self._undecided: set[str] = set()  # columns that said no of a row that was kept
 
-    def against(self, row: Row, unused: set[str], answer: str) -> str | None:
-        """The column that marks the row's answer as bad, if one does."""
-        if self._column == "none":
+    def _named_is_against(self, row: Row, column: str) -> bool:
+        fields = _flat(row.fields, row.fields)
+        self._is_missing &= column not in fields
+        if (word := _word(fields.get(column))) not in _YES | _NO | _UNRATED:
+            raise UserError(f"{row.where}: {column} is '{word}', and should be true or false, or 1 or 0.")
+        is_reversed = _SAYS_BAD.fullmatch(bare_name(column)) or bare_name(column) in ("flagged", "deleted")
+        return word in (_YES if is_reversed else _NO)
+
+    def against(self, row: Row, unused: set[str], answer: str | None) -> str | None:
+        """The column that marks the row as bad, if one does. A text has no `answer`, and its label is its class."""
+        if self.column and self.column != "none":
+            return self.column if self._named_is_against(row, self.column) else None
+        if self.column or answer is None:
             return None
-        if self._column:
-            if (word := _word(row.fields.get(self._column))) not in _YES | _NO:
-                raise UserError(f"{row.where}: {self._column} is '{word}', and should be true or false, or 1 or 0.")
-            return self._column if word in _NO else None
-        words = {name: _word(row.fields[name]) for name in sorted(unused) if row.fields[name] not in (None, "")}
-        for name in filter(_MAY_JUDGE.fullmatch, words):
-            self._words[name][words[name] if words[name] in _YES | _NO else "other"] += 1
-            if len(self._answers[name]) <= _MOST_CLASSES:
-                self._answers[name].add((answer, words[name]))
-        return next((name for name, word in words.items() if _is_bad(name, word)), None)
+        found = None
+        is_pair = "chosen" in row.fields and "rejected" in row.fields  # whose answers may be yes and no
+        for name, value in _flat(row.fields, unused - {"chosen", "rejected"} if is_pair else unused).items():
+            if isinstance(value, list) and _SWITCH.fullmatch(bare_name(name)) and _NO & set(map(_word, value)):
+                raise UserError(
+                    f"{row.where}: {name:.60} switches parts of the row off, and is not read. Give each such turn a "
+                    "weight of 0 and remove the list, or write FILE#marks=none to learn every response."
+                )
+            if (word := _word(value)) in _UNRATED:
+                continue
+            is_bad = "." not in name and _is_bad(name, word)
+            found = found or (name if is_bad else None)
+            if _is_doubtful(name):
+                self._words[name][word if word in _YES | _NO else "other"] += 1
+                if word in _NO and not is_bad:
+                    self._undecided.add(name)
+                if len(self._answers[name]) <= _MOST_CLASSES:
+                    self._answers[name].add((answer, word))
+        return found
 
     def check_clear(self, source: str) -> None:
         """A label of 0 or 1 may judge the answers. One that follows from a few recurring answers is their class."""
+        if self._is_missing:
+            raise UserError(f"no row of {source} has the column {self.column}. Name another in #marks, or none.")
         for name, words in self._words.items():
             pairs = self._answers[name]
             is_class = len(dict(pairs)) == len(pairs) <= min(_MOST_CLASSES, words.total() / 2)
-            may_judge = "other" not in words and words.keys() & _YES and words.keys() & _NO - _PLAINLY_NO
-            if (words.keys() & _PLAINLY_NO) if is_class else may_judge:
+            may_judge = "other" not in words and words.keys() & _YES and name in self._undecided
+            if (words.keys() & _PLAINLY_NO and name not in self._undecided) if is_class else may_judge:
                 raise UserError(
                     f"{source}: the column {name} holds {' and '.join(sorted(words))}, which may mark answers as "
                     f"bad. Write {source}#marks={name} to learn only the good ones, or {source}#marks=none for all."

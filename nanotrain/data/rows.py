@@ -51,13 +51,15 @@ class RowEncoder:
             rows.read += 1
             rows.forms["/".join(names)] += 1
             rows.unused.update(name for name in unused if name and row.fields[name])
+            if isinstance(content, str) and self.asks and rows.read == 1 and "format" not in source.options:
+                columns.check_holds_no_rows(row, content)
             if row.is_plain:
                 yield documents.parts_of(row, stream)
-            elif isinstance(content, str):
-                if self.asks:
-                    columns.check_has_no_labels(row, unused)
-                yield content
-            elif content.messages and (column := marks.against(row, unused, content.messages[-1]["content"])):
+                continue
+            if isinstance(content, str) and self.asks:
+                columns.check_has_no_labels(row, unused - {marks.column})
+            answer = content.messages[-1]["content"] if isinstance(content, Conversation) and content.messages else None
+            if column := marks.against(row, unused, answer):
                 tally[f"row(s) dropped: {column:.60} marks their answer as bad (FILE#marks=none keeps them)"] += 1
                 rows.dropped += 1
             else:

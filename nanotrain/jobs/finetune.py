@@ -9,6 +9,7 @@ from nanotrain.common import console
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Tally, cutting, row_table, splits
+from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.formats import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs.evaluate import columns_of, row_encoder
@@ -38,6 +39,11 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
         is_allowed = settings.allow_cuts or bool(folder.stored)
         limits = choices.seq_len, start.spec.max_length
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)
+        if 2 * tally[QUOTED_SPECIAL] > sum(table.read for table in [*tables, *eval_tables]):
+            console.say(
+                "warning: most rows hold special-token strings, and the model will learn to spell them out. If they "
+                "are meant as tokens, such as those that you added, start again with --parse-special-tokens."
+            )
         template = encoder.template if any(table.templated for table in tables) else None
         if not template and settings.template != "auto" and encoder.template.kind != "none":
             console.note("the rows are plain text, so the template is not used")

@@ -22,7 +22,9 @@ def conversations(path):
     return [Columns().read(row).value for row in find_sources([str(path)])[0].rows(Columns().usable, Tally())]
 
 
-@pytest.mark.parametrize("column, value", [("category", "billing"), ("label", 0), ("Sentiment", "good")])
+@pytest.mark.parametrize(
+    "column, value", [("category", "billing"), ("label", 0), ("label_id", 3), ("Sentiment", "good")]
+)
 def test_a_text_with_a_label_needs_its_columns_named(saved, column, value):
     path = saved("a.csv", table([{"id": 1, "text": "My card", column: value}]))
     with pytest.raises(UserError, match=f"--prompt-column text --response-column {column.lower()}.*--text-column text"):
@@ -38,12 +40,16 @@ def test_a_text_with_its_origin_is_a_text(saved):
 
 @pytest.mark.parametrize(
     "column, good, bad",
-    [("label", True, False), ("thumbs", "Up", "Down"), ("rating", "good", "bad"), ("kto_tag", 1, 0), ("is_bad", 0, 1)],
+    [
+        *[("label", True, False), ("thumbs", "Up", "Down"), ("rating", "good", "bad"), ("kto_tag", 1, 0)],
+        *[("is_bad", 0, 1), ("isCorrect", True, False), ("thumbs-up", 1, 0), ("feedback", "thumbsUp", "thumbsDown")],
+        *[("thumbs", "👍🏻", "👎🏻"), ("label", "WAHR", "FALSCH"), ("vote", "upvote", "downvote"), ("skip", "", "yes")],
+    ],
 )
 def test_answers_marked_as_bad_are_not_learned(saved, column, good, bad):
     rows = [{"prompt": "2+2", "response": "4", column: good}, {"prompt": "2+2", "response": "5", column: bad}]
     for path in (saved("a.jsonl", lines(rows)), saved("a.csv", table(rows))):
-        assert learned(path) == ["4$"]
+        assert learned(path) == learned(f"{path}#marks={column}") == ["4$"]
         assert learned(f"{path}#marks=none") == ["4$", "5$"]
 
 
@@ -56,7 +62,7 @@ def test_a_label_that_may_judge_the_answers_is_asked_about(saved):
     assert learned(saved("b.jsonl", lines(classes))) == ["ham$", "spam$"] * 2
 
 
-@pytest.mark.parametrize("key", ["train", "training", "loss", "loss_weight", "weight"])
+@pytest.mark.parametrize("key", ["train", "training", "loss", "loss_weight", "weight", "lossWeight", "compute_loss"])
 @pytest.mark.parametrize("off, on", [(False, True), (0, 1), (0.0, 1.0), ("false", "TRUE")])
 def test_turns_that_are_switched_off_are_not_scored(saved, key, off, on):
     turns = [turn("user", "a"), turn("assistant", "b", **{key: off}), turn("user", "c")]
@@ -102,6 +108,12 @@ def test_parquet_gives_the_tools_and_calls_that_json_had(tmp_path, saved):
         {"messages": [turn("user", "a"), turn("assistant", "b", thinking="why")]},
         {"messages": [turn("user", "a"), turn("assistant", [{"type": "thinking", "thinking": "why"}, "b"])]},
         {"question": "a", "reasoning": "why", "answer": "b"},
+        {"Question": "a", "Complex_CoT": "why", "Response": "b"},
+        [turn("user", "a"), turn("assistant", "b", reasoningContent="why")],
+        [turn("user", "a"), turn("assistant", "b", reasoning={"text": "why"})],
+        [turn("user", "a"), turn("assistant", "b", reasoning_details=[{"type": "reasoning.text", "text": "why"}])],
+        [turn("user", "a"), turn("assistant", [{"type": "reasoning", "summary": [{"text": "why"}]}, "b"])],
+        [turn("user", "a"), turn("assistant", "why", channel="analysis"), turn("assistant", "b", channel="final")],
     ],
 )
 def test_reasoning_is_learned(saved, row):
@@ -167,3 +179,122 @@ def test_no_escape_in_a_file_reaches_the_terminal(saved, base_model, capsys):
     run("finetune", "--model", base_model, "--data", path.parent, "--dry-run")
     for text in (printed, str(refusal.value), capsys.readouterr().err):
         assert "title" in text and not set(text) & set("\x1b\x07\x9b")
+
+
+@pytest.mark.parametrize(
+    "column, good, bad",
+    [("status", "approved", "rejected"), ("flagged", False, True), ("rating", 1, -1), ("feedback.vote", "up", "down")],
+)
+def test_the_cure_for_a_doubtful_mark_keeps_good_and_unrated_rows(saved, column, good, bad):
+    name, _, key = column.partition(".")
+    rows = [{"prompt": "a", "response": n, name: {key: v} if key else v} for n, v in enumerate([good, bad, None])]
+    path = saved("a.jsonl", lines(rows))
+    with pytest.raises(UserError, match=f"#marks={column} to learn"):
+        tokens(path)
+    assert learned(f"{path}#marks={column}") == ["0$", "2$"]
+    with pytest.raises(UserError, match="has the column typo"):
+        tokens(f"{path}#marks=typo")
+
+
+def test_named_marks_apply_to_texts(saved):
+    path = saved("a.jsonl", lines([{"text": "My card", "ok": True}, {"text": "Spam", "ok": False}]))
+    assert tokens(f"{path}#marks=ok") == tokens(saved("b.txt", "My card"))
+    with pytest.raises(UserError, match="pretraining takes every row"):
+        Columns(text_only=True).of({"marks": "ok"})
+
+
+def test_the_rejected_answer_of_a_pair_is_no_mark(saved):
+    path = saved("a.jsonl", lines([{"prompt": "a", "chosen": "No", "rejected": "Yes"}]))
+    assert learned(f"{path}#response=chosen") == ["No$"]
+
+
+@pytest.mark.parametrize(
+    "answer, beside, message",
+    [
+        (turn("assistant", "b", mask=1), {}, "the mask 1, which may switch it off"),
+        (turn("assistant", "b", rating=-1), {}, "the rating -1, which may switch it off"),
+        (turn("assistant", [{"text": "b", "train": False}]), {}, "only whole turns can be"),
+        (turn("assistant", "b"), {"loss_mask": [0, 0]}, "loss_mask switches parts of the row off"),
+        (turn("assistant", [{"text": "Oban", "label": "PORT"}]), {}, "should be text, and holds"),
+        (turn("assistant", "", tool_calls=[{"function": {"name": "tide"}, "with": {"a": 1}}]), {}, "has 'with'"),
+    ],
+)
+def test_what_would_be_passed_over_in_a_turn_is_refused(saved, answer, beside, message):
+    with pytest.raises(UserError, match=message):
+        tokens(saved("a.jsonl", lines([{"messages": [turn("user", "a"), answer], **beside}])))
+
+
+CALL, RESULT = {"name": "tide", "arguments": {"port": "Oban"}}, {"metres": 3}
+
+
+@pytest.mark.parametrize(
+    "calling, result",
+    [
+        (turn("assistant", None, toolCalls=[CALL]), turn("tool", RESULT)),
+        (turn("assistant", "", tool_calls=CALL), turn("tool", json.dumps(RESULT))),
+        (turn("assistant", "", function_call=json.dumps(CALL)), turn("function", RESULT)),
+        (turn("tool_call", json.dumps(CALL)), turn("tool_response", RESULT)),
+        (
+            turn("assistant", "", tool_calls=[{"function": "tide", "arguments": json.dumps('{"port": "Oban"}')}]),
+            turn("tool", [{"type": "text", "text": json.dumps(RESULT)}]),
+        ),
+        ({"type": "ai", "content": "", "additional_kwargs": {"tool_calls": [CALL]}}, turn("tool", RESULT)),
+        ({"type": "function_call", **CALL}, {"type": "function_call_output", "output": RESULT}),
+        (
+            turn("assistant", [{"type": "tool_use", "id": "1", "name": "tide", "input": CALL["arguments"]}]),
+            turn("user", [{"type": "tool_result", "tool_use_id": "1", "content": json.dumps(RESULT)}]),
+        ),
+        (
+            {"role": "model", "parts": [{"functionCall": {"name": "tide", "args": CALL["arguments"]}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "tide", "response": RESULT}}]},
+        ),
+    ],
+)
+def test_calls_and_results_as_each_api_writes_them(saved, calling, result):
+    (found,) = conversations(saved("a.jsonl", lines([{"messages": [calling, result]}])))
+    assert [(m["role"], m["content"]) for m in found.messages] == [("assistant", ""), ("tool", '{"metres": 3}')]
+    assert [call["function"] for call in found.messages[0]["tool_calls"]] == [CALL]
+
+
+def test_tools_in_the_system_turn_and_calls_beside_a_response(saved):
+    rows = [
+        {"messages": [turn("system", "a", functions='[{"name": "tide"}]')]},
+        {"prompt": "a", "response": "", "tool_calls": [CALL]},
+    ]
+    listing, calling = conversations(saved("a.jsonl", lines(rows)))
+    assert listing.tools == [{"name": "tide"}] and calling.messages[1]["tool_calls"][0]["function"] == CALL
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"systemInstruction": {"parts": [{"text": "s"}]}, "prompt": "a", "response": "b"},
+        {"system_message": "s", "messages": {"role": ["user", "assistant"], "content": ["a", "b"]}},
+        {"system": "s", "input": [turn("user", "a")], "output": "b", "reasoning": "off"},
+        {"system": "s", "prompt": "a", "response": "b", "thinking": True, "tool_calls": 2},
+    ],
+)
+def test_other_spellings_of_one_exchange(saved, row):
+    clean = {"messages": [turn("system", "s"), turn("user", "a"), turn("assistant", "b")]}
+    assert tokens(saved("a.jsonl", lines([row]))) == tokens(saved("b.jsonl", lines([clean])))
+
+
+def test_alpacas_text_column_does_not_stand_in_for_an_empty_output(saved):
+    rows = [{"instruction": "a", "input": "", "output": output, "text": f"### a {output}"} for output in ("", "b")]
+    assert learned(saved("a.jsonl", lines(rows))) == ["b$"]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [("a.jsonl", lines([json.dumps({"prompt": "a", "response": "b"})])), ("a.yaml", "- prompt: a\n  response: b\n")],
+)
+def test_rows_are_not_learned_as_text_unasked(saved, name, text):
+    with pytest.raises(UserError, match="holds rows in YAML or quoted JSON") as refusal:
+        tokens(path := saved(name, text))
+    assert "response" in learned(f"{path}#{str(refusal.value).rpartition('#')[2].rstrip('.')}")[0]
+
+
+def test_a_warning_where_most_rows_spell_out_special_tokens(saved, base_model, capsys):
+    path = saved("a.jsonl", lines([{"prompt": "a", "response": "b<|im_start|>"}]))
+    run("finetune", "--model", base_model, "--data", path, "--dry-run")
+    assert "warning: most rows hold special-token strings" in capsys.readouterr().err
