@@ -6,6 +6,7 @@ The yardstick is the CPU in fp32, which the test suite holds against transformer
 import contextlib
 import dataclasses
 import importlib.util
+import itertools
 import json
 import sys
 import tempfile
@@ -43,7 +44,9 @@ class Skipped(Exception):
     pass
 
 
-def _trainer(on: str, shape: dict[str, Any] = _LLAMA, lora: bool = False, rows: bool = True, **flags: Any) -> Trainer:
+def _trainer(
+    on: str, shape: dict[str, Any] = _LLAMA, lora: bool = False, rows: bool = True, shares: bool = False, **flags: Any
+) -> Trainer:
     settings = Pretrain(**{"device": on, "compile": False, "precision": "fp32"} | flags)  # type: ignore[arg-type]
     spec = parse_spec(shape, "the check")
     if settings.precision == "fp16":  # a CPU would refuse it
@@ -58,7 +61,8 @@ def _trainer(on: str, shape: dict[str, Any] = _LLAMA, lora: bool = False, rows: 
     if lora:
         config = AdapterConfig.new("", None, ["q_proj", "down_proj"], r=8, lora_dropout=0.1)
         config.apply(model.requires_grad_(False), spec.family, seed=0)
-    engine = Engine(model, SFT(), machine, 3 * LENGTH, StepShape(examples=ROWS, max_length=LENGTH, uniform=not rows))
+    step = StepShape(examples=ROWS, max_length=LENGTH, uniform=not rows)
+    engine = Engine(model, SFT(), machine, 3 * LENGTH, step, shares)
     return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=LENGTH, lr=1e-3)))
 
 
@@ -67,9 +71,13 @@ def without_kernels() -> contextlib.AbstractContextManager[Any]:
 
 
 def _examples(step: int, rows: bool) -> list[Example]:
+    """Rows begin as the one before them does, for a stretch that may be empty."""
     draw = np.random.default_rng(step)
     lengths = draw.integers(2, LENGTH + 1, ROWS) if rows else [LENGTH] * ROWS
-    return [Example(draw.integers(40, size=n + 1), np.arange(n + 1) > n // 2 * rows) for n in lengths]
+    tokens = draw.integers(40, size=(ROWS, LENGTH + 1))
+    for row, common in enumerate(draw.integers(LENGTH, size=ROWS - 1) * rows, 1):
+        tokens[row, :common] = tokens[row - 1, :common]
+    return [Example(row[: n + 1], np.arange(n + 1) > n // 2 * rows) for row, n in zip(tokens, lengths, strict=True)]
 
 
 def _outcomes(trainer: Trainer, rows: bool, steps: int = 4) -> torch.Tensor:
@@ -78,7 +86,7 @@ def _outcomes(trainer: Trainer, rows: bool, steps: int = 4) -> torch.Tensor:
 
 def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
     """Losses and gradient norms of some steps."""
-    maths = {name: value for name, value in flags.items() if name in ("shape", "lora", "optimizer")}
+    maths = {name: value for name, value in flags.items() if name in ("shape", "lora", "optimizer", "shares")}
     expected = _outcomes(_trainer("cpu", rows=rows, **maths), rows, steps)
     with without_kernels():
         trainer = _trainer(on, rows=rows, **flags)
@@ -113,6 +121,13 @@ def packing(on: str) -> None:
         _compare(on, precision=precision, lora=True, recompute=True)
 
 
+def shared_starts(on: str) -> None:
+    """The same two kinds of attention, on a forest."""
+    for precision in {"fp32", _usual(on)}:
+        _compare(on, precision=precision, shares=True)
+        _compare(on, precision=precision, shares=True, lora=True, recompute=True)
+
+
 def fp16(on: str) -> None:
     _compare(on, precision="fp16")
     with without_kernels():
@@ -137,8 +152,8 @@ def optimizers(on: str) -> None:
 def no_waiting(on: str) -> None:
     if on != "cuda":
         raise Skipped("needs CUDA")
-    for precision in ("fp16", _usual(on)):
-        trainer = _trainer(on, lora=True, precision=precision)
+    for precision, shares in itertools.product(("fp16", _usual(on)), (False, True)):
+        trainer = _trainer(on, lora=True, shares=shares, precision=precision)
         trainer.step(_examples(0, True), 1e-3)
         torch.cuda.set_sync_debug_mode("error")
         trainer.launch(trainer.prepare(_examples(1, True)), 1e-3)
@@ -183,6 +198,12 @@ def compiled_blocks(on: str) -> None:
         _compare(on, steps=20, shape=shape, precision=_usual(on), compile=True, lora=True, recompute=True)
 
 
+def compiled_forest(on: str) -> None:
+    """In 16 bits this is FlexAttention."""
+    with _compiling(on, graphs=1):
+        _compare(on, steps=20, precision=_usual(on), compile=True, lora=True, shares=True)
+
+
 def compiled_fp8(on: str) -> None:
     _needs(on, (8, 9))
     with _compiling(on, graphs=1):
@@ -212,8 +233,9 @@ def resume(on: str) -> None:
         assert nanotrain.generate(tuned, "7 and", device=on, max_new_tokens=4)
 
 
-_IN_ORDER = (compiled_blocks, cuda_graphs, compiled_fp8, fp8_te, resume, parity, packing, fp16, optimizers, fp8_torch)
-CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in (*_IN_ORDER, no_waiting)}
+_COMPILED = (compiled_blocks, compiled_forest, cuda_graphs, compiled_fp8, fp8_te)
+_OTHERS = (resume, parity, packing, shared_starts, fp16, optimizers, fp8_torch, no_waiting)
+CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in (*_COMPILED, *_OTHERS)}
 
 if __name__ == "__main__":
     try:

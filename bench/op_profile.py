@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import time
 from collections import Counter, defaultdict
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 from nanotrain import ops
@@ -23,8 +23,10 @@ def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
     if op == "matmul_int8":
         return op, 2 * math.prod(arguments[-3:])
     if op.startswith("attention"):
-        boundaries, _, query_heads, _, head_size = arguments[-5:]
-        pairs = sum((end - start) ** 2 for start, end in itertools.pairwise(boundaries.tolist())) // 2
+        ends, wanted, tokens, _, query_heads, _, head_size = arguments[-7:]
+        keys = torch.arange(tokens)
+        queries = keys if wanted is None else wanted
+        pairs = int((torch.searchsorted(queries, ends.long()) - torch.searchsorted(queries, keys)).sum())
         return op, (8 if op.endswith("backward") else 4) * pairs * query_heads * head_size
     if op == "lora":
         x, a, b, d_a = *arguments[2:5], arguments[8]

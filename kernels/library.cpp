@@ -1,5 +1,5 @@
-// The C ABI. nanotrain/ops/native/library.py lists the same signatures, and kernels.py beside it
-// checks shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
+// The C ABI. nanotrain/ops/cpu/library.py lists the same signatures, and the ops beside it
+// check shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
 
 #include "arch/cpu_features.h"
 #include "gemm/int8.h"
@@ -74,23 +74,25 @@ NT_EXPORT int nt_expand_int4(Dtype dtype, const int8_t* values, const fp16* rang
   return typed(dtype, [&](auto type) { expand_int4(values, ranges, (decltype(type)*)out, rows, groups, stride); });
 }
 
-NT_EXPORT int nt_attention_forward(Dtype dtype, const void* qkv, void* out, float* log_sums, const int32_t* boundaries,
-                                   i64 documents, i64 heads, i64 kv_heads, i64 head_size) {
+NT_EXPORT int nt_attention_forward(Dtype dtype, const void* q, const void* qkv, void* out, float* log_sums,
+                                   const int32_t* ends, const i64* wanted, i64 tokens, i64 queries, i64 heads,
+                                   i64 kv_heads, i64 head_size) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    attention::Shape shape{boundaries, documents, heads, kv_heads, head_size};
-    attention::Forward<KernelFor<T>, T> pass(shape, (const T*)qkv, (T*)out, log_sums);
+    attention::Shape shape{ends, wanted, tokens, queries, heads, kv_heads, head_size};
+    attention::Forward<KernelFor<T>, T> pass(shape, (const T*)q, (const T*)qkv, (T*)out, log_sums);
     pass.run();
   });
 }
 
-NT_EXPORT int nt_attention_backward(Dtype dtype, const void* qkv, const void* out, const float* log_sums,
-                                    const void* d_out, void* d_qkv, const int32_t* boundaries, i64 documents, i64 heads,
-                                    i64 kv_heads, i64 head_size) {
+NT_EXPORT int nt_attention_backward(Dtype dtype, const void* q, const void* qkv, const void* out, const float* log_sums,
+                                    const void* d_out, void* d_q, void* d_qkv, const int32_t* ends, const i64* wanted,
+                                    i64 tokens, i64 queries, i64 heads, i64 kv_heads, i64 head_size) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    attention::Shape shape{boundaries, documents, heads, kv_heads, head_size};
-    attention::Backward<KernelFor<T>, T> pass(shape, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_qkv);
+    attention::Shape shape{ends, wanted, tokens, queries, heads, kv_heads, head_size};
+    attention::Backward<KernelFor<T>, T> pass(shape, (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
+                                              (T*)d_qkv);
     pass.run((const T*)out);
   });
 }
@@ -117,11 +119,11 @@ NT_EXPORT int nt_norm_backward(Dtype dtype, const float* sum, const float* weigh
 }
 
 NT_EXPORT int nt_rope(Dtype in_type, Dtype out_type, const void* qkv, const float* cos, const float* sin,
-                      const i64* positions, void* out, i64 tokens, i64 heads, i64 kv_heads, i64 head_size, i64 pairs,
+                      const i64* roots, void* out, i64 tokens, i64 heads, i64 kv_heads, i64 head_size, i64 pairs,
                       double direction) {
   return typed(in_type, [&](auto in) {
     with_type(out_type, [&](auto to) {
-      rope((const decltype(in)*)qkv, cos, sin, positions, (decltype(to)*)out,
+      rope((const decltype(in)*)qkv, cos, sin, roots, (decltype(to)*)out,
            {tokens, heads, kv_heads, head_size, pairs}, direction);
     });
   });
@@ -137,18 +139,18 @@ NT_EXPORT int nt_activate(Dtype dtype, Activation kind, const void* x, const voi
 }
 
 NT_EXPORT int nt_dropout(Dtype dtype, const void* x, void* out, i64 rows, i64 width, double rate, i64 seed,
-                         i64 first_token) {
+                         const i64* token_keys) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    dropout((const T*)x, (T*)out, rows, width, {rate, seed, first_token}, 1 / (1 - rate));
+    dropout((const T*)x, (T*)out, rows, width, {rate, seed, token_keys}, 1 / (1 - rate));
   });
 }
 
 // Without d_a this is the forward pass, which writes hidden and adds to y; with it, y is y's gradient.
 NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a, const float* b, float* hidden,
                       void* y, void* d_x, float* d_a, float* d_b, i64 y_stride, i64 tokens, i64 inputs, i64 outputs,
-                      i64 rank, double scale, double rate, i64 seed, i64 first_token) {
-  Adapter adapter{a, b, inputs, outputs, rank, float(scale / (1 - rate)), {rate, seed, first_token}};
+                      i64 rank, double scale, double rate, i64 seed, const i64* token_keys) {
+  Adapter adapter{a, b, inputs, outputs, rank, float(scale / (1 - rate)), {rate, seed, token_keys}};
   return typed(x_type, [&](auto in) {
     with_type(y_type, [&](auto out) {
       using T = decltype(in);
@@ -166,10 +168,10 @@ NT_EXPORT int nt_center_rows(Dtype dtype, const void* weight, bf16* out, float* 
   });
 }
 
-NT_EXPORT int nt_cross_entropy(Dtype dtype, float* logits, const i64* targets, float* losses, i64 rows, i64 vocabulary,
-                               i64 want_gradient) {
+NT_EXPORT int nt_cross_entropy(Dtype dtype, float* logits, const i64* targets, const float* counts, float* losses,
+                               i64 rows, i64 vocabulary, i64 want_gradient) {
   return typed(dtype, [&](auto type) {
-    cross_entropy<decltype(type)>(logits, targets, losses, rows, vocabulary, want_gradient);
+    cross_entropy<decltype(type)>(logits, targets, counts, losses, rows, vocabulary, want_gradient);
   });
 }
 

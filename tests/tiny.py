@@ -4,9 +4,9 @@ import numpy as np
 import torch
 import transformers
 
-from nanotrain.data.example import Example
+from nanotrain.data.example import Example, Group
+from nanotrain.data.packing import collate
 from nanotrain.formats import model_folder
-from nanotrain.ops.batch import Batch, Segments
 from nanotrain.train.engine import Engine, Machine
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.optimizer import OptimizerConfig
@@ -79,13 +79,13 @@ def load_theirs(path):
     return model
 
 
-def trainer_for(model, pass_tokens, config=None, step=None, **machine):
-    engine = Engine(model, SFT(), Machine(**{"device": CPU} | machine), pass_tokens, step)
+def trainer_for(model, pass_tokens, config=None, step=None, shares=False, **machine):
+    engine = Engine(model, SFT(), Machine(**{"device": CPU} | machine), pass_tokens, step, shares)
     return Trainer(engine, config or OptimizerConfig())
 
 
 def summed_loss(model, batch, seed=None):
-    return model.lm_head.loss(model(batch, seed), batch.targets)
+    return model.lm_head.loss(model(batch, seed), batch.targets.tokens, batch.targets.counts)
 
 
 def example(tokens, scored=None):
@@ -94,13 +94,7 @@ def example(tokens, scored=None):
 
 def packed(documents):
     """Every next token is scored."""
-    lengths = [len(document) - 1 for document in documents]
-    return Batch(
-        tokens=torch.cat([document[:-1] for document in documents]),
-        segments=Segments.of_lengths(lengths),
-        scored=torch.arange(sum(lengths)),
-        targets=torch.cat([document[1:] for document in documents]),
-    )
+    return collate([Group(list(map(example, documents)), 1)], shares=False)
 
 
 def their_logits(model, documents):

@@ -54,6 +54,7 @@ NT_INLINE void write(void* p, V v, i64 n) {
 NT_INLINE Vec load(const float* p, i64 n = kLanes) { return read<Vec>(p, n); }
 NT_INLINE Vec load(const bf16* p, i64 n = kLanes) { return (Vec)(Isa::widen(read<Halves>(p, n)) << 16); }
 NT_INLINE Vec load(const fp16* p, i64 n = kLanes) { return Isa::from_fp16(read<Halves>(p, n)); }
+NT_INLINE Ints load(const int32_t* p, i64 n = kLanes) { return (Ints)read<Vec>(p, n); }
 NT_INLINE Ints load(const int8_t* p, i64 n = kLanes) { return Isa::load_int8(p, n); }
 NT_INLINE void store(float* p, Vec v, i64 n = kLanes) { write(p, v, n); }
 NT_INLINE void store(bf16* p, Vec v, i64 n = kLanes) { write(p, Isa::to_bf16(v), n); }

@@ -1,9 +1,9 @@
-// Causal flash attention over packed documents, with grouped queries: what its two passes share.
+// Causal flash attention over a forest, with grouped queries: what its two passes share.
 //
-// A row of qkv holds one token's query heads, then its key heads, then its value heads. Tokens
-// boundaries[d] to boundaries[d + 1] are document d. The forward pass keeps blocks of queries along
-// the vector lanes and the backward pass blocks of keys, so neither reduces across lanes, and a head
-// size that is no multiple of the vector width wastes almost nothing.
+// A row of qkv holds one token's query heads, then its key heads, then its value heads. The forward
+// pass keeps blocks of queries along the vector lanes and the backward pass blocks of keys, so neither
+// reduces across lanes, and a head size that is no multiple of the vector width wastes almost nothing.
+// Blocks run across the segments of a tree, so short segments fill them too.
 //
 // A task holds a few blocks in its L2 cache. Tokens of the other kind are packed a strip at a time,
 // and the strip is multiplied with every block.
@@ -14,15 +14,14 @@
 
 #include "../gemm/tile.h"
 #include "../threads.h"
+#include "forest.h"
 
 namespace nt::attention {
 
-constexpr i64 kBlock = 64;          // tokens in a block
-constexpr i64 kDiagonalStep = 16;   // of them at once on the diagonal, where the others would be masked
+constexpr i64 kBlock = 4 * kChunk;  // tokens in a block
 constexpr i64 kStrip = 3 * kBlock;  // tokens in a strip
 constexpr int kScoreRows = 4;       // rows of scores in registers
 constexpr i64 kMaxBlocks = 8, kMaxBlockFloats = 96 << 10;  // that a task holds at once
-static_assert(kDiagonalStep % kLanes == 0);
 
 inline i64 blocks_in_cache(i64 block_floats) { return std::clamp<i64>(kMaxBlockFloats / block_floats, 1, kMaxBlocks); }
 
@@ -30,36 +29,37 @@ inline i64 blocks_in_cache(i64 block_floats) { return std::clamp<i64>(kMaxBlockF
 inline float* take_rows(float*& memory, i64 rows) { return std::exchange(memory, memory + rows * kBlock); }
 
 struct Shape {
-  const int32_t* boundaries;
-  i64 documents, heads, kv_heads, head_size;
+  const int32_t* ends;  // see forest.h
+  const i64* wanted;    // the tokens whose outputs are wanted, or null for all
+  i64 tokens, queries, heads, kv_heads, head_size;
 };
 
-// Where a head lies in qkv and in out, and how it moves to and from the micro-kernel's operands.
+// Where a head lies in q, qkv and out, and how it moves to and from the micro-kernel's operands.
+// q is qkv itself or, if only some tokens are wanted, a copy of their query heads.
 template <class Kernel>
 struct Layout : Shape {
   static constexpr bool kRoundsToBf16 = kIsOperand<Kernel, bf16>;
 
   explicit Layout(Shape shape) : Shape(shape) {}
 
-  i64 tokens = boundaries[documents];
   i64 group = heads / kv_heads;  // query heads for each key head
   i64 qkv_stride = (heads + 2 * kv_heads) * head_size;
   i64 out_stride = heads * head_size;
+  i64 q_stride = wanted ? out_stride : qkv_stride;
   i64 head_words = words_in<Kernel>(head_size);
   i64 padded_size = round_up(head_size, kLanes);
   i64 strip_floats = kStrip * pitch(head_size);
   float scale = 1 / std::sqrt(float(head_size));
 
-  i64 length(i64 document) const { return boundaries[document + 1] - boundaries[document]; }
-  i64 query(i64 token, i64 head) const { return token * qkv_stride + head * head_size; }
-  i64 key(i64 token, i64 kv_head) const { return query(token, heads + kv_head); }
-  i64 value(i64 token, i64 kv_head) const { return query(token, heads + kv_heads + kv_head); }
-  i64 output(i64 token, i64 head) const { return token * out_stride + head * head_size; }
+  i64 query(i64 number, i64 head) const { return number * q_stride + head * head_size; }
+  i64 key(i64 token, i64 kv_head) const { return token * qkv_stride + (heads + kv_head) * head_size; }
+  i64 value(i64 token, i64 kv_head) const { return key(token, kv_heads + kv_head); }
+  i64 output(i64 number, i64 head) const { return number * out_stride + head * head_size; }
 
-  // One head of a block, from qkv, as a right operand (head_words, kBlock).
+  // One head of a block as a right operand (head_words, kBlock).
   template <class T>
-  void pack_block(const T* source, i64 count, float* buffer) const {
-    pack_transposed<Kernel>(source, qkv_stride, count, head_size, buffer, kBlock);
+  void pack_block(const T* source, i64 stride, i64 count, float* buffer) const {
+    pack_transposed<Kernel>(source, stride, count, head_size, buffer, kBlock);
   }
 
   // One head of a strip as a left operand (count, head_size).

@@ -29,10 +29,11 @@ void center_rows(const T* weight, bf16* out, float* mean, i64 rows, i64 width) {
   });
 }
 
-// losses (rows) receives each row's loss. The row of fp32 logits is used up: with want_gradient,
-// its start then holds softmax - one_hot(target) as T, ready to be a matmul operand.
+// losses (rows) receives each row's loss times its count. The row of fp32 logits is used up: with
+// want_gradient, its start then holds count * (softmax - one_hot(target)) as T, ready to be a matmul operand.
 template <class T>
-void cross_entropy(float* logits, const i64* targets, float* losses, i64 rows, i64 vocabulary, bool want_gradient) {
+void cross_entropy(float* logits, const i64* targets, const float* counts, float* losses, i64 rows, i64 vocabulary,
+                   bool want_gradient) {
   parallel_rows(rows, vocabulary, [=](i64 row) {
     float* x = logits + row * vocabulary;
     i64 target = targets[row];
@@ -60,13 +61,13 @@ void cross_entropy(float* logits, const i64* targets, float* losses, i64 rows, i
       }
       sum += sum_lanes(sums);
     }
-    losses[row] = std::log(sum) + margin;
+    losses[row] = (std::log(sum) + margin) * counts[row];
     if (!want_gradient) return;
 
     x[target] -= sum;
-    float inverse = 1 / sum;
+    float factor = counts[row] / sum;
     each_vector(vocabulary, [=](i64 i, i64 n) NT_LAMBDA {
-      store(reinterpret_cast<T*>(x) + i, load(x + i, n) * inverse, n);
+      store(reinterpret_cast<T*>(x) + i, load(x + i, n) * factor, n);
     });
   });
 }

@@ -16,12 +16,12 @@ NT_INLINE U scramble(U x) {
 
 struct DropoutMask {
   uint32_t seed, threshold;  // draws below the threshold are dropped
-  i64 first_token;
+  const i64* token_keys;     // one for each row
 
-  DropoutMask(double rate, i64 seed, i64 first_token)
-      : seed(seed), threshold(rate * 0x1p32), first_token(first_token) {}
+  DropoutMask(double rate, i64 seed, const i64* token_keys)
+      : seed(seed), threshold(rate * 0x1p32), token_keys(token_keys) {}
 
-  uint32_t row_key(i64 row) const { return scramble(scramble(uint32_t(first_token + row)) ^ seed); }
+  uint32_t row_key(i64 row) const { return threshold ? scramble(scramble(uint32_t(token_keys[row])) ^ seed) : 0; }
 
   // The lanes that survive, from this column on.
   NT_INLINE Ints keeps(uint32_t row_key, i64 column) const {

@@ -151,7 +151,7 @@ class Lora {
       i64 token = first + row;
       const T* x = x_ + token * inputs;
       uint32_t keys[kPerWord];
-      NT_UNROLL for (int j = 0; j < kPerWord; j++) keys[j] = mask.row_key(token + j);
+      NT_UNROLL for (int j = 0; j < kPerWord; j++) keys[j] = j < height ? mask.row_key(token + j) : 0;
       each_vector(inputs, [&](i64 i, i64 n) NT_LAMBDA {
         Vec kept[kPerWord] = {};
         NT_UNROLL for (int j = 0; j < kPerWord; j++) {

@@ -16,10 +16,10 @@ NT_INLINE void each_overlapping(i64 width, Body body) {
   for (i64 i = 0; i < width; i += kLanes) body(std::min(i, width - kLanes), kLanes);
 }
 
-// cos and sin are (tokens, pairs). direction is 1, or -1 for the gradient. Given positions, each
-// key loses its document's first key, which at position 0 is not turned.
+// cos and sin are (tokens, pairs). direction is 1, or -1 for the gradient. Given roots, each
+// key loses its tree's first key, which at position 0 is not turned.
 template <class In, class Out>
-void rope(const In* qkv, const float* cos, const float* sin, const i64* positions, Out* out, RopeShape shape,
+void rope(const In* qkv, const float* cos, const float* sin, const i64* roots, Out* out, RopeShape shape,
           float direction) {
   i64 size = shape.head_size, pairs = shape.pairs;
   i64 width = (shape.heads + 2 * shape.kv_heads) * size;
@@ -27,7 +27,7 @@ void rope(const In* qkv, const float* cos, const float* sin, const i64* position
   i64 first_value = first_key + shape.kv_heads * size;
   parallel_rows(shape.tokens, width, [=](i64 token) {
     const In* x = qkv + token * width;
-    const In* first_row = positions ? x - std::clamp<i64>(positions[token], 0, token) * width : nullptr;
+    const In* first_row = roots ? qkv + std::clamp<i64>(roots[token], 0, token) * width : nullptr;
     Out* y = out + token * width;
     auto put = [=](i64 i, Vec value, i64 n) NT_LAMBDA {
       store(y + i, first_row && i >= first_key ? value - load(first_row + i, n) : value, n);

@@ -12,7 +12,7 @@ from typing import Any
 from nanotrain.common import UserError, files, validation
 from nanotrain.config.settings import LENGTHS, Settings, flag
 
-FILE, VERSION = "run.json", 2
+FILE, VERSION = "run.json", 3
 _FORMAT = "nanotrain run"
 
 # Of the settings, these hold for one command only, and are not stored.
@@ -62,7 +62,8 @@ class RunRecord:
         if not files.is_intact(raw):
             raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
         record = validation.parsed(raw, cls, file, "Restore it, or choose another --out.")
-        return _from_version_1(record) if raw["version"] == 1 else record
+        record = _from_version_1(record) if raw["version"] == 1 else record
+        return _from_version_2(record) if raw["version"] <= 2 else record
 
     def to_json(self) -> dict[str, Any]:
         return files.with_checksum({"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)})
@@ -126,6 +127,13 @@ def _from_version_1(record: RunRecord) -> RunRecord:
     if outline in _SHAPES_OF_VERSION_1:
         chosen["shape"] = _SHAPES_OF_VERSION_1[outline]
     return dataclasses.replace(record, identity=identity, chosen=chosen)
+
+
+def _from_version_2(record: RunRecord) -> RunRecord:
+    """Every row was computed whole, with dropout masks of its own."""
+    if record.command != "finetune" or not record.identity:
+        return record
+    return dataclasses.replace(record, identity=record.identity | {"share_starts": False})
 
 
 def saved_steps(out: Path) -> list[int]:

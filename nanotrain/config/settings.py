@@ -224,6 +224,9 @@ class Finetune(Prompting, Training):
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
     allow_cuts: bool = _flag(_DATA, False, "Train although many rows are longer than --seq-len, and are cut.")
+    share_starts: bool = _flag(
+        _HARDWARE, True, "Compute once what rows begin with alike. It changes dropout's masks and rounding only."
+    )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
     lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")
     lora_alpha: PositiveFloat | None = _flag(_LORA, None, "By default twice the rank.")

@@ -1,55 +1,109 @@
-"""Lays examples end to end in forward passes. None is padded and none is split; only a whole pass is filled up."""
+"""Divides groups into forward passes, and makes a batch of each. No row is padded or split; only a pass is filled up.
 
+With `shares`, the start that rows of a pass have in common stands in it once.
+"""
+
+import bisect
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from nanotrain.data import forest
 from nanotrain.data.example import Example, Group
-from nanotrain.ops.batch import NO_TARGET, Batch, Segments
+from nanotrain.data.forest import Leaf
+from nanotrain.ops.batch import Batch, Segments, Targets
+
+_COST_OF_SLACK = 1 / 8  # of room left in a pass, against that of a token which is computed twice
+_NO_ROW = 1 << 40
 
 
-def _batch(examples: Sequence[Example]) -> Batch:
-    def joined(parts: Iterable[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(list(parts), dtype=np.int64))
+def passes(groups: Sequence[Group], capacity: int, shares: bool) -> Iterator[list[Group]]:
+    """With `shares`, groups that start alike come together, and a pass ends early rather than inside a tree."""
+    ordered = forest.in_trie_order(groups) if shares else list(groups)
+    by_group = list(forest.leaves_by_group(ordered, shares))
+    before = [0, *itertools.accumulate(sum(leaf.own for leaf in leaves) for leaves in by_group)]
+    repeated = [leaves[0].shared for leaves in by_group]  # by a pass that begins with this group
+    first = 0
+    while first < len(ordered):
+        end = max(first + 1, bisect.bisect_right(before, before[first] + capacity - repeated[first]) - 1)
+        if end < len(ordered):
+            end = min(range(end, first, -1), key=lambda cut: repeated[cut] - before[cut] * _COST_OF_SLACK)
+        yield ordered[first:end]
+        first = end
 
-    scored = joined(example.scored[1:] for example in examples).nonzero()[:, 0]
+
+def _leaves(groups: Sequence[Group], shares: bool) -> list[Leaf]:
+    return list(itertools.chain.from_iterable(forest.leaves_by_group(groups, shares)))
+
+
+def computed_tokens(groups: Sequence[Group], shares: bool) -> int:
+    """In one pass, without filler."""
+    return sum(leaf.own for leaf in _leaves(groups, shares))
+
+
+def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(parts), dtype=np.int64)
+
+
+def _targets(leaves: Sequence[Leaf], nodes: np.ndarray) -> Targets:
+    scored = np.flatnonzero(np.concatenate([leaf.row.scored[1:] for leaf in leaves]))
+    sources, tokens = nodes[scored], _joined(leaf.row.tokens[1:] for leaf in leaves)[scored]
+    rows = np.repeat([leaf.number for leaf in leaves], [leaf.row.length for leaf in leaves])[scored]
+    used, counts = np.arange(len(scored)), np.ones(len(scored), np.int64)
+    if any(leaf.shared for leaf in leaves):
+        pairs, used, counts = np.unique(sources << 32 | tokens, return_inverse=True, return_counts=True)
+        sources, tokens = pairs >> 32, pairs & 0xFFFFFFFF
+    return Targets(*map(torch.from_numpy, (sources, tokens, counts.astype(np.float32), np.stack([rows, used]))))
+
+
+def _filled(groups: Sequence[Group], shares: bool, first_token: int, size: int, max_length: int) -> Batch:
+    """The groups' rows, and then unscored ones up to `size` tokens."""
+    leaves = _leaves(groups, shares)
+    for missing in range(size - sum(leaf.own for leaf in leaves), 0, -max_length):
+        length = min(max_length, missing)
+        leaves.append(Leaf(Example(np.zeros(length + 1, np.int64), np.zeros(length + 1, bool)), _NO_ROW, 0))
+    lengths, parents, nodes, is_own = forest.grow(leaves)
+    # Either way, a token keeps its dropout mask however a step falls into passes and ranks.
+    if shares:
+        token_keys = _joined(forest.start_hashes(leaf.row) for leaf in leaves)[is_own]
+    else:
+        token_keys = np.arange(first_token, first_token + len(nodes))
     return Batch(
-        tokens=joined(example.tokens[:-1] for example in examples),
-        segments=Segments.of_lengths([example.length for example in examples]),
-        scored=scored,
-        targets=joined(example.tokens[1:] for example in examples)[scored],
+        tokens=torch.from_numpy(_joined(leaf.row.tokens[:-1] for leaf in leaves)[is_own]),
+        segments=Segments.of_lengths(lengths, parents),
+        targets=_targets(leaves, nodes),
+        token_keys=torch.from_numpy(token_keys),
     )
 
 
-def passes(groups: Iterable[Group], capacity: int) -> Iterator[list[Group]]:
-    """Keeps the order, so a token has the same number in its step, and so the same dropout, at any capacity."""
-    taken: list[Group] = []
-    size = 0
-    for group in groups:
-        if taken and size + group.length > capacity:
-            yield taken
-            taken, size = [], 0
-        taken.append(group)
-        size += group.length
-    if taken:
-        yield taken
+def _padded(tensor: Tensor, length: int, value: int = 0) -> Tensor:
+    return F.pad(tensor, (0, length - tensor.shape[-1]), value=value)
 
 
-def _filled(groups: Sequence[Group], size: int, max_length: int) -> Batch:
-    """The groups' rows, and then unscored ones up to `size` tokens."""
-    missing = size - sum(group.length for group in groups)
-    lengths = [min(max_length, left) for left in range(missing, 0, -max_length)]
-    filler = [Example(np.zeros(n + 1, np.int64), np.zeros(n + 1, bool)) for n in lengths]
-    return _batch([row for group in groups for row in group.rows] + filler)
+def _with_targets(batch: Batch, count: int) -> Batch:
+    """Adds targets that count 0 times, at the last token."""
+    sources, tokens, counts, uses = batch.targets
+    assert sources is not None
+    sources = _padded(sources, count, len(batch.tokens) - 1)
+    is_each_token = torch.equal(sources, torch.arange(len(batch.tokens)))
+    targets = Targets(None if is_each_token else sources, _padded(tokens, count), _padded(counts, count), uses)
+    return batch._replace(targets=targets)
 
 
-def collate(groups: Sequence[Group], multiple: int = 1) -> Batch:
-    """A batch of a multiple of tokens. An empty pass is all filler."""
-    size = max(1, sum(group.length for group in groups))
-    return _filled(groups, math.ceil(size / multiple) * multiple, multiple)
+def collate(groups: Sequence[Group], shares: bool, first_token: int = 0, multiple: int = 1) -> Batch:
+    """A batch of a multiple of tokens, and of targets. `first_token` is its number in the step."""
+
+    def rounded(count: int) -> int:
+        return math.ceil(max(1, count) / multiple) * multiple
+
+    batch = _filled(groups, shares, first_token, rounded(computed_tokens(groups, shares)), multiple)
+    return _with_targets(batch, rounded(len(batch.targets.tokens)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +115,29 @@ class FixedShapes:
     uniform: bool
     max_rows: int
 
-    def __call__(self, groups: Sequence[Group]) -> Batch:
-        batch = _filled(groups, self.size, self.max_length)
-        boundaries = torch.full((self.max_rows + self.size // self.max_length + 2,), self.size, dtype=torch.int32)
-        boundaries[: len(batch.segments.boundaries)] = batch.segments.boundaries
-        segments = Segments(batch.segments.positions, boundaries, self.max_length, self.uniform)
-        targets = torch.full((self.size,), NO_TARGET).index_copy_(0, batch.scored, batch.targets)
-        return Batch(batch.tokens, segments, torch.arange(self.size), targets)
+    def __call__(self, groups: Sequence[Group], shares: bool, first_token: int = 0) -> Batch:
+        batch = _filled(groups, shares, first_token, self.size, self.max_length)
+        return batch._replace(
+            segments=self._segments(batch.segments, shares), targets=self._targets(batch.targets, shares)
+        )
+
+    def _segments(self, segments: Segments, shares: bool) -> Segments:
+        count = (2 if shares else 1) * self.max_rows + self.size // self.max_length + 1  # a row may split a segment
+        parents = torch.tensor([-1]) if segments.parents is None else segments.parents
+        return segments._replace(
+            boundaries=_padded(segments.boundaries, count + 1, self.size),
+            parents=_padded(parents, count, -1) if shares else None,
+            max_length=self.max_length,
+            uniform=self.uniform and not shares,
+        )
+
+    def _targets(self, targets: Targets, shares: bool) -> Targets:
+        sources, tokens, counts, (rows, used) = targets
+        assert sources is not None
+        if shares:  # where a row branches off, a token may have one more target
+            count, most_uses = self.size + self.max_rows, self.max_rows * self.max_length
+            uses = torch.stack([_padded(rows, most_uses, _NO_ROW), _padded(used, most_uses)])
+            return Targets(_padded(sources, count, self.size - 1), _padded(tokens, count), _padded(counts, count), uses)
+        tokens, counts = (x.new_zeros(self.size).index_copy_(0, sources, x) for x in (tokens, counts))
+        uses = torch.stack([_padded(rows, self.size, _NO_ROW), _padded(sources, self.size)])
+        return Targets(None, tokens, counts, uses)

@@ -56,10 +56,12 @@ def run(settings: Evaluate) -> None:
     cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
 
     model = start.load(device, Storage(hardware.DTYPES[precision], True, settings.base_precision))
-    engine = Engine(model, SFT(), Machine(device=device, precision=precision), _PASS_TOKENS)
+    longest = max(int(table.lengths.max()) for table in tables)
+    pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
+    engine = Engine(model, SFT(), Machine(device=device, precision=precision), pass_tokens, shares_starts=True)
     examples = splits.every_row(tables)
-    with console.progress("Scoring", examples.count, iterable=examples) as counted:
-        metrics, tokens = evaluate(engine, counted)
+    with console.progress("Scoring", examples.count) as bar:
+        metrics, tokens = evaluate(engine, examples, bar.update)
     loss = metrics["loss"]
     if not math.isfinite(loss):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")

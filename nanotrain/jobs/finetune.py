@@ -68,6 +68,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
             template=template,
             generation=start.generation | {"eos_token_id": stop if len(stop) > 1 else stop[0]},
             loader=splits.row_loader(tables, eval_tables, settings.eval_fraction, settings.seed, tally),
+            shares_starts=settings.share_starts,
             keeps_best=True,
             sample=sample if settings.sample_prompt else None,
             lengths=np.concatenate([table.lengths for table in tables]),

@@ -1,4 +1,4 @@
-"""The one decoder. Activations are (tokens, width): a batch is segments laid end to end.
+"""The one decoder. Activations are (tokens, width): a batch is a forest of segments, laid end to end.
 
 The residual stream is fp32. Matmul operands are `Decoder.compute_dtype`, whatever the weights are stored as.
 """
@@ -66,9 +66,17 @@ class Block(nn.Module):
         self.mixer_dropout = Dropout(config.dropout, f"{name}.attention")
         self.mlp_dropout = Dropout(config.dropout, f"{name}.mlp")
 
-    def forward(self, stream: Tensor, branches: Branches, context: Context) -> tuple[Tensor, Branches]:
+    def forward(
+        self, stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None
+    ) -> tuple[Tensor, Branches]:
+        """Given `wanted`, it computes and returns the rows of those tokens alone."""
         stream, x = self.mixer_norm(stream, branches, context.dtype)
-        mixed = self.mixer_dropout(self.mixer(x, context), context.seed)
+        if wanted is None:
+            mixed = self.mixer(x, context)
+        else:
+            mixed = self.mixer.forward_at(x, context, wanted)
+            stream, x, context = stream.index_select(0, wanted), x.index_select(0, wanted), context.at(wanted)
+        mixed = self.mixer_dropout(mixed, context.seed)
         if self.mlp_norm:
             stream, x = self.mlp_norm(stream, () if self.parallel else (mixed,), context.dtype)
         out = self.mlp_dropout(self.mlp(x, context), context.seed)
@@ -96,6 +104,7 @@ class Decoder(nn.Module):
         self.compute_dtype = torch.float32
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
         self.checkpoint = reference.checkpoint  # how that is done
+        self.skips_unscored = True  # in the last block, whose shapes then differ from the others'
         self.embedding = TokenTable(config.vocab_size, width, config.head_bias and config.tied)
         self.embedding_dropout = Dropout(config.embedding_dropout, "embedding")
         blocks = [Block(layer, width, f"blocks.{index}") for index, layer in enumerate(config.layers)]
@@ -128,21 +137,24 @@ class Decoder(nn.Module):
                 parameter.fill_(0.0 if name.endswith("bias") else 1.0)
 
     def forward(self, batch: Batch, seed: DropoutSeed | None = None) -> Tensor:
-        """(scored, hidden): the hidden states for `lm_head`, at the scored tokens alone."""
-        stream, branches = self._run_blocks(batch, seed, None)
-        if len(batch.scored) < len(batch.tokens):
-            stream, branches = stream[batch.scored], tuple(branch[batch.scored] for branch in branches)
+        """(targets, hidden): the hidden states for `lm_head`, one for each of the batch's targets."""
+        sources = batch.targets.sources
+        stream, branches = self._run_blocks(batch, seed, None, sources if self.skips_unscored else None)
+        if sources is not None and not self.skips_unscored:
+            stream, branches = stream.index_select(0, sources), tuple(x.index_select(0, sources) for x in branches)
         _, hidden = self.norm(stream, branches, self.compute_dtype)
         return hidden
 
     def logits(self, batch: Batch, cache: Cache | None = None, last_only: bool = False) -> Tensor:
         """(tokens, vocab_size), or (1, vocab_size). The head runs in fp32, so its weight needs no shift."""
-        stream, branches = self._run_blocks(batch, None, cache)
+        stream, branches = self._run_blocks(batch, None, cache, None)
         stream = sum(branches, stream)
         _, hidden = self.norm(stream[-1:] if last_only else stream, (), torch.float32)
         return self.lm_head.logits(hidden)
 
-    def _run_blocks(self, batch: Batch, seed: DropoutSeed | None, cache: Cache | None) -> tuple[Tensor, Branches]:
+    def _run_blocks(
+        self, batch: Batch, seed: DropoutSeed | None, cache: Cache | None, wanted: Tensor | None
+    ) -> tuple[Tensor, Branches]:
         stream = self.embedding_dropout(self.embedding.embed(batch.tokens), seed)
         branches: Branches = ()
         shared = {}
@@ -150,8 +162,9 @@ class Decoder(nn.Module):
             if first_alike not in shared:
                 shared[first_alike] = block.mixer.shared_inputs(batch.segments)
             context = Context(batch.segments, shared[first_alike], self.compute_dtype, seed, cache)
+            inputs = stream, branches, context, wanted if block is self.blocks[-1] else None
             if self.recompute and torch.is_grad_enabled():
-                stream, branches = self.checkpoint(block, stream, branches, context)
+                stream, branches = self.checkpoint(block, *inputs)
             else:
-                stream, branches = block(stream, branches, context)
+                stream, branches = block(*inputs)
         return stream, branches

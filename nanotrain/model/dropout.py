@@ -19,7 +19,7 @@ class Dropout(nn.Module):
     def own_seed(self, seed: DropoutSeed | None) -> DropoutSeed | None:
         if not self.rate or seed is None:
             return None
-        return seed.for_site(self.site) if self.index is None else DropoutSeed(seed.key[self.index], seed.first_token)
+        return seed.for_site(self.site) if self.index is None else seed._replace(key=seed.key[self.index])
 
     def forward(self, x: Tensor, seed: DropoutSeed | None) -> Tensor:
         own = self.own_seed(seed)
@@ -39,4 +39,4 @@ class SeedTable:
         if not self.dropouts:
             return None
         keys = torch.tensor([seed.for_site(dropout.site).key for dropout in self.dropouts])
-        return DropoutSeed(to_device(keys, self.device), to_device(torch.tensor([seed.first_token]), self.device))
+        return seed._replace(key=to_device(keys, self.device))

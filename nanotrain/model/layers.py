@@ -49,9 +49,9 @@ class TokenTable(nn.Module):
         """Each target's. All logits never exist at once."""
         return ops.head_log_probs(hidden, self.weight, self.bias, self.trained_rows(), targets)
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """-log_probs(...).sum(), in one pass over the head."""
-        return ops.head_loss(hidden, self.weight, self.bias, self.trained_rows(), targets)
+    def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+        """-(log_probs(...) * counts).sum(), in one pass over the head."""
+        return ops.head_loss(hidden, self.weight, self.bias, self.trained_rows(), targets, counts)
 
 
 @dataclass(frozen=True)

@@ -51,16 +51,19 @@ def head_chunk_rows(tokens: int, vocabulary: int, on_cpu: bool = True) -> int:
     return max(1, math.ceil(tokens / chunks))
 
 
+def derived_key(key: int, name: str) -> int:
+    return int.from_bytes(hashlib.blake2s(f"{key}/{name}".encode(), digest_size=4).digest())
+
+
 class DropoutSeed(NamedTuple):
-    """Names dropout masks. An element's fate depends on the key, its token's number in the step and its column,
-    so masks are never stored and do not change with how a step is cut into passes."""
+    """Names dropout masks. An element's fate depends on the key, its token's key and its column, so masks are never
+    stored."""
 
     key: Any  # an int of 32 bits; under torch.compile, which would trace again for each int, a tensor
-    first_token: Any
+    token_keys: Tensor  # (tokens,) int64
 
     def for_site(self, site: str) -> "DropoutSeed":
-        digest = hashlib.blake2s(f"{self.key}/{site}".encode(), digest_size=4).digest()
-        return DropoutSeed(int.from_bytes(digest), self.first_token)
+        return DropoutSeed(derived_key(self.key, site), self.token_keys)
 
 
 class LoraFactors(NamedTuple):

@@ -1,13 +1,11 @@
 """The one shape in which tokens reach the model."""
 
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-
-NO_TARGET = -100  # torch's cross-entropy passes over it
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -15,19 +13,61 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-class Segments(NamedTuple):
-    """The runs of tokens that attend among themselves: a batch's rows or windows."""
+def _moved(fields: Sequence[Any], device: torch.device) -> list[Any]:
+    return [to_device(field, device) if isinstance(field, Tensor) else field for field in fields]
 
-    positions: Tensor  # (tokens,) int64, from 0 in each segment
+
+class Segments(NamedTuple):
+    """A forest of runs of tokens. Each continues its parent, and attends to its ancestors and causally to itself.
+
+    They lie in depth-first order, so token i sees token j exactly if j <= i < ends[j].
+    """
+
     boundaries: Tensor  # (segments + 1,) int32; a batch of fixed shapes repeats the last one
-    max_length: int  # with `uniform`, what the host knows without reading the device
-    uniform: bool  # whether each has exactly that many tokens
+    parents: Tensor | None  # (segments,) int64, -1 for a root; None if all are roots
+    positions: Tensor  # (tokens,) int64, from 0 in each root
+    roots: Tensor  # (tokens,) int64: the first token of each one's tree
+    ends: Tensor  # (tokens,) int32: where each one's descendants end
+    # What the host knows without reading the device:
+    max_length: int  # of a path from a root
+    uniform: bool  # whether each segment is a root of exactly that length
+    path_tokens: int  # the sum of each segment's length with its ancestors'
 
     @classmethod
-    def of_lengths(cls, lengths: Sequence[int], first_position: int = 0) -> "Segments":
-        positions = torch.cat([torch.arange(first_position, first_position + length) for length in lengths])
-        boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-        return cls(positions, boundaries, max(lengths), min(lengths) == max(lengths))
+    def of_lengths(cls, lengths: Sequence[int], parents: Sequence[int] = (), first_position: int = 0) -> "Segments":
+        boundaries = np.cumsum([0, *lengths])
+        roots, ends, depths = boundaries[:-1].copy(), boundaries[1:].copy(), np.zeros(len(lengths), np.int64)
+        children = [(child, parent) for child, parent in enumerate(parents) if parent >= 0]
+        for child, parent in children:
+            roots[child], depths[child] = roots[parent], depths[parent] + lengths[parent]
+        for child, parent in reversed(children):
+            ends[parent] = max(ends[parent], ends[child])
+        positions = np.arange(boundaries[-1]) + np.repeat(depths - boundaries[:-1] + first_position, lengths)
+        paths = depths + lengths
+        return cls(
+            boundaries=torch.from_numpy(boundaries.astype(np.int32)),
+            parents=torch.tensor(parents) if children else None,
+            positions=torch.from_numpy(positions),
+            roots=torch.from_numpy(np.repeat(roots, lengths)),
+            ends=torch.from_numpy(np.repeat(ends.astype(np.int32), lengths)),
+            max_length=int(paths.max()),
+            uniform=not children and min(lengths) == max(lengths),
+            path_tokens=int(paths.sum()),
+        )
+
+
+class Targets(NamedTuple):
+    """The predictions that count. One that several rows share is here once; a token may make several."""
+
+    sources: Tensor | None  # (targets,) int64, never falling: the tokens that predict; None if each does, once
+    tokens: Tensor  # (targets,) int64: what they should predict
+    counts: Tensor  # (targets,) fp32: in how many rows; 0 for filler
+    uses: Tensor  # (2, uses) int64: for each scored token of each row, the row's number and the target's
+
+    def sum_by_row(self, values: Tensor, rows: int) -> Tensor:
+        """(targets,) to (rows,), for the first rows of the batch."""
+        row, target = self.uses
+        return values.new_zeros(rows + 1).index_add(0, row.clamp(max=rows), values.index_select(0, target))[:rows]
 
 
 class Batch(NamedTuple):
@@ -35,15 +75,17 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # (tokens,) int64
     segments: Segments
-    scored: Tensor  # (scored,) int64: the indices whose next token counts in the loss
-    targets: Tensor  # (scored,) int64: those next tokens, or NO_TARGET in a batch of fixed shapes
+    targets: Targets
+    token_keys: Tensor  # (tokens,) int64 below 2^32: what dropout knows each token by
 
     @classmethod
     def unscored(cls, tokens: list[int], first_position: int = 0) -> "Batch":
         nothing = torch.empty(0, dtype=torch.int64)
-        return cls(torch.tensor(tokens), Segments.of_lengths([len(tokens)], first_position), nothing, nothing)
+        segments = Segments.of_lengths([len(tokens)], first_position=first_position)
+        targets = Targets(nothing, nothing, nothing.float(), nothing.view(2, 0))
+        return cls(torch.tensor(tokens), segments, targets, segments.positions)
 
     def to(self, device: torch.device) -> "Batch":
-        tensors = self.tokens, self.segments.positions, self.segments.boundaries, self.scored, self.targets
-        tokens, positions, boundaries, scored, targets = (to_device(tensor, device) for tensor in tensors)
-        return Batch(tokens, self.segments._replace(positions=positions, boundaries=boundaries), scored, targets)
+        tokens, token_keys = _moved([self.tokens, self.token_keys], device)
+        segments, targets = Segments(*_moved(self.segments, device)), Targets(*_moved(self.targets, device))
+        return Batch(tokens, segments, targets, token_keys)

@@ -38,8 +38,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def dropout(x: Tensor, rate: float, seed: DropoutSeed) -> Tensor:
-    tokens = torch.arange(len(x), device=x.device) + seed.first_token
-    row_keys = _scramble(_scramble(tokens) ^ seed.key)
+    row_keys = _scramble(_scramble(seed.token_keys) ^ seed.key)
     draws = _scramble(row_keys[:, None] + torch.arange(x.shape[1], device=x.device) & 0xFFFFFFFF)
     return torch.where(draws >= int(rate * 2**32), x / (1 - rate), 0)
 
@@ -90,10 +89,10 @@ def add_norm(
     return stream, (normed if bias is None else normed + bias).to(dtype)
 
 
-def rope(qkv: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, heads: Heads, dtype: torch.dtype) -> Tensor:
+def rope(qkv: Tensor, cos: Tensor, sin: Tensor, roots: Tensor | None, heads: Heads, dtype: torch.dtype) -> Tensor:
     """Turns channels i and i + pairs of each query and key head; cos and sin are (tokens, pairs).
 
-    Given `positions`, each key then loses its segment's first key. Softmax does not change, and the large offset
+    Given `roots`, each key then loses its tree's first key. Softmax does not change, and the large offset
     that some models' keys share is gone before they are rounded to `dtype`.
     """
     pairs = cos.shape[1]
@@ -102,23 +101,34 @@ def rope(qkv: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, heads:
     cos, sin = cos[:, None], sin[:, None]
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
     queries, keys = turned.split([heads.query, heads.kv], dim=1)
-    if positions is not None:
-        keys = keys - keys.detach()[torch.arange(len(qkv), device=qkv.device) - positions]
+    if roots is not None:
+        keys = keys - keys.detach()[roots]
     return torch.cat([queries, keys, values], dim=1).flatten(1).to(dtype)
 
 
-def attention(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
-    """Causal attention inside each segment."""
+def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
+    """Each segment attends to its ancestors, and causally to itself. Returns the rows of the `wanted` tokens, whose
+    indices never fall, or of all."""
 
-    def attend(rows: Tensor) -> Tensor:  # (rows, length, width)
-        q, k, v = rows.unflatten(2, (-1, heads.size)).transpose(1, 2).split(heads.counts, dim=1)
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads.kv != heads.query)
+    def attend(rows: Tensor, count: int) -> Tensor:  # (rows, length, width), of which the last `count` are queries
+        q, k, v = rows.to(qkv.dtype).unflatten(2, (-1, heads.size)).transpose(1, 2).split(heads.counts, dim=1)
+        earlier = rows.shape[1] - count
+        visible = torch.ones(count, earlier + count, dtype=torch.bool).tril(earlier) if earlier else None
+        out = F.scaled_dot_product_attention(
+            q[:, :, earlier:], k, v, visible, is_causal=not earlier, enable_gqa=heads.kv != heads.query
+        )
         return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
     if segments.uniform:
-        return attend(qkv.unflatten(0, (-1, segments.max_length)))
-    lengths = [length for length in segments.boundaries.diff().tolist() if length]
-    return torch.cat([attend(segment[None]) for segment in qkv.split(lengths)])
+        out = attend(qkv.unflatten(0, (-1, segments.max_length)), segments.max_length)
+    else:
+        parts = _wide(qkv).split(segments.boundaries.diff().tolist())  # so that a shared key's gradients add in fp32
+        parents = [-1] * len(parts) if segments.parents is None else segments.parents.tolist()
+        paths: list[Tensor] = []
+        for part, parent in zip(parts, parents, strict=True):
+            paths.append(part if parent < 0 else torch.cat([paths[parent], part]))
+        out = torch.cat([attend(path[None], len(part)) for part, path in zip(parts, paths, strict=True) if len(part)])
+    return out if wanted is None else out.index_select(0, wanted)
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
@@ -134,7 +144,7 @@ def head_log_probs(
 ) -> Tensor:
     """(tokens,): each target's log-probability under hidden @ weight.T + bias, holding a chunk of logits at a time.
 
-    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see. NO_TARGET gives 0.
+    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see.
     """
     if trained:
         weight = _wide(weight).index_copy(0, *trained)
@@ -154,10 +164,10 @@ def head_log_probs(
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor, counts: Tensor
 ) -> Tensor:
-    """The summed cross-entropy. Every token weighs the same, so a back end can find the gradients as it goes."""
-    return -head_log_probs(hidden, weight, bias, trained, targets).sum()
+    """The sum of each cross-entropy times its count. With those known, a back end can find gradients as it goes."""
+    return -(head_log_probs(hidden, weight, bias, trained, targets) * counts).sum()
 
 
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from nanotrain.data.corpus import Tokenized
 from nanotrain.data.row_table import Rows
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
+from nanotrain.train import sharing
 from nanotrain.train.memory import MemoryEstimate, gigabytes
 from nanotrain.train.plan import Plan
 
@@ -103,6 +104,14 @@ def describe_plan(task: Task, plan: Plan | None, optimizer: str) -> dict[str, st
         "Steps": f"{plan.steps:,} of {plan.per_step:,} {_unit(task)}, {tokens:,} tokens; "
         f"{optimizer} at {plan.peak_lr:.3g}, {plan.schedule}, {plan.warmup:,} to warm up",
     }
+
+
+def describe_sharing(task: Task, per_step: int, pass_tokens: int) -> dict[str, str]:
+    if not task.shares_starts:
+        return {}
+    share = sharing.computed_share(task.loader, task.objective, per_step, pass_tokens)
+    found = f"{1 - share:.0%} of a step's tokens repeat another row's start, so {1 / share:.1f}x fewer are computed"
+    return {"Shared": found if share <= 0.95 else "few rows start alike, so nearly every token is computed"}
 
 
 def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int | None) -> dict[str, str]:

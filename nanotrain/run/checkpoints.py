@@ -48,7 +48,7 @@ def _read_state_file(path: Path) -> StateFile:
     if raw["version"] == 1 and isinstance(raw.get("state"), dict):
         raw["state"] = _state_of_version_1(raw["state"])
     if raw["version"] < 3 and isinstance(raw.get("state"), dict):
-        raw["state"]["trend"] = {}
+        raw["state"] |= {"trend": {}, "computed_tokens": raw["state"].get("tokens")}
     content = validation.parsed(raw, StateFile, file, "It does not hold a run's state.")
     if _OPTIMIZER_FILE not in content.files or not raw["state"].keys() >= vars(content.state).keys():
         raise UserError(f"{file} does not hold all of a run's state.")

@@ -79,6 +79,7 @@ def _summary(task: Task, plan: Plan, trainer: Trainer, settings: dict[str, Any])
         "steps": state.step,
         "skipped_steps": state.step - state.updates,
         "tokens": state.tokens,
+        "computed_tokens": state.computed_tokens,
         "seconds": round(state.seconds, 2),
         **_metrics(state),
         "best_step": state.best_step,

@@ -27,7 +27,7 @@ from nanotrain.run.folder import RunFolder, lock
 from nanotrain.run.monitor import Monitor
 from nanotrain.run.report import Listener, Report
 from nanotrain.run.task import Task
-from nanotrain.train import loop, memory, throughput
+from nanotrain.train import loop, memory, sharing, throughput
 from nanotrain.train.engine import Engine, StepShape
 from nanotrain.train.plan import Plan, count_examples, make_plan
 from nanotrain.train.step import Trainer
@@ -111,7 +111,7 @@ class Session:
         model = task.build(storage, device, settings.seed, for_muon=settings.optimizer == "muon")
         writer = task.writer(model, storage.dtype)
         model.recompute = recompute
-        engine = Engine(model, task.objective, machine, pass_tokens, step)
+        engine = Engine(model, task.objective, machine, pass_tokens, step, task.shares_starts)
         trainer = Trainer(engine, setup.optimizer_config(settings, task.choices))
         if machine.shards or not self.processes.is_main:
             task = dataclasses.replace(task, sample=None)
@@ -161,13 +161,15 @@ class Session:
         if folder.chosen.get("device", machine.device.type) != machine.device.type:
             folder.chosen.pop("pass_tokens", None)  # a GPU's pass is no size for a CPU
         folder.chosen["device"] = machine.device.type
-        usual = estimate.pass_tokens(step, float(task.loader.mean_length), free)
+        share = sharing.computed_share(task.loader, task.objective, step.examples) if task.shares_starts else 1
+        usual = estimate.pass_tokens(step, float(task.loader.mean_length), free, share)
         pass_tokens = folder.choose("pass_tokens", usual, settings.pass_tokens)
         largest_pass = max(pass_tokens, task.objective.rows_per_group * step.max_length)
         if machine.precision == "fp8":
             fp8.check_fits(task.meta_model)
         audit.show_tally(task.tally)
         rows = audit.describe_task(task) | audit.describe_plan(task, plan, settings.optimizer)
+        rows |= audit.describe_sharing(task, step.examples, pass_tokens)
         console.table(rows | audit.describe_machine(estimate, largest_pass, free))
         if settings.dry_run:
             audit.show_details(task)

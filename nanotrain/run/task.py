@@ -29,6 +29,7 @@ class Task:
     generation: dict[str, Any]  # generation_config.json
     loader: Loader
     uniform: bool = False  # whether the examples are windows, all of one length
+    shares_starts: bool = False  # whether what rows begin with alike is computed once
     keeps_best: bool = False  # the model is measured before training too, and the best checkpoint is the result
     sample: Callable[[Decoder], str] | None
 

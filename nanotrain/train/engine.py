@@ -100,16 +100,23 @@ def _replicated(module: nn.Module) -> DistributedDataParallel:
 
 
 class Engine:
-    """Compiling needs `step`."""
+    """Compiling needs `step`. With `shares_starts`, what the rows of a pass begin with alike is computed once."""
 
     def __init__(
-        self, model: Decoder, objective: Objective, machine: Machine, pass_tokens: int, step: StepShape | None = None
+        self,
+        model: Decoder,
+        objective: Objective,
+        machine: Machine,
+        pass_tokens: int,
+        step: StepShape | None = None,
+        shares_starts: bool = False,
     ) -> None:
         self.model, self.objective, self.machine, self.pass_tokens = model, objective, machine, pass_tokens
+        self.shares_starts = shares_starts
         model.compute_dtype, self.has_graphs = machine.dtype, False
         hardware.keep_freed_memory()
         multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
-        self.collate: Callable[[Sequence[Group]], Batch] = functools.partial(packing.collate, multiple=multiple)
+        self.collate: Callable[..., Batch] = functools.partial(packing.collate, multiple=multiple)
         self._seed_for: Callable[[DropoutSeed], DropoutSeed | None] = lambda seed: seed
         self._module: Any = _WithObjective(model, objective)
         self._forward: Any = self._module
@@ -137,6 +144,7 @@ class Engine:
             uniform=step.uniform and size % multiple == 0,
             max_rows=rows * step.examples,
         )
+        self.model.skips_unscored = False
         self._seed_for = SeedTable(self.model, self.machine.device)
 
     def _compile(self) -> None:
@@ -186,7 +194,7 @@ class Engine:
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> dict[str, Tensor]:
         """The objective's sums for one pass, without dropout."""
-        metrics = self._module(packing.collate(groups).to(self.machine.device), groups, None)
+        metrics = self._module(packing.collate(groups, self.shares_starts).to(self.machine.device), groups, None)
         if self.machine.shards:
             self._module.reshard()  # only a backward pass would
         return metrics

@@ -57,15 +57,20 @@ class MemoryEstimate:
             needed += 1.5 * logits + (itemsize * self.trained if itemsize < self.state_bytes else 0)
         return int(_PROCESS + needed)
 
-    def pass_tokens(self, step: StepShape, mean_length: float, free: int | None) -> int:
-        if self.machine.device.type == "cpu":
-            return self._cpu_pass_tokens(step.max_length, step.examples, torch.get_num_threads(), free)
-        return self._gpu_pass_tokens(step.max_length, step.examples, mean_length, free)
+    def pass_tokens(self, step: StepShape, mean_length: float, free: int | None, computed_share: float = 1) -> int:
+        """`computed_share` is below 1 where rows share their starts."""
+        length, own = step.max_length, mean_length * computed_share
+        if self.machine.device.type != "cpu":
+            return self._gpu_pass_tokens(length, step.examples, own, free)
+        # Each pass computes a shared start again, so it should hold a whole step, or several times that start.
+        for_sharing = math.ceil(min(1.25 * own * step.examples, 4 * (mean_length - own)) / length) * length
+        most = max(torch.get_num_threads() * _THREAD_TOKENS, for_sharing)
+        return self._cpu_pass_tokens(length, step.examples, most, free)
 
-    def _cpu_pass_tokens(self, length: int, examples: int, threads: int, free: int | None) -> int:
-        """Enough to repay each op's Python and to keep the threads busy, if they fit."""
+    def _cpu_pass_tokens(self, length: int, examples: int, most: int, free: int | None) -> int:
+        """Enough to repay each op's Python, and up to `most` where memory is plentiful."""
         for_few_threads = min(8192, max(1024, int(_CPU_PASS_BYTES / self._token_bytes())))
-        for wanted in (*range(threads * _THREAD_TOKENS, for_few_threads, -1024), for_few_threads):
+        for wanted in (*range(most, for_few_threads, -1024), for_few_threads):
             size = max(1, min(round(wanted / length), examples)) * length
             if free is None or self.peak(size) <= free * (0.5 if wanted > for_few_threads else 1):
                 return size

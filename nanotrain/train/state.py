@@ -19,7 +19,8 @@ def finite_or_none(metrics: Mapping[str, float | None]) -> Numbers:
 class State:
     step: NonNegativeInt = 0
     position: NonNegativeInt = 0  # examples taken from the loader
-    tokens: NonNegativeInt = 0
+    tokens: NonNegativeInt = 0  # of the rows
+    computed_tokens: NonNegativeInt = 0  # fewer, where rows share their starts
     seconds: NonNegativeFloat = 0.0
     updates: NonNegativeInt = 0  # steps, less those skipped for a loss or gradient that was not finite
     skipped_in_a_row: NonNegativeInt = 0

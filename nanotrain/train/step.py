@@ -1,28 +1,29 @@
 """One optimizer step. Pretraining, fine-tuning and the benchmark all take this one."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.data import Group
-from nanotrain.data.packing import passes
+from nanotrain.data import Group, packing
 from nanotrain.ops import Batch, DropoutSeed
+from nanotrain.ops.arguments import derived_key
 from nanotrain.train import distributed, optimizer
 from nanotrain.train.engine import Engine
 from nanotrain.train.grad_scaler import GradScaler
 from nanotrain.train.state import State
 
 Metrics = dict[str, float]
+_SORTED_AT_ONCE = 1024  # examples to evaluate, among which those that start alike are found
 
 
 class MicroBatch(NamedTuple):
     batch: Batch
     groups: Sequence[Group]
-    first_token: int  # its number in the step
 
 
 class StepBatch(NamedTuple):
@@ -30,19 +31,28 @@ class StepBatch(NamedTuple):
 
     micro_batches: list[MicroBatch]
     examples: int
-    tokens: int
+    tokens: int  # of the rows
+    computed_tokens: int  # fewer, where they share their starts
     weight: int
 
 
-def evaluate(engine: Engine, examples: Iterable[Any]) -> tuple[Metrics, int]:
+def _passes(engine: Engine, examples: Iterable[Any]) -> Iterator[list[Group]]:
+    groups = map(engine.objective.group, examples)
+    while some := list(itertools.islice(groups, _SORTED_AT_ONCE)):
+        yield from packing.passes(some, engine.pass_tokens, engine.shares_starts)
+
+
+def evaluate(
+    engine: Engine, examples: Iterable[Any], progress: Callable[[int], object] = lambda examples: None
+) -> tuple[Metrics, int]:
     """The objective's means over all ranks' examples, and the weight that they are means over."""
     processes, weight = engine.machine.processes, 0
     sums: Metrics = defaultdict(float)
-    own_passes = passes(map(engine.objective.group, examples), engine.pass_tokens)
-    for groups in processes.in_lockstep(own_passes):
+    for groups in processes.in_lockstep(_passes(engine, examples)):
         for name, value in engine.measure(groups).items():
             sums[name] += processes.sum(value).item()
         weight += sum(group.weight for group in groups)
+        progress(len(groups))
     weight = sum(processes.gather(weight))
     return {name: value / weight for name, value in sums.items()}, weight
 
@@ -60,24 +70,29 @@ class Trainer:
         self._metrics: dict[str, Tensor] = {}
 
     def prepare(self, examples: Sequence[Any]) -> StepBatch:
-        engine = self.engine
+        engine, shares = self.engine, self.engine.shares_starts
         groups = [engine.objective.group(example) for example in examples]
-        own_passes = list(passes(groups, engine.pass_tokens))
-        own = len(groups), sum(group.length for group in groups), sum(group.weight for group in groups), len(own_passes)
-        counts, tokens, weights, pass_counts = self.processes.gather_each(*own)
+        own_passes = list(packing.passes(groups, engine.pass_tokens, shares))
+        counts, tokens, computed, weights, pass_counts = self.processes.gather_each(
+            len(groups),
+            sum(group.length for group in groups),
+            sum(packing.computed_tokens(part, shares) for part in own_passes),
+            sum(group.weight for group in groups),
+            len(own_passes),
+        )
         own_passes += [[]] * (max(pass_counts) - len(own_passes))  # every rank runs the same number of passes
         micro_batches, first_token = [], sum(tokens[: self.processes.rank])
         for part in own_passes:
-            micro_batches.append(MicroBatch(engine.collate(part).to(engine.machine.device), part, first_token))
+            micro_batches.append(MicroBatch(engine.collate(part, shares, first_token).to(engine.machine.device), part))
             first_token += sum(group.length for group in part)
-        return StepBatch(micro_batches, examples=sum(counts), tokens=sum(tokens), weight=sum(weights))
+        return StepBatch(micro_batches, sum(counts), sum(tokens), sum(computed), sum(weights))
 
     def _accumulate(self, step: StepBatch, factor: Tensor | float) -> dict[str, Tensor]:
         """The metrics are means over the step, however its groups fall into passes and ranks."""
-        key = DropoutSeed(0, 0).for_site(f"{self.config.seed}/{self.state.step}").key
+        key = derived_key(0, f"{self.config.seed}/{self.state.step}")
         sums = defaultdict(list)
-        for number, (batch, groups, first_token) in enumerate(step.micro_batches, 1):
-            seed, is_last = DropoutSeed(key, first_token), number == len(step.micro_batches)
+        for number, (batch, groups) in enumerate(step.micro_batches, 1):
+            seed, is_last = DropoutSeed(key, batch.token_keys), number == len(step.micro_batches)
             for name, value in self.engine.add_gradients(batch, groups, seed, factor, is_last).items():
                 sums[name].append(value)
         return {name: self.processes.sum(torch.stack(values).sum()) / step.weight for name, values in sums.items()}
@@ -99,6 +114,7 @@ class Trainer:
         state.step += 1
         state.position += step.examples
         state.tokens += step.tokens
+        state.computed_tokens += step.computed_tokens
 
     def _grad_norm(self) -> Tensor:
         norm = ops.global_norm([distributed.local(parameter.grad) for parameter in self.parameters.values()])

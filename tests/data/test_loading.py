@@ -1,6 +1,5 @@
-"""Order, mixing, held-out data and packing."""
+"""Order, mixing and held-out data."""
 
-import random
 import tracemalloc
 from collections import Counter
 
@@ -9,9 +8,7 @@ import pytest
 from commands import run, sentences, summary, write_rows
 
 from nanotrain.data.corpus import Tokenized
-from nanotrain.data.example import Example, Group
 from nanotrain.data.loader import shuffled
-from nanotrain.data.packing import collate, passes
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.row_table import Rows
 from nanotrain.data.sources import Source
@@ -97,21 +94,6 @@ def test_copies_of_a_held_out_row_are_held_out_too():
     assert (len(held), len(trained), len(held | trained), tally[DUPLICATES]) == (5, 15, 20, 60)
     row_loader(tables, [rows_of([[0, 1], [0, 99]])], None, 0, tally)
     assert tally[OVERLAP] == 1
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_packing_keeps_every_row_once_whole_and_in_order(seed):
-    draw = np.random.default_rng(seed)
-    rows = [Example(draw.integers(99, size=n), draw.random(n) < 0.5) for n in draw.integers(2, 60, size=30)]
-    capacity, found = random.Random(seed).randrange(1, 200), []
-    for batch in map(collate, passes((Group([row], 1) for row in rows), capacity)):
-        edges = batch.segments.boundaries.tolist()
-        assert edges[-1] == len(batch.tokens) and (edges[-1] <= capacity or len(edges) == 2)
-        wanted = dict(zip(batch.scored.tolist(), batch.targets.tolist(), strict=True))
-        for first, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-            assert batch.segments.positions[first:end].tolist() == list(range(end - first))
-            found.append((batch.tokens[first:end].tolist(), [wanted.get(index) for index in range(first, end)]))
-    assert found == [(row.tokens[:-1].tolist(), np.where(row.scored, row.tokens, None)[1:].tolist()) for row in rows]
 
 
 def test_a_run_says_how_often_a_source_repeats(tmp_path, pretraining, capsys):

@@ -30,7 +30,7 @@ def assert_same_logits_and_gradients(ours, spec, theirs, documents):
     batch, expected = packed(documents), their_logits(theirs, documents)
     torch.testing.assert_close(ours.logits(batch), expected, atol=1e-4, rtol=0)
     summed_loss(ours, batch).backward()
-    F.cross_entropy(expected, batch.targets, reduction="sum").backward()
+    F.cross_entropy(expected, batch.targets.tokens, reduction="sum").backward()
     gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
     wanted = dict(theirs.named_parameters(remove_duplicate=False))
     for name, place in model_layout(ours, spec.family).items():
@@ -63,7 +63,7 @@ def test_real_checkpoints_are_as_close_to_fp64_as_transformers_is(name):
     for dtype in (torch.float32, torch.float64):
         theirs = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
         logits = their_logits(theirs, documents)
-        F.cross_entropy(logits, batch.targets, reduction="sum").backward()
+        F.cross_entropy(logits, batch.targets.tokens, reduction="sum").backward()
         gradients = {key.replace("lm_head", "embed_out"): p.grad for key, p in theirs.named_parameters()}
         results.append({"logits": logits.detach(), **gradients})
     ours, spec = load_ours(path)
@@ -170,12 +170,9 @@ def test_editing_a_packed_row_leaves_its_neighbours_unchanged(saved, either_back
 def test_recomputation_gives_the_same_gradients_under_dropout(tmp_path, either_backend):
     random_model("phi", resid_pdrop=0.2, embd_pdrop=0.1).save_pretrained(tmp_path)
     model, batch = load_ours(tmp_path)[0], packed(random_documents())
-    assert (
-        summed_loss(model, batch, DropoutSeed(1, 0))
-        != summed_loss(model, batch, DropoutSeed(2, 0))
-        != summed_loss(model, batch)
-    )
-    kept = torch.autograd.grad(summed_loss(model, batch, DropoutSeed(1, 0)), list(model.parameters()))
+    seed, other = (DropoutSeed(key, batch.token_keys) for key in (1, 2))
+    assert summed_loss(model, batch, seed) != summed_loss(model, batch, other) != summed_loss(model, batch)
+    kept = torch.autograd.grad(summed_loss(model, batch, seed), list(model.parameters()))
     model.recompute = True
-    recomputed = torch.autograd.grad(summed_loss(model, batch, DropoutSeed(1, 0)), list(model.parameters()))
+    recomputed = torch.autograd.grad(summed_loss(model, batch, seed), list(model.parameters()))
     assert all(map(torch.equal, kept, recomputed))

@@ -60,7 +60,7 @@ def test_ours_gives_the_same_logits_and_gradients_in_peft_and_when_merged(tmp_pa
     torch.testing.assert_close(ours.logits(batch), expected, atol=1e-4, rtol=0)
 
     summed_loss(ours, batch).backward()
-    F.cross_entropy(expected, batch.targets, reduction="sum").backward()
+    F.cross_entropy(expected, batch.targets.tokens, reduction="sum").backward()
     gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
     wanted = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
     layout = adapter_layout(ours, spec.family)

@@ -81,7 +81,7 @@ def test_logits_and_gradients_are_pefts_and_return_to_it_with_more_rows_and_merg
 
     documents = telling_tokens(ours.config.vocab_size)
     summed_loss(ours, packed(documents)).backward()
-    F.cross_entropy(their_logits(theirs, documents), packed(documents).targets, reduction="sum").backward()
+    F.cross_entropy(their_logits(theirs, documents), packed(documents).targets.tokens, reduction="sum").backward()
     gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
     wanted = {
         name.replace(".modules_to_save", "").replace(".default", ""): parameter.grad

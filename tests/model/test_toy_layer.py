@@ -35,15 +35,19 @@ class Shift(Mixer):
         self.down = Linear(width, [hidden_size], bias=False)
 
     def shared_inputs(self, segments):
-        return segments.positions[:, None] > 0
+        previous, edges = torch.arange(len(segments.positions)) - 1, segments.boundaries.long()
+        if segments.parents is not None:  # a segment goes on from its parent's last token
+            previous[edges[:-1]] = edges[segments.parents + 1] - 1
+        return previous, segments.positions[:, None] > 0
 
     def forward(self, x, context):
         own, passed_on = self.both(x, context.seed, x.dtype).chunk(2, dim=1)
-        earlier = passed_on.roll(1, dims=0)
+        previous, has_previous = context.shared
+        earlier = passed_on[previous]
         if context.cache:
             earlier[0] = context.cache.states.get(self.name, 0)
             context.cache.states[self.name] = passed_on[-1]
-        return self.down(own + earlier * context.shared, context.seed, x.dtype)
+        return self.down(own + earlier * has_previous, context.seed, x.dtype)
 
     def saved_bytes(self, itemsize):
         return self.width * itemsize

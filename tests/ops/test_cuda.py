@@ -1,17 +1,57 @@
 """The ops that GPUs run in place of the reference ones, on the CPU."""
 
+import random
+
 import pytest
 import torch
+import torch.nn.functional as F
+from forests import random_segments
 
 from nanotrain.ops import cuda, reference
 from nanotrain.ops.arguments import AdamWState, AdamWStep, Heads
 from nanotrain.ops.batch import Segments
 
+HEADS = Heads(4, 2, 16)
 
-@pytest.mark.parametrize("lengths", [[5, 1, 9], [6, 6]])
-def test_attention_without_host_reads_is_the_reference(lengths):
-    heads, qkv, segments = Heads(4, 2, 8), torch.randn(sum(lengths), 64), Segments.of_lengths(lengths)
-    torch.testing.assert_close(cuda.attention(qkv, segments, heads), reference.attention(qkv, segments, heads))
+
+def assert_is_the_reference(attention, segments):
+    qkv = torch.randn(len(segments.ends), sum(HEADS.widths), requires_grad=True)
+    found, expected = (function(qkv, segments, HEADS) for function in (attention, reference.attention))
+    torch.testing.assert_close(found, expected)
+    upstream = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(out, qkv, upstream) for out in (found, expected)))
+
+
+@pytest.mark.parametrize("shape", [([5, 1, 9],), ([6, 6],), ([4, 4, 1, 3, 4, 2], [-1, 0, 1, 1, 0, -1])], ids=str)
+def test_attention_without_host_reads_is_the_reference(shape):
+    assert_is_the_reference(cuda.attention.attention, Segments.of_lengths(*shape))
+
+
+def varlen_on_the_cpu(q, k, v, query_edges, key_edges, most_queries, most_keys, window_size):
+    """What FlashAttention documents: the causal mask is aligned to the last query and the last key."""
+    assert window_size == (-1, 0) and query_edges.dtype == key_edges.dtype == torch.int32
+    counts, outputs = key_edges.diff().tolist(), []
+    for parts in zip(q.split(query_edges.diff().tolist()), k.split(counts), v.split(counts), strict=True):
+        queries, keys = len(parts[0]), len(parts[1])
+        assert queries <= most_queries and keys <= most_keys
+        visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        outputs.append(F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in parts), visible).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_over_gathered_keys_is_the_reference(monkeypatch, seed):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_on_the_cpu)
+    monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
+    assert_is_the_reference(cuda.attention.attention, Segments.of_lengths(*random_segments(random.Random(seed))))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_the_reference():
+    """torch has no backward pass for it on a CPU."""
+    segments = Segments.of_lengths([150, 40, 1, 130, 7, 60], [-1, 0, 1, 1, 0, -1])
+    qkv = torch.randn(len(segments.ends), sum(HEADS.widths))
+    torch.testing.assert_close(cuda.attention.flex(qkv, segments, HEADS), reference.attention(qkv, segments, HEADS))
 
 
 def test_fused_adamw_is_the_reference_and_skips_a_step():

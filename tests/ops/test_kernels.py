@@ -7,11 +7,13 @@ errors would be luck.
 
 import itertools
 import math
+import random
 import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+from forests import random_segments, visible_in
 
 from nanotrain import ops
 from nanotrain.ops import reference
@@ -155,7 +157,8 @@ def test_16_bit_weights_are_exact_operands_in_fp32(guards, instruction_set, monk
     "rows,inputs,outputs,rank", [(19, 24, 60, 1), (53, 37, 50, 5), (200, 96, 161, 16), (97, 64, 40, 70)]
 )
 def test_linear_with_adapters(guards, dtype, rate, rows, inputs, outputs, rank):
-    seeds, split = [DropoutSeed(5, 0), DropoutSeed(2**32 - 1, 77)], outputs // 3
+    token_keys, split = guards.copy(torch.randint(2**32, (rows,))), outputs // 3
+    seeds = [DropoutSeed(5, torch.arange(rows)), DropoutSeed(2**32 - 1, token_keys)]
     masks = [reference.dropout(torch.ones(rows, inputs, dtype=FP64), rate, seed) for seed in seeds]
     weight = torch.randn(outputs, inputs).to(dtype)
 
@@ -176,11 +179,12 @@ def test_linear_with_adapters(guards, dtype, rate, rows, inputs, outputs, rank):
 @both_precisions
 def test_dropout_keeps_its_share_independently_and_ignores_how_tokens_are_split(guards, dtype):
     x = guards.copy(torch.ones(1000, 333, dtype=dtype)).requires_grad_()
-    out = ops.dropout(x, 0.25, DropoutSeed(3, 0))
-    assert torch.equal(out, reference.dropout(x, 0.25, DropoutSeed(3, 0)))
+    seed = DropoutSeed(3, guards.copy(torch.arange(1000)))
+    out = ops.dropout(x, 0.25, seed)
+    assert torch.equal(out, reference.dropout(x, 0.25, seed))
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
-    assert torch.equal(out[600:], ops.dropout(x[600:], 0.25, DropoutSeed(3, 600)))
-    dropped, other = out == 0, ops.dropout(x, 0.25, DropoutSeed(3, 0).for_site("elsewhere")) == 0
+    assert torch.equal(out[600:], ops.dropout(x[600:], 0.25, DropoutSeed(3, seed.token_keys[600:])))
+    dropped, other = out == 0, ops.dropout(x, 0.25, seed.for_site("elsewhere")) == 0
     assert dropped.float().mean() == pytest.approx(0.25, abs=0.003)
     for both in (dropped[1:] & dropped[:-1], dropped[:, 1:] & dropped[:, :-1], dropped & other):
         assert both.float().mean() == pytest.approx(0.25**2, abs=0.002)
@@ -218,7 +222,8 @@ def test_add_norm(guards, dtype, centered, rows, width):
     "heads,pairs", [(Heads(1, 1, 2), 1), (Heads(6, 2, 64), 32), (Heads(3, 3, 80), 16), (Heads(4, 1, 24), 3)]
 )
 def test_rope(guards, dtype, shifted, heads, pairs):
-    positions = torch.cat([torch.arange(n) for n in (5, 1, 70)])
+    segments = Segments.of_lengths([5, 1, 30, 25, 15], [-1, -1, -1, 2, 2])
+    positions, roots = segments.positions, guards.copy(segments.roots)
     angles = positions[:, None] * torch.rand(pairs)
     cos, sin = guards.copy(angles.cos()), guards.copy(angles.sin())
 
@@ -232,22 +237,23 @@ def test_rope(guards, dtype, shifted, heads, pairs):
         return torch.cat([turn(q), k, v], dim=1).flatten(1)
 
     qkv = torch.randn(len(positions), sum(heads.widths))
-    check(guards, dtype, lambda m, x: m.rope(x, cos, sin, positions if shifted else None, heads, dtype), formula, qkv)
+    check(guards, dtype, lambda m, x: m.rope(x, cos, sin, roots if shifted else None, heads, dtype), formula, qkv)
 
 
-def check_attention(guards, dtype, heads, lengths, spread=1.0):
-    segments = Segments.of_lengths(lengths)
-    document = torch.repeat_interleave(torch.tensor(lengths))
-    visible = (document[:, None] == document[None]).tril()
+def check_attention(guards, dtype, heads, lengths, parents=(), wanted=None, spread=1.0):
+    segments, visible = Segments.of_lengths(lengths, parents), visible_in(lengths, parents)
+    segments = segments._replace(ends=guards.copy(segments.ends))
+    wanted = None if wanted is None else guards.copy(wanted)
 
     def formula(qkv):
         q, k, v = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1).split(heads.counts)
         k, v = (x.repeat_interleave(heads.query // heads.kv, dim=0) for x in (k, v))
         scores = (q @ k.mT / heads.size**0.5).masked_fill(~visible, -math.inf)
-        return (scores.softmax(2) @ v).transpose(0, 1).flatten(1)
+        out = (scores.softmax(2) @ v).transpose(0, 1).flatten(1)
+        return out if wanted is None else out[wanted]
 
     qkv = (torch.randn(sum(lengths), sum(heads.widths)) * spread).to(dtype)
-    check(guards, dtype, lambda m, x: m.attention(x, segments, heads), formula, qkv)
+    check(guards, dtype, lambda m, x: m.attention(x, segments, heads, wanted), formula, qkv)
 
 
 @both_precisions
@@ -260,8 +266,21 @@ def test_attention(guards, dtype, heads, lengths):
 
 
 @both_precisions
+@pytest.mark.parametrize("seed", range(24))
+def test_attention_on_a_random_forest_at_some_tokens_or_all(guards, dtype, seed):
+    draw = random.Random(seed)
+    lengths, parents = random_segments(draw)
+    heads, tokens = Heads(*draw.choice([(1, 1, 7), (4, 4, 24), (6, 2, 64)])), sum(lengths)
+    torch.set_num_threads(draw.choice([1, 2, 16]))
+    check_attention(guards, dtype, heads, lengths, parents)
+    wanted = sorted(draw.choices(range(tokens), k=draw.choice([3, 1 + tokens // 5, 2 * tokens])))
+    check_attention(guards, dtype, heads, lengths, parents, torch.tensor(wanted))
+
+
+@both_precisions
 def test_attention_with_sharp_scores(guards, dtype):
     check_attention(guards, dtype, Heads(2, 1, 32), [200, 31], spread=4)
+    check_attention(guards, dtype, Heads(2, 1, 32), [3, 200, 31], [-1, 0, 0], spread=4)
 
 
 @both_precisions
@@ -285,19 +304,25 @@ def test_head_loss(guards, dtype, tokens, width, vocabulary):
     targets, ids = torch.randint(vocabulary, (tokens,)), torch.tensor([2, 0])
     targets[:2] = torch.tensor([vocabulary - 1, 2])
     hidden, bias = torch.randn(tokens, width).to(dtype), torch.randn(vocabulary)
+    counts = guards.copy(torch.randint(4, (tokens,)).float())
     weight, values = (torch.randn(n, width) * 0.3 + 0.1 for n in (vocabulary, 2))
-    check(
-        guards,
-        dtype,
-        lambda m, h, w, b, v: m.head_loss(h, w, b, TrainedRows(ids, v), targets),
-        lambda h, w, b, v: -(h @ w.index_copy(0, ids, v).T + b).log_softmax(1)[torch.arange(tokens), targets].sum(),
-        *(hidden, weight, bias, values),
-    )
+
+    def formula(h, w, b, v):
+        return -((h @ w.index_copy(0, ids, v).T + b).log_softmax(1)[torch.arange(tokens), targets] * counts).sum()
+
+    def call(m, h, w, b, v):
+        return m.head_loss(h, w, b, TrainedRows(ids, v), targets, counts)
+
+    check(guards, dtype, call, formula, hidden, weight, bias, values)
+
+
+def plain_head_loss(hidden, weight, targets):
+    return ops.head_loss(hidden, weight, None, None, torch.tensor(targets), torch.ones(len(targets)))
 
 
 def test_head_loss_holds_only_a_chunk_of_logits(guards):
     tokens, vocabulary = 2048, 33_001
-    ops.head_loss(torch.randn(tokens, 8), torch.randn(vocabulary, 8), None, None, torch.zeros(tokens, dtype=torch.long))
+    plain_head_loss(torch.randn(tokens, 8), torch.randn(vocabulary, 8), [0] * tokens)
     assert max(map(len, guards.buffers)) < tokens * vocabulary * 4 / 7
 
 
@@ -328,6 +353,8 @@ def test_any_number_of_threads(guards, instruction_set, monkeypatch, threads):
     torch.set_num_threads(threads)
     check_attention(guards, BF16, Heads(2, 1, 32), [700])
     check_attention(guards, FP32, Heads(2, 2, 24), [451, 3, 130])
+    check_attention(guards, BF16, Heads(2, 1, 32), [500, 70, 1, 33, 90], [-1, 0, 1, 1, 0])
+    check_attention(guards, FP32, Heads(2, 1, 24), [21, *[17] * 40], [-1, *[0] * 40], torch.arange(5, 701, 2))
     for dtype, shape in itertools.product((FP32, BF16), [(700, 130, 200), (2101, 20, 30), (5, 2101, 30)]):
         test_linear(guards, instruction_set, monkeypatch, dtype, True, *shape)
     test_linear_with_adapters(guards, BF16, 0.3, 200, 96, 161, 16)
@@ -340,12 +367,17 @@ def test_nan_reaches_the_loss(guards, dtype):
     qkv[3, 9] = math.nan  # a key
     mixed = ops.attention(qkv, Segments.of_lengths([20]), Heads(1, 1, 8))
     hidden = ops.activate(mixed, "swiglu")
-    assert ops.head_loss(hidden, torch.randn(50, 4), None, None, torch.zeros(20, dtype=torch.long)).isnan()
+    assert plain_head_loss(hidden, torch.randn(50, 4), [0] * 20).isnan()
 
 
 def test_bad_indices_never_reach_a_kernel(guards):
-    assert ops.head_loss(torch.randn(1, 4), torch.randn(5, 4), None, None, torch.tensor([4])) > 0
+    assert plain_head_loss(torch.randn(1, 4), torch.randn(5, 4), [4]) > 0
     with pytest.raises(IndexError, match="vocabulary"):
-        ops.head_loss(torch.randn(1, 4), torch.randn(5, 4), None, None, torch.tensor([5]))
-    with pytest.raises(ValueError, match="boundaries"):
-        ops.attention(torch.randn(4, 6), Segments.of_lengths([9]), Heads(1, 1, 2))
+        plain_head_loss(torch.randn(1, 4), torch.randn(5, 4), [5])
+    qkv, heads = torch.randn(4, 6), Heads(1, 1, 2)
+    with pytest.raises(ValueError, match=r"\(4,\), not"):
+        ops.attention(qkv, Segments.of_lengths([9]), heads)
+    with pytest.raises(ValueError, match="in order"):
+        ops.attention(qkv, Segments.of_lengths([4]), heads, torch.tensor([2, 1]))
+    with pytest.raises(IndexError):
+        ops.attention(qkv, Segments.of_lengths([4]), heads, torch.tensor([2, 4]))

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 
 from nanotrain import ops
 from nanotrain.ops.arguments import TrainedRows
-from nanotrain.ops.batch import NO_TARGET
 
 VOCABULARY = 33_001  # the logits of 256 tokens are a chunk
 
@@ -16,12 +15,12 @@ def assert_near(ours, exact, rel):
 
 def test_each_token_gets_its_own_log_probability_and_gradient_across_chunks():
     targets, ids, upstream = torch.randint(VOCABULARY, (300,)), torch.tensor([7, 2]), torch.randn(300)
-    targets[[0, 1, 149, 299]] = torch.tensor([2, NO_TARGET, 7, NO_TARGET])
+    targets[[0, 149]] = torch.tensor([2, 7])
     leaves = [torch.randn(shape).requires_grad_() for shape in ((300, 8), (VOCABULARY, 8), (VOCABULARY,), (2, 8))]
     ours = ops.head_log_probs(*leaves[:3], TrainedRows(ids, leaves[3]), targets)
     hidden, weight, bias, values = (leaf.double() for leaf in leaves)
     every = (hidden @ weight.index_copy(0, ids, values).T + bias).log_softmax(1)
-    exact = every[torch.arange(300), targets.clamp(min=0)] * (targets != NO_TARGET)
+    exact = every[torch.arange(300), targets]
     assert_near(ours, exact, 1e-5)
     for found, wanted in zip(*(torch.autograd.grad((y * upstream).sum(), leaves) for y in (ours, exact)), strict=True):
         assert_near(found, wanted, 1e-4)

@@ -50,11 +50,16 @@ def counting(tmp_path, monkeypatch):
     return copy
 
 
-def test_attention_on_one_document_with_two_heads(counting):
+@pytest.mark.parametrize(
+    "lengths,parents",
+    [([4096], []), ([3600, *[31] * 16], [-1, *[0] * 16]), ([96, *[40] * 100], [-1, *[0] * 100])],
+    ids=["one document", "a long root", "a short root"],
+)
+def test_attention_on_one_tree_with_two_heads(counting, lengths, parents):
     heads = Heads(2, 1, 64)
     qkv = torch.randn(4096, sum(heads.widths), requires_grad=True)
-    ops.attention(qkv, Segments.of_lengths([4096]), heads).sum().backward()
-    assert counting.asked == [THREADS] * 4
+    ops.attention(qkv, Segments.of_lengths(lengths, parents), heads).sum().backward()
+    assert len(counting.asked) >= 4 and set(counting.asked) == {THREADS}
 
 
 @pytest.mark.parametrize("rows,depth,columns", [(8192, 96, 96), (96, 8192, 96), (256, 96, 8192)])

@@ -38,12 +38,12 @@ def compiling(monkeypatch):
     warn_uncompiled.cache_clear()
 
 
-@pytest.mark.parametrize("name", ["parity", "packing", "fp16", "optimizers", "fp8_torch", "resume"])
+@pytest.mark.parametrize("name", ["parity", "packing", "shared_starts", "fp16", "optimizers", "fp8_torch", "resume"])
 def test_the_gpu_checks_hold_on_the_cpu(name):
     gpu_checks.CHECKS[name]("cpu")
 
 
-@pytest.mark.parametrize("name", ["cuda_graphs", "compiled_blocks", "compiled_fp8"])
+@pytest.mark.parametrize("name", ["cuda_graphs", "compiled_blocks", "compiled_forest", "compiled_fp8"])
 def test_whole_graphs_are_traced_once_for_all_batches(compiling, name):
     gpu_checks.CHECKS[name]("cpu")
 
@@ -78,6 +78,9 @@ def test_a_failure_to_compile_warns_and_the_run_goes_on(tmp_path, pretraining, c
         ("fp8", "lora"),
         ("bf16", "lora varlen"),
         ("bf16", "lora varlen compiled"),
+        ("fp8", "lora shares"),
+        ("bf16", "lora varlen shares"),
+        ("bf16", "lora varlen compiled shares"),
     ],
 )
 def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
@@ -85,7 +88,7 @@ def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
     spec = SHAPES["qwen2-19m"].spec.changed(num_hidden_layers=2)
     monkeypatch.setattr(engine, "compiled", lambda function, **options: function)
     if "varlen" in options:
-        monkeypatch.setattr(cuda, "has_varlen", lambda qkv, heads: True)
+        monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
     model = model_folder.on_meta(spec).to(torch.bfloat16 if "bf16-state" in options else torch.float32)
     model.recompute = "lora" in options
     if "lora" in options:
@@ -93,7 +96,7 @@ def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
         config.apply(model.requires_grad_(False), spec.family, seed=0)
     step, machine = StepShape(examples=3, max_length=40, uniform=False), {"device": META, "precision": precision}
     config = OptimizerConfig(muon="muon" in options)
-    trainer = trainer_for(model, 50, config, step, **machine, compiles="compiled" in options)
+    trainer = trainer_for(model, 50, config, step, "shares" in options, **machine, compiles="compiled" in options)
     for _ in range(2):
         trainer.launch(trainer.prepare([example(torch.arange(n), 3) for n in (20, 8, 38)]), 1e-3)
     assert trainer.state.tokens == 2 * 63

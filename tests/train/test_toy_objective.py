@@ -26,17 +26,15 @@ class PreferForwards:
         return Group([example, Example(backwards, example.scored)], weight=1)
 
     def metrics(self, head, hidden, batch, groups):
-        boundaries = batch.segments.boundaries
-        row_of_target = torch.bucketize(batch.scored, boundaries, right=True) - 1
-        by_row = hidden.new_zeros(len(boundaries), dtype=torch.float32)
-        by_row = by_row.index_add(0, row_of_target, head.log_probs(hidden, batch.targets))
-        forwards, backwards = by_row[: 2 * len(groups)].view(-1, 2).unbind(1)
+        by_row = batch.targets.sum_by_row(head.log_probs(hidden, batch.targets.tokens), 2 * len(groups))
+        forwards, backwards = by_row.view(-1, 2).unbind(1)
         margins = (forwards - backwards) / 20
         return {"loss": (-F.logsigmoid(margins) - 1).sum(), "margin": margins.sum()}  # this loss falls below 0
 
 
-@pytest.mark.parametrize("compiled_shapes", [False, True])
-def test_its_loss_and_gradient_are_those_of_transformers(tmp_path, reference_ops, monkeypatch, compiled_shapes):
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_its_loss_and_gradient_are_those_of_transformers(tmp_path, reference_ops, monkeypatch, compiles, shares):
     theirs, rows, objective = random_model("llama"), torch.randint(301, (3, 12)), PreferForwards()
     theirs.save_pretrained(tmp_path)
 
@@ -52,8 +50,9 @@ def test_its_loss_and_gradient_are_those_of_transformers(tmp_path, reference_ops
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in theirs.parameters()])
 
     monkeypatch.setattr("nanotrain.train.engine.compiled", lambda function, **options: function)
-    machine, step = Machine(device=CPU, compiles=compiled_shapes), StepShape(examples=3, max_length=16, uniform=False)
-    found = Trainer(Engine(load_ours(tmp_path)[0], objective, machine, 50, step), OptimizerConfig()).step(examples, 0)
+    machine, step = Machine(device=CPU, compiles=compiles), StepShape(examples=3, max_length=16, uniform=False)
+    engine = Engine(load_ours(tmp_path)[0], objective, machine, 50, step, shares)
+    found = Trainer(engine, OptimizerConfig()).step(examples, 0)
     assert found == pytest.approx(
         {"loss": loss.item(), "margin": margins.mean().item(), "grad_norm": norm.item()}, 1e-4
     )

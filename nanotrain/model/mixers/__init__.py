@@ -25,6 +25,10 @@ class Context(NamedTuple):
     seed: DropoutSeed | None  # None switches dropout off
     cache: Cache | None
 
+    def at(self, wanted: Tensor) -> "Context":
+        """For layers that take each token by itself, and get only these."""
+        return self._replace(seed=self.seed and self.seed._replace(token_keys=self.seed.token_keys[wanted]))
+
 
 class Mixer(nn.Module):
     def shared_inputs(self, segments: Segments) -> Any:
@@ -32,8 +36,12 @@ class Mixer(nn.Module):
         return None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """(tokens, hidden) to the same shape and dtype. Nothing may pass from one segment to another."""
+        """(tokens, hidden) to the same shape and dtype. A segment continues its parent, and sees no other."""
         raise NotImplementedError
+
+    def forward_at(self, x: Tensor, context: Context, wanted: Tensor) -> Tensor:
+        """Some rows of `forward`. A mixer that can skip the others does so here."""
+        return self(x, context).index_select(0, wanted)
 
     def saved_bytes(self, itemsize: int) -> int:
         """What `forward` keeps of each token for the backward pass, beside its input."""

@@ -36,7 +36,7 @@ class Attention(Mixer):
     def shared_inputs(self, segments: Segments) -> tuple[Tensor, Tensor]:
         return self.rotary.cos_and_sin(segments.positions)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None = None) -> Tensor:
         qkv = self.qkv(x, context.seed, torch.float32)  # rounded only after RoPE and the key shift
         if self.q_norm and self.k_norm:
             q, k, v = qkv.split(self.heads.widths, dim=1)
@@ -46,9 +46,12 @@ class Attention(Mixer):
             qkv = ops.rope(qkv, cos, sin, None, self.heads, torch.float32)
             mixed = context.cache.attend(self.name, qkv, self.heads).to(x.dtype)
         else:
-            qkv = ops.rope(qkv, cos, sin, context.segments.positions, self.heads, x.dtype)
-            mixed = ops.attention(qkv, context.segments, self.heads)
-        return self.out(mixed.contiguous(), context.seed, x.dtype)
+            qkv = ops.rope(qkv, cos, sin, context.segments.roots, self.heads, x.dtype)
+            mixed = ops.attention(qkv, context.segments, self.heads, wanted)
+        return self.out(mixed.contiguous(), (context if wanted is None else context.at(wanted)).seed, x.dtype)
+
+    def forward_at(self, x: Tensor, context: Context, wanted: Tensor) -> Tensor:
+        return self(x, context, wanted)
 
     def _norm_heads(self, norm: Norm, x: Tensor) -> Tensor:
         _, normed = norm(x.contiguous().view(-1, self.heads.size), (), x.dtype)

@@ -11,7 +11,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "linear": linear.linear,
     "add_norm": functions.add_norm,
     "rope": partial(kernels.apply, functions.Rope),
-    "attention": partial(kernels.apply, functions.Attention),
+    "attention": functions.attention,
     "activate": partial(kernels.apply, functions.Activate),
     "dropout": partial(kernels.apply, functions.Dropout),
     "head_loss": loss.head_loss,

@@ -19,6 +19,7 @@ class Dropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float, seed: DropoutSeed) -> Tensor:
         check(x.dtype, x.shape[:2], x)
+        check(torch.int64, (len(x),), seed.token_keys)
         ctx.rate, ctx.seed = rate, seed
         out = kernels.empty(*x.shape, dtype=x.dtype)
         call("dropout", code(x.dtype), x, out, *x.shape, rate, *seed)
@@ -67,15 +68,15 @@ def add_norm(stream: Tensor, branches: Sequence[Tensor], weight: Tensor, bias: T
 class Rope(Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, heads: Heads, dtype: torch.dtype
+        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, roots: Tensor | None, heads: Heads, dtype: torch.dtype
     ) -> Tensor:
         tokens, pairs = cos.shape
         check(qkv.dtype, (tokens, sum(heads.widths)), qkv)
         check(FP32, (tokens, min(pairs, heads.size // 2)), cos, sin)
-        check(torch.int64, (tokens,), positions)
+        check(torch.int64, (tokens,), roots)
         out = kernels.empty(*qkv.shape, dtype=dtype)
         ctx.sizes, ctx.dtype = (tokens, *heads, pairs), qkv.dtype
-        call("rope", code(qkv.dtype), code(dtype), qkv, cos, sin, positions, out, *ctx.sizes, 1)
+        call("rope", code(qkv.dtype), code(dtype), qkv, cos, sin, roots, out, *ctx.sizes, 1)
         ctx.save_for_backward(cos, sin)
         return out
 
@@ -87,29 +88,42 @@ class Rope(Function):
         return d_qkv, None, None, None, None, None
 
 
-class Attention(Function):
+class _Attention(Function):
+    """Where only some tokens are wanted, the kernels take a copy of their queries, and give its gradient."""
+
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
-        tokens, boundaries = len(qkv), segments.boundaries
-        check(qkv.dtype, (tokens, sum(heads.widths)), qkv)
-        check(torch.int32, (len(boundaries),), boundaries)
-        edges = boundaries.tolist()
-        if len(edges) < 2 or (edges[0], edges[-1]) != (0, tokens) or edges != sorted(set(edges)):
-            raise ValueError(f"segment boundaries must rise from 0 to {tokens}")
+    def _queries(qkv: Tensor, heads: Heads, wanted: Tensor | None) -> Tensor:
+        return qkv if wanted is None else qkv[:, : heads.widths[0]].index_select(0, wanted)
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None) -> Tensor:
+        q = _Attention._queries(qkv, heads, wanted)
+        check(qkv.dtype, (len(qkv), sum(heads.widths)), qkv)
+        check(torch.int32, (len(qkv),), segments.ends)
+        check(torch.int64, (len(q),), wanted)
+        if wanted is not None and (wanted.diff() < 0).any():
+            raise ValueError("the wanted tokens must be in order")
         if min(heads) < 1 or heads.query % heads.kv:
             raise ValueError(f"query heads must be a multiple of key heads: {heads}")
-        out, log_sums = kernels.empty(tokens, heads.widths[0], dtype=qkv.dtype), kernels.empty(heads.query, tokens)
-        ctx.layout = boundaries, len(edges) - 1, *heads
-        call("attention_forward", code(qkv.dtype), qkv, out, log_sums, *ctx.layout)
+        out, log_sums = kernels.empty(len(q), heads.widths[0], dtype=qkv.dtype), kernels.empty(heads.query, len(q))
+        ctx.heads, ctx.wanted, ctx.layout = heads, wanted, (segments.ends, wanted, len(qkv), len(q), *heads)
+        call("attention_forward", code(qkv.dtype), q, qkv, out, log_sums, *ctx.layout)
         ctx.save_for_backward(qkv, out, log_sums)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        qkv, out, log_sums = ctx.saved_tensors
-        d_qkv = kernels.empty(*qkv.shape, dtype=qkv.dtype)
-        call("attention_backward", code(qkv.dtype), qkv, out, log_sums, d_out.contiguous(), d_qkv, *ctx.layout)
-        return d_qkv, None, None
+        (qkv, out, log_sums), wanted = ctx.saved_tensors, ctx.wanted
+        q, d_qkv = _Attention._queries(qkv, ctx.heads, wanted), kernels.empty(*qkv.shape, dtype=qkv.dtype)
+        d_q = d_qkv if wanted is None else kernels.empty(*q.shape, dtype=q.dtype)
+        call("attention_backward", code(qkv.dtype), q, qkv, out, log_sums, d_out.contiguous(), d_q, d_qkv, *ctx.layout)
+        if wanted is not None:
+            d_qkv[:, : q.shape[1]].zero_().index_add_(0, wanted, d_q)
+        return d_qkv, None, None, None
+
+
+def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
+    return apply(_Attention, qkv, segments, heads, wanted)
 
 
 class Activate(Function):

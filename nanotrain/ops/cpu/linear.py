@@ -42,7 +42,8 @@ def _lora(adapter: LoraFactors, x: Tensor, low: Tensor, y: Tensor, *gradients: T
     check(y.dtype, (tokens, max(y.shape[1], first + outputs)), y)
     check(FP32, (rank, inputs), a)
     check(FP32, (outputs, rank), b)
-    mask = (rate, *seed) if seed else (0.0, 0, 0)
+    check(torch.int64, (tokens,), seed.token_keys if seed else None)
+    mask = (rate, *seed) if seed else (0.0, 0, None)
     sizes = y.shape[1], tokens, inputs, outputs, rank
     call("lora", code(x.dtype), code(y.dtype), x, a, b, low, y[:, first:], *gradients, *sizes, scale, *mask)
 

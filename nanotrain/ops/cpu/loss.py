@@ -27,10 +27,11 @@ class _HeadLoss(Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, _: Any, options: Any) -> Tensor:
         """The fourth input is trained.values again, where autograd can see it."""
-        trained, targets, train = options
+        trained, targets, counts, train = options
         want_hidden, want_weight, want_bias, want_rows = (train and want for want in ctx.needs_input_grad[:4])
         dtype, (tokens, width), vocabulary = hidden.dtype, hidden.shape, len(weight)
         check(torch.int64, (tokens,), targets)
+        check(FP32, (tokens,), counts)
         if tokens and not 0 <= targets.min() <= targets.max() < vocabulary:
             raise IndexError(f"a target is outside the vocabulary of {vocabulary}")
         operand = _head_operand(weight, trained, dtype)
@@ -44,7 +45,8 @@ class _HeadLoss(Function):
             chunk = slice(first, first + rows)
             x = hidden[chunk]
             logits = products.matmul(dtype, x, operand.T, buffer[: len(x)], bias)
-            call("cross_entropy", code(dtype), logits, targets[chunk], losses[chunk], len(x), vocabulary, train)
+            tensors = logits, targets[chunk], counts[chunk], losses[chunk]
+            call("cross_entropy", code(dtype), *tensors, len(x), vocabulary, train)
             d_logits = logits.view(dtype)[:, :vocabulary]  # the gradient takes the logits' memory
             if d_hidden is not None:
                 products.matmul(dtype, d_logits, operand, d_hidden[chunk])
@@ -67,8 +69,8 @@ class _HeadLoss(Function):
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor, counts: Tensor
 ) -> Tensor:
     row_values = trained.values if trained else None
     bias = None if bias is None else bias.float()
-    return _HeadLoss.apply(hidden, weight, bias, row_values, (trained, targets, torch.is_grad_enabled()))
+    return _HeadLoss.apply(hidden, weight, bias, row_values, (trained, targets, counts, torch.is_grad_enabled()))

@@ -4,38 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nanotrain.ops import reference
-from nanotrain.ops.arguments import AdamWState, AdamWStep, Heads
-from nanotrain.ops.batch import Segments
-
-
-def has_varlen(qkv: Tensor, heads: Heads) -> bool:
-    fits = qkv.element_size() == 2 and heads.size % 8 == 0 and heads.size <= 256
-    return fits and qkv.is_cuda and torch.cuda.get_device_capability(qkv.device)[0] >= 8
-
-
-def attention(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
-    """The host never reads the boundaries."""
-    positions, boundaries, max_length, uniform = segments
-    q, k, v = qkv.unflatten(1, (-1, heads.size)).split(heads.counts, dim=1)  # (tokens, heads, size)
-    if heads.kv < heads.query:  # only some of torch's kernels take grouped queries
-        k, v = (x.repeat_interleave(heads.query // heads.kv, dim=1) for x in (k, v))
-    if not uniform and has_varlen(qkv, heads):
-        from torch.nn.attention.varlen import varlen_attn  # brings torch's compiler along: a second, and 80 MB
-
-        out = varlen_attn(q, k, v, boundaries, boundaries, max_length, max_length, window_size=(-1, 0))
-        assert isinstance(out, Tensor)
-        return out.flatten(1)
-    visible, length = None, max_length
-    if not uniform:
-        index, length = torch.arange(len(qkv), device=qkv.device), len(qkv)
-        visible = (index <= index[:, None]) & (index >= (index - positions)[:, None])
-    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=uniform)
-    return out.transpose(1, 2).flatten(2).flatten(0, 1)
+from nanotrain.ops.arguments import AdamWState, AdamWStep
+from nanotrain.ops.cuda import attention
 
 
 def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWStep) -> None:
@@ -57,4 +30,4 @@ def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWSt
     )
 
 
-OPS: dict[str, Callable[..., Any]] = {"attention": attention, "adamw": adamw}
+OPS: dict[str, Callable[..., Any]] = {"attention": attention.attention, "adamw": adamw}

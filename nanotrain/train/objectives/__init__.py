@@ -19,5 +19,5 @@ class Objective(Protocol):
     def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
         """Sums over one pass: "loss", and others to report. Each is divided by the weight of the step's groups.
 
-        `hidden` has a row for each of `batch.scored`. The batch holds the groups' rows in order, and then filler.
+        `hidden` has a row for each of `batch.targets`, whose `sum_by_row` has the groups' rows in their order.
         """

@@ -18,4 +18,4 @@ class SFT:
         return Group([example], weight=example.targets)
 
     def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
-        return {"loss": head.loss(hidden, batch.targets)}
+        return {"loss": head.loss(hidden, batch.targets.tokens, batch.targets.counts)}

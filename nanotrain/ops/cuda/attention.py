@@ -1,0 +1,88 @@
+"""Attention over a forest, on torch's own kernels. The host never reads a tensor."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanotrain.ops import reference
+from nanotrain.ops.arguments import Heads
+from nanotrain.ops.batch import Segments
+
+
+def has_varlen(qkv: Tensor, heads: Heads) -> bool:
+    fits = qkv.element_size() == 2 and heads.size % 8 == 0 and heads.size <= 256
+    return fits and qkv.is_cuda and torch.cuda.get_device_capability(qkv.device)[0] >= 8
+
+
+def _split(qkv: Tensor, heads: Heads) -> list[Tensor]:
+    """Each (tokens, heads, size)."""
+    return list(qkv.unflatten(1, (-1, heads.size)).split(heads.counts, dim=1))
+
+
+def _ungrouped(x: Tensor, heads: Heads) -> Tensor:
+    """Only some of torch's kernels take grouped queries."""
+    return x.repeat_interleave(heads.query // heads.kv, dim=1) if heads.kv < heads.query else x
+
+
+def dense(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+    """Windows as a batch, and anything else under a (tokens, tokens) mask."""
+    q, k, v = _split(qkv, heads)
+    visible, length = None, segments.max_length
+    if not segments.uniform:
+        index, length = torch.arange(len(qkv), device=qkv.device), len(qkv)
+        visible = (index <= index[:, None]) & (index[:, None] < segments.ends)
+    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, _ungrouped(k, heads), _ungrouped(v, heads)))
+    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=segments.uniform)
+    return out.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, key_boundaries: Tensor, segments: Segments, heads: Heads) -> Tensor:
+    """Causal, with each segment's last query on its last key."""
+    from torch.nn.attention.varlen import varlen_attn  # brings torch's compiler along: a second, and 80 MB
+
+    k, v, length = _ungrouped(k, heads), _ungrouped(v, heads), segments.max_length
+    out = varlen_attn(q, k, v, segments.boundaries, key_boundaries, length, length, window_size=(-1, 0))
+    assert isinstance(out, Tensor)
+    return out.flatten(1)
+
+
+def gathered(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+    """Gives each segment a copy of its ancestors' keys and values. Their gradients add up in fp32."""
+    q, k, v = _split(qkv, heads)
+    starts, ends = segments.boundaries[:-1, None], segments.boundaries[1:, None]
+    on_path = (torch.arange(len(qkv), device=qkv.device) < ends) & (starts < segments.ends)  # (segments, tokens)
+    path = torch.nonzero_static(on_path, size=segments.path_tokens)[:, 1]
+    k, v = (x.float().index_select(0, path).to(x.dtype) for x in (k, v))
+    return _varlen(q, k, v, F.pad(on_path.sum(1).cumsum(0), (1, 0)).int(), segments, heads)
+
+
+def flex(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+    """No shape depends on the forest, and nothing is copied, but it is fast only when compiled."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    ends = segments.ends
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key])
+
+    q, k, v = (x.transpose(0, 1)[None] for x in _split(qkv, heads))
+    blocks = create_block_mask(is_visible, None, None, len(qkv), len(qkv), qkv.device)
+    out = flex_attention(q, k, v, block_mask=blocks, enable_gqa=heads.kv < heads.query)
+    assert isinstance(out, Tensor)
+    return out[0].transpose(0, 1).flatten(1)
+
+
+def _at_every_token(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+    if segments.uniform or not has_varlen(qkv, heads):
+        return dense(qkv, segments, heads)
+    if segments.parents is None:
+        q, k, v = _split(qkv, heads)
+        return _varlen(q, k, v, segments.boundaries, segments, heads)
+    if torch.compiler.is_compiling():
+        return (flex if heads.size >= 16 else dense)(qkv, segments, heads)
+    return reference.checkpoint(gathered, qkv, segments, heads)  # the copies would outweigh all else that is kept
+
+
+def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
+    out = _at_every_token(qkv, segments, heads)
+    return out if wanted is None else out.index_select(0, wanted)

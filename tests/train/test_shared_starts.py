@@ -1,0 +1,136 @@
+"""Rows whose starts are computed once give the loss and gradients of those rows run singly in transformers."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from commands import assert_close_metrics, assert_same_run, run, sentences, summary, write_rows
+from forests import KINDS, random_rows, rows_of_kind
+from tiny import VARIANTS, load_ours, random_model, trainer_for
+
+from nanotrain.formats.adapter import AdapterConfig
+from nanotrain.formats.layout import model_layout
+from nanotrain.train.step import evaluate
+
+
+def their_results(model, rows):
+    """The mean loss, and its gradients."""
+    model.zero_grad()
+    losses = []
+    for row in rows:
+        ids = torch.from_numpy(row.tokens)
+        losses.append(F.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")[row.scored[1:]])
+    loss = torch.cat(losses).mean()
+    loss.backward()
+    return loss.item(), {name: x.grad for name, x in model.named_parameters(remove_duplicate=False)}
+
+
+def our_results(model, rows, pass_tokens=10_000, shares=True, **machine):
+    trainer = trainer_for(model, pass_tokens, shares=shares, **machine)
+    model.zero_grad()
+    step = trainer.prepare(rows)
+    loss = trainer._accumulate(step, 1 / step.weight)["loss"]
+    return loss.item(), {name: x.grad.clone() for name, x in trainer.parameters.items()}
+
+
+def by_their_names(gradients, ours, spec, wanted):
+    return {
+        name if name in wanted else name.replace("embed_out", "lm_head"): place.get(gradients)
+        for name, place in model_layout(ours, spec.family).items()
+    }
+
+
+def assert_equal(found, expected):
+    """A gradient that is 0 on paper, like that of a key's bias, is held against the others' size."""
+    assert found[0] == pytest.approx(expected[0], rel=1e-5)
+    floor = 0.01 * torch.nn.utils.get_total_norm(list(expected[1].values()))
+    for name, gradient in found[1].items():
+        assert (gradient - expected[1][name]).norm() <= 1e-5 * max(expected[1][name].norm(), floor), name
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant):
+    theirs = random_model(variant)
+    theirs.save_pretrained(tmp_path)
+    ours, spec = load_ours(tmp_path)
+    seed = list(VARIANTS).index(variant)
+    for rows in [*(rows_of_kind(kind, seed) for kind in KINDS), random_rows(seed)]:
+        expected = their_results(theirs, rows)
+        for ours.recompute, pass_tokens in ((False, 10_000), (True, 90)):
+            loss, gradients = our_results(ours, rows, pass_tokens)
+            assert_equal((loss, by_their_names(gradients, ours, spec, expected[1])), expected)
+        held_out, _ = evaluate(trainer_for(ours, 90, shares=True).engine, rows)
+        assert held_out["loss"] == pytest.approx(expected[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("variant", ["llama3", "qwen3", "gpt_neox", "phi"])
+def test_in_bf16_the_error_is_no_larger_than_without_sharing(tmp_path, either_backend, variant):
+    """Two roundings differ by luck, which leaves a few percent over six steps."""
+    theirs, squares = random_model(variant), {False: 0, True: 0}
+    theirs.save_pretrained(tmp_path)
+    ours, spec = load_ours(tmp_path)
+    for rows in [*map(random_rows, range(4)), rows_of_kind("three levels"), rows_of_kind("identical")]:
+        exact = their_results(theirs, rows)[1]
+        for shares in squares:
+            found = by_their_names(our_results(ours, rows, shares=shares, precision="bf16")[1], ours, spec, exact)
+            squares[shares] += sum((found[name] - exact[name]).square().sum() for name in found)
+    print(variant, (squares[True] / squares[False]) ** 0.5)
+    assert squares[True] ** 0.5 <= 1.05 * squares[False] ** 0.5
+
+
+def with_lora(path, base_precision="auto", **options):
+    model, spec = load_ours(path, torch.float32, base_precision)
+    AdapterConfig.new("", spec.family, None, r=4, **options).apply(model.requires_grad_(False), spec.family, seed=0)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+@pytest.mark.parametrize("base_precision", ["auto", "int8", "int4"])
+def test_lora_on_any_base_gives_what_the_rows_give_singly(tmp_path, either_backend, base_precision):
+    random_model("llama3").save_pretrained(tmp_path)
+    model, rows = with_lora(tmp_path, base_precision), random_rows(1)
+    assert_equal(our_results(model, rows), our_results(model, rows, 1, shares=False))
+
+
+def test_rows_share_the_dropout_masks_of_their_common_tokens_in_any_pass(tmp_path, either_backend):
+    random_model("phi", resid_pdrop=0.2, embd_pdrop=0.1).save_pretrained(tmp_path)
+    model, rows = with_lora(tmp_path, lora_dropout=0.3), random_rows(2)
+    together = our_results(model, rows)
+    assert_equal(together, our_results(model, rows, 1))
+    assert together[0] != pytest.approx(our_results(model, rows, shares=False)[0], rel=1e-4)
+
+
+@pytest.fixture
+def chats(tmp_path, base_model):
+    system = {"role": "system", "content": " ".join(sentences(4, 1))}
+    rows = [
+        {"messages": [system, {"role": "user", "content": text}, {"role": "assistant", "content": text[:6]}]}
+        for text in sorted(set(sentences(40, 2)))
+    ]
+    data = write_rows(tmp_path / "chats.jsonl", rows)
+    flags = ["--lora", "--steps", 4, "--batch-size", 8, "--eval-fraction", 0.2, "--precision", "fp32", "--lr", 1e-3]
+    return ["finetune", "--model", base_model, "--data", data, *flags]
+
+
+def test_a_run_shares_by_itself_says_so_and_learns_the_same(tmp_path, chats, capsys):
+    run(*chats, "--lora-dropout", 0, "--out", tmp_path / "shared")
+    assert "of a step's tokens repeat another row's start" in capsys.readouterr().err
+    run(*chats, "--lora-dropout", 0, "--no-share-starts", "--out", tmp_path / "whole")
+    assert_close_metrics(tmp_path / "shared", tmp_path / "whole", 1e-5)
+    shared, whole = summary(tmp_path / "shared"), summary(tmp_path / "whole")
+    assert whole["computed_tokens"] == whole["tokens"] == shared["tokens"] > 2 * shared["computed_tokens"]
+
+    capsys.readouterr()
+    run("evaluate", "--model", tmp_path / "shared", "--data", chats[4], "--precision", "fp32", "--json")
+    assert json.loads(capsys.readouterr().out)["loss"] < shared["initial_eval_loss"]
+
+
+def test_it_resumes_exactly(tmp_path, chats):
+    run(*chats, "--lora-dropout", 0.2, "--out", tmp_path / "whole")
+    run(*chats, "--lora-dropout", 0.2, "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")
+    run(*chats, "--lora-dropout", 0.2, "--out", tmp_path / "out")
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+    assert summary(tmp_path / "out")["computed_tokens"] == summary(tmp_path / "whole")["computed_tokens"]
