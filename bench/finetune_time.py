@@ -1,4 +1,4 @@
-"""A whole LoRA run on Dolly, from starting Python to the saved adapter: ours beside TRL's. peft scores both.
+"""A whole LoRA run, from starting Python to the saved adapter: ours beside TRL's. peft scores both.
 
 The two processes take turns of a few seconds, so that a machine whose speed drifts treats them alike.
 """
@@ -12,25 +12,45 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from bench import banking77  # noqa: E402
+
 LENGTH = 768
 FLAGS = (
-    f"--lora --template instruction --epochs 1 --batch-size 4 --grad-accum 4 --seq-len {LENGTH} --lr 1e-3 --warmup 1 "
+    f"--lora --epochs 1 --batch-size 4 --grad-accum 4 --seq-len {LENGTH} --lr 1e-3 --warmup 1 "
     "--schedule cosine --weight-decay 0 --lora-rank 16 --lora-alpha 32 --lora-dropout 0.05 --eval-fraction 0 "
     "--device cpu"
 )
-TURN_SECONDS = {"nanotrain": 1, "TRL": 4}  # unequal, so that both runs span much the same time
+Row = dict[str, Any]
 
 
-def _examples(lines: list[bytes]) -> list[dict[str, str]]:
-    def example(row: dict[str, str]) -> dict[str, str]:
-        context = f"### Context:\n{row['context'].strip()}\n\n" if row["context"].strip() else ""
-        prompt = f"### Instruction:\n{row['instruction'].strip()}\n\n{context}### Response:\n"
-        return {"prompt": prompt, "completion": row["response"].strip()}
+class Job(NamedTuple):
+    model: str
+    template: str
+    score_from: int
+    trl_turn: int  # seconds, to our one, so that both runs span much the same time
 
-    return [example(json.loads(line)) for line in lines]
+
+JOBS = {
+    "dolly": Job("HuggingFaceTB/SmolLM2-135M", "instruction", 14_000, 4),
+    "banking77": Job("HuggingFaceTB/SmolLM2-135M-Instruct", "chat", 9_000, 20),
+}
+
+
+def _as_trl_takes_it(row: Row) -> Row:
+    if "instruction" not in row:
+        return row
+    context = f"### Context:\n{row['context'].strip()}\n\n" if row["context"].strip() else ""
+    prompt = f"### Instruction:\n{row['instruction'].strip()}\n\n{context}### Response:\n"
+    return {"prompt": prompt, "completion": row["response"].strip()}
+
+
+def _json_lines(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def train_with_trl(model: str, data: str, out: str, precision: str) -> None:
@@ -55,14 +75,14 @@ def train_with_trl(model: str, data: str, out: str, precision: str) -> None:
         report_to="none",
     )
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
-    rows = datasets.Dataset.from_list(_examples(Path(data).read_bytes().splitlines()))
+    rows = datasets.Dataset.from_list([_as_trl_takes_it(row) for row in _json_lines(Path(data))])
     trainer = trl.SFTTrainer(model, config, train_dataset=rows, peft_config=lora)
     trainer.train()
     assert not trainer.model.is_gradient_checkpointing, "TRL recomputed, which is unfair to it"
     trainer.save_model(f"{out}/final")
 
 
-def _by_turns(commands: dict[str, list[str]]) -> dict[str, dict[str, float]]:
+def _by_turns(commands: dict[str, list[str]], turn_seconds: dict[str, int]) -> dict[str, dict[str, float]]:
     """Each command's running time and peak memory."""
     running: dict[str, subprocess.Popen[bytes]] = {}
     results = {name: {"seconds": 0.0} for name in commands}
@@ -74,7 +94,7 @@ def _by_turns(commands: dict[str, list[str]]) -> dict[str, dict[str, float]]:
                     running[name] = subprocess.Popen(commands[name], cwd=ROOT, stdout=sys.stderr)
                 pid, ended = running[name].pid, 0
                 os.kill(pid, signal.SIGCONT)
-                while not ended and time.perf_counter() < started + TURN_SECONDS[name]:
+                while not ended and time.perf_counter() < started + turn_seconds[name]:
                     time.sleep(0.05)
                     ended, status, usage = os.wait4(pid, os.WNOHANG)
                 results[name]["seconds"] += time.perf_counter() - started
@@ -91,7 +111,15 @@ def _by_turns(commands: dict[str, list[str]]) -> dict[str, dict[str, float]]:
     return results
 
 
-def _response_loss(base: str, adapter: Path, examples: list[dict[str, str]]) -> float:
+def _prompt_and_response(tokenizer: Any, row: Row) -> tuple[list[int], list[int]]:
+    prompt, response = _as_trl_takes_it(row).values()
+    if not isinstance(prompt, str):
+        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        response = response[0]["content"]
+    return tokenizer.encode(prompt), [*tokenizer.encode(response, add_special_tokens=False), tokenizer.eos_token_id]
+
+
+def _response_loss(base: str, adapter: Path, rows: list[Row]) -> float:
     import peft
     import torch
     import transformers
@@ -99,9 +127,8 @@ def _response_loss(base: str, adapter: Path, examples: list[dict[str, str]]) -> 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(base)
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     model, nats, count = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().eval(), 0.0, 0
-    for example in examples:
-        prompt = tokenizer.encode(example["prompt"])
-        response = [*tokenizer.encode(example["completion"], add_special_tokens=False), tokenizer.eos_token_id]
+    for row in rows:
+        prompt, response = _prompt_and_response(tokenizer, row)
         if len(prompt + response) <= LENGTH:
             with torch.no_grad():
                 logits = model(torch.tensor([prompt + response[:-1]]), logits_to_keep=len(response)).logits[0]
@@ -112,29 +139,35 @@ def _response_loss(base: str, adapter: Path, examples: list[dict[str, str]]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dolly", type=Path, help="databricks-dolly-15k.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("data", type=Path, help="databricks-dolly-15k.jsonl, or BANKING77's train.csv")
+    parser.add_argument("--job", choices=JOBS, default="dolly", help="banking77 has its labels in the system message")
+    parser.add_argument("--model", help="by default SmolLM2-135M, and for banking77 its Instruct version")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="TRL takes bf16 as autocast")
     parser.add_argument("--rows", type=int, default=256, help="to train on, from the first")
-    parser.add_argument("--score-from", type=int, default=14_000, help="the first of the 100 rows that are scored")
+    parser.add_argument("--score-from", type=int, help="the first of the 100 rows that are scored")
     arguments = parser.parse_args()
-    if not arguments.dolly.is_file():
-        parser.error(f"{arguments.dolly} is no file")
-    lines = arguments.dolly.read_bytes().splitlines()
-    scored = _examples(lines[arguments.score_from :][:100])
+    if not arguments.data.is_file():
+        parser.error(f"{arguments.data} is no file")
+    job = JOBS[arguments.job]
+    rows = banking77.chats(arguments.data) if arguments.job == "banking77" else _json_lines(arguments.data)
+    score_from = job.score_from if arguments.score_from is None else arguments.score_from
+    scored = rows[score_from:][:100]
     if not scored:
-        parser.error(f"{arguments.dolly} ends before --score-from {arguments.score_from}")
-    model = os.path.abspath(arguments.model) if os.path.exists(arguments.model) else arguments.model
+        parser.error(f"{arguments.data} ends before --score-from {score_from}")
+    model = arguments.model or job.model
+    model = os.path.abspath(model) if os.path.exists(model) else model
     with tempfile.TemporaryDirectory() as scratch:
         data, precision = f"{scratch}/rows.jsonl", arguments.precision
-        Path(data).write_bytes(b"\n".join(lines[: arguments.rows]))
+        Path(data).write_text("\n".join(map(json.dumps, rows[: arguments.rows])))
         ours = ["--model", model, "--data", data, "--out", f"{scratch}/nanotrain", "--precision", precision]
+        ours += ["--template", job.template]
         theirs = "import sys; from bench.finetune_time import train_with_trl; train_with_trl(*sys.argv[1:])"
         results = _by_turns(
             {
                 "nanotrain": [sys.executable, "-m", "nanotrain.finetune", *ours, *FLAGS.split()],
                 "TRL": [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision],
-            }
+            },
+            {"nanotrain": 1, "TRL": job.trl_turn},
         )
         for name, result in results.items():
             result["loss"] = _response_loss(model, Path(scratch, name, "final"), scored)

@@ -54,3 +54,12 @@ def test_a_whole_fine_tune_beside_trl(tmp_path, base_model, capsys):
     commands.run("evaluate", "--model", model, "--data", data, "--template", "instruction", "--json")
     assert ours["loss"] > 0 and max(ours["loss"], trl["loss"]) < json.loads(capsys.readouterr().out)["loss"] - 0.1
     assert min(ours["seconds"], trl["seconds"], ours["peak_mb"], trl["peak_mb"]) > 0
+
+
+def test_steps_with_and_without_sharing(tmp_path, base_model):
+    lines = [f"{text},the_label_of_{n % 7}" for n, text in enumerate(commands.sentences(40))]
+    (data := tmp_path / "train.csv").write_text("\n".join(["text,category", *lines]))
+    flags = [data, "--banking77", "labels", "--model", base_model, "--steps", "2"]
+    done = subprocess.run([sys.executable, ROOT / "bench/sharing_time.py", *flags], stdout=subprocess.PIPE)
+    report = json.loads(done.stdout)
+    assert report["fewer_tokens"] > 2 and report["speed_up"] == report["without_sharing"] / report["seconds_a_step"]

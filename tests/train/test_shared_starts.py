@@ -66,7 +66,7 @@ def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant)
 
 @pytest.mark.parametrize("variant", ["llama3", "qwen3", "gpt_neox", "phi"])
 def test_in_bf16_the_error_is_no_larger_than_without_sharing(tmp_path, either_backend, variant):
-    """Two roundings differ by luck, which leaves a few percent over six steps."""
+    """To within the 2% by which it varies: a shared token is rounded once, where rows would average a few roundings."""
     theirs, squares = random_model(variant), {False: 0, True: 0}
     theirs.save_pretrained(tmp_path)
     ours, spec = load_ours(tmp_path)
@@ -75,13 +75,13 @@ def test_in_bf16_the_error_is_no_larger_than_without_sharing(tmp_path, either_ba
         for shares in squares:
             found = by_their_names(our_results(ours, rows, shares=shares, precision="bf16")[1], ours, spec, exact)
             squares[shares] += sum((found[name] - exact[name]).square().sum() for name in found)
-    print(variant, (squares[True] / squares[False]) ** 0.5)
     assert squares[True] ** 0.5 <= 1.05 * squares[False] ** 0.5
 
 
-def with_lora(path, base_precision="auto", **options):
+def with_lora(path, more_targets, base_precision="auto", **options):
     model, spec = load_ours(path, torch.float32, base_precision)
-    AdapterConfig.new("", spec.family, None, r=4, **options).apply(model.requires_grad_(False), spec.family, seed=0)
+    config = AdapterConfig.new("", None, ["q_proj", "k_proj", "v_proj", *more_targets], r=4, **options)
+    config.apply(model.requires_grad_(False), spec.family, seed=0)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data.normal_(std=0.1)
@@ -91,13 +91,13 @@ def with_lora(path, base_precision="auto", **options):
 @pytest.mark.parametrize("base_precision", ["auto", "int8", "int4"])
 def test_lora_on_any_base_gives_what_the_rows_give_singly(tmp_path, either_backend, base_precision):
     random_model("llama3").save_pretrained(tmp_path)
-    model, rows = with_lora(tmp_path, base_precision), random_rows(1)
+    model, rows = with_lora(tmp_path, ["o_proj", "down_proj"], base_precision), random_rows(1)
     assert_equal(our_results(model, rows), our_results(model, rows, 1, shares=False))
 
 
 def test_rows_share_the_dropout_masks_of_their_common_tokens_in_any_pass(tmp_path, either_backend):
     random_model("phi", resid_pdrop=0.2, embd_pdrop=0.1).save_pretrained(tmp_path)
-    model, rows = with_lora(tmp_path, lora_dropout=0.3), random_rows(2)
+    model, rows = with_lora(tmp_path, ["dense", "fc1"], lora_dropout=0.3), random_rows(2)
     together = our_results(model, rows)
     assert_equal(together, our_results(model, rows, 1))
     assert together[0] != pytest.approx(our_results(model, rows, shares=False)[0], rel=1e-4)
