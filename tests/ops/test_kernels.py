@@ -95,6 +95,23 @@ def test_linear(guards, instruction_set, monkeypatch, dtype, own_matmul, rows, i
         check(guards, dtype, lambda m, x, w, b, out=out: m.linear(x, w, b, (), out), F.linear, x, weight, bias)
 
 
+@both_precisions
+@pytest.mark.parametrize("own_matmul", [True, False], ids=["own", "torch"])
+@pytest.mark.parametrize("rows,depth,columns", [(70, 50, 32), (70, 301, 48), (301, 64, 33), (33, 70, 301)])
+def test_matmul_ignores_what_lies_around_its_operands(
+    guards, instruction_set, monkeypatch, dtype, own_matmul, rows, depth, columns
+):
+    monkeypatch.setattr(instruction_set, "own_matmul", own_matmul)
+
+    def views(height, width):
+        for gap in (0, 41):
+            yield guards.empty(height + 40, width + gap, dtype=dtype)[:height, :width].random_(-1, 2)
+            yield guards.empty(width + 40, height + gap, dtype=dtype).T[:height, :width].random_(-1, 2)
+
+    for a, b in itertools.product(views(rows, depth), views(depth, columns)):
+        assert torch.equal(products.matmul(dtype, a, b, guards.empty(rows, columns)).double(), a.double() @ b.double())
+
+
 def rounded_by_groups(x):
     """To int8, with a scale for every 64 values of a row."""
     groups = x.split(64, dim=1)

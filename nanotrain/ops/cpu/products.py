@@ -8,6 +8,7 @@ from nanotrain.ops.cpu.kernels import FP32, call, check, code
 from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
+_AMX_DEPTH = 32
 
 
 def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -16,6 +17,10 @@ def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
     if 1 not in x.stride():
         x = x.clone(memory_format=torch.contiguous_format)
     return x, code(x.dtype, is_weight=True), x.stride(0), x.stride(1)
+
+
+def _without_gaps(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() or x.T.is_contiguous() else x.contiguous()
 
 
 def matmul(
@@ -31,6 +36,9 @@ def matmul(
         call("matmul", code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, rows, columns, depth)
         return out
     a, b = a.to(operands), b.to(operands)
+    if operands != FP32 and depth % _AMX_DEPTH:
+        # On AMX, torch reads past the end of a short row and multiplies by 0, which keeps a NaN that lay there.
+        a, b = _without_gaps(a), _without_gaps(b)
     if out.dtype == operands:
         torch.addmm(out, a, b, beta=int(accumulate), out=out)
     elif accumulate:
