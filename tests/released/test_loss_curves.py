@@ -12,5 +12,7 @@ TOLERANCES = {"lr": 1e-9, "loss": 1e-5, "eval_loss": 1e-5, "grad_norm": 1e-4}
 def test_ten_steps_give_the_released_losses(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     copy_here("curves")
-    run(f"{CURVES[name]['command']} --out run")
+    command = CURVES[name]["command"]
+    own_masks = "--no-share-starts" if "--lora" in command else ""  # LoRA has dropout, which sharing rows share
+    run(f"{command} {own_masks} --out run")
     assert_metrics("run", CURVES[name]["metrics"], TOLERANCES)

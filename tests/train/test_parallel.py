@@ -69,6 +69,15 @@ def test_two_processes_match_one(tmp_path, job, way):
     assert_matches(tmp_path / "two", tmp_path / "one")
 
 
+@both_ways
+def test_two_processes_that_share_starts_match_one_that_does_not(tmp_path, finetuning, way):
+    job = ["finetune", *finetuning[:5], "--steps", 3, "--lr", 1e-3, "--lora-dropout", 0, *FP32]
+    run(*job, "--batch-size", 8, "--no-share-starts", "--out", tmp_path / "one")
+    together(tmp_path, *job, *way, "--batch-size", 4, "--out", tmp_path / "two")
+    assert summary(tmp_path / "two")["computed_tokens"] < 0.9 * summary(tmp_path / "one")["computed_tokens"]
+    assert_matches(tmp_path / "two", tmp_path / "one")
+
+
 @pytest.mark.parametrize(
     "flags", [["--shard", "--recompute"], ["--optimizer", "muon", "--lr", 1e-3]], ids=["fsdp2", "muon"]
 )

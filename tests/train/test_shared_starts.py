@@ -11,6 +11,7 @@ from tiny import VARIANTS, load_ours, random_model, trainer_for
 
 from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.formats.layout import model_layout
+from nanotrain.ops.cpu import library
 from nanotrain.train.step import evaluate
 
 
@@ -89,10 +90,19 @@ def with_lora(path, more_targets, base_precision="auto", **options):
 
 
 @pytest.mark.parametrize("base_precision", ["auto", "int8", "int4"])
-def test_lora_on_any_base_gives_what_the_rows_give_singly(tmp_path, either_backend, base_precision):
+def test_lora_on_any_base_gives_what_the_rows_give_singly(tmp_path, either_backend, monkeypatch, base_precision):
     random_model("llama3").save_pretrained(tmp_path)
     model, rows = with_lora(tmp_path, ["o_proj", "down_proj"], base_precision), random_rows(1)
-    assert_equal(our_results(model, rows), our_results(model, rows, 1, shares=False))
+    shared, singly = our_results(model, rows), our_results(model, rows, 1, shares=False)
+    if base_precision != "int8" or library.selected() is None:
+        assert_equal(shared, singly)
+        return
+    # The int8 kernel rounds each token's gradient, and the rounding of a sum is not the sum of the roundings.
+    monkeypatch.setattr(library, "selected", lambda: None)
+    exact = our_results(model, rows, 1, shares=False)[1]
+    errors = [sum((found[name] - exact[name]).square().sum() for name in exact) for _, found in (shared, singly)]
+    assert shared[0] == pytest.approx(singly[0], rel=1e-5)
+    assert errors[0] ** 0.5 <= 1.05 * errors[1] ** 0.5
 
 
 def test_rows_share_the_dropout_masks_of_their_common_tokens_in_any_pass(tmp_path, either_backend):
