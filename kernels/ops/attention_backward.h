@@ -268,10 +268,22 @@ class Backward {
     while (keys && block.reach[(keys - 1) / kChunk].any <= strip.tokens[0]) keys = round_down(keys - 1, kChunk);
     if (!keys) return;
     i64 lanes = round_up(keys, kLanes);
-    i64 lane_step = on_diagonal ? kChunk : kBlock;
-    for (i64 lane = 0; lane < lanes; lane += lane_step) {  // the queries before these keys are skipped
-      i64 width = std::min(lane_step, lanes - lane);
-      add_key_value_gradients(block, strip.from(lane), rows - lane, lane, width, scores.at(lane, lane));
+    auto rows_reached = [&](i64 lane) {
+      return std::lower_bound(strip.tokens, strip.tokens + rows, block.reach[lane / kChunk].any) - strip.tokens;
+    };
+    // Each chunk skips the queries before it and those after its branches. Chunks that skip the same go together.
+    for (i64 lane = 0, end_lane; lane < lanes; lane = end_lane) {
+      i64 first = on_diagonal ? lane : 0, end = rows_reached(lane);
+      end_lane = lane + kChunk;
+      while (!on_diagonal && end_lane < lanes && rows_reached(end_lane) == end) end_lane += kChunk;
+      i64 width = std::min(end_lane, lanes) - lane;
+      if (end > first) {
+        add_key_value_gradients(block, strip.from(first), end - first, lane, width, scores.at(first, lane));
+      }
+      for (i64 row = std::max(first, end); row < rows; row++) {
+        if (kPacksBothWays) std::fill_n(scores.at(row, lane).d_score_rows, width, typename Kernel::Operand{});
+        else std::fill_n(scores.at(row, lane).d_scores, width, 0.f);
+      }
     }
 
     float* d_score_words = kPacksBothWays ? reinterpret_cast<float*>(scores.d_score_rows) : scores.d_scores;

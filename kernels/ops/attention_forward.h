@@ -118,10 +118,11 @@ class Forward {
       if (row > first_row) attend(block, strip.part(first_row, std::min(row, before) - first_row), 0, lanes, scores);
     }
 
-    // The diagonal: a few lanes at a time, each up to its own last token.
+    // The diagonal: a few lanes at a time, each from the first chunk that they see up to their own last token.
     for (i64 lane = 0; lane < lanes; lane += kChunk) {
-      i64 end = std::min(strip.count, block.tokens[lane + kChunk - 1] + 1 - strip.first);
-      if (end > before) attend(block, strip.part(before, end - before), lane, std::min(kChunk, lanes - lane), scores);
+      i64 row = before, end = std::min(strip.count, block.tokens[lane + kChunk - 1] + 1 - strip.first);
+      while (row < end && reach[row / kChunk].any <= block.tokens[lane]) row += kChunk;
+      if (end > row) attend(block, strip.part(row, end - row), lane, std::min(kChunk, lanes - lane), scores);
     }
   }
 
