@@ -13,7 +13,7 @@ from released.surface import COMMANDS, ROOT, attempt, call, copy_here, python, r
 import nanotrain
 
 FLAGS = tomllib.loads(Path(__file__).with_name("flags.toml").read_text())
-BENCHMARKS = ("step_time", "time_to_loss", "finetune_time")
+BENCHMARKS = ("step_time", "time_to_loss", "finetune_time", "sharing_time")
 # These are refused once the flags have been read, because a file is missing. Nothing is trained or uploaded.
 DOOMED = {
     "pretrain": "--recipe absent.toml",
