@@ -33,11 +33,12 @@ class Job(NamedTuple):
     template: str
     score_from: int
     trl_turn: int  # seconds, to our one, so that both runs span much the same time
+    trl_batch: int  # rows in a pass, of a step's 16; long rows go singly, which spares TRL memory and padding
 
 
 JOBS = {
-    "dolly": Job("HuggingFaceTB/SmolLM2-135M", "instruction", 14_000, 4),
-    "banking77": Job("HuggingFaceTB/SmolLM2-135M-Instruct", "chat", 9_000, 20),
+    "dolly": Job("HuggingFaceTB/SmolLM2-135M", "instruction", 14_000, 4, 4),
+    "banking77": Job("HuggingFaceTB/SmolLM2-135M-Instruct", "chat", 9_000, 20, 1),
 }
 
 
@@ -53,7 +54,7 @@ def _json_lines(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def train_with_trl(model: str, data: str, out: str, precision: str) -> None:
+def train_with_trl(model: str, data: str, out: str, precision: str, batch: str = "4") -> None:
     import datasets
     import peft
     import trl
@@ -61,8 +62,8 @@ def train_with_trl(model: str, data: str, out: str, precision: str) -> None:
     config = trl.SFTConfig(
         out,
         num_train_epochs=1,
-        per_device_train_batch_size=4,
-        gradient_accumulation_steps=4,
+        per_device_train_batch_size=int(batch),
+        gradient_accumulation_steps=16 // int(batch),
         max_length=LENGTH,
         learning_rate=1e-3,
         warmup_steps=1,
@@ -165,7 +166,7 @@ def main() -> None:
         results = _by_turns(
             {
                 "nanotrain": [sys.executable, "-m", "nanotrain.finetune", *ours, *FLAGS.split()],
-                "TRL": [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision],
+                "TRL": [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision, str(job.trl_batch)],
             },
             {"nanotrain": 1, "TRL": job.trl_turn},
         )
