@@ -172,7 +172,7 @@ def test_an_option_that_cannot_apply_is_refused(saved, options, message):
 def test_no_escape_in_a_file_reaches_the_terminal(saved, base_model, capsys):
     evil = "\x1b]0;title\x07\x9b31m"
     path = saved("a.csv", table([{evil: "a", "b": "c"}]))
-    printed = refused(capsys, "finetune", "--model", base_model, "--data", path)
+    printed = refused(capsys, "finetune", "--model", base_model, "--data", path, "--out", path.parent / "out")
     with pytest.raises(UserError) as refusal:
         tokens(path)
     path = saved(f"in/{evil}.csv", table([{"prompt": evil, "response": evil, evil: "a"}]))

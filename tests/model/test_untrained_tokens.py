@@ -48,7 +48,8 @@ def trained_rows(out):
 )
 def test_added_tokens_are_produced(tmp_path, base_model, capsys, mean_resizing, special, end):
     tokenizer, out = with_tokens(base_model, tmp_path / "model", mean_resizing, special, end), tmp_path / "out"
-    run("finetune", *flags_for(tmp_path, 120), *["--parse-special-tokens"] * special, "--out", out)
+    flags = [*flags_for(tmp_path, 120), "--lr", 3e-3]  # at 0.01, one seed in four never tells the two prompts apart
+    run("finetune", *flags, *["--parse-special-tokens"] * special, "--out", out)
     ids = tokenizer.convert_tokens_to_ids(["<yes>", "<no>", *[end] * bool(end)])
     assert trained_rows(out) == {"embed_tokens": ids, "lm_head": ids}
     for row in ROWS:
