@@ -89,7 +89,9 @@ def test_the_console_command_lists_it_and_its_help_has_every_flag(monkeypatch, c
         assert f"\n  {flag(key)}" in printed
 
 
-@pytest.mark.parametrize("typed,meant", [("--batchsize", "--batch-size"), ("--learning_rate=1", "--lr")])
+@pytest.mark.parametrize(
+    "typed,meant", [("--batchsize", "--batch-size"), ("--learning_rate=1", "--lr"), ("--no-recomput", "--no-recompute")]
+)
 def test_a_mistyped_flag_suggests_the_right_one(capsys, typed, meant):
     assert f"Did you mean {meant}?" in refused(capsys, "pretrain", typed, 4)
 

@@ -137,7 +137,7 @@ class Training(Publishing, Computing, Tokenizing):
     minutes: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in time: the schedule ends by then.")
     extend: bool = _flag(_LENGTH, False, "Allow a greater length than the run in --out was started with.")
     batch_size: BatchSize = _flag(_LENGTH, 8, "Rows in a step of one process, before --grad-accum multiplies them.")
-    grad_accum: BatchSize = _flag(_LENGTH, 1, "Multiplies --batch-size. Memory depends on neither.")
+    grad_accum: BatchSize = _flag(_LENGTH, 1, "Multiplies --batch-size. Memory follows --pass-tokens, not these.")
     seq_len: Annotated[int, Meta(ge=2, le=1 << 30, description="from 2 to 1,073,741,824")] | None = _flag(
         _LENGTH,
         None,
@@ -173,7 +173,9 @@ class Training(Publishing, Computing, Tokenizing):
     recompute: bool | None = _flag(
         _HARDWARE, None, "Run each block again in the backward pass, to save memory. By default, if memory is short."
     )
-    pass_tokens: PositiveInt | None = _flag(_HARDWARE, None, "Tokens in one pass. It changes memory and rounding only.")
+    pass_tokens: PositiveInt | None = _flag(
+        _HARDWARE, None, "Tokens in one pass. It changes memory, speed and rounding."
+    )
     compile: bool = _flag(_HARDWARE, True, "Use torch.compile on a CUDA GPU.")
     shard: bool = _flag(_HARDWARE, False, "Under torchrun, divide the model (FSDP2) instead of copying it (DDP).")
 
@@ -225,7 +227,7 @@ class Finetune(Prompting, Training):
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
     allow_cuts: bool = _flag(_DATA, False, "Train although many rows are longer than --seq-len, and are cut.")
     share_starts: bool = _flag(
-        _HARDWARE, True, "Compute once what rows begin with alike. It changes dropout's masks and rounding only."
+        _HARDWARE, True, "Compute a start that rows share only once. It changes dropout's masks and rounding."
     )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
     lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")

@@ -8,6 +8,7 @@ import numpy as np
 from nanotrain.common import console
 from nanotrain.data import Example, Loader, Source, Tally, Tokenizer
 from nanotrain.data.corpus import Tokenized
+from nanotrain.data.example import Group
 from nanotrain.data.row_table import Rows
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
@@ -106,12 +107,18 @@ def describe_plan(task: Task, plan: Plan | None, optimizer: str) -> dict[str, st
     }
 
 
-def describe_sharing(task: Task, per_step: int, pass_tokens: int) -> dict[str, str]:
-    if not task.shares_starts:
-        return {}
-    share = sharing.computed_share(task.loader, task.objective, per_step, pass_tokens)
-    found = f"{1 - share:.0%} of a step's tokens repeat another row's start, so {1 / share:.1f}x fewer are computed"
-    return {"Shared": found if share <= 0.95 else "few rows start alike, so nearly every token is computed"}
+def describe_sharing(steps: list[list[Group]], pass_tokens: int) -> dict[str, str]:
+    saving, in_one_pass = 1 / sharing.computed_share(steps, pass_tokens), 1 / sharing.computed_share(steps)
+    found = f"rows start alike, which divides the tokens to compute by {saving:.1f}"
+    if in_one_pass > 1.25 * saving:
+        found += (
+            f"; each pass computes a start again, so a larger --pass-tokens would make that up to {in_one_pass:.1f}"
+        )
+    elif sum(len(group.rows) for group in steps[0]) == 1:
+        found = "nothing, because a step has one row"
+    elif in_one_pass < 1.05:
+        found = "few rows start alike, so nearly every token is computed"
+    return {"Shared": found}
 
 
 def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int | None) -> dict[str, str]:

@@ -161,7 +161,9 @@ class Session:
         if folder.chosen.get("device", machine.device.type) != machine.device.type:
             folder.chosen.pop("pass_tokens", None)  # a GPU's pass is no size for a CPU
         folder.chosen["device"] = machine.device.type
-        share = sharing.computed_share(task.loader, task.objective, step.examples) if task.shares_starts else 1
+        examples = math.ceil(plan.examples / self.processes.size) if plan else None
+        sample = sharing.first_steps(task.loader, task.objective, step.examples, examples) if task.shares_starts else []
+        share = sharing.computed_share(sample) if sample else 1
         usual = estimate.pass_tokens(step, float(task.loader.mean_length), free, share)
         pass_tokens = folder.choose("pass_tokens", usual, settings.pass_tokens)
         largest_pass = max(pass_tokens, task.objective.rows_per_group * step.max_length)
@@ -169,7 +171,7 @@ class Session:
             fp8.check_fits(task.meta_model)
         audit.show_tally(task.tally)
         rows = audit.describe_task(task) | audit.describe_plan(task, plan, settings.optimizer)
-        rows |= audit.describe_sharing(task, step.examples, pass_tokens)
+        rows |= audit.describe_sharing(sample, pass_tokens) if sample else {}
         console.table(rows | audit.describe_machine(estimate, largest_pass, free))
         if settings.dry_run:
             audit.show_details(task)

@@ -127,7 +127,7 @@ def chats(tmp_path, base_model):
 
 def test_a_run_shares_by_itself_says_so_and_learns_the_same(tmp_path, chats, capsys):
     run(*chats, "--lora-dropout", 0, "--out", tmp_path / "shared")
-    assert "of a step's tokens repeat another row's start" in capsys.readouterr().err
+    assert "rows start alike, which divides the tokens to compute" in capsys.readouterr().err
     run(*chats, "--lora-dropout", 0, "--no-share-starts", "--out", tmp_path / "whole")
     assert_close_metrics(tmp_path / "shared", tmp_path / "whole", 1e-5)
     shared, whole = summary(tmp_path / "shared"), summary(tmp_path / "whole")
@@ -136,6 +136,19 @@ def test_a_run_shares_by_itself_says_so_and_learns_the_same(tmp_path, chats, cap
     capsys.readouterr()
     run("evaluate", "--model", tmp_path / "shared", "--data", chats[4], "--precision", "fp32", "--json")
     assert json.loads(capsys.readouterr().out)["loss"] < shared["initial_eval_loss"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--steps", "None", "--epochs", 1, "--batch-size", 256], ["--pass-tokens", 1]])
+def test_the_saving_that_a_short_run_announces_is_the_one_it_has(tmp_path, chats, capsys, flags):
+    run(*chats, *flags, "--out", tmp_path / "out")
+    result, printed = summary(tmp_path / "out"), " ".join(capsys.readouterr().err.split())
+    assert f"tokens to compute by {result['tokens'] / result['computed_tokens']:.1f}" in printed
+    assert ("a larger --pass-tokens" in printed) == ("--pass-tokens" in flags)
+
+
+def test_a_step_of_one_row_is_named_as_the_cause(chats, capsys):
+    run(*chats, "--batch-size", 1, "--dry-run")
+    assert "a step has one row" in capsys.readouterr().err
 
 
 def test_it_resumes_exactly(tmp_path, chats):
