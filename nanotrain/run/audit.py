@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from nanotrain.common import console
-from nanotrain.data import Example, Loader, Source, Tally, Tokenizer
+from nanotrain.data import Example, Group, Loader, Source, Tally, Tokenizer
 from nanotrain.data.corpus import Tokenized
-from nanotrain.data.example import Group
 from nanotrain.data.row_table import Rows
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
@@ -107,8 +106,8 @@ def describe_plan(task: Task, plan: Plan | None, optimizer: str) -> dict[str, st
     }
 
 
-def describe_sharing(steps: list[list[Group]], pass_tokens: int) -> dict[str, str]:
-    saving, in_one_pass = 1 / sharing.computed_share(steps, pass_tokens), 1 / sharing.computed_share(steps)
+def describe_sharing(steps: list[list[Group]], pass_tokens: int, share_in_one_pass: float) -> dict[str, str]:
+    saving, in_one_pass = 1 / sharing.computed_share(steps, pass_tokens), 1 / share_in_one_pass
     found = f"rows start alike, which divides the tokens to compute by {saving:.1f}"
     if in_one_pass > 1.25 * saving:
         found += (

@@ -171,7 +171,7 @@ class Session:
             fp8.check_fits(task.meta_model)
         audit.show_tally(task.tally)
         rows = audit.describe_task(task) | audit.describe_plan(task, plan, settings.optimizer)
-        rows |= audit.describe_sharing(sample, pass_tokens) if sample else {}
+        rows |= audit.describe_sharing(sample, pass_tokens, share) if sample else {}
         console.table(rows | audit.describe_machine(estimate, largest_pass, free))
         if settings.dry_run:
             audit.show_details(task)

@@ -1,7 +1,6 @@
 """How much of a run's rows will be computed, judged by its first steps."""
 
-from nanotrain.data import Loader, packing
-from nanotrain.data.example import Group
+from nanotrain.data import Group, Loader, packing
 from nanotrain.train.objectives import Objective
 
 _SAMPLE_EXAMPLES = 256
