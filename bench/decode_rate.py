@@ -1,10 +1,19 @@
-"""Times greedy decoding beside transformers, by turns: python bench/decode_rate.py [MODEL]."""
+"""Times greedy decoding beside transformers, by turns: for a batch of prompts, and for a single one.
 
+    python bench/decode_rate.py [MODEL]
+
+Each prompt gets exactly --new-tokens, and a rate is those tokens over all the time, the prompts' included.
+"""
+
+import argparse
+import functools
+import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -12,35 +21,86 @@ import transformers
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from nanotrain.config.settings import Generate
-from nanotrain.inference.sampling import Sampler, generate
+from nanotrain.data.fields import Conversation
+from nanotrain.inference.engine import Engine
+from nanotrain.inference.sampling import Completion, Sampler
 from nanotrain.jobs.generate import generator_for
+from nanotrain.model import Decoder
 
-NEW_TOKENS, ROUNDS = 64, 5
+# Prompts are pairs of these, so that they differ in length, and begin with different words.
+_THINGS = "Bicycles Volcanoes Libraries Glaciers Violins Bridges Bees Maps Clocks Rivers Telescopes Markets Mushrooms"
+_OPENINGS = (
+    "have a history that begins",
+    "are best explained by",
+    "were first described in detail by a traveller who",
+    "matter to us today, as every school book says, because",
+    "differ in",
+)
+
+Prompts = list[list[int]]
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M") -> None:
-    generator = generator_for(Generate(model=name, template="none", device="cpu"))
-    ours, ids = generator.load(), generator.ids([{"role": "user", "content": "The history of the bicycle begins"}])
+def ours(model: Decoder, prompts: Prompts, new_tokens: int) -> None:
+    completions = [Completion(prompt, new_tokens, (), Sampler()) for prompt in prompts]
+    Engine(model, model.config.vocab_size).run(completions)
+    assert all(len(completion.tokens) == new_tokens for completion in completions)
 
-    def theirs(dtype: torch.dtype) -> Callable[[], object]:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-        return lambda: model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), **options)
 
-    contestants: dict[str, Callable[[], object]] = {
-        "nanotrain": lambda: list(generate(ours, ids, NEW_TOKENS, [], Sampler(), ours.config.vocab_size)),
-        "transformers, fp32": theirs(torch.float32),
-        "transformers, bf16": theirs(torch.bfloat16),
-    }
-    rates: dict[str, list[float]] = {label: [] for label in contestants}
-    for _ in range(ROUNDS):
-        for label, decode in contestants.items():
-            started = time.perf_counter()
-            decode()
-            rates[label].append(NEW_TOKENS / (time.perf_counter() - started))
-    for label, found in rates.items():
-        print(f"{label:22}{statistics.median(found):6.1f} tokens/s")
+def theirs(model: Any, prompts: Prompts, new_tokens: int) -> None:
+    longest = max(map(len, prompts))
+    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
+
+
+def timed(decode: Callable[[Prompts, int], None], prompts: Prompts, new_tokens: int) -> float:
+    started = time.perf_counter()
+    decode(prompts, new_tokens)
+    return len(prompts) * new_tokens / (time.perf_counter() - started)
+
+
+def rates(contestants: dict[str, Any], prompts: Prompts, new_tokens: int, rounds: int) -> dict[str, float]:
+    """A precision in which transformers runs at under half of its best rate is timed on a few tokens only."""
+    found = {name: [timed(decode, prompts, min(4, new_tokens))] for name, decode in contestants.items()}
+    best = max(first for name, (first,) in found.items() if name != "nanotrain")
+    serious = [name for name, (first,) in found.items() if name == "nanotrain" or first > best / 2]
+    found |= {name: [] for name in serious}
+    for _ in range(rounds):
+        for name in serious:
+            found[name].append(timed(contestants[name], prompts, new_tokens))
+    medians = {name: statistics.median(values) for name, values in found.items()}
+    return medians | {"lead": medians["nanotrain"] / max(medians[name] for name in medians if name != "nanotrain")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--prompts", type=int, default=64)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--base-precision", choices=["auto", "int8", "int4"], default="auto", help="Ours.")
+    parser.add_argument("--json", action="store_true")
+    flags = parser.parse_args()
+
+    settings = Generate(model=flags.model, template="none", device="cpu", base_precision=flags.base_precision)
+    generator, things = generator_for(settings), _THINGS.split()
+    texts = [f"{things[n % len(things)]} {_OPENINGS[n % len(_OPENINGS)]}" for n in range(flags.prompts)]
+    prompts = [generator.ids(Conversation([{"role": "user", "content": text}])) for text in texts]
+    contestants = {"nanotrain": functools.partial(ours, generator.load())}
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=dtype)
+        contestants[f"transformers, {name}"] = functools.partial(theirs, model)
+
+    cases = {"batch": prompts, "single": prompts[:1]}
+    results = {case: rates(contestants, some, flags.new_tokens, flags.rounds) for case, some in cases.items()}
+    if flags.json:
+        print(json.dumps(results))
+        return
+    print(f"{'tokens/s':22}{f'{flags.prompts} prompts':>12}{'1 prompt':>12}")
+    for name in results["batch"]:
+        print(f"{name:22}{results['batch'][name]:12.2f}{results['single'][name]:12.2f}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:2])
+    main()

@@ -7,6 +7,7 @@
 #include "ops/activation.h"
 #include "ops/adamw.h"
 #include "ops/attention_backward.h"
+#include "ops/attention_cached.h"
 #include "ops/attention_forward.h"
 #include "ops/cross_entropy.h"
 #include "ops/dropout.h"
@@ -72,6 +73,24 @@ NT_EXPORT int nt_matmul_int8(Dtype a_type, Dtype c_type, const void* a, const fl
 NT_EXPORT int nt_expand_int4(Dtype dtype, const int8_t* values, const fp16* ranges, void* out, i64 rows, i64 groups,
                              i64 stride) {
   return typed(dtype, [&](auto type) { expand_int4(values, ranges, (decltype(type)*)out, rows, groups, stride); });
+}
+
+// c = a x w' + bias, for few rows.
+NT_EXPORT int nt_matmul_int4(Dtype a_type, Dtype c_type, const void* a, const int8_t* values, const fp16* ranges,
+                             void* c, const float* bias, i64 rows, i64 columns, i64 depth) {
+  Int4Weight weight{values, ranges, ceil_div(depth, Int4Weight::kStep)};
+  return typed(a_type, [&](auto in) {
+    with_type(c_type, [&](auto out) {
+      using C = decltype(out);
+      dot_matmul((const decltype(in)*)a, depth, weight, Output<C>{(C*)c, columns, false, bias}, rows, columns, depth);
+    });
+  });
+}
+
+NT_EXPORT int nt_attention_cached(const float* q, const float* cache, const i64* slots, const i64* boundaries,
+                                  float* out, i64 q_stride, i64 tokens, i64 heads, i64 kv_heads, i64 head_size) {
+  CachedAttention attention(cache, slots, boundaries, heads, kv_heads, head_size);
+  return guarded([&] { attention.run(q, q_stride, out, tokens); });
 }
 
 NT_EXPORT int nt_attention_forward(Dtype dtype, const void* q, const void* qkv, void* out, float* log_sums,

@@ -4,7 +4,19 @@ The public surface is the commands (`nanotrain pretrain` and its siblings) and t
 submodule is internal and may change.
 """
 
-from nanotrain.api import Model, Run, Step, finetune, generate, load, pretrain
+from nanotrain.api import Model, Run, Step, evaluate, export, finetune, generate, load, pretrain
 from nanotrain.common import UserError, __version__
 
-__all__ = ["Model", "Run", "Step", "UserError", "__version__", "finetune", "generate", "load", "pretrain"]
+__all__ = [
+    "Model",
+    "Run",
+    "Step",
+    "UserError",
+    "__version__",
+    "evaluate",
+    "export",
+    "finetune",
+    "generate",
+    "load",
+    "pretrain",
+]

@@ -9,23 +9,37 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Unpack
 
 from nanotrain.common import Stopped, UserError, files
 from nanotrain.config import values
 from nanotrain.config.resolve import resolve
-from nanotrain.config.settings import Finetune, Generate, Pretrain, Settings, Training
+from nanotrain.config.settings import Evaluate, Export, Finetune, Generate, Pretrain, Settings, Training
+from nanotrain.keywords import (
+    EvaluateKeywords,
+    ExportKeywords,
+    FinetuneKeywords,
+    LoadKeywords,
+    Name,
+    PretrainKeywords,
+    SamplingKeywords,
+)
 
 if TYPE_CHECKING:
     from nanotrain.inference.generator import Generator
 
-Name: TypeAlias = str | os.PathLike[str]
-Data: TypeAlias = Name | Iterable[Name] | Iterable[Mapping[str, Any]]
-Setting: TypeAlias = Name | float | bool | Sequence[str] | Sequence[float] | None
+
+class Table(Protocol):
+    """A DataFrame of pandas or Polars, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Data: TypeAlias = Name | Iterable[Name] | Iterable[Mapping[str, Any]] | Table
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _INTERRUPTED = 130
-_SAMPLING = {"system", "max_new_tokens", "temperature", "top_k", "top_p", "seed"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +53,7 @@ class Step:
     grad_norm: float | None
     tokens_per_s: float
     eval_loss: float | None
+    eval_accuracy: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +75,35 @@ def _flags(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values.setting(kind, name, value, name) for name, value in given.items() if value is not None}
 
 
+def _rows_of(data: Any, name: str) -> Any:
+    """A table's rows. Anything else stays as it is."""
+    if hasattr(data, "itertuples"):  # pandas, whose missing values are NaN, NA or NaT
+        if not data.columns.is_unique:
+            raise UserError(f"two columns of {name} have the same name. Rename one.")
+        cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
+        return (dict(zip(map(str, data.columns), row, strict=True)) for row in cells)
+    if hasattr(data, "iter_rows"):  # Polars
+        return data.iter_rows(named=True)
+    return data.to_pylist() if hasattr(data, "to_pylist") else data
+
+
+def _with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> Mapping[str, Any]:
+    choices = given.get("choices")
+    if isinstance(choices, str | os.PathLike) or not isinstance(choices, Iterable):
+        return given
+    lines = list(map(str, choices))
+    if any(len(line.splitlines()) != 1 for line in lines):
+        raise UserError("each of the choices must be one line of text.")
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="given-in-python-")), "choices")
+    path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
+    return {**given, "choices": path}
+
+
 def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name | list[Any] | None:
     """Rows pass through a file, so that they are read, checked and recognised on resume as any others are."""
     if data is None or isinstance(data, str | os.PathLike):
         return data
+    data = _rows_of(data, name)
     if not isinstance(data, Iterable):
         raise UserError(f"{name} is {data!r:.60}. Give a path, a list of paths, or rows as dicts.")
     if isinstance(data, Mapping):
@@ -95,13 +135,13 @@ def _plain(value: Any) -> Any:
 
 
 def _train(
-    kind: type[Training], data: Data | None, held_out: Data | None, on_step: Any, given: Mapping[str, Setting]
+    kind: type[Training], data: Data | None, held_out: Data | None, on_step: Any, given: Mapping[str, Any]
 ) -> Run:
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is {on_step!r:.60}, and must be a function that takes a Step.")
 
     def listener(line: dict[str, Any]) -> None:
-        on_step(Step(**{field.name: line[field.name] for field in dataclasses.fields(Step)}))
+        on_step(Step(**{field.name: line[field.name] for field in dataclasses.fields(Step) if field.name in line}))
 
     with contextlib.ExitStack() as stack:
         sources = {"data": _sources(data, "data", stack), "eval_data": _sources(held_out, "eval_data", stack)}
@@ -127,7 +167,7 @@ def pretrain(
     *,
     eval_data: Data | None = None,
     on_step: Callable[[Step], object] | None = None,
-    **settings: Setting,
+    **settings: Unpack[PretrainKeywords],
 ) -> Run:
     """`nanotrain pretrain`. `data` is one source or several, or rows with a `text`, such as a datasets.Dataset."""
     return _train(Pretrain, data, eval_data, on_step, settings)
@@ -138,52 +178,103 @@ def finetune(
     *,
     eval_data: Data | None = None,
     on_step: Callable[[Step], object] | None = None,
-    **settings: Setting,
+    **settings: Unpack[FinetuneKeywords],
 ) -> Run:
-    """`nanotrain finetune`. `data` is one source or several, or rows, such as a datasets.Dataset."""
+    """`nanotrain finetune`. `data` is one source or several, or rows, such as a DataFrame or a datasets.Dataset."""
     return _train(Finetune, data, eval_data, on_step, settings)
+
+
+def evaluate(model: Name, data: Data, **settings: Unpack[EvaluateKeywords]) -> dict[str, Any]:
+    """`nanotrain evaluate`. Returns what its --json prints."""
+    from nanotrain.jobs.evaluate import measure
+
+    with contextlib.ExitStack() as stack:
+        given = {**_with_choices_file(settings, stack), "data": _sources(data, "data", stack)}
+        return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given)))
+
+
+def export(model: Name, **settings: Unpack[ExportKeywords]) -> Path:
+    """`nanotrain export`. Returns the folder or file that it wrote, or uploaded."""
+    from nanotrain.jobs.export import run
+
+    return run(resolve(Export, _flags_for_model(Export, model, settings)))
+
+
+def _flags_for_model(kind: type[Settings], model: Name, given: Mapping[str, Any]) -> dict[str, Any]:
+    return _flags(kind, given) | {"model": values.setting(kind, "model", model, "model")}
 
 
 class Model:
     """What `load` returns."""
 
-    def __init__(self, generator: "Generator", settings: Generate) -> None:
-        self._generator, self._settings = generator, settings
+    def __init__(self, generator: "Generator", settings: Generate, choices: Any = None) -> None:
+        self._generator, self._settings, self._choices = generator, settings, choices
 
-    def stream(self, prompt: Prompt, **sampling: Setting) -> Iterator[str]:
-        """The text as it comes. `sampling` takes system, max_new_tokens, temperature, top_k, top_p and seed."""
-        from nanotrain.jobs.generate import answer
+    @contextlib.contextmanager
+    def _settings_with(self, sampling: Mapping[str, Any]) -> Iterator[Generate]:
+        with contextlib.ExitStack() as stack:
+            flags = _flags(Generate, _with_choices_file({"choices": self._choices, **sampling}, stack))
+            for name in flags.keys() - SamplingKeywords.__optional_keys__:
+                raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
+            greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
+            settings = dataclasses.replace(self._settings, **greedy | flags)
+            dataclasses.replace(settings, prompt_column=None).check()  # here, rows need no --data
+            yield settings
 
-        flags = _flags(Generate, sampling)
-        for name in flags.keys() - _SAMPLING:
-            raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
-        greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
-        settings = dataclasses.replace(self._settings, **greedy | flags)
-        settings.check()
+    def _messages(self, prompt: Prompt) -> list[dict[str, Any]]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         is_list = isinstance(messages, Sequence) and len(messages) > 0
         if not is_list or not all(isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in messages):
             raise UserError("a prompt is text, or a list of messages that each have a role and a content.")
         if not isinstance(prompt, str) and not self._generator.template:
-            raise UserError(f"{settings.model} just continues text. Give it text, or load it with a template.")
-        return answer(self._generator, list(map(dict, messages)), settings)
+            raise UserError(f"{self._settings.model} just continues text. Give it text, or load it with a template.")
+        return list(map(dict, messages))
 
-    def generate(self, prompt: Prompt, **sampling: Setting) -> str:
+    def stream(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Iterator[str]:
+        """The text as it comes."""
+        from nanotrain.jobs.generate import answer
+
+        with self._settings_with(sampling) as settings:
+            return answer(self._generator, self._messages(prompt), settings)
+
+    def generate(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> str:
         """The continuation of a text, or the answer to it or to a list of messages."""
         return "".join(self.stream(prompt, **sampling))
 
+    def generate_all(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]] | Table, **sampling: Unpack[SamplingKeywords]
+    ) -> list[str | None]:
+        """An answer for each prompt or row, many at a time. One that is empty or too long gets None, and a warning."""
+        from nanotrain.jobs.generate import answer_all
 
-def load(model: Name, **settings: Setting) -> Model:
+        items = _rows_of(prompts, "prompts")
+        if isinstance(items, str | Mapping | os.PathLike) or not isinstance(items, Iterable):
+            raise UserError(f"prompts is {prompts!r:.60}. Give a list of prompts or rows; for one, call generate().")
+
+        def plain(item: Any) -> Any:
+            if isinstance(item, Mapping):
+                return dict(item)
+            is_missing = item is None or str(item) in ("nan", "<NA>")
+            return self._messages("" if is_missing and not isinstance(item, str) else item)
+
+        with self._settings_with(sampling) as settings:
+            return answer_all(self._generator, list(map(plain, items)), settings)
+
+
+def load(model: Name, **settings: Unpack[LoadKeywords]) -> Model:
     """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
     from nanotrain.jobs.generate import generator_for
 
-    name = values.setting(Generate, "model", model, "model")
-    resolved = resolve(Generate, _flags(Generate, settings) | {"model": name})
+    flags = _flags_for_model(Generate, model, {**settings, "choices": None})
+    for name in flags.keys() & {"data", "out", "overwrite", "encoding"}:
+        raise UserError(f"{name} is for the command. In Python, give the rows to Model.generate_all().")
+    column = flags.pop("prompt_column", None)
+    resolved = dataclasses.replace(resolve(Generate, flags), prompt_column=column)
     generator = generator_for(resolved)
     generator.load()
-    return Model(generator, resolved)
+    return Model(generator, resolved, settings.get("choices"))
 
 
-def generate(model: Name, prompt: Prompt, **settings: Setting) -> str:
+def generate(model: Name, prompt: Prompt, **settings: Unpack[LoadKeywords]) -> str:
     """`nanotrain generate`, for one prompt. For several, `load` the model once."""
     return load(model, **settings).generate(prompt)

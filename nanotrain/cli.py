@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from nanotrain.common import Stopped, UserError, console
 from nanotrain.config import values
 from nanotrain.config.resolve import resolve
-from nanotrain.config.settings import COMMANDS, GROUPS, Settings, flag, name_of
+from nanotrain.config.settings import COMMANDS, GROUPS, POSITIONAL, Settings, flag, name_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 _VALUE = "\0"  # marks an argument that is no flag, whatever it starts with
@@ -68,7 +68,7 @@ def _help(field: dataclasses.Field[Any]) -> str:
 def _parser(kind: type[Settings]) -> _Parser:
     parser = _Parser(
         prog=f"nanotrain {kind.command()}",
-        usage="%(prog)s [flags]",
+        usage="%(prog)s RUN... [flags]" if kind.flags().keys() & POSITIONAL else "%(prog)s [flags]",
         description=kind.__doc__,
         argument_default=argparse.SUPPRESS,  # so that only the flags that were given come back
         allow_abbrev=False,
@@ -76,7 +76,11 @@ def _parser(kind: type[Settings]) -> _Parser:
     groups, types = {title: parser.add_argument_group(title) for title in GROUPS}, typing.get_type_hints(kind)
     for name, field in kind.flags().items():
         group, required = groups[field.metadata["group"]], field.default is dataclasses.MISSING
-        group.add_argument(flag(name), help=_help(field), required=required, **_syntax(types[name]))
+        if name in POSITIONAL:
+            convert = _syntax(types[name])["type"]
+            group.add_argument(name, help=_help(field), nargs="*", default=[], type=convert, metavar="RUN")
+        else:
+            group.add_argument(flag(name), help=_help(field), required=required, **_syntax(types[name]))
     return parser
 
 
@@ -107,7 +111,7 @@ def run(command: str, argv: Sequence[str] | None = None) -> int:
         if "-h" in argv or "--help" in argv:
             _parser(kind).print_help()
             return 0
-        given = vars(_parser(kind).parse_args(list(_respelled(kind, argv))))
+        given = vars(_parser(kind).parse_intermixed_args(list(_respelled(kind, argv))))
         flags = {name: values.setting(kind, name, value, flag(name)) for name, value in given.items()}
         settings = resolve(kind, flags)
         importlib.import_module(f"nanotrain.jobs.{command}").run(settings)

@@ -33,6 +33,7 @@ class Int8Matmul {
         }
       }
     });
+    if (transposed_ && rows_ <= kMostDotRows) return run_dots(groups, column_scales, c);
     Blocks<Kernel> blocks(rows_, columns_, depth_, block_groups_ * kGroupWords, 1);
     blocks.each([&](Range rows, Range columns, i64) {
       run_block(groups, column_scales + columns.first, c.at(rows.first, columns.first), rows, columns);
@@ -46,6 +47,8 @@ class Int8Matmul {
   static constexpr i64 kGroup = 64, kGroupWords = kGroup / kPerWord;
   static constexpr i64 kMaxBlockWords = 512;
   static constexpr i64 kRowsAhead = 16;
+  static constexpr i64 kMostDotRows = 6;
+  static_assert(kMostDotRows <= kTileRows && kGroupWords % kLanes == 0);
   static constexpr int32_t kWeightOffset = Kernel::kWeightOffset;
   static constexpr uint32_t kOffsetBits = kWeightOffset * 0x01010101u;  // XOR adds the offset to each byte
 
@@ -77,6 +80,36 @@ class Int8Matmul {
     group.scales[r] = absmax / 127 + sum_lanes(zeros);
     bool corrected = kWeightOffset && std::isfinite(group.scales[r]);
     group.corrections[r] = corrected ? -kWeightOffset * int32_t(sum_lanes(sums)) : 0;
+  }
+
+  // Row r of a by one row of a transposed w, which is read as it lies.
+  NT_INLINE float dot(const Group* groups, int r, const int8_t* w) const {
+    Vec total{};
+    each_vector<kGroup>(depth_, [&](i64 k, i64 n) NT_LAMBDA {
+      const Group& group = groups[k / kGroup];
+      prefetch(w, k + 4 * depth_, kGroup);
+      Ints sum{kWeightOffset ? group.corrections[r] : 0};
+      NT_UNROLL for (i64 i = 0; i < kGroup; i += kLanes * kPerWord) {
+        Ints weights = i < n ? Kernel::load_words(w + k + i, n - i) : Ints{};
+        Ints values = (Ints)read<Vec>(group.values[r] + i, kLanes);
+        sum = Kernel::multiply_add(sum, values, (Ints)((Bits)weights ^ kOffsetBits));
+      }
+      total += to_float(sum) * group.scales[r];
+    });
+    return sum_lanes(total);
+  }
+
+  // For so few rows that packing w would cost more than the product.
+  template <class C>
+  void run_dots(const Group* groups, const float* column_scales, Output<C> c) const {
+    parallel_rows(ceil_div(columns_, kTileColumns), kTileColumns * depth_, [&](i64 panel) {
+      i64 first = panel * kTileColumns, count = std::min(kTileColumns, columns_ - first);
+      float sums[kTileFloats] = {};
+      for (i64 j = 0; j < count; j++) {
+        for (int r = 0; r < rows_; r++) sums[r * kTileColumns + j] = dot(groups, r, w_ + (first + j) * depth_);
+      }
+      write_scaled(sums, column_scales + first, c.at(0, first), rows_, count);
+    });
   }
 
   // A block of w is packed as panels of (words, kTileColumns), one after another.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "blocks.h"
+#include "few_rows.h"
 
 namespace nt {
 
@@ -172,45 +173,25 @@ class Matmul {
   i64 rows_, columns_, depth_, block_words_, block_depth_;
 };
 
-// One row by a transposed b, as in generating a token: b is read once, as it lies.
-template <class A, class B, class C>
-void gemv(const A* a, const B* b, i64 stride, Output<C> c, i64 columns, i64 depth) {
-  constexpr i64 kElementsAhead = 1024;
-  parallel_rows(ceil_div(columns, kLanes), kLanes * depth, [=](i64 task) {
-    i64 first = task * kLanes, count = columns - first;
-    Vec bias = c.bias ? load(c.bias + first, count) : Vec{};
-    Vec old = c.accumulate ? load(c.data + first, count) : Vec{};
-    Vec start = bias + old;
-    Vec sums[kLanes] = {};
-    for (i64 j = 0; j < std::min<i64>(kLanes, count); j++) {
-      const B* row = b + (first + j) * stride;
-      Vec parts[4] = {};
-      i64 k = 0;
-      for (; k + 4 * kLanes <= depth; k += 4 * kLanes) {
-        prefetch(row, k + kElementsAhead, 4 * kLanes);
-        NT_UNROLL for (int v = 0; v < 4; v++) parts[v] += load(a + k + v * kLanes) * load(row + k + v * kLanes);
-      }
-      for (; k < depth; k += kLanes) parts[0] += load(a + k, depth - k) * load(row + k, depth - k);
-      sums[j] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-    }
-    transpose(sums);
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; i++) sums[i] += sums[i + half];
-    }
-    store(c.data + first, start + sums[0], count);
-  });
-}
-
 // c (rows, columns) = a (rows, depth) x b (depth, columns) + bias; all three sizes are positive.
 template <class Kernel>
 void matmul(Matrix a, Matrix b, Matrix c, const float* bias, bool accumulate, i64 rows, i64 columns, i64 depth) {
+  constexpr i64 kMostSwappedRows = 128;
   with_type(c.dtype, [&](auto type) {
     using T = decltype(type);
     Output<T> output{static_cast<T*>(c.data), c.row_stride, accumulate, bias};
-    bool is_gemv = rows == 1 && a.column_stride == 1 && b.row_stride == 1;
-    if (!is_gemv) return Matmul<Kernel>(a, b, rows, columns, depth).run(output);
-    a.visit(0, 0, [&](auto* row) {
-      b.visit(0, 0, [&](auto* weight) { gemv(row, weight, b.column_stride, output, columns, depth); });
+    SwappedMatmul<Kernel> swapped(rows, columns, depth);
+    bool is_short = rows <= kFewRows || (rows <= kMostSwappedRows && swapped.fits_cache());
+    if (!is_short || a.column_stride != 1 || b.row_stride != 1 || a.dtype == kFp16) {
+      return Matmul<Kernel>(a, b, rows, columns, depth).run(output);
+    }
+    with_type(a.dtype, [&](auto a_type) {
+      auto* x = static_cast<const decltype(a_type)*>(a.data);
+      b.visit(0, 0, [&](auto* w) {
+        if (rows > kFewRows) return swapped.run(x, a.row_stride, w, b.column_stride, output);
+        DenseWeight<std::decay_t<decltype(*w)>> weight{w, b.column_stride};
+        dot_matmul(x, a.row_stride, weight, output, rows, columns, depth);
+      });
     });
   });
 }

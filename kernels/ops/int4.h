@@ -1,4 +1,4 @@
-// Expands a tile of an int4 weight, for a matmul in floating point.
+// Expands an int4 weight for a matmul in floating point: a tile at a time, or in registers.
 #pragma once
 
 #include "../threads.h"
@@ -26,5 +26,26 @@ void expand_int4(const int8_t* values, const fp16* ranges, T* out, i64 rows, i64
     }
   });
 }
+
+// For DotMatmul, which takes a group at a time.
+struct Int4Weight {
+  static constexpr int kStep = 32;
+  const int8_t* values;
+  const fp16* ranges;
+  i64 groups;  // of a row
+
+  NT_INLINE Vec vector(i64 row, i64 k, int v, i64) const {
+    constexpr int kBytes = kStep / 2;
+    i64 group = row * groups + k / kStep;
+    Ints bytes = load(values + kBytes * group + v * kLanes % kBytes);
+    Vec levels = to_float((v * kLanes < kBytes ? bytes : bytes >> 4) & 15);
+    return levels * splat_half(ranges[2 * group]) + splat_half(ranges[2 * group + 1]);
+  }
+  NT_INLINE void ask_for(i64 row, i64 k, i64 count) const {
+    prefetch(values, (row * groups * kStep + k) / 2, count / 2);
+  }
+
+  static NT_INLINE Vec splat_half(fp16 x) { return Isa::from_fp16(Halves{} + x.bits); }
+};
 
 }  // namespace nt

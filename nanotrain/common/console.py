@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from typing import Any
+import time
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -11,6 +12,7 @@ from nanotrain.common import ranks
 
 # Control characters, and those that reverse the direction of the text around them.
 _DRIVES_TERMINAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
+_SECONDS_BETWEEN_LINES = 30
 _GREEN, _PLAIN = "\ufde0", "\ufde1"  # noncharacters, which stand for our own colours until the text is clean
 
 
@@ -55,3 +57,24 @@ def is_live() -> bool:
 def progress(description: str, total: float | None, **options: Any) -> "tqdm[Any]":
     description = printable(description)
     return tqdm(desc=description, total=total, disable=not is_live(), dynamic_ncols=True, leave=False, **options)
+
+
+class Meter:
+    """A bar for rows or, where none can be drawn, a line now and then."""
+
+    def __init__(self, description: str, total: int, done: int = 0) -> None:
+        self._bar = progress(description, total, initial=done, unit=" rows")
+        self._description, self._total, self._done, self._said_at = description, total, done, time.monotonic()
+
+    def update(self, rows: int) -> None:
+        self._bar.update(rows)
+        self._done += rows
+        if not is_live() and time.monotonic() - self._said_at > _SECONDS_BETWEEN_LINES:
+            say(f"{self._description}: {self._done:,} of {self._total:,} rows")
+            self._said_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()

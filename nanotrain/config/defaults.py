@@ -2,14 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from nanotrain.config.settings import Finetune, Pretrain, Settings
+from nanotrain.config.settings import LENGTHS, Finetune, Pretrain, Settings
 
 RECIPE_WITHOUT_DATA: dict[type[Settings], str] = {Pretrain: "python-stdlib", Finetune: "smollm2-examples"}
 WITH_LORA: dict[str | None, dict[str, Any]] = {"smollm2-examples": {"lr": 1e-3}}  # by recipe
 FP8 = {"fp8_backend": "torch", "fp8_scaling": "current"}
-SEQ_LEN, LORA_RANK, LORA_DROPOUT = 1024, 16, 0.05
+SEQ_LEN, LORA_RANK, BATCH_SIZE = 1024, 16, 8
+
+# docs/performance.md says how LoRA's were found. "Exact" responses are labels or JSON.
+_MANY_ROWS = 4000
+_LORA_LR = {"exact": 2e-3, "prose": 1e-3}  # halved for many rows
+_TUNED_WIDTH, _TUNED_GAIN, _LEAST_LORA_LR = 576, 8, 2e-4  # a gain is an adapter's scale times the root of its rank
+_ENOUGH_ROWS, _ENOUGH_RESPONSE_TOKENS, _MOST_EPOCHS = 16_000, 120_000, 5  # for exact responses
+_DROPOUT_WHEN_REPEATING = 0.05
 
 # docs/performance.md says how Muon's were found.
 MUON_FROM_SCRATCH: dict[str, Any] = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99), "weight_decay": 0.02}
@@ -18,15 +25,17 @@ _MUON_LR_AT_WIDTH_128, _MUON_EMBEDDING_LR_SCALE = 8e-3, 1.75
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """The settings that may be left open until the model is known."""
+    """The settings that may be left open until the model and the data are known."""
 
     seq_len: int
     lr: float
+    batch_size: int = BATCH_SIZE
+    epochs: float | None = None
     embedding_lr: float | None = None
     lora: dict[str, Any] = field(default_factory=dict)  # by their flags' names
 
     def as_settings(self) -> dict[str, Any]:
-        return {"seq_len": self.seq_len, "lr": self.lr, "embedding_lr": self.embedding_lr, **self.lora}
+        return {name: value for name, value in vars(self).items() if name != "lora"} | self.lora
 
 
 def for_pretraining(settings: Pretrain, seq_len: int, width: int, from_scratch: bool) -> Choices:
@@ -38,9 +47,49 @@ def for_pretraining(settings: Pretrain, seq_len: int, width: int, from_scratch: 
         embedding_lr = embedding_lr or round(_MUON_EMBEDDING_LR_SCALE * lr, 9)
     else:
         lr = settings.lr or round(min(3e-3, 0.4 / width), 5)
-    return Choices(seq_len=seq_len, lr=lr, embedding_lr=embedding_lr)
+    return Choices(
+        seq_len=seq_len, batch_size=settings.batch_size, epochs=settings.epochs, lr=lr, embedding_lr=embedding_lr
+    )
 
 
-def for_finetuning(settings: Finetune, seq_len: int, lora: dict[str, Any]) -> Choices:
-    lr = settings.lr or (2e-4 if settings.lora else 2e-5)
-    return Choices(seq_len=seq_len, lr=lr, embedding_lr=settings.embedding_lr, lora=lora)
+class DataSize(NamedTuple):
+    """Of the rows that are trained on."""
+
+    rows: int
+    response_tokens: int
+    is_exact: bool
+
+
+def _lora_lr(data: DataSize, width: int, lora: dict[str, Any]) -> float:
+    """A wider model, or an adapter with more gain, moves further at the same rate."""
+    lr = _LORA_LR["exact" if data.is_exact else "prose"] / (2 if data.rows >= _MANY_ROWS else 1)
+    gain = lora["lora_alpha"] / (1 if lora["rslora"] else math.sqrt(lora["lora_rank"]))
+    lr *= min(1, _TUNED_WIDTH / width) * min(1, _TUNED_GAIN / gain)
+    return max(_LEAST_LORA_LR, float(f"{lr:.2g}"))
+
+
+def _lora_epochs(data: DataSize) -> int | None:
+    """A second pass over prose raises the held-out loss. None stands for one."""
+    wanted = min(_ENOUGH_ROWS / data.rows, _ENOUGH_RESPONSE_TOKENS / max(1, data.response_tokens), _MOST_EPOCHS)
+    return math.ceil(wanted) if data.is_exact and wanted > 1 else None
+
+
+def for_finetuning(
+    settings: Finetune, seq_len: int, width: int, lora: dict[str, Any], data: DataSize, is_new: bool
+) -> Choices:
+    """A dropout of None in `lora` is left open. A run that is not new has its own length, even if that is None."""
+    epochs, batch_size, lr = settings.epochs, BATCH_SIZE, 2e-5
+    if lora:
+        if is_new and not any(getattr(settings, name) for name in LENGTHS):
+            epochs = _lora_epochs(data)
+        if lora["lora_dropout"] is None:
+            lora = lora | {"lora_dropout": _DROPOUT_WHEN_REPEATING if (epochs or 1) > 1 else 0.0}
+        batch_size, lr = BATCH_SIZE * (2 if data.rows >= _MANY_ROWS else 1), _lora_lr(data, width, lora)
+    return Choices(
+        seq_len=seq_len,
+        batch_size=settings.batch_size or batch_size,
+        epochs=epochs,
+        lr=settings.lr or lr,
+        embedding_lr=settings.embedding_lr,
+        lora=lora,
+    )

@@ -132,9 +132,13 @@ def _run_values(kind: type[Settings], flags: Values) -> Values:
         raise UserError("--eval-data and --eval-fraction each choose the held-out data. Give one.")
     if kind is Pretrain and values.get("optimizer") == "muon" and recipes.is_shape(values.get("model"), recipe):
         values = defaults.MUON_FROM_SCRATCH | values
+    if values.get("overwrite") and "overwrite" not in flags:
+        raise UserError(
+            f"the recipe {recipe} has overwrite, which would delete a run at every start. Give it as a flag."
+        )
     if values.get("dry_run") and run_record.has_saved(Path(values["out"])):
         console.note(f"{values['out']} holds a run already, and a dry run shows a new one")
-    elif issubclass(kind, Training) and not values.get("dry_run"):
+    elif issubclass(kind, Training) and not (values.get("dry_run") or values.get("overwrite")):
         values = _with_stored_run(kind, values, flags | {"out": values["out"]}, preset, own_file)
     if values.get("precision") == "fp8":
         values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}

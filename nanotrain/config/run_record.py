@@ -17,7 +17,7 @@ _FORMAT = "nanotrain run"
 
 # Of the settings, these hold for one command only, and are not stored.
 _PER_COMMAND = (
-    *("out", "extend", "allow_new_data", "dry_run", "stop_after_minutes", "track", "push", "public"),
+    *("out", "extend", "overwrite", "allow_new_data", "dry_run", "stop_after_minutes", "track", "push", "public"),
     *("device", "threads", "pass_tokens", "shard", "compile"),
 )
 # These are stored, and may change. The others change the maths: they make up the run's identity.
@@ -25,6 +25,7 @@ _MAY_CHANGE = (
     *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
     *("data", "eval_data", "encoding", "allow_cuts", "model", "revision"),  # the identity holds their content
     *("tokenizer", "template", "size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
+    *("system", "prompt_format"),
 )
 DATA = ("content.data", "content.eval_data", "content.examples", "content.tokens")  # of the identity
 READING = 2  # in `chosen`: raised by each release that turns the same files into other tokens
@@ -86,7 +87,7 @@ class RunRecord:
         if not differing or (extend and set(differing) <= set(LENGTHS)):
             return
         lines = "\n".join(_difference(name, self.identity.get(name), identity[name]) for name in differing)
-        cure = "Go back to those to resume it, or choose another --out."
+        cure = "Go back to those to resume it, choose another --out, or add --overwrite to start again."
         if set(differing) & set(LENGTHS) and not extend:
             cure += " To make the run longer, add --extend."
         if set(differing) & set(DATA):

@@ -21,6 +21,8 @@ CONFLICTS = (  # two options that do not go together, and why
     ("--lora", "--embedding-lr", "that rate is for training all weights"),
     ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
     ("--base-precision", "--shard", "sharding takes weights in floating point"),
+    ("--overwrite", "--extend", "one starts a run again, and the other goes on with it"),
+    ("--overwrite", "--allow-new-data", "one starts a run again, and the other goes on with it"),
 )
 _NEEDS = (  # an option, and another without which it means nothing
     ("--public", "--push"),
@@ -36,6 +38,8 @@ BatchSize = Annotated[int, up_to(1 << 20)]
 _REPOSITORY = r"(?a)\A(?!.*(--|\.\.))(\w[\w.-]*/\w[\w.-]{0,95})?(?<![.-])\Z"
 Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, in letters, digits and single - . or _")]
 BasePrecision = Literal["auto", "int8", "int4"]
+_ENCODING = "Of the text files, such as cp1250. By default it is detected."
+_CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
 
 
@@ -86,7 +90,7 @@ class Reading(Settings):
         "Files, folders, globs or Hub data sets (owner/name[:config[:split]]). Each may end in options of its own and "
         "a weight: a.csv#prompt=question,response=answer@2.",
     )
-    encoding: str | None = _flag(_DATA, None, "Of the text files, such as cp1250. By default it is detected.")
+    encoding: str | None = _flag(_DATA, None, _ENCODING)
     text_column: str | None = _flag(_DATA, None, "The column that holds the text, if it is not called text.")
     parse_special_tokens: bool = _flag(
         _DATA, False, "Turn special-token strings in the data into those tokens, for text that is formatted already."
@@ -111,8 +115,18 @@ class Tokenizing(Reading):
 
 @dataclass(frozen=True, kw_only=True)
 class Prompting(Settings):
-    template: str = _flag(_DATA, "auto", "auto, chat (the model's own), instruction, none, or a Jinja file.")
+    """What is left out is as the model was trained here."""
+
+    template: str = _flag(_DATA, "auto", "auto, chat (the model's own), chatml, instruction, none, or a Jinja file.")
+    system: str | None = _flag(_DATA, None, "A system message for rows without one. A run remembers it.")
+    prompt_format: str | None = _flag(
+        _DATA, None, 'Makes the prompt of columns in braces, as in "Intent of: {text}". A run remembers it.'
+    )
     prompt_column: str | None = _flag(_DATA, None, "The column that holds the prompt, if it is not recognised.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Responding(Prompting):
     response_column: str | None = _flag(_DATA, None, "The column that holds the response, if it is not recognised.")
 
 
@@ -125,14 +139,17 @@ class Publishing(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Training(Publishing, Computing, Tokenizing):
     dry_run: bool = _flag(_WHAT, False, "Show what would be trained, and stop. No weights are loaded.")
+    overwrite: bool = _flag(_WHAT, False, "Start again in --out. Only what the earlier run wrote is deleted.")
     eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
     allow_new_data: bool = _flag(
         _DATA, False, "Let the run in --out go on although its data is not what it began with."
     )
 
-    steps: PositiveInt | None = _flag(_LENGTH, None, "The run's length in steps. Without any length, it is one epoch.")
-    epochs: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in passes over the data.")
+    steps: PositiveInt | None = _flag(_LENGTH, None, "The run's length in steps.")
+    epochs: PositiveFloat | None = _flag(
+        _LENGTH, None, "The run's length in passes. By default 1; for LoRA on labels or JSON, up to 5."
+    )
     tokens: PositiveInt | None = _flag(_LENGTH, None, "The run's length in tokens, such as 334M or 1e9.")
     minutes: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in time: the schedule ends by then.")
     extend: bool = _flag(_LENGTH, False, "Allow a greater length than the run in --out was started with.")
@@ -147,7 +164,9 @@ class Training(Publishing, Computing, Tokenizing):
     optimizer: Literal["adamw", "muon"] = _flag(
         _OPTIMIZER, "adamw", "muon is for the blocks' matrices, beside AdamW. From scratch, it brings tuned defaults."
     )
-    lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "The peak learning rate. By default it follows from the model.")
+    lr: PositiveFloat | None = _flag(
+        _OPTIMIZER, None, "The peak learning rate. By default it follows from the model and data."
+    )
     embedding_lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "That of the embedding and head, if it is not --lr.")
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _flag(
         _OPTIMIZER, "cosine", "How the rate falls to 0 after the warm-up. wsd holds it first, then falls in a line."
@@ -221,7 +240,7 @@ class Pretrain(Training, Prepare):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finetune(Prompting, Training):
+class Finetune(Responding, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
@@ -229,10 +248,13 @@ class Finetune(Prompting, Training):
     share_starts: bool = _flag(
         _HARDWARE, True, "Compute a start that rows share only once. It changes dropout's masks and rounding."
     )
+    batch_size: BatchSize | None = _flag(  # type: ignore[assignment]
+        _LENGTH, None, "Rows in a step of one process, before --grad-accum. By default 8; for LoRA on many rows, 16."
+    )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
     lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")
     lora_alpha: PositiveFloat | None = _flag(_LORA, None, "By default twice the rank.")
-    lora_dropout: Fraction | None = _flag(_LORA, None, "By default 0.05.")
+    lora_dropout: Fraction | None = _flag(_LORA, None, "By default 0.05 for several epochs, else 0.")
     lora_targets: tuple[str, ...] = _flag(_LORA, (), "Linear layers, such as q_proj. By default all in the blocks.")
     rslora: bool = _flag(_LORA, False, "Scale by alpha / sqrt(rank) instead of alpha / rank.")
     base_precision: BasePrecision = _flag(
@@ -243,13 +265,17 @@ class Finetune(Prompting, Training):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generate(Computing):
-    """Continues or answers a prompt. Without one, it is a chat."""
+class Generate(Prompting, Computing):
+    """Continues or answers a prompt, or each row of a file. Without either, it is a chat."""
 
     model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
     prompt: str | None = _flag(_WHAT, None, "The text to continue or, with a template, the user's turn.")
-    system: str | None = _flag(_WHAT, None, "A system message, for a template.")
-    template: str = _flag(_DATA, "auto", "auto (as trained), chat, instruction, none (just continue), or a Jinja file.")
+    data: tuple[str, ...] = _flag(_WHAT, (), "Rows to answer: files, folders, globs or Hub data sets.")
+    out: str | None = _flag(_WHAT, None, "A .jsonl or .csv file for the rows of --data, each with its prediction.")
+    overwrite: bool = _flag(_WHAT, False, "Replace --out, and start a stopped job again.")
+    choices: str | None = _flag(_WHAT, None, _CHOICES)
+    encoding: str | None = _flag(_DATA, None, _ENCODING)
+    base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Of the blocks' matrices. Fewer bits take less memory.")
     parse_special_tokens: bool = _flag(_DATA, False, "Turn special-token strings in the prompt into those tokens.")
     max_new_tokens: PositiveInt = _flag(_SAMPLING, 200, "Generation also stops at any of the model's end tokens.")
     temperature: NonNegativeFloat = _flag(_SAMPLING, 0.0, "0 takes the likeliest token.")
@@ -257,17 +283,39 @@ class Generate(Computing):
     top_p: Annotated[float, up_to(1)] = _flag(_SAMPLING, 1.0, "Sample among the likeliest tokens that sum to this.")
     seed: NonNegativeInt | None = _flag(_SAMPLING, None, "Makes sampling repeatable.")
 
+    def check(self) -> None:
+        super().check()
+        if self.data and self.prompt is not None:
+            raise UserError("--data and --prompt each say what to answer. Give one.")
+        if self.data and not self.out:
+            raise UserError("--data needs a file for its answers. Add --out answers.jsonl, or answers.csv.")
+        for name in ("out", "overwrite", "prompt_column", "encoding"):
+            if getattr(self, name) and not self.data:
+                raise UserError(f"{flag(name)} means nothing without --data. Add --data, or leave it out.")
+        if self.choices and self.temperature:
+            raise UserError("--choices takes the likeliest answer, and --temperature draws one. Give one.")
+
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Prompting, Computing, Reading):
-    """Scores every row of the data."""
+class Evaluate(Responding, Computing, Reading):
+    """Scores every row of the data, and checks the model's answers."""
 
     model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
     seq_len: PositiveInt | None = _flag(
         _LENGTH, None, "Text is scored in windows of this length; other rows are cut to it. By default as in training."
     )
     base_precision: BasePrecision = _flag(_LORA, "auto", "Of the blocks' matrices, to see what finetune's flag costs.")
+    answers: bool = _flag(_WHAT, False, "Also answer each row's prompt greedily, and compare with its response.")
+    choices: str | None = _flag(_WHAT, None, f"{_CHOICES} It implies --answers.")
+    out: str | None = _flag(_WHAT, None, "A .jsonl or .csv file for each row with its answer. It implies --answers.")
+    overwrite: bool = _flag(_WHAT, False, "Replace --out.")
+    max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, "Of an answer. By default 200.")
     json: bool = _flag(_WHAT, False, "Print one JSON object.")
+
+    def check(self) -> None:
+        super().check()
+        if self.max_new_tokens and not (self.answers or self.choices or self.out):
+            raise UserError("--max-new-tokens means nothing without --answers. Add --answers, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,9 +327,19 @@ class Export(Publishing):
     out: str | None = _flag(_WHAT, None, "A new folder, or with --gguf a new file. By default, one beside --model.")
     merge: bool = _flag(_EXPORT, False, "Add an adapter into its base model's weights.")
     gguf: bool = _flag(_EXPORT, False, "Write one file for llama.cpp and Ollama. An adapter is merged.")
-    dtype: Literal["fp32", "bf16", "fp16", "f16", "q8_0"] | None = _flag(
-        _EXPORT, None, "By default fp32; with --gguf f16, or choose q8_0. Fewer bits round a small fine-tune away."
+    dtype: Literal["fp32", "bf16", "fp16", "f16", "q8_0", "q4_1"] | None = _flag(
+        _EXPORT, None, "By default fp32; with --gguf f16, or q8_0 or q4_1. Fewer bits round a small fine-tune away."
     )
 
 
-COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Export)}
+@dataclass(frozen=True, kw_only=True)
+class Compare(Settings):
+    """Shows what differs between runs and how each ended, and plots them together."""
+
+    runs: tuple[str, ...] = _flag(_WHAT, (), "The folders that the runs had as --out.")
+    out: str = _flag(_WHAT, "compare.png", "The plot.")
+    json: bool = _flag(_WHAT, False, "Print one JSON object.")
+
+
+POSITIONAL = ("runs",)  # settings that are given without their name
+COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Export, Compare)}

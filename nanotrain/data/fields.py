@@ -1,15 +1,18 @@
 """Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nanotrain.common import UserError
 from nanotrain.data import turns
+from nanotrain.data.prompt_format import PromptFormat
 from nanotrain.data.readers.row import Row, plain_name
 from nanotrain.data.turns import Message, as_text
 
+_ROLES = ("text", "messages", "prompt", "response")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _RESPONSES = ("response", "output", "completion", "answer")
 _PROMPTS = ("instruction", "prompt", "question", "input")
@@ -31,6 +34,24 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     where: str = field(default="the prompt", compare=False)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether, as a prompt, it ends with nothing to answer."""
+        last = self.messages[-1] if self.messages else {"role": "system"}
+        return last["role"] == "system" or not f"{last['content'] or ''}{last.get('context', '')}".strip()
+
+    def with_system(self, system: str | None) -> "Conversation":
+        """A system message of its own stays."""
+        if not system or not self.messages or self.messages[0]["role"] == "system":
+            return self
+        return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
+
+    def formatted(self, prompt_format: PromptFormat) -> "Conversation":
+        turns = [
+            m | {"content": prompt_format.around(m["content"])} if m["role"] == "user" else m for m in self.messages
+        ]
+        return replace(self, messages=turns)
 
 
 class Content(NamedTuple):
@@ -91,40 +112,62 @@ class Columns:
     response: str | None = None
     text_only: bool = False
     messages: str | None = None
+    prompt_format: PromptFormat | None = None
+    trained: Mapping[str, str] = field(default_factory=dict)  # the model's own, by those names; they are tried first
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.response or self.messages):
             raise UserError("--text-column trains on all of a text, and the other column flags on responses. Give one.")
+        if self.text and self._format_columns:
+            raise UserError("--text-column trains on all of a text, and --prompt-format makes a prompt. Give one.")
         if self.text_only and (self.prompt or self.response or self.messages):
             raise UserError("pretraining takes text, not prompts and responses. Name one column, with #text=NAME.")
 
     @property
+    def _format_columns(self) -> list[str]:
+        """Those that a row must have."""
+        form = self.prompt_format
+        return form.columns if form and not (form.is_inherited or form.takes_any_prompt) else []
+
+    @property
+    def named(self) -> dict[str, str]:
+        return {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
+
+    @property
     def names(self) -> list[str]:
-        return [name for name in (self.text, self.messages, self.prompt, self.response) if name]
+        return list(dict.fromkeys([*self._format_columns, *self.named.values()]))
 
     def of(self, options: Mapping[str, str]) -> "Columns":
         """Those of a source that names its own, or else these."""
         if self.text_only and options.get("marks", "none") != "none":
             raise UserError("pretraining takes every row, whatever its #marks. Remove the bad rows from the file.")
-        own = {name: options[name] for name in ("text", "prompt", "response", "messages") if name in options}
-        return Columns(text_only=self.text_only, **own) if own else self
+        own: dict[str, Any] = {role: options.get(role) for role in _ROLES}
+        if own["text"]:
+            own["prompt_format"] = None
+        return replace(self, **own) if options.keys() & _ROLES else self
+
+    def _first(self, role: str, usual: Sequence[str], names: Collection[str]) -> str | None:
+        chosen = getattr(self, role)
+        tried = [chosen] if chosen else [self.trained[role], *usual] if role in self.trained else usual
+        return next((name for name in map(plain_name, tried) if name in names), None)
+
+    def holds_conversation(self, names: Collection[str]) -> bool:
+        is_other = self.text or self.text_only or self.prompt or self._format_columns
+        return not is_other and bool(self._first("messages", _CONVERSATIONS, names))
 
     def recognise(self, names: Collection[str]) -> tuple[str, ...]:
         """(text,), (conversation,), (prompt, response), or nothing."""
-
-        def first(chosen: str | None, usual: tuple[str, ...]) -> str | None:
-            return next((name for name in ([plain_name(chosen)] if chosen else usual) if name in names), None)
-
         if not (self.text or self.text_only):
-            conversation = first(self.messages, _CONVERSATIONS)
-            if conversation and not (self.prompt or self.response):
+            conversation = self._first("messages", _CONVERSATIONS, names)
+            if conversation and self.holds_conversation(names) and not self.response:
                 return (conversation,)
-            prompt = conversation if self.messages else first(self.prompt, _PROMPTS + _CONVERSATIONS)
-            if prompt and (response := first(self.response, _RESPONSES)):
+            prompts = [*(self.prompt_format.columns[:1] if self.prompt_format else ()), *_PROMPTS, *_CONVERSATIONS]
+            prompt = conversation if self.messages else self._first("prompt", prompts, names)
+            if prompt and (response := self._first("response", _RESPONSES, names)):
                 return prompt, response
             if self.names:
                 return ()
-        text = first(self.text, ("text",))
+        text = self._first("text", ("text",), names)
         return (text,) if text else ()
 
     def usable(self, names: Collection[str]) -> bool:
@@ -138,12 +181,19 @@ class Columns:
             wanted = named or "messages, conversations, instruction and response, prompt and completion, or text"
             cure = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
         found = ", ".join(row.fields) or "none"
+        if len(pair := [name for name in row.fields if name]) == 2 and not (self.names or self.text_only):
+            is_reversed = pair[0] in _RESPONSES or _LABEL.fullmatch(pair[0]) or pair[1] in _PROMPTS
+            prompt, response = map(shlex.quote, reversed(pair) if is_reversed else pair)
+            return UserError(
+                f"{row.where}: the columns found are: {found:.400}, and nothing says which is the prompt. To answer "
+                f"{prompt:.60} with {response:.60}, add --prompt-column {prompt:.60} --response-column {response:.60}"
+            )
         cure += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
         return UserError(f"{row.where}: expected {wanted}; the columns found are: {found:.400}. Choose with {cure}.")
 
     def check_has_no_labels(self, row: Row, unused: Collection[str]) -> None:
         """A `text` that was not asked for by name may be only the prompt."""
-        if self.text or not unused:
+        if self.text or not unused or plain_name(self.trained.get("text", "")) in row.fields.keys() - {"", *unused}:
             return
         _refuse_pair(row)
         for name, value in row.fields.items():
@@ -151,7 +201,8 @@ class Columns:
             if name in unused and value not in (None, "") and not is_about:
                 raise UserError(
                     f"{row.where} has {name:.60} beside its text, and it would not be learned. To predict it, add "
-                    f"--prompt-column text --response-column {name:.60}; for the text alone, add --text-column text."
+                    f"--prompt-column text --response-column {shlex.quote(name):.60}; for the text alone, add "
+                    "--text-column text."
                 )
 
     def check_holds_no_rows(self, row: Row, text: str) -> None:
@@ -172,16 +223,42 @@ class Columns:
         return names
 
     def read(self, row: Row) -> Content:
-        fields, where = row.fields, row.where
         if row.is_plain:
-            return Content(("plain text",), fields["text"], ("text",))
-        names = self._names_in(fields)
+            return Content(("plain text",), row.fields["text"], ("text",))
+        names = self._names_in(row.fields)
         if not names:
             if not self.names and not self.text_only:
                 _refuse_pair(row)
             raise self._unrecognised(row)
-        if len(names) == 1 and (self.text or not (self.messages or names[0] in _CONVERSATIONS)):
-            return Content(names, as_text(fields[names[0]], names[0], where))
+        if len(names) == 1 and not self.holds_conversation(names):
+            return Content(names, as_text(row.fields[names[0]], names[0], row.where))
+        if self.prompt_format:
+            return self._in_format(row, names, self.prompt_format)
+        return self._conversation(row, names)
+
+    def _in_format(self, row: Row, names: tuple[str, ...], form: PromptFormat) -> Content:
+        """A format that names the prompt's column makes the whole prompt: no context is added to it."""
+        missing = [name for name in form.columns if name not in row.fields]
+        if len(names) == 2 and names[1] in form.columns:
+            raise UserError(f"--prompt-format holds {{{names[1]:.60}}}, which is the response. Take it out.")
+        if len(names) == 2 and names[0] in form.columns and not (missing or turns.holds_turns(row.fields[names[0]])):
+            prompt = form.filled({name: as_text(row.fields[name], name, row.where) for name in form.columns})
+            rest = {name: value for name, value in row.fields.items() if name not in _CONTEXTS or name == names[1]}
+            _, conversation, used = self._conversation(row._replace(fields=rest | {names[0]: prompt}), names)
+            return Content(names, conversation, (*used, *form.columns))
+        if form.takes_any_prompt:
+            _, conversation, used = self._conversation(row, names)
+            assert isinstance(conversation, Conversation)
+            return Content(names, conversation.formatted(form), used)
+        problem = f"needs the column {missing[0]:.60}" if missing else f"has no text in braces for {names[0]:.60}"
+        found = ", ".join(filter(str.isprintable, row.fields))
+        raise UserError(
+            f"{row.where}: the prompt format {form.text!r:.100} {problem}; the columns are: {found:.400}. Give a "
+            '--prompt-format that fits them, or "" for none.'
+        )
+
+    def _conversation(self, row: Row, names: tuple[str, ...]) -> Content:
+        fields, where = row.fields, row.where
         used: list[str] = []
 
         def first(*usual: str) -> Any:

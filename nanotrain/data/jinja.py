@@ -29,6 +29,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def system_prefix(system: str | None) -> str:
+    """Lines for the top of a template, which give this system message to a conversation that has none."""
+    if not system:
+        return ""
+    message = f"{{'role': 'system', 'content': {json.dumps(system, ensure_ascii=False)}}}"
+    return (
+        "{%- if messages[0]['role'] != 'system' %}\n"
+        f"    {{%- set messages = [{message}] + messages %}}\n"
+        "{%- endif %}\n"
+    )
+
+
 def compile_template(source: str, origin: str, today: datetime.date) -> jinja2.Template:
     """`today` is fixed by the caller: some templates print the date, and a resumed run must get the same tokens."""
     environment = sandbox.ImmutableSandboxedEnvironment(

@@ -13,6 +13,7 @@ from nanotrain.data import cutting
 from nanotrain.data.cutting import LOST_EXCHANGES, LOST_PROMPT, LOST_TAIL
 from nanotrain.data.example import Example
 from nanotrain.data.readers.row import Tally
+from nanotrain.data.responses import Responses
 from nanotrain.data.sources import Source
 
 
@@ -21,7 +22,7 @@ def short_hash(content: bytes) -> int:
 
 
 class Rows:
-    """Five bytes a token and 24 a row."""
+    """Five bytes a token and 32 a row."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -35,6 +36,8 @@ class Rows:
         self.tokens, self.scored = array("I"), bytearray()
         self.starts, self.hashes = array("q", [0]), array("Q")
         self.keys = array("Q")  # hashes of the rows as they were read, which no template or tokenizer changes
+        self.prompt_keys = array("Q")  # of the conversations
+        self.responses = Responses()
 
     def __len__(self) -> int:
         return len(self.hashes)

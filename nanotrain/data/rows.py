@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nanotrain.common import UserError, console
-from nanotrain.data import cutting, documents
+from nanotrain.data import cutting, documents, prompts
 from nanotrain.data.cutting import LOST_TAIL, Tokens
 from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.data.fields import Columns, Conversation
@@ -21,6 +21,7 @@ from nanotrain.data.tokenizer import Tokenizer
 
 NOTHING_TO_SCORE = "row(s) dropped: nothing to score"
 EMPTY_PROMPT = "row(s) have an empty prompt"
+OWN_SYSTEM = "row(s) have a system message of their own, which stands in place of --system"
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1 << 18  # the tokenizer needs over 100 bytes for each character
 
@@ -32,6 +33,7 @@ class RowEncoder:
     columns: Columns
     limit: int
     parse_special: bool
+    system: str | None = None  # for conversations that have none
     whole_text: bool = False  # a long `text` row becomes several, as a text file does, instead of losing its tail
     asks: bool = True  # whether to refuse a row that could mean two things; a run that has begun has settled that
     spare_limit: int | None = None  # for a row whose template alone fills `limit`; without it, the row is dropped
@@ -62,6 +64,11 @@ class RowEncoder:
             if column := marks.against(row, unused, answer):
                 tally[f"row(s) dropped: {column:.60} marks their answer as bad (FILE#marks=none keeps them)"] += 1
                 rows.dropped += 1
+            elif isinstance(content, Conversation) and content.messages:
+                rows.prompt_keys.append(prompts.prompt_key(content))
+                rows.responses.add(answer if answer and content.messages[-1]["role"] == "assistant" else "")
+                tally[OWN_SYSTEM] += bool(self.system) and content.messages[0]["role"] == "system"
+                yield content.with_system(self.system)
             else:
                 yield content
         if self.asks:

@@ -246,7 +246,7 @@ class Template:
 
 
 def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, parse_special: bool = False) -> Template:
-    """`choice` is auto, chat, instruction, none or a file."""
+    """`choice` is auto, chat, chatml, instruction, none or a file."""
     if choice == "auto":
         choice = "chat" if tokenizer.chat_template else "instruction"
     kind: Kind = "chat"
@@ -254,6 +254,9 @@ def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, par
     if choice in ("instruction", "none"):
         kind, origin = cast(Kind, choice), f"the {choice} template"
         source = read_text(_BUILT_IN / f"{choice}.jinja").rstrip()
+    elif choice == "chatml":
+        source, origin = read_text(_BUILT_IN / "chatml.jinja").rstrip(), "the chatml template"
+        source = "{{- bos_token }}\n" + source if tokenizer.begin and "bos_token" in tokenizer.named else source
     elif choice == "chat" and tokenizer.chat_template:
         source, origin = tokenizer.chat_template, f"the chat template of {tokenizer.origin}"
         tool_source = tokenizer.tool_template
@@ -262,5 +265,5 @@ def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, par
     elif os.path.isfile(choice):
         source, origin = read_text(Path(choice)), choice
     else:
-        raise UserError(f"there is no template {choice}. Use auto, chat, instruction, none, or a Jinja file.")
+        raise UserError(f"there is no template {choice}. Use auto, chat, chatml, instruction, none, or a Jinja file.")
     return Template(kind, source, origin, tokenizer, today, parse_special, tool_source)

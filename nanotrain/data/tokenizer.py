@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from nanotrain.common import UserError, console, files
-from nanotrain.data import declared_tokens, tokenizer_classes
+from nanotrain.data import declared_tokens, jinja, tokenizer_classes
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -185,10 +185,13 @@ class Tokenizer:
         max_length: int | None = None,
         chat_template: str | None = None,
         tool_template: str | None = None,
+        system: str | None = None,
     ) -> None:
-        """The model's template for tools goes with its own chat template, and with no other."""
+        """The model's template for tools goes with its own chat template, and with no other. Both get `system` for
+        conversations without a system message."""
         if chat_template in (None, self.chat_template):
             chat_template, tool_template = self.chat_template, tool_template or self.tool_template
+        chat_template, tool_template = (t and jinja.system_prefix(system) + t for t in (chat_template, tool_template))
         with files.atomic(folder / "tokenizer.json") as partial:
             partial.write_text(json.dumps(self.definition, ensure_ascii=False), encoding="utf-8")
         # Only this class takes tokenizer.json as it is, in transformers 4 and 5.

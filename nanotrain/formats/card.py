@@ -25,13 +25,17 @@ def _hub_id(name: str) -> str | None:
     return match[1] if match and not os.path.exists(name.partition("/")[0]) else None
 
 
-def _code(value: Any) -> str:
-    """Of a path, only the last part: a card may be published."""
-    text = value if isinstance(value, str) else json.dumps(value)
-    text = " ".join(console.printable(text if _hub_id(text) else Path(text).name or text).split())
+def _quoted(text: str) -> str:
+    text = " ".join(console.printable(text).split())
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " * ("`" in text)
     return f"{fence}{space}{text}{space}{fence}"
+
+
+def _code(value: Any) -> str:
+    """Of a path, only the last part: a card may be published."""
+    text = value if isinstance(value, str) else json.dumps(value)
+    return _quoted(text if _hub_id(text) else Path(text).name or text)
 
 
 def _number(value: float) -> str:
@@ -80,9 +84,8 @@ def write(folder: Path, summary: dict[str, Any], base: str | None) -> None:
     """`base` names the weights that the run started from."""
     usage = _usage(folder, summary["settings"].get("push"))
     sources = [source | {"name": _SOURCE_OPTIONS.sub("", source["name"])} for source in summary["sources"]]
-    body = _render(
-        "card.md.jinja", **summary | {"sources": sources}, base=base, usage=usage, code=_code, number=_number
-    )
+    values = summary | {"sources": sources, "base": base, "usage": usage, "notes": Notes.read(folder)}
+    body = _render("card.md.jinja", **values, code=_code, quoted=_quoted, number=_number)
     _write(folder, base, [source["name"] for source in sources], bool(summary["settings"].get("lora")), body)
 
 

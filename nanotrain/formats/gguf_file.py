@@ -14,8 +14,8 @@ from nanotrain.model import Decoder
 from nanotrain.model.mixers.attention import AttentionConfig
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
-_Q8_BLOCK = 32
+_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0", "q4_1": "Q4_1"}
+_BLOCK = 32  # of both quantised types
 
 
 def is_gguf(path: Path) -> bool:
@@ -88,13 +88,15 @@ class GgufWriter:
         for name, place in layout.model_layout(model, self.start.spec.family).items():
             values = self._arranged(name, place.get(parameters)).float().contiguous().numpy()
             stored_as = _TYPES[dtype] if values.ndim == 2 else "F32"
-            if stored_as == "Q8_0" and values.shape[1] % _Q8_BLOCK:
+            if stored_as == "Q4_1" and not place.parameter.startswith("blocks."):
+                stored_as = "Q8_0"  # the embedding and the head lose most by 4 bits
+            if stored_as.startswith("Q") and values.shape[1] % _BLOCK:
                 stored_as, unblocked = "F16", unblocked + 1
             kind = gguf.GGMLQuantizationType[stored_as]
             their_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
             writer.add_tensor(their_name, gguf.quantize(values, kind), raw_dtype=kind)
         if unblocked:
-            console.note(f"{unblocked} matrices stay in f16, because q8_0 needs rows of a multiple of {_Q8_BLOCK}")
+            console.note(f"{unblocked} matrices stay in f16, because {dtype} needs rows of a multiple of {_BLOCK}")
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

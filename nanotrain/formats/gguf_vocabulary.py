@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanotrain.common import UserError, console
-from nanotrain.data import Template
+from nanotrain.data import Template, jinja
 from nanotrain.data.bpe import QWEN_SPLIT
 from nanotrain.formats import gguf_prompts
 from nanotrain.formats.pretrained import Pretrained
@@ -74,6 +74,7 @@ class Vocabulary:
         if "NFC" in kinds:
             console.note("llama.cpp does not join accents to their letters, so give it text in Unicode's usual NFC")
         template = gguf_prompts.trained_template(start)
+        self.system = start.notes.system
         self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space)
         self.end_tokens = _end_tokens(start, template)
 
@@ -105,4 +106,4 @@ class Vocabulary:
         for key, id_ in self.end_tokens.items():
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id_)
         if self.prompting.chat_template:
-            writer.add_chat_template(self.prompting.chat_template)
+            writer.add_chat_template(jinja.system_prefix(self.system) + self.prompting.chat_template)

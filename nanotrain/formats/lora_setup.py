@@ -42,7 +42,10 @@ def _continued(config: AdapterConfig, given: dict[str, Any]) -> AdapterConfig:
 
 
 def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> AdapterConfig | None:
-    """`flags` has the names in PEFT_KEYS. Without `lora`, there is no adapter and none of them may be set."""
+    """`flags` has the names in PEFT_KEYS. Without `lora`, there is no adapter and none of them may be set.
+
+    A new adapter's dropout is None if it was not given, until the data is known.
+    """
     given = {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
     if not lora:
         if given or start.adapter:
@@ -61,6 +64,6 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
         sorted(target_names(model_folder.on_meta(start.spec), start.spec.family, wanted)),
         r=rank,
         lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
-        lora_dropout=given.get("lora_dropout", defaults.LORA_DROPOUT),
+        lora_dropout=given.get("lora_dropout"),
         use_rslora=flags["rslora"],
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nanotrain.common import UserError, console, files, validation
 from nanotrain.config import defaults
+from nanotrain.data import jinja
 from nanotrain.data.templates import Kind, Template, choose_template
 from nanotrain.data.tokenizer import Tokenizer, tokenizer_in
 from nanotrain.formats import adapter, hub, model_folder, tensor_files
@@ -19,7 +20,7 @@ from nanotrain.formats.layout import TensorSlice
 from nanotrain.formats.spec import Spec
 from nanotrain.model import Decoder
 
-NOTES_VERSION = 1
+NOTES_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Notes:
     template: Kind | None = None
     seq_len: validation.PositiveInt | None = None
     base: str | None = None  # the fingerprint of the weights under an adapter
+    system: str | None = None
+    prompt_format: str | None = None
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)  # those that were named, by their roles
+    labels: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
@@ -106,7 +111,11 @@ class Pretrained:
     @functools.cached_property
     def _stored_tokenizer(self) -> Tokenizer:
         own = (self.folder / "tokenizer.json").is_file()
-        return tokenizer_in(self.folder, self.name) if own else tokenizer_in(self.base_folder, self.base_name)
+        tokenizer = tokenizer_in(self.folder, self.name) if own else tokenizer_in(self.base_folder, self.base_name)
+        # The system message is in the templates for other programs. We add it to the conversation instead.
+        prefix = jinja.system_prefix(self.notes.system)
+        tokenizer.chat_template, tokenizer.tool_template = (t and t.removeprefix(prefix) for t in tokenizer.templates)
+        return tokenizer
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

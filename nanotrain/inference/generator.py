@@ -1,26 +1,30 @@
 """From a prompt or a conversation to a model's text."""
 
-from collections.abc import Collection, Iterator, Sequence
+import dataclasses
+from collections.abc import Collection, Iterator
 
 import torch
 
 from nanotrain.common import UserError, console
-from nanotrain.data import Template, Tokenizer
+from nanotrain.data import Tally, Template, Tokenizer
 from nanotrain.data.fields import Conversation
-from nanotrain.data.turns import Message, as_text
+from nanotrain.data.turns import as_text
 from nanotrain.formats import model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.model import Decoder
+from nanotrain.ops import hardware
 
 
 def prompt_ids(
-    tokenizer: Tokenizer, template: Template | None, messages: Sequence[Message], parse_special: bool = False
+    tokenizer: Tokenizer, template: Template | None, conversation: Conversation, parse_special: bool = False
 ) -> list[int]:
     """Without a template, only the last message counts."""
-    messages = [m | {"content": as_text(m["content"], "its text", f"the {m['role']} prompt")} for m in messages]
-    text = messages[-1]["content"]
+    messages = [
+        m | {"content": as_text(m["content"], "its text", f"the {m['role']} prompt")} for m in conversation.messages
+    ]
+    text = "\n\n".join(filter(None, (messages[-1]["content"], messages[-1].get("context"))))
     if template:
-        parts = template.prompt(Conversation(messages))
+        parts = template.prompt(dataclasses.replace(conversation, messages=messages))
     else:
         parts = tokenizer.split_special(text) if parse_special else [text]
     ids = [id_ for run in tokenizer.encode_parts([parts], [True])[0] for id_ in run]
@@ -37,30 +41,56 @@ def continuation(
 
 
 class Generator:
-    """A model that is prompted as it was trained. Its weights are read when they are first needed."""
+    """A model with its template. Its weights are read when they are first needed."""
 
     def __init__(
-        self, start: pretrained.Pretrained, device: torch.device, dtype: torch.dtype, template: str, parse_special: bool
+        self,
+        start: pretrained.Pretrained,
+        device: torch.device,
+        storage: model_folder.Storage,
+        template: Template | None,
+        parse_special: bool,
     ) -> None:
-        self.start, self.device, self.dtype, self.parse_special = start, device, dtype, parse_special
-        if template == "auto":
-            template = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")
-        self.template = None if template == "none" else start.template(template, None, parse_special)
+        self.start, self.device, self.storage = start, device, storage
+        self.template, self.parse_special = template, parse_special
         self._model: Decoder | None = None
 
     def load(self) -> Decoder:
-        self._model = self._model or self.start.load(self.device, model_folder.Storage(self.dtype))
+        if not self._model:
+            self._model = self.start.load(self.device, self.storage)
+            hardware.keep_freed_memory()
         return self._model
 
-    def ids(self, messages: Sequence[Message]) -> list[int]:
-        return prompt_ids(self.start.tokenizer, self.template, messages, self.parse_special)
+    def ids(self, conversation: Conversation) -> list[int]:
+        return prompt_ids(self.start.tokenizer, self.template, conversation, self.parse_special)
 
-    def stream(self, messages: Sequence[Message], max_new_tokens: int, sampler: Sampler) -> Iterator[str]:
-        prompt, limit = self.ids(messages), self.start.spec.max_length
-        most = min(max_new_tokens, limit - len(prompt))
-        if most < 1:
+    def response_ids(self, text: str) -> list[int]:
+        """What training would have the model write after a prompt, end token included."""
+        tokenizer, template = (
+            self.start.tokenizer,
+            self.template or self.start.template("none", None, self.parse_special),
+        )
+        question = {"role": "user", "content": "Hello"}
+        spans = template.spans(Conversation([question, {"role": "assistant", "content": text}], where=text), Tally())
+        (runs,) = tokenizer.encode_parts([[part for span in spans for part in span.parts]], [True])
+        whole = [id_ for run in runs for id_ in run]
+        (asked,) = tokenizer.encode_parts([template.prompt(Conversation([question]))], [True])
+        prompt = [id_ for run in asked for id_ in run]
+        if whole[: len(prompt)] == prompt:  # then what the template puts before the response counts too
+            return whole[len(prompt) :]
+        return [id_ for run in runs[-len(spans[-1].parts) :] for id_ in run]
+
+    def room_after(self, prompt: list[int], needed: int = 1) -> int:
+        """For new tokens."""
+        limit = self.start.spec.max_length
+        if len(prompt) + needed > limit:
             raise UserError(f"the prompt has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten it.")
+        return limit - len(prompt)
+
+    def stream(self, conversation: Conversation, max_new_tokens: int, sampler: Sampler) -> Iterator[str]:
+        prompt = self.ids(conversation)
+        most = min(max_new_tokens, self.room_after(prompt))
         if most < max_new_tokens:
-            console.note(f"the model's length of {limit:,} leaves room for {most:,} new tokens")
+            console.note(f"the model's length of {self.start.spec.max_length:,} leaves room for {most:,} new tokens")
         stop = self.start.stop_tokens(self.template)
         return continuation(self.load(), self.start.tokenizer, prompt, most, stop, sampler)

@@ -1,31 +1,149 @@
-"""Attention over earlier keys and values, for generating one sequence."""
+"""The keys and values of many sequences. Each token has a slot: the same row in every layer's table.
 
+A sequence is a path of slots. Prompts form a trie, so a start that they share has its slots once.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from nanotrain.ops import Heads
+from nanotrain import ops
+from nanotrain.data import Example, Group, forest
+from nanotrain.model import Decoder
+from nanotrain.model.mixers.attention import Attention
+from nanotrain.ops import Batch, Heads, Paths, Segments
+
+_ROOT = -1
+
+
+class Line(NamedTuple):
+    """A sequence, of which the last `new` tokens are still to be computed."""
+
+    path: np.ndarray  # a slot for each token
+    new: Sequence[int]
+
+
+class _Prefill(NamedTuple):
+    """A pass's prompts as a forest, with the cached tokens that they go on from."""
+
+    segments: Segments
+    slots: Tensor  # of each of its tokens
+    wanted: Tensor  # the places of the new ones
+
+
+def bytes_per_slot(model: Decoder) -> int:
+    return sum(8 * mixer.heads.kv * mixer.heads.size for mixer in model.modules() if isinstance(mixer, Attention))
+
+
+def _forest_of(lines: Sequence[Line]) -> tuple[Segments, np.ndarray]:
+    rows = [Example(np.append(line.path, 0), np.empty(0)) for line in lines]  # a row's last token is only a target
+    (leaves,) = forest.leaves_by_group([Group(rows, 0)], shares=True)
+    lengths, parents, _, is_own = forest.grow(leaves)
+    return Segments.of_lengths(lengths, parents), np.concatenate([leaf.row.tokens[:-1] for leaf in leaves])[is_own]
 
 
 class KVCache:
-    """Holds fp32, so keys keep their offset and need none of the shift that 16-bit attention does."""
+    """Holds fp32, so keys keep their offset and need none of the shift that 16-bit attention does.
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0  # tokens that every layer has seen; the caller advances it after a forward pass
-        self.states: dict[str, Tensor] = {}
+    The tables grow with use, and pass `capacity` slots only when more are planned for.
+    """
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity, self.device = capacity, device
+        self._tables: dict[str, Tensor] = {}
+        self._size = 0  # slots that were ever taken
+        self._planned = 0
+        self._free: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
+        self._users: Counter[int] = Counter()  # prompts, by slot
+
+    @property
+    def shared_slots(self) -> int:
+        return len(self._children)
+
+    def plan_for(self, slots: int) -> None:
+        """Tables that must grow take room for this many, so that they seldom do."""
+        if slots > self._planned:
+            self._planned = max(slots, min(2 * self._planned, self.capacity))
+
+    def take(self) -> int:
+        if not self._free:
+            self._free.append(self._size)
+            self._size += 1
+        return self._free.pop()
+
+    def give_back(self, slots: Iterable[int]) -> None:
+        self._free += slots
+
+    def known(self, tokens: Sequence[int]) -> list[int]:
+        """The slots of the longest start that is there already."""
+        path, slot = [], _ROOT
+        for token in tokens:
+            if (slot := self._children.get((slot, token), _ROOT)) == _ROOT:
+                break
+            path.append(slot)
+        return path
+
+    def share(self, tokens: Sequence[int]) -> Line:
+        """Adds a prompt to the trie. Its new tokens must be in the next pass."""
+        path = self.known(tokens)
+        new = tokens[len(path) :]
+        for token in new:
+            self._children[path[-1] if path else _ROOT, token] = slot = self.take()
+            path.append(slot)
+        self._users.update(path)
+        return Line(np.array(path, np.int64), new)
+
+    def release(self, tokens: Sequence[int]) -> None:
+        """Undoes `share`."""
+        path = self.known(tokens)
+        self._users.subtract(path)
+        for parent, token, slot in zip([_ROOT, *path], tokens, path, strict=False):
+            if not self._users[slot]:
+                del self._children[parent, token], self._users[slot]
+                self._free.append(slot)
+
+    def begin_pass(self, singles: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor]:
+        """The batch of all new tokens, and the place in it of each line's last. A single has one new token."""
+        found: dict[int, tuple[int, int, int]] = {}  # by slot: the token, its position, and the slot before it
+        for path, new in (*singles, *prompts):
+            for position, token in enumerate(new, len(path) - len(new)):
+                found[int(path[position])] = token, position, int(path[max(0, position - 1)])
+        order = [int(line.path[-1]) for line in singles]
+        self._paths = Paths.of([line.path for line in singles]).to(self.device) if singles else None
+        self._singles, self._prefill = len(singles), None
+        if prompts:
+            segments, slots = _forest_of(prompts)
+            distinct, places = np.unique(slots, return_index=True)  # a forest repeats a very short start
+            wanted = np.sort(places[np.isin(distinct, list(found))])
+            order += slots[wanted].tolist()
+            tensors = (torch.from_numpy(x).to(self.device) for x in (slots, wanted))
+            self._prefill = _Prefill(segments.to(self.device), *tensors)
+        tokens, positions, previous = zip(*map(found.__getitem__, order), strict=True)
+        self._slots, self.previous = torch.tensor([order, previous], device=self.device)
+        place_of = {slot: place for place, slot in enumerate(order)}
+        lasts = torch.tensor([place_of[line.path[-1]] for line in (*singles, *prompts)], device=self.device)
+        return Batch.unscored(tokens, positions).to(self.device), lasts
+
+    def keep(self, layer: str, rows: Tensor) -> Tensor:
+        table = self._tables.get(layer, rows[:0])
+        if len(table) < self._size:
+            grown = rows.new_empty(max(self._size, self._planned), rows.shape[1])
+            grown[: len(table)] = table
+            self._tables[layer] = table = grown
+        return table.index_copy_(0, self._slots, rows)
 
     def attend(self, layer: str, qkv: Tensor, heads: Heads) -> Tensor:
-        count, end = len(qkv), self.length + len(qkv)
-        if layer not in self.states:
-            self.states[layer] = qkv.new_empty(1, 2 * heads.kv, self.capacity, heads.size)
-        by_head = qkv.view(1, count, -1, heads.size).transpose(1, 2)
-        queries, new = by_head.split_with_sizes([heads.query, 2 * heads.kv], 1)
-        self.states[layer].narrow(2, self.length, count).copy_(new)
-        keys, values = self.states[layer].narrow(2, 0, end).chunk(2, dim=1)
-        if count == 1:  # the queries of a group see the same keys, as the tokens of one head would
-            grouped = queries.view(1, heads.kv, -1, heads.size)
-            return F.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
-        visible = torch.ones(count, end, dtype=torch.bool, device=qkv.device).tril(self.length)
-        out = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-        return out[0].transpose(0, 1).flatten(1)
+        width = heads.query * heads.size
+        queries, table, parts = qkv[:, :width], self.keep(layer, qkv[:, width:]), []
+        if self._paths:
+            parts.append(ops.cached_attention(queries[: self._singles], table, self._paths, heads))
+        if self._prefill:
+            segments, slots, wanted = self._prefill
+            placed = qkv.new_zeros(len(slots), width).index_copy_(0, wanted, queries[self._singles :])
+            parts.append(ops.attention(torch.cat([placed, table[slots]], dim=1), segments, heads, wanted))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

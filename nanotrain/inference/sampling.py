@@ -1,4 +1,4 @@
-"""Generates tokens, one sequence at a time."""
+"""Continues a prompt token by token, greedily or at random."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nanotrain.inference.kv_cache import KVCache
+from nanotrain.common import UserError, files
+from nanotrain.inference.engine import Branch, Engine
 from nanotrain.model import Decoder
-from nanotrain.ops import Batch
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,55 @@ class Sampler:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
         probabilities = logits.softmax(0)
         if self.top_p < 1:
-            ranked, order = probabilities.sort(descending=True)
-            probabilities[order[ranked.cumsum(0) - ranked >= self.top_p]] = 0
+            # The others sum to less than 1 - top_p, so they are dropped anyway, and need no sorting.
+            candidates = (probabilities >= (1 - self.top_p) / len(logits)).nonzero()[:, 0]
+            ranked, order = probabilities[candidates].sort(descending=True)
+            is_kept = ranked.cumsum(0) - ranked < self.top_p
+            probabilities = torch.zeros_like(probabilities).index_copy_(0, candidates[order[is_kept]], ranked[is_kept])
         return probabilities / probabilities.sum()
 
 
-@torch.inference_mode()
+def check_finite(logit: float) -> None:
+    if not abs(logit) < torch.inf:
+        raise UserError("the model's output is not finite. Check its weights, or try --precision fp32.")
+
+
+class Completion:
+    """A request for the engine. `tokens` go up to, but not to, one of `stop`.
+
+    Its random numbers follow from the sampler's seed, the prompt and `repeat`, which tells equal prompts apart.
+    """
+
+    def __init__(
+        self, prompt: list[int], max_new_tokens: int, stop: Collection[int], sampler: Sampler, repeat: int = 0
+    ) -> None:
+        self.prompt, self.most_tokens, self._stop, self._sampler = prompt, max_new_tokens, stop, sampler
+        self.tokens: list[int] = []
+        self._random = None
+        if sampler.temperature:
+            seed = int(files.fingerprint([sampler.seed, prompt, repeat])[:15], 16)
+            self._random = torch.Generator().manual_seed(seed)
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.tokens) == self.most_tokens
+
+    def advance(self, branch: Branch, logits: Tensor) -> list[tuple[Branch, int]]:
+        values = logits.numpy()
+        token = int(values.argmax())  # many times as fast as torch's, and it finds a NaN
+        check_finite(values[token])
+        if self._random:
+            token = int(self._sampler.probabilities(logits).multinomial(1, generator=self._random))
+        if token in self._stop:
+            return []
+        self.tokens.append(token)
+        return [] if self.is_cut else [(branch, token)]
+
+
 def generate(
     model: Decoder, prompt: list[int], max_new_tokens: int, stop: Collection[int], sampler: Sampler, known_tokens: int
 ) -> Iterator[int]:
-    """Yields tokens up to, but without, one of `stop`. Ids from `known_tokens` up only pad the head."""
-    cache = KVCache(len(prompt) + max_new_tokens)
-    generator = torch.Generator().manual_seed(sampler.seed)
-    tokens = prompt
-    for _ in range(max_new_tokens):
-        batch = Batch.unscored(tokens, cache.length).to(model.device)
-        logits = model.logits(batch, cache, last_only=True)[0, :known_tokens].cpu()
-        cache.length += len(tokens)
-        if sampler.temperature:
-            tokens = sampler.probabilities(logits).multinomial(1, generator=generator).tolist()
-        else:
-            tokens = [int(logits.argmax())]
-        if tokens[0] in stop:
-            return
-        yield tokens[0]
+    """One completion's tokens, as they come."""
+    completion = Completion(prompt, max_new_tokens, stop, sampler)
+    for given, _ in enumerate(Engine(model, known_tokens).passes([completion] if max_new_tokens > 0 else [])):
+        yield from completion.tokens[given:]

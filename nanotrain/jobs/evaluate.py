@@ -1,17 +1,21 @@
-"""A model's loss on every row of some data."""
+"""A model's loss on every row of some data and, if asked for, how good its answers are."""
 
-import datetime
 import json
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from nanotrain.common import UserError, console
-from nanotrain.config.settings import Evaluate, Finetune
+from nanotrain.config.settings import Evaluate
 from nanotrain.data import Tally, cutting, row_table, splits
-from nanotrain.data.fields import Columns
-from nanotrain.data.rows import RowEncoder
+from nanotrain.data.row_table import Rows
 from nanotrain.data.sources import find_sources
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
+from nanotrain.inference.generator import Generator
+from nanotrain.jobs import prompting
+from nanotrain.jobs.check_answers import AnswerCheck
+from nanotrain.model import Decoder
 from nanotrain.ops import hardware
 from nanotrain.run import audit
 from nanotrain.train.engine import Engine, Machine
@@ -21,55 +25,63 @@ from nanotrain.train.step import evaluate
 _PASS_TOKENS = 2048
 
 
-def columns_of(settings: Evaluate | Finetune) -> Columns:
-    return Columns(settings.text_column, settings.prompt_column, settings.response_column)
+def _loss(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> tuple[float, int]:
+    """And the tokens that it is a mean over."""
+    longest = max(int(table.lengths.max()) for table in tables)
+    pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
+    engine, examples = Engine(model, SFT(), machine, pass_tokens, shares_starts=True), splits.every_row(tables)
+    with console.progress("Scoring", examples.count) as bar:
+        metrics, tokens = evaluate(engine, examples, bar.update)
+    return metrics["loss"], tokens
 
 
-def row_encoder(
-    settings: Evaluate | Finetune, start: Pretrained, limit: int, today: datetime.date | None, asks: bool = True
-) -> RowEncoder:
-    return RowEncoder(
-        tokenizer=start.tokenizer,
-        make_template=lambda: start.template(settings.template, today, settings.parse_special_tokens),
-        columns=columns_of(settings),
-        limit=limit,
-        parse_special=settings.parse_special_tokens,
-        whole_text=isinstance(settings, Evaluate),
-        asks=asks,
-        spare_limit=start.spec.max_length if isinstance(settings, Evaluate) else None,
-    )
-
-
-def run(settings: Evaluate) -> None:
+def measure(settings: Evaluate) -> dict[str, Any]:
     if not settings.data:
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
-    start = Pretrained(settings.model, settings.revision)
-    sources, tally = find_sources(settings.data, settings.encoding, columns_of(settings)), Tally()
+    start, tally = Pretrained(settings.model, settings.revision), Tally()
+    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.notes))
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device)
     length = start.length(settings.seq_len or start.notes.seq_len)
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
-    encoder = row_encoder(settings, start, length, None)
+    encoder = prompting.row_encoder(settings, start, length, None)
     tables = [encoder.encode(source, tally) for source in sources]
+    prompting.check_has_prompts(settings, tables)
     audit.show_tally(tally)
     cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
 
-    model = start.load(device, Storage(hardware.DTYPES[precision], True, settings.base_precision))
-    longest = max(int(table.lengths.max()) for table in tables)
-    pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
-    engine = Engine(model, SFT(), Machine(device=device, precision=precision), pass_tokens, shares_starts=True)
-    examples = splits.every_row(tables)
-    with console.progress("Scoring", examples.count) as bar:
-        metrics, tokens = evaluate(engine, examples, bar.update)
-    loss = metrics["loss"]
+    template = encoder.template if any(table.templated for table in tables) else None
+    storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
+    generator = Generator(start, device, storage, template, settings.parse_special_tokens)
+    check = AnswerCheck(settings, generator, sources) if settings.answers or settings.choices or settings.out else None
+    loss, tokens = _loss(generator.load(), Machine(device=device, precision=precision), tables)
     if not math.isfinite(loss):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
-    result: dict[str, float | str] = {"loss": loss, "perplexity": math.exp(min(700, loss))}
+    result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(min(700, loss))}
     result |= {"tokens": tokens, "rows": sum(table.read for table in tables), "seq_len": length, "precision": precision}
-    if any(table.templated for table in tables):
-        result["template"] = encoder.template.origin
+    if template:
+        result["template"] = template.origin
     else:
         result["bits_per_byte"] = loss * tokens / math.log(2) / max(1, sum(table.text_bytes for table in tables))
-    lines = (f"{name:<14} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in result.items())
-    print(json.dumps(result) if settings.json else console.printable("\n".join(lines)))
+    return result | check.results() if check else result
+
+
+def _lines(result: dict[str, Any]) -> list[str]:
+    plain = {
+        name: "unknown" if value is None else value for name, value in result.items() if not isinstance(value, list)
+    }
+    width = max(14, *map(len, plain))
+    lines = [f"{name:<{width}} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in plain.items()]
+    if worst := result.get("worst_classes"):
+        lines += ["", "Worst classes, by F1:"]
+        lines += ["  {f1:.3f}  {label!r:.80}: {right} of {rows} right".format(**entry) for entry in worst]
+    if confusions := result.get("confusions"):
+        lines += ["", "Commonest confusions:"]
+        lines += ["  {rows:>5}  {label!r:.80} answered as {answer!r:.80}".format(**entry) for entry in confusions]
+    return lines
+
+
+def run(settings: Evaluate) -> None:
+    result = measure(settings)
+    print(json.dumps(result) if settings.json else console.printable("\n".join(_lines(result))))

@@ -1,5 +1,6 @@
 """Writes a model, or an adapter merged into its base, as a transformers folder or a GGUF file, and uploads it."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from nanotrain.ops.hardware import DTYPES
 
 def _dtype(settings: Export) -> str:
     name = "fp16" if settings.dtype == "f16" else settings.dtype or ("fp16" if settings.gguf else "fp32")
-    if name == "q8_0" and not settings.gguf:
-        raise UserError("--dtype q8_0 is a format of GGUF. Add --gguf, or choose fp32, bf16 or fp16.")
+    if name.startswith("q") and not settings.gguf:
+        raise UserError(f"--dtype {name} is a format of GGUF. Add --gguf, or choose fp32, bf16 or fp16.")
     return name
 
 
@@ -54,8 +55,8 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
         ends = start.end_tokens
         generation = generation | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
     model_folder.writer(model, start.spec, generation, DTYPES[dtype]).save(path, dict(model.named_parameters()))
-    tokenizer.save(path, start.spec.max_length)
-    pretrained.Notes(template=start.notes.template, seq_len=start.notes.seq_len).save(path)
+    tokenizer.save(path, start.spec.max_length, system=start.notes.system)
+    dataclasses.replace(start.notes, base=None).save(path)
     merged_into = start.base_name if start.adapter else None
     card.write_exported(path, hub.fetch_card(start.name, start.revision), start.name, merged_into, repository)
 
@@ -76,11 +77,13 @@ def _write(settings: Export) -> Path:
         else:
             _write_folder(partial, start, dtype, settings.push)
     console.say(f"Wrote {out}")
+    if start.notes.prompt_format:
+        console.note(f"other programs must be given prompts in the run's format, {start.notes.prompt_format!r:.200}")
     return out
 
 
-def run(settings: Export) -> None:
-    """With --push and nothing to convert, what --model names is uploaded as it is."""
+def run(settings: Export) -> Path:
+    """Returns what it wrote. With --push and nothing to convert, what --model names is uploaded as it is."""
     path = Path(settings.model)
     converts = settings.merge or settings.gguf or settings.dtype or settings.out
     if not settings.push or converts or not path.exists():
@@ -92,3 +95,4 @@ def run(settings: Export) -> None:
         tensor_files.read_headers(*weights)  # refuses what is missing or cut short
     if settings.push:
         upload.push(path, settings.push, settings.public)
+    return path

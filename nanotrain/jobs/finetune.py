@@ -10,34 +10,42 @@ from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Tally, cutting, row_table, splits
 from nanotrain.data.documents import QUOTED_SPECIAL
+from nanotrain.data.fields import Conversation
+from nanotrain.data.responses import Responses
 from nanotrain.formats import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs.evaluate import columns_of, row_encoder
+from nanotrain.jobs import prompting
 from nanotrain.model import Decoder
-from nanotrain.run import audit, report
+from nanotrain.run import audit, report, trained_prompts
 from nanotrain.run.session import Session
 from nanotrain.run.task import Task
 from nanotrain.run.trained_rows import with_untrained_tokens
 from nanotrain.train.objectives import Objective, sft
 
+_SHORT_RESPONSE = 5  # words on average, up to which a response may well be hit exactly
+
 
 def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective: Objective | None = None) -> None:
-    session, tally = Session(settings, columns_of(settings), listeners), Tally()
+    session, tally = Session(settings, prompting.columns_of(settings), listeners), Tally()
     name = settings.model if settings.lora else session.starting_weights(settings.model)
     start = pretrained.Pretrained(name, settings.revision)
     start.spec.check_trainable()
+    session.check_overwrite_spares(start)
     lora_flags = {name: getattr(settings, name) for name in lora_setup.PEFT_KEYS}
     config = lora_setup.adapter_config(start, settings.lora, lora_flags)
-    choices = defaults.for_finetuning(settings, start.length(settings.seq_len), lora_setup.as_flags(config))
+    seq_len = start.length(settings.seq_len)
 
     with session.open_folder("adapter" if config else "model") as folder:
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
-        encoder = row_encoder(settings, start, choices.seq_len, today, asks=not folder.stored)
+        encoder = prompting.row_encoder(settings, start, seq_len, today, asks=not folder.stored)
         with folder.reading_again():
             tables = [encoder.encode(source, tally) for source in session.sources]
             eval_tables = [encoder.encode(source, tally) for source in session.eval_sources]
+        prompting.check_has_prompts(settings, tables)
+        responses = Responses.joined(table.responses for table in tables)
+        notes = prompting.notes_of(encoder, tables, responses.labels)
         is_allowed = settings.allow_cuts or bool(folder.stored)
-        limits = choices.seq_len, start.spec.max_length
+        limits = seq_len, start.spec.max_length
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)
         if 2 * tally[QUOTED_SPECIAL] > sum(table.read for table in [*tables, *eval_tables]):
             console.say(
@@ -47,27 +55,39 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
         template = encoder.template if any(table.templated for table in tables) else None
         if not template and settings.template != "auto" and encoder.template.kind != "none":
             console.note("the rows are plain text, so the template is not used")
+        loader = splits.row_loader(tables, eval_tables, settings.eval_fraction, settings.seed, tally)
+        size = defaults.DataSize(loader.epoch, sum(table.scored.count(1) for table in tables), responses.are_exact)
+        width, lora = start.spec.config.hidden_size, lora_setup.as_flags(config)
+        choices = defaults.for_finetuning(settings, seq_len, width, lora, size, is_new=not folder.stored)
+        session.settle_step(folder, choices)
         stop, trained = start.stop_tokens(template), "all weights"
         if config:
+            config = config.changed(lora_dropout=choices.lora["lora_dropout"])
             config = with_untrained_tokens(session, folder, config, start, template, tables, choices.seq_len)
             trained = f"LoRA of rank {choices.lora['lora_rank']} on {' '.join(choices.lora['lora_targets'])}"
 
         def sample(model: Decoder) -> str:
-            ids = generator.prompt_ids(start.tokenizer, template, [{"role": "user", "content": settings.sample_prompt}])
+            asked = Conversation([{"role": "user", "content": settings.sample_prompt}]).with_system(notes.system)
+            form = encoder.columns.prompt_format
+            asked = asked.formatted(form) if form and len(form.columns) == 1 else asked
+            ids = generator.prompt_ids(start.tokenizer, template, asked)
             most = min(60, start.spec.max_length - len(ids))
             answer = generator.continuation(model, start.tokenizer, ids, most, stop, sampling.Sampler())
             return f"> {settings.sample_prompt}\n{''.join(answer)}"
 
         task = Task(
             choices=choices,
-            objective=objective or sft.SFT(),
+            objective=objective
+            or sft.SFT(measures_accuracy=responses.are_exact or 0 < responses.mean_words <= _SHORT_RESPONSE),
             spec=start.spec,
             start=start,
             adapter_config=config,
             tokenizer=start.tokenizer,
             template=template,
+            notes=notes,
+            prompt_keys=trained_prompts.keys_of(tables),
             generation=start.generation | {"eos_token_id": stop if len(stop) > 1 else stop[0]},
-            loader=splits.row_loader(tables, eval_tables, settings.eval_fraction, settings.seed, tally),
+            loader=loader,
             shares_starts=settings.share_starts,
             keeps_best=True,
             sample=sample if settings.sample_prompt else None,
@@ -78,6 +98,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
                 "Read": console.listing([audit.describe_rows(table) for table in tables]),
                 **audit.describe_files(session.sources, session.eval_sources),
                 "Loss": f"on responses, in {template.origin}" if template else "on all of the text",
+                **audit.describe_prompts(notes),
             },
             counts=row_table.counts(tables, tally),
         )

@@ -1,17 +1,24 @@
-"""Prints a model's continuation of a prompt, or its answer; or chats."""
+"""Prints a model's continuation of a prompt, or its answer; answers each row of a file; or chats."""
 
 import contextlib
 import io
 import random
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
-from nanotrain.data.turns import Message
+from nanotrain.data import prompts
+from nanotrain.data.fields import Conversation
+from nanotrain.data.readers.row import row_of
+from nanotrain.data.turns import Message, as_text
+from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
+from nanotrain.inference.answers import Answer, Answerer, blocks
 from nanotrain.inference.generator import Generator
 from nanotrain.inference.sampling import Sampler
+from nanotrain.jobs import answer_rows, prompting
 from nanotrain.ops import hardware
 
 _NEW = "/new"
@@ -20,20 +27,81 @@ _NEW = "/new"
 def generator_for(settings: Generate) -> Generator:
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
-    dtype = hardware.DTYPES[hardware.choose_precision(settings.precision, device)]
-    return Generator(start, device, dtype, settings.template, settings.parse_special_tokens)
+    storage = Storage(
+        hardware.DTYPES[hardware.choose_precision(settings.precision, device)], True, settings.base_precision
+    )
+    choice = settings.template
+    if choice == "auto":
+        choice = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")
+    template = None if choice == "none" else start.template(choice, None, settings.parse_special_tokens)
+    return Generator(start, device, storage, template, settings.parse_special_tokens)
 
 
-def _opening(generator: Generator, settings: Generate) -> list[Message]:
+def system_for(generator: Generator, settings: Generate) -> str | None:
     if settings.system and not generator.template:
         raise UserError(f"--system needs a template, and {settings.model} just continues text. Name a --template.")
-    return [{"role": "system", "content": settings.system}] if settings.system else []
+    return prompting.system_of(settings, generator.start)
+
+
+def sampler_for(settings: Generate) -> Sampler:
+    seed = random.getrandbits(62) if settings.seed is None else settings.seed
+    return Sampler(settings.temperature, settings.top_k, settings.top_p, seed)
+
+
+def conversation_of(
+    generator: Generator, messages: Sequence[Message], settings: Generate, where: str = "the prompt"
+) -> Conversation:
+    """With the system message, and each of the user's turns in the prompt format."""
+    texts = [m | {"content": as_text(m["content"], "its text", f"the {m['role']} prompt")} for m in messages]
+    conversation = Conversation(texts, where=where).with_system(system_for(generator, settings))
+    form = prompting.columns_of(settings, generator.start.notes).prompt_format
+    if form and len(form.columns) > 1:
+        raise UserError(
+            f"the prompt format {form.text!r:.100} takes {len(form.columns)} columns, and one prompt cannot fill "
+            'them. Give rows, as --data does, or write the prompt out and add --prompt-format "".'
+        )
+    return conversation.formatted(form) if form else conversation
 
 
 def answer(generator: Generator, messages: Sequence[Message], settings: Generate) -> Iterator[str]:
-    seed = random.getrandbits(62) if settings.seed is None else settings.seed
-    sampler = Sampler(settings.temperature, settings.top_k, settings.top_p, seed)
-    return generator.stream([*_opening(generator, settings), *messages], settings.max_new_tokens, sampler)
+    conversation = conversation_of(generator, messages, settings)
+    if not (choices := prompting.choices_of(settings.choices, generator.start)):
+        return generator.stream(conversation, settings.max_new_tokens, sampler_for(settings))
+    (chosen,) = Answerer(generator, settings.max_new_tokens, Sampler(), choices).answer([conversation])
+    if chosen.text is None:
+        raise UserError(chosen.problem)
+    console.say(f"probability {chosen.probability}")
+    return iter([chosen.text])
+
+
+def answer_all(
+    generator: Generator, items: Sequence[list[Message] | dict[str, Any]], settings: Generate
+) -> list[str | None]:
+    """Each item is a conversation, or a row."""
+    start, problems, answers = generator.start, answer_rows.Problems(), list[Answer]()
+    columns, system = prompting.columns_of(settings, start.notes), system_for(generator, settings)
+
+    def prompt_of(index: int) -> Conversation | UserError:
+        item, where = items[index], f"prompts[{index}]"
+        try:
+            if isinstance(item, dict):
+                return prompts.prompt_in(row_of(item.items(), where), columns).with_system(system)
+            return conversation_of(generator, item, settings, where)
+        except UserError as error:
+            return error
+
+    choices = prompting.choices_of(settings.choices, start)
+    answerer = Answerer(generator, settings.max_new_tokens, sampler_for(settings), choices)
+    if items and all(isinstance(prompt_of(index), UserError) for index in range(len(items))):
+        raise UserError(answerer.problem(prompt_of(0)))
+    with console.Meter("Answering", len(items)) as meter:
+        for block in blocks(map(prompt_of, range(len(items)))):
+            answers += answerer.answer(block, meter.update)
+    for found in answers:
+        problems.add(found.problem)
+    answer_rows.note_cut(sum(found.is_cut for found in answers))
+    problems.summarize()
+    return [found.text for found in answers]
 
 
 def _show(piece: str) -> str:
@@ -53,9 +121,9 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _reply(generator: Generator, history: list[Message], settings: Generate) -> str:
-    limit, opening = generator.start.spec.max_length, _opening(generator, settings)
+    limit = generator.start.spec.max_length
     room = limit - min(settings.max_new_tokens, limit // 2)
-    while len(history) > 1 and len(generator.ids(opening + history)) > room:
+    while len(history) > 1 and len(generator.ids(conversation_of(generator, history, settings))) > room:
         console.note("the chat is longer than the model takes, so its first exchange is dropped")
         del history[:2]
     pieces: list[str] = []
@@ -66,7 +134,7 @@ def _reply(generator: Generator, history: list[Message], settings: Generate) -> 
 
 
 def _chat(generator: Generator, settings: Generate) -> None:
-    _opening(generator, settings)  # it refuses a --system that has no place, before the weights are read
+    conversation_of(generator, [], settings)  # it refuses what has no place, before the weights are read
     kind = f"{_NEW} starts again" if generator.template else "This model has no template, so it continues each line"
     generator.load()
     console.say(f"{settings.model} is ready. {kind}; Ctrl-C stops an answer, and Ctrl-D leaves.")
@@ -86,6 +154,8 @@ def _chat(generator: Generator, settings: Generate) -> None:
 
 def run(settings: Generate) -> None:
     generator = generator_for(settings)
+    if settings.data:
+        return answer_rows.run(settings, generator, system_for(generator, settings), sampler_for(settings))
     if settings.prompt is None:
         return _chat(generator, settings)
     for piece in answer(generator, [{"role": "user", "content": settings.prompt}], settings):

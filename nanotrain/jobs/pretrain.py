@@ -102,17 +102,19 @@ def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.
 
 
 def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
-    settings = moved_data.followed(settings)
+    settings = settings if settings.overwrite else moved_data.followed(settings)
     session, name = Session(settings, text_columns(settings), listeners), settings.model or recipes.DEFAULT_SHAPE
     if not recipes.is_shape(name, settings.recipe):
         name = session.starting_weights(name)
-    stored = None if settings.dry_run else _stored_shape(session.out, name)
+    stored = None if settings.dry_run or settings.overwrite else _stored_shape(session.out, name)
     shape = find_shape(settings, name, session.sources, settings.revision, stored)
     shape, seq_len = _with_length(shape, settings.seq_len)
     shape.spec.check_trainable()
+    session.check_overwrite_spares(shape.start)
     choices = defaults.for_pretraining(settings, seq_len, shape.spec.config.hidden_size, from_scratch=not shape.start)
 
     with session.open_folder("model") as folder:
+        session.settle_step(folder, choices)
         contents = {
             "content.data": content_of(session.sources),
             "content.eval_data": content_of(session.eval_sources),

@@ -145,11 +145,11 @@ class Decoder(nn.Module):
         _, hidden = self.norm(stream, branches, self.compute_dtype)
         return hidden
 
-    def logits(self, batch: Batch, cache: Cache | None = None, last_only: bool = False) -> Tensor:
-        """(tokens, vocab_size), or (1, vocab_size). The head runs in fp32, so its weight needs no shift."""
-        stream, branches = self._run_blocks(batch, None, cache, None)
-        stream = sum(branches, stream)
-        _, hidden = self.norm(stream[-1:] if last_only else stream, (), torch.float32)
+    def logits(self, batch: Batch, cache: Cache | None = None, wanted: Tensor | None = None) -> Tensor:
+        """(tokens, vocab_size) in fp32, or for the `wanted` tokens. The head is not rounded, so it needs no shift."""
+        stream, branches = self._run_blocks(batch, None, cache, wanted)
+        is_bf16 = self.lm_head.weight.dtype == self.compute_dtype == torch.bfloat16
+        _, hidden = self.norm(sum(branches, stream), (), torch.bfloat16 if is_bf16 else torch.float32)
         return self.lm_head.logits(hidden)
 
     def _run_blocks(

@@ -73,7 +73,7 @@ class PartlyTrainedTable(TokenTable):
         return torch.where(is_row.any(1, keepdim=True), is_row.float() @ self.values, super().embed(tokens))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        trained = hidden @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
+        trained = hidden.float() @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
         return super().logits(hidden).index_copy(1, self.ids, trained)
 
     def merged_weight(self) -> Tensor:

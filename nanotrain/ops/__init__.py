@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nanotrain.ops import cpu, cuda, reference
 from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
-from nanotrain.ops.batch import Batch, Segments
+from nanotrain.ops.batch import Batch, Paths, Segments
 from nanotrain.ops.cpu import library
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
@@ -41,6 +41,7 @@ linear = _op(reference.linear)
 add_norm = _op(reference.add_norm)
 rope = _op(reference.rope)
 attention = _op(reference.attention)
+cached_attention = _op(reference.cached_attention)
 activate = _op(reference.activate)
 dropout = _op(reference.dropout)
 head_loss = _op(reference.head_loss)

@@ -34,7 +34,7 @@ class Segments(NamedTuple):
     path_tokens: int  # the sum of each segment's length with its ancestors'
 
     @classmethod
-    def of_lengths(cls, lengths: Sequence[int], parents: Sequence[int] = (), first_position: int = 0) -> "Segments":
+    def of_lengths(cls, lengths: Sequence[int], parents: Sequence[int] = ()) -> "Segments":
         boundaries = np.cumsum([0, *lengths])
         roots, ends, depths = boundaries[:-1].copy(), boundaries[1:].copy(), np.zeros(len(lengths), np.int64)
         children = [(child, parent) for child, parent in enumerate(parents) if parent >= 0]
@@ -42,7 +42,7 @@ class Segments(NamedTuple):
             roots[child], depths[child] = roots[parent], depths[parent] + lengths[parent]
         for child, parent in reversed(children):
             ends[parent] = max(ends[parent], ends[child])
-        positions = np.arange(boundaries[-1]) + np.repeat(depths - boundaries[:-1] + first_position, lengths)
+        positions = np.arange(boundaries[-1]) + np.repeat(depths - boundaries[:-1], lengths)
         paths = depths + lengths
         return cls(
             boundaries=torch.from_numpy(boundaries.astype(np.int32)),
@@ -54,6 +54,30 @@ class Segments(NamedTuple):
             uniform=not children and min(lengths) == max(lengths),
             path_tokens=int(paths.sum()),
         )
+
+    def to(self, device: torch.device) -> "Segments":
+        return Segments(*_moved(self, device))
+
+
+class Paths(NamedTuple):
+    """For each of some tokens, the rows of a cache that it attends to. None is without a row."""
+
+    slots: Tensor  # int64: one token's after another's
+    boundaries: Tensor  # (tokens + 1,) int64
+    # What the host knows without reading the device:
+    max_length: int
+    max_slot: int
+
+    @classmethod
+    def of(cls, paths: Sequence[np.ndarray]) -> "Paths":
+        slots, lengths = np.concatenate(paths, dtype=np.int64), list(map(len, paths))
+        if min(lengths) < 1 or slots.min() < 0:
+            raise ValueError("a path is empty, or has a negative slot")
+        boundaries = np.cumsum([0, *lengths], dtype=np.int64)
+        return cls(torch.from_numpy(slots), torch.from_numpy(boundaries), max(lengths), int(slots.max()))
+
+    def to(self, device: torch.device) -> "Paths":
+        return Paths(*_moved(self, device))
 
 
 class Targets(NamedTuple):
@@ -79,13 +103,14 @@ class Batch(NamedTuple):
     token_keys: Tensor  # (tokens,) int64 below 2^32: what dropout knows each token by
 
     @classmethod
-    def unscored(cls, tokens: list[int], first_position: int = 0) -> "Batch":
+    def unscored(cls, tokens: Sequence[int], positions: Sequence[int] = ()) -> "Batch":
+        """One sequence or, given their positions, single tokens whose past is in a cache."""
         nothing = torch.empty(0, dtype=torch.int64)
-        segments = Segments.of_lengths([len(tokens)], first_position=first_position)
+        segments = Segments.of_lengths([1] * len(tokens) if positions else [len(tokens)])
+        segments = segments._replace(positions=torch.tensor(positions)) if positions else segments
         targets = Targets(nothing, nothing, nothing.float(), nothing.view(2, 0))
         return cls(torch.tensor(tokens), segments, targets, segments.positions)
 
     def to(self, device: torch.device) -> "Batch":
         tokens, token_keys = _moved([self.tokens, self.token_keys], device)
-        segments, targets = Segments(*_moved(self.segments, device)), Targets(*_moved(self.targets, device))
-        return Batch(tokens, segments, targets, token_keys)
+        return Batch(tokens, self.segments.to(device), Targets(*_moved(self.targets, device)), token_keys)

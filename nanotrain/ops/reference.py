@@ -15,8 +15,9 @@ from torch import Tensor
 
 from nanotrain.ops import arguments, quantized
 from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
-from nanotrain.ops.batch import Segments
+from nanotrain.ops.batch import Paths, Segments
 
+_GATHERED_VALUES = 1 << 26  # of a cache, at once
 _NEWTON_SCHULZ_STEPS = 5
 _A, _B, _C = 3.4445, -4.775, 2.0315  # a step is x -> (A + B g + C g g) x, where g = x x'
 
@@ -129,6 +130,19 @@ def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | No
             paths.append(part if parent < 0 else torch.cat([paths[parent], part]))
         out = torch.cat([attend(path[None], len(part)) for part, path in zip(parts, paths, strict=True) if len(part)])
     return out if wanted is None else out.index_select(0, wanted)
+
+
+def cached_attention(queries: Tensor, cache: Tensor, paths: Paths, heads: Heads) -> Tensor:
+    """Each token attends to the rows of `cache` on its path. A row holds the key heads, then the value heads."""
+    steps = paths.boundaries[:-1, None] + torch.arange(paths.max_length, device=cache.device)
+    ends = paths.boundaries[1:, None]
+    slots, visible = paths.slots[torch.minimum(steps, ends - 1)], steps < ends  # (tokens, max_length)
+    grouped = queries.unflatten(1, (heads.kv, -1, heads.size))  # a group sees the same keys, as one head's tokens do
+    tokens, outs = max(1, _GATHERED_VALUES // (paths.max_length * cache.shape[1])), []
+    for q, own, mask in zip(grouped.split(tokens), slots.split(tokens), visible.split(tokens), strict=True):
+        k, v = cache[own].unflatten(2, (-1, heads.size)).transpose(1, 2).chunk(2, dim=1)
+        outs.append(F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).flatten(1))
+    return torch.cat(outs)
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:

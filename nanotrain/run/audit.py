@@ -9,6 +9,7 @@ from nanotrain.common import console
 from nanotrain.data import Example, Group, Loader, Source, Tally, Tokenizer
 from nanotrain.data.corpus import Tokenized
 from nanotrain.data.row_table import Rows
+from nanotrain.formats.pretrained import Notes
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
 from nanotrain.train import sharing
@@ -77,6 +78,14 @@ def describe_files(sources: Sequence[Source], eval_sources: Sequence[Source] = (
         if paths := [str(path) for source in group if source.is_folder for path in source.files]:
             rows[title] = console.listing(paths)
     return rows
+
+
+def describe_prompts(notes: Notes) -> dict[str, str]:
+    rows = {"System": notes.system, "Prompt": notes.prompt_format}
+    found = {title: f"{text!r:.200}" for title, text in rows.items() if text}
+    if notes.labels:
+        found["Labels"] = f"{len(notes.labels):,}, such as {', '.join(map(repr, notes.labels[:3]))}"
+    return found
 
 
 def _unit(task: Task) -> str:

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record
+from nanotrain.run import overwrite, trained_prompts
 from nanotrain.train.distributed import ProcessGroup
 
 T = TypeVar("T")
 
-_OURS = ("final", "checkpoints", "metrics.jsonl", "summary.json", "loss.png")
+_OURS = ("final", "checkpoints", "metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE)
 
 
 def lock(path: Path, stack: contextlib.ExitStack) -> None:
@@ -26,7 +27,10 @@ def lock(path: Path, stack: contextlib.ExitStack) -> None:
 class RunFolder:
     """Until a run has saved something, there is nothing to protect and any settings may replace its own."""
 
-    def __init__(self, path: Path, command: str, settings: dict[str, Any], processes: ProcessGroup) -> None:
+    def __init__(
+        self, path: Path, command: str, settings: dict[str, Any], processes: ProcessGroup, overwrites: bool = False
+    ) -> None:
+        """With `overwrites`, an earlier run stays until the new one begins, so a mistaken command costs nothing."""
         self.path, self.final, self.command, self.processes = path, path / "final", command, processes
         if not processes.is_main and not (path / "run.lock").exists():
             raise UserError(f"rank {processes.rank} cannot see {path}. Put --out on storage that all machines share.")
@@ -35,13 +39,14 @@ class RunFolder:
             console.note(f"{file} is missing or damaged, so the copy in the newest checkpoint is used")
         if not record or not record.steps:  # no run has begun here
             files.refuse_foreign(path, _OURS)
-        self.stored = record if run_record.has_saved(path) else None
+        self._overwrites = overwrites and bool(record)
+        self.stored = record if run_record.has_saved(path) and not overwrites else None
         if self.stored and self.stored.command != command:
             raise UserError(f"{path} holds a {self.stored.command} run. Choose another --out.")
         self.chosen: dict[str, Any] = dict(self.stored.chosen) if self.stored else {}
         self.has_new_data = False  # since the last checkpoint
         self._identity: dict[str, Any] = dict(self.stored.identity) if self.stored else {}
-        if not self.stored and processes.is_main:  # what was asked for, in case it dies before it has begun
+        if not (self.stored or self._overwrites) and processes.is_main:  # in case it dies before it has begun
             asked = run_record.RunRecord(command=command, steps=record.steps if record else None, settings=settings)
             files.write_json(file, asked.to_json())
 
@@ -82,6 +87,8 @@ class RunFolder:
             ) from None
 
     def is_finished(self, steps: int) -> bool:
+        if self._overwrites:
+            return False
         has_result = self.final.exists()
         reached = self.stored.steps if self.stored and has_result else max(run_record.saved_steps(self.path), default=0)
         if reached and steps < reached:
@@ -102,6 +109,10 @@ class RunFolder:
         return record
 
     def _begin(self, record: run_record.RunRecord) -> None:
+        if self._overwrites:
+            overwrite.remove_run(self.path)
+        elif not self.stored:  # of a start that saved nothing
+            files.remove(self.path / trained_prompts.FILE)
         if self.stored and self.final.exists():
             if not run_record.saved_steps(self.path):
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")

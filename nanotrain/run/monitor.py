@@ -12,7 +12,10 @@ _MOST_SKIPPED_IN_A_ROW = 5
 
 
 class Monitor:
-    def __init__(self, checkpoints: Checkpoints, stop: StopRequests, save_every: int, save_minutes: float) -> None:
+    def __init__(
+        self, checkpoints: Checkpoints, stop: StopRequests, save_every: int, save_minutes: float, overwrites: bool
+    ) -> None:
+        self._command = "the same command without --overwrite" if overwrites else "the same command again"
         self._checkpoints, self._stop, self._state = checkpoints, stop, checkpoints.trainer.state
         self._save_every, self._save_seconds = save_every, 60 * save_minutes
         self._saved_at = self._stepped_at = time.monotonic()
@@ -49,6 +52,6 @@ class Monitor:
             self._checkpoints.save()
             self._saved_at = time.monotonic()
         if must_stop and not is_last:
-            console.say(f"Stopped and saved at step {state.step:,}. Run the same command again to go on.")
+            console.say(f"Stopped and saved at step {state.step:,}. Run {self._command} to go on.")
             raise Stopped(self._status)
         self._stepped_at = time.monotonic()

@@ -1,15 +1,19 @@
-"""loss.png, drawn from metrics.jsonl: a panel for each number, with its held-out twin."""
+"""Plots of metrics.jsonl: a run's loss.png, with a panel for each number and its held-out twin, or several runs."""
 
 import contextlib
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nanotrain.common import console
 from nanotrain.common.files import atomic
 
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens/s"}  # these start at 0
 _MOST_POINTS = 4000
+_COMPARED = {"loss": "training loss", "eval_loss": "held-out loss", "eval_accuracy": "held-out accuracy"}
+_SIGNATURE = "nanotrain compare"
 
 
 def read_series(folder: Path) -> dict[str, list[tuple[int, float]]]:
@@ -26,20 +30,51 @@ def read_series(folder: Path) -> dict[str, list[tuple[int, float]]]:
     return series
 
 
+def _plot(axes: Any, points: list[tuple[int, float]], label: str, color: str = "C0", is_dotted: bool = False) -> None:
+    if points := points[:: len(points) // _MOST_POINTS + 1]:
+        marker = "o" if is_dotted or len(points) == 1 else None
+        axes.plot(*zip(*points, strict=True), color=color, marker=marker, markersize=4, linewidth=1, label=label)
+
+
 def draw(folder: Path) -> None:
     from matplotlib.figure import Figure
 
     series = read_series(folder)
-    others = [name for name in {**_TITLES, **series} if name != "loss" and not name.startswith("eval_")]
+    others = [name for name in dict.fromkeys(n.removeprefix("eval_") for n in (*_TITLES, *series)) if name != "loss"]
     figure = Figure(figsize=(10, 7), layout="constrained")
     panels: Any = [["loss"] * len(others), others]
     for name, axes in figure.subplot_mosaic(panels, height_ratios=[2, 1]).items():
-        points = series[name][:: len(series[name]) // _MOST_POINTS + 1]
-        axes.plot(*zip(*points, strict=True), "." if len(points) == 1 else "-", linewidth=1, label="training")
+        _plot(axes, series[name], "training")
         if held_out := series[f"eval_{name}"]:
-            axes.plot(*zip(*held_out, strict=True), "o-", markersize=4, label="held-out")
+            _plot(axes, held_out, "held-out", "C1", is_dotted=True)
             axes.legend()
         axes.set(title=_TITLES.get(name, name), xlabel="step", ylim=(0, None) if name in _TITLES else None)
         axes.grid(alpha=0.3)
     with atomic(folder / "loss.png") as partial:
         figure.savefig(partial, format="png", dpi=100)
+
+
+def draw_comparison(folders: Sequence[Path], out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    runs = [(folder, read_series(folder)) for folder in folders]
+    names = [name for name in _COMPARED if name == "loss" or any(series[name] for _, series in runs)]
+    figure = Figure(figsize=(5 * len(names) + 1, 5), layout="constrained")
+    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        for number, (folder, series) in enumerate(runs):
+            label = " " + console.printable(str(folder)).encode(errors="replace").decode().replace("$", r"\$")
+            _plot(axes, series[name], label, color=f"C{number % 10}", is_dotted=name != "loss")
+        axes.set(title=_COMPARED[name], xlabel="step")
+        axes.grid(alpha=0.3)
+        if axes.lines:
+            axes.legend()
+    with atomic(out) as partial:
+        figure.savefig(partial, format="png", dpi=100, metadata={"Software": _SIGNATURE})
+
+
+def is_comparison(path: Path) -> bool:
+    """Whether `draw_comparison` wrote it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SIGNATURE.encode() in file.read(256)

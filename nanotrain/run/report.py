@@ -52,6 +52,7 @@ class Report:
         if held_out or (not console.is_live() and now - self._last_line >= _SECONDS_BETWEEN_LINES):
             left = (now - self._started) / (state.step - self._first_step) * (self.steps - state.step)
             scores = f"loss {loss:.3f}" + (f"  held-out {held_out['eval_loss']:.3f}" if held_out else "")
+            scores += f"  accuracy {held_out['eval_accuracy']:.1%}" if "eval_accuracy" in held_out else ""
             time_left = tqdm.format_interval(left)
             console.say(f"step {state.step:,}/{self.steps:,}  {scores}  {rate:,.0f} tokens/s  {time_left} left")
             self._last_line = now

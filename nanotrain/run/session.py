@@ -18,9 +18,10 @@ from nanotrain.config.settings import Training
 from nanotrain.data.fields import Columns
 from nanotrain.data.sources import find_sources, warn_of_held_out_files
 from nanotrain.formats import hub, model_folder, upload
+from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
-from nanotrain.run import audit, free_memory, results, setup, signals, trackers
+from nanotrain.run import audit, free_memory, overwrite, results, setup, signals, trackers, trained_prompts
 from nanotrain.run.checkpoints import Checkpoints, newest_verified
 from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder, lock
@@ -53,8 +54,14 @@ class Session:
         """A run that trains all weights can go on from a checkpoint, without the model that it started from."""
         is_gone = not os.path.exists(model) and not hub.REPO_ID.fullmatch(model)
         is_checkpoint = Path(model).resolve().parent == (self.out / "checkpoints").resolve()
-        self._own_checkpoint = newest_verified(self.out) if is_gone or is_checkpoint else None
+        may_go_on = (is_gone or is_checkpoint) and not self.settings.overwrite
+        self._own_checkpoint = newest_verified(self.out) if may_go_on else None
         return str(self._own_checkpoint or model)
+
+    def check_overwrite_spares(self, start: Pretrained | None) -> None:
+        if self.settings.overwrite:
+            data = [path for source in self.sources + self.eval_sources for path in source.files]
+            overwrite.check_spares(self.out, [*data, *([start.folder, start.base_folder] if start else [])])
 
     @contextlib.contextmanager
     def open_folder(self, result_kind: str) -> Iterator[RunFolder]:
@@ -66,14 +73,17 @@ class Session:
                 path = Path(processes.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
             processes.on_main(lambda: lock(path, stack))
             asked = run_record.identity_in(vars(settings)) | run_record.changeable_in(vars(settings))
-            folder = processes.main_first(lambda: RunFolder(path, settings.command(), asked, processes))
-            self.step_size = folder.step_size(settings.batch_size * settings.grad_accum)
+            command, overwrites = settings.command(), settings.overwrite
+            folder = processes.main_first(lambda: RunFolder(path, command, asked, processes, overwrites))
             if repository:
                 processes.on_main(lambda: upload.check(repository, settings.public, result_kind))
             yield folder
             processes.barrier()  # the folder stays, and stays locked, until every rank is done with it
         if repository and processes.is_main:
             upload.push(folder.final, repository, settings.public)
+
+    def settle_step(self, folder: RunFolder, choices: defaults.Choices) -> None:
+        self.step_size = folder.step_size(choices.batch_size * self.settings.grad_accum)
 
     def _settings_used(self, choices: defaults.Choices) -> dict[str, Any]:
         return dataclasses.asdict(self.settings) | choices.as_settings() | {"precision": self.machine.precision}
@@ -119,6 +129,8 @@ class Session:
             plan = self._timed_plan(folder, task, trainer, plan)
         used = self._settings_used(task.choices)
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
+        if (keys := task.prompt_keys) is not None:
+            self.processes.on_main(lambda: trained_prompts.add(folder.path, keys))
         checkpoints.resume()
         if task.keeps_best and not trainer.state.step:
             results.show_start(task, trainer)
@@ -137,7 +149,7 @@ class Session:
         steps = settings.steps
         if folder.stored and "new_data_from" in folder.chosen and not settings.extend:
             steps, tokens = folder.stored.steps, None  # other data must not move the schedule
-        examples = count_examples(task.loader, self.step_size, steps, tokens, settings.epochs)
+        examples = count_examples(task.loader, self.step_size, steps, tokens, task.choices.epochs)
         schedule = task.choices.lr, settings.schedule, settings.warmup
         return make_plan(task.loader, examples, self.step_size, *schedule, settings.eval_every)
 
@@ -193,7 +205,7 @@ class Session:
             report = Report(self.out if is_main else None, state, plan.steps, [tracking, *self.listeners])
             stack.callback(report.bar.close)
             stop = stack.enter_context(signals.StopRequests(deadline).listening())
-            monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes)
+            monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes, settings.overwrite)
 
             def must_wait() -> bool:
                 return monitor.poll() or state.step % settings.log_every == 0

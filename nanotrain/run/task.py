@@ -26,6 +26,8 @@ class Task:
     adapter_config: adapter.AdapterConfig | None = None  # None trains all weights
     tokenizer: Tokenizer
     template: Template | None = None
+    notes: pretrained.Notes = dataclasses.field(default_factory=pretrained.Notes)  # how its rows became prompts
+    prompt_keys: np.ndarray | None = None
     generation: dict[str, Any]  # generation_config.json
     loader: Loader
     uniform: bool = False  # whether the examples are windows, all of one length
@@ -71,8 +73,10 @@ class Task:
 
     def _save_tokenizer_and_notes(self, folder: Path) -> None:
         start, template = self.start, self.template
-        self.tokenizer.save(folder, self.spec.max_length, *(template.to_save if template else (None, None)))
-        inherited = start.notes.template if start else None
+        notes = dataclasses.replace(self.notes, template=template.kind) if template else self.notes
+        if start and not template:  # plain text leaves the model's way of being prompted as it was
+            notes = dataclasses.replace(start.notes, columns=notes.columns or start.notes.columns)
+        templates = template.to_save if template else (None, None)
+        self.tokenizer.save(folder, self.spec.max_length, *templates, notes.system)
         base = start.base_weights if start and self.adapter_config else None
-        notes = pretrained.Notes(template.kind if template else inherited, self.choices.seq_len, base)
-        notes.save(folder)
+        dataclasses.replace(notes, seq_len=self.choices.seq_len, base=base).save(folder)

@@ -46,15 +46,16 @@ def evaluate(
     engine: Engine, examples: Iterable[Any], progress: Callable[[int], object] = lambda examples: None
 ) -> tuple[Metrics, int]:
     """The objective's means over all ranks' examples, and the weight that they are means over."""
-    processes, weight = engine.machine.processes, 0
+    processes, weight, count = engine.machine.processes, 0, 0
     sums: Metrics = defaultdict(float)
     for groups in processes.in_lockstep(_passes(engine, examples)):
         for name, value in engine.measure(groups).items():
             sums[name] += processes.sum(value).item()
         weight += sum(group.weight for group in groups)
+        count += len(groups)
         progress(len(groups))
-    weight = sum(processes.gather(weight))
-    return {name: value / weight for name, value in sums.items()}, weight
+    weight, count = map(sum, processes.gather_each(weight, count))
+    return {name: value / (count if name == "accuracy" else weight) for name, value in sums.items()}, weight
 
 
 class Trainer:

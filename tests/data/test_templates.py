@@ -15,7 +15,7 @@ from tokenizers import AddedToken
 from nanotrain.common import UserError
 from nanotrain.data import cutting
 from nanotrain.data import rows as reasons
-from nanotrain.data.fields import Columns
+from nanotrain.data.fields import Columns, Conversation
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.rows import RowEncoder
 from nanotrain.data.sources import find_sources
@@ -91,14 +91,8 @@ def test_every_response_is_scored_with_its_end_token_and_nothing_else(tmp_path, 
     opening = theirs.apply_chat_template(
         row["messages"][: 1 + bool(system)], add_generation_prompt=True, return_dict=False
     )
-    assert (
-        prompt_ids(
-            tokenizer,
-            template,
-            [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": "The cat"}],
-        )
-        == opening
-    )
+    asked = Conversation([{"role": "user", "content": "The cat"}]).with_system(system)
+    assert prompt_ids(tokenizer, template, asked) == opening
 
 
 def test_a_token_strips_whitespace_across_the_edge_of_a_response(tmp_path, encode):

@@ -18,10 +18,12 @@ from shared_data import real_model
 from tiny import load_theirs, random_model
 
 from nanotrain.data import Tokenizer
+from nanotrain.data.fields import Conversation
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Notes, Pretrained
 from nanotrain.inference.generator import prompt_ids
 from nanotrain.inference.sampling import Sampler, generate
+from nanotrain.ops import Batch
 
 TEXTS = ["The cat sat on the hill.", "It's 12345 o'clock,  café!\n\n\t x_y(中文) ار \U0001f600  "]
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -174,9 +176,25 @@ def test_a_conversation_gets_the_ids_that_it_was_trained_with(tmp_path, scheme, 
         for messages in (CHAT[:1], CHAT):
             prompt = ask("apply-template", messages=messages)["prompt"]
             found = ask("tokenize", content=prompt, add_special=True)["tokens"]
-            assert found == prompt_ids(tokenizer, ours, messages)
+            assert found == prompt_ids(tokenizer, ours, Conversation(messages))
             if template:
                 assert found == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_llama_cpp_gets_a_runs_system_message_and_runs_four_bits(tmp_path, finetuning):
+    system, asked = 'Say "it" \\ {{ so }}\ncaf\u00e9', [{"role": "user", "content": "The cat"}]
+    run("finetune", *finetuning, "--template", "chatml", "--system", system, "--out", tmp_path / "run")
+    run("export", "--model", tmp_path / "run", "--gguf", "--dtype", "q4_1")
+    path, start = tmp_path / "run/run-q4_1.gguf", Pretrained(str(tmp_path / "run"))
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert (kinds["blk.0.attn_q.weight"], kinds["token_embd.weight"]) == ("Q4_1", "Q8_0")
+    ids = prompt_ids(start.tokenizer, start.template("auto"), Conversation(asked).with_system(system))
+    with llama_cpp(path) as ask:
+        prompt = ask("apply-template", messages=asked)["prompt"]
+        assert ask("tokenize", content=prompt, add_special=True)["tokens"] == ids
+        (token,) = ask("completion", prompt=ids, n_predict=1, temperature=0, return_tokens=True)["tokens"]
+    logits = start.load(torch.device("cpu"), Storage()).logits(Batch.unscored(ids))[-1]
+    assert token in logits.topk(3).indices
 
 
 def test_spaces_that_llama_cpp_cannot_place_are_refused(tmp_path, capsys):

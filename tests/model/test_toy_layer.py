@@ -45,8 +45,7 @@ class Shift(Mixer):
         previous, has_previous = context.shared
         earlier = passed_on[previous]
         if context.cache:
-            earlier[0] = context.cache.states.get(self.name, 0)
-            context.cache.states[self.name] = passed_on[-1]
+            earlier = context.cache.keep(self.name, passed_on)[context.cache.previous]
         return self.down(own + earlier * has_previous, context.seed, x.dtype)
 
     def saved_bytes(self, itemsize):

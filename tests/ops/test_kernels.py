@@ -10,6 +10,7 @@ import math
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from forests import random_segments, visible_in
 from nanotrain import ops
 from nanotrain.ops import reference
 from nanotrain.ops.arguments import AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
-from nanotrain.ops.batch import Segments
+from nanotrain.ops.batch import Paths, Segments
 from nanotrain.ops.cpu import kernels, products
 from nanotrain.ops.quantized import Int4
 
@@ -86,7 +87,7 @@ def check(guards, dtype, call, formula, *inputs):
 @pytest.mark.parametrize("own_matmul", [True, False], ids=["own", "torch"])
 @pytest.mark.parametrize(
     "rows,inputs,outputs",
-    [(1, 1, 1), (1, 64, 130), (7, 33, 5), (50, 1, 17), (131, 96, 200), (1100, 37, 70), (9, 2300, 67)],
+    [(1, 1, 1), (1, 64, 130), (7, 33, 5), (50, 1, 17), (131, 96, 200), (1100, 37, 70), (9, 2300, 67), (65, 601, 101)],
 )
 def test_linear(guards, instruction_set, monkeypatch, dtype, own_matmul, rows, inputs, outputs):
     monkeypatch.setattr(instruction_set, "own_matmul", own_matmul)
@@ -121,7 +122,7 @@ def rounded_by_groups(x):
 
 @both_precisions
 @pytest.mark.parametrize("transposed", [True, False])
-@pytest.mark.parametrize("rows,depth,columns", [(1, 3, 1), (7, 64, 70), (20, 131, 33), (50, 2300, 150)])
+@pytest.mark.parametrize("rows,depth,columns", [(1, 3, 1), (4, 200, 75), (7, 64, 70), (20, 131, 33), (50, 2300, 150)])
 def test_int8_matmul(guards, instruction_set, dtype, transposed, rows, depth, columns):
     # Whole numbers with a 127 in every group, by powers of two: then no rounding is in doubt.
     a = torch.randint(-127, 128, (rows, depth)).index_fill_(1, torch.arange(0, depth, 64), 127).float()
@@ -146,7 +147,7 @@ def test_int8_matmul(guards, instruction_set, dtype, transposed, rows, depth, co
 
 
 @both_precisions
-@pytest.mark.parametrize("rows,inputs,outputs", [(1, 32, 5), (9, 100, 600), (9, 600, 70)])
+@pytest.mark.parametrize("rows,inputs,outputs", [(1, 32, 5), (7, 100, 53), (9, 100, 600), (9, 600, 70)])
 def test_int4_linear(guards, monkeypatch, dtype, rows, inputs, outputs):
     monkeypatch.setattr(products, "_TILE", 1)
     weight, bias = Int4(torch.randn(outputs, inputs)), torch.randn(outputs)
@@ -158,6 +159,50 @@ def test_int4_linear(guards, monkeypatch, dtype, rows, inputs, outputs):
     check(
         guards, dtype, lambda m, x: m.linear(x, weight, bias, (), dtype), formula, torch.randn(rows, inputs).to(dtype)
     )
+
+
+@pytest.mark.parametrize("stored", [FP32, BF16, torch.float16])
+@both_precisions
+def test_matmul_of_few_rows_reads_a_weight_as_it_lies(guards, dtype, stored):
+    draw = random.Random(0)
+    for rows in (*range(1, 11), 17, 64, 128):
+        depth, columns = draw.randint(1, 90), draw.randint(1, 110)
+        a = guards.empty(rows, depth + 3, dtype=dtype)[:, :depth].random_(-2, 3)
+        weight = guards.empty(columns, depth + 5, dtype=stored)[:, :depth].random_(-1, 2)
+        out, bias = guards.empty(rows, columns + 2)[:, :columns].fill_(1), guards.empty(columns).random_(-3, 3)
+        products.matmul(dtype, a, weight.T, out, bias, accumulate=True)
+        assert torch.equal(out.double(), a.double() @ weight.double().T + bias + 1), rows
+
+
+@pytest.mark.parametrize("heads", [Heads(1, 1, 1), Heads(9, 3, 64), Heads(4, 4, 24), Heads(4, 1, 130)], ids=str)
+def test_cached_attention(guards, heads):
+    width, draw = heads.widths[0], np.random.default_rng(0)
+    slots = [draw.permutation(200)[:length] for length in (1, 7, 16, 33, 150)]
+    cache = torch.full((230, 2 * heads.widths[1]), torch.nan).index_copy_(
+        0, torch.arange(200), 3 * torch.randn(200, 2 * heads.widths[1])
+    )
+    queries = guards.copy(torch.randn(len(slots), width + 5))[:, :width]
+
+    def exact(query, path):
+        keys, values = (
+            cache[path]
+            .double()
+            .view(len(path), 2, heads.kv, heads.size)
+            .repeat_interleave(heads.query // heads.kv, 2)
+            .unbind(1)
+        )
+        weights = (torch.einsum("hd,thd->ht", query.double().view(-1, heads.size), keys) / heads.size**0.5).softmax(1)
+        return torch.einsum("ht,thd->hd", weights, values).flatten()
+
+    ours = ops.cached_attention(queries, guards.copy(cache), Paths.of(slots), heads)
+    plain, wanted = (
+        reference.cached_attention(queries, cache, Paths.of(slots), heads),
+        torch.stack(list(map(exact, queries, slots))),
+    )
+    assert_as_good(ours, plain, wanted, FP32)
+    torch.testing.assert_close(plain.double(), wanted, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="a kernel needs"):
+        ops.cached_attention(queries, cache[:100], Paths.of(slots), heads)
 
 
 @pytest.mark.parametrize("stored", [BF16, torch.float16])

@@ -14,5 +14,6 @@ def test_ten_steps_give_the_released_losses(name, tmp_path, monkeypatch):
     copy_here("curves")
     command = CURVES[name]["command"]
     own_masks = "--no-share-starts" if "--lora" in command else ""  # LoRA has dropout, which sharing rows share
-    run(f"{command} {own_masks} --out run")
+    dropout = "--lora-dropout 0.05" if "--lora" in command and "--lora-dropout" not in command else ""  # its default
+    run(f"{command} {own_masks} {dropout} --out run")
     assert_metrics("run", CURVES[name]["metrics"], TOLERANCES)

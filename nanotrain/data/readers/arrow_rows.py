@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from nanotrain.data.readers.json_rows import DECODER, shallow
-from nanotrain.data.readers.row import Row, by_plain_name
+from nanotrain.data.readers.row import Row, row_of
 
 MAGICS = _PARQUET, _ARROW_FILE = b"PAR1", b"ARROW1"
 ROWS_AT_ONCE = 256
@@ -46,4 +46,4 @@ def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
         nested = [(f.name, f.type) for f in batch.schema if f.type.num_fields or hasattr(f.type, "extension_name")]
         for fields, where in zip(batch.to_pylist(), places, strict=False):
             fields |= {column: _restored(fields[column], kind) for column, kind in nested}
-            yield Row(by_plain_name(fields.items(), where), where)
+            yield row_of(fields.items(), where)

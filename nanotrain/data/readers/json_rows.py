@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.row import DEEPEST_JSON, LARGEST_ROW, Row, Usable, by_plain_name, lines_of, plain_name
+from nanotrain.data.readers.row import DEEPEST_JSON, LARGEST_ROW, Row, Usable, lines_of, plain_name, row_of
 
 _READ_WHOLE = 8 << 20  # characters; a longer file is streamed
 _JSON_LINES = re.compile(r'\s*(\{.*\}|\[.*\]|".*") *,?\s*\n\s*\ufeff?[{["]')
@@ -144,7 +144,7 @@ def _row(value: Any, where: str) -> Row:
         return Row({"text" if isinstance(value, str) else "messages": value}, where)
     if not isinstance(value, dict | list):
         raise UserError(f"{where}: a row must be a JSON object, and this is {json.dumps(value):.40}. Repair it.")
-    return Row(by_plain_name(value.items() if isinstance(value, dict) else enumerate(value), where), where)
+    return row_of(value.items() if isinstance(value, dict) else enumerate(value), where)
 
 
 def json_rows(text: TextIO, name: str, usable: Usable) -> Iterator[Row]:

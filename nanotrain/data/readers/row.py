@@ -19,12 +19,24 @@ class Row(NamedTuple):
     where: str  # "file, line 3"
     is_plain: bool = False  # from a text file, which has no columns to choose from
     continues: bool = False  # plain text only: the next row holds more of the same document
+    given: tuple[tuple[Any, Any], ...] = ()  # the fields under the names that they had, where those are known
+
+    def as_given(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for number, (name, value) in enumerate(self.given or self.fields.items()):
+            found[f"Unnamed: {number}" if str(name) in found else str(name)] = value
+        return found
 
 
 @functools.lru_cache(1024)
 def plain_name(name: str) -> str:
     """A column, key or role, however it was spaced or capitalised."""
     return "_".join(name.replace("\ufeff", "").lower().split())
+
+
+def row_of(pairs: Iterable[tuple[Any, Any]], where: str) -> Row:
+    given = tuple(pairs)
+    return Row(by_plain_name(given, where), where, given=given)
 
 
 def by_plain_name(pairs: Iterable[tuple[Any, Any]], where: str) -> dict[str, Any]:

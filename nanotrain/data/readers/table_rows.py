@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.row import LARGEST_ROW, Row, Tally, Usable, by_plain_name, plain_name, too_large
+from nanotrain.data.readers.row import LARGEST_ROW, Row, Tally, Usable, plain_name, row_of, too_large
 
 _HEADER_WITHIN = 30  # lines
 _IN_A_TITLE = re.compile(r"\d.*[-/.:]\d|.*:$")  # a date, or "Exported:"
@@ -38,7 +38,7 @@ def _rows(records: Iterator[tuple[list[str], str]], skipped: int, tally: Tally) 
                 "that hold the separator or a line break in quotes, name every column, or remove the line."
             )
         else:
-            yield Row(by_plain_name(zip(header[:named], cells, strict=False), where), where)
+            yield row_of(zip(header[:named], cells, strict=False), where)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

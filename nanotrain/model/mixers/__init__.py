@@ -9,9 +9,12 @@ from nanotrain.ops import DropoutSeed, Heads, Segments
 
 
 class Cache(Protocol):
-    """What generation keeps of earlier tokens."""
+    """What generation keeps of earlier tokens. Each has a slot."""
 
-    states: dict[str, Tensor]  # by the name of the layer, which may keep here what it likes
+    previous: Tensor  # for each token of the pass, the slot of the one before it; its own, if it is a first one
+
+    def keep(self, layer: str, rows: Tensor) -> Tensor:
+        """Stores a row for each token of the pass, and returns the layer's rows by slot."""
 
     def attend(self, layer: str, qkv: Tensor, heads: Heads) -> Tensor: ...
 

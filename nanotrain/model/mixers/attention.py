@@ -45,6 +45,7 @@ class Attention(Mixer):
         if context.cache:
             qkv = ops.rope(qkv, cos, sin, None, self.heads, torch.float32)
             mixed = context.cache.attend(self.name, qkv, self.heads).to(x.dtype)
+            mixed = mixed if wanted is None else mixed.index_select(0, wanted)
         else:
             qkv = ops.rope(qkv, cos, sin, context.segments.roots, self.heads, x.dtype)
             mixed = ops.attention(qkv, context.segments, self.heads, wanted)

@@ -12,6 +12,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "add_norm": functions.add_norm,
     "rope": partial(kernels.apply, functions.Rope),
     "attention": functions.attention,
+    "cached_attention": functions.cached_attention,
     "activate": partial(kernels.apply, functions.Activate),
     "dropout": partial(kernels.apply, functions.Dropout),
     "head_loss": loss.head_loss,

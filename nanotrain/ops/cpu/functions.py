@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads
-from nanotrain.ops.batch import Segments
+from nanotrain.ops.batch import Paths, Segments
 from nanotrain.ops.cpu import kernels
 from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
 
@@ -124,6 +124,16 @@ class _Attention(Function):
 
 def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
     return apply(_Attention, qkv, segments, heads, wanted)
+
+
+def cached_attention(queries: Tensor, cache: Tensor, paths: Paths, heads: Heads) -> Tensor:
+    tokens, (width, *kv_widths) = len(queries), heads.widths
+    check(FP32, (width,), queries[0])
+    check(FP32, (max(len(cache), paths.max_slot + 1), sum(kv_widths)), cache)
+    check(torch.int64, (tokens + 1,), paths.boundaries)
+    out = kernels.empty(tokens, width)
+    call("attention_cached", queries, cache, paths.slots, paths.boundaries, out, queries.stride(0), tokens, *heads)
+    return out
 
 
 class Activate(Function):

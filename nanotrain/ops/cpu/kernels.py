@@ -23,7 +23,7 @@ def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
     that keep glibc from joining them again, which cost a LoRA run on rows of varied length an extra gigabyte.
     """
     count = math.prod(shape)
-    if (size := count * dtype.itemsize) < 65536:
+    if (size := count * dtype.itemsize) < 65536 or torch.is_inference_mode_enabled():  # which keeps nothing for long
         return torch.empty(*shape, dtype=dtype, device=_CPU)
     # The room for aligning grows a little faster than the size, so that a freed block can hold two of half its size.
     memory = np.empty(int(size**1.0003), np.uint8)

@@ -19,6 +19,8 @@ _SIGNATURES = {
     "matmul": "i piii piii pii p i iii",
     "matmul_int8": "ii pppppp iiii",
     "expand_int4": "i ppp iii",
+    "matmul_int4": "ii ppppp iii",
+    "attention_cached": "ppppp iiiii",
     "attention_forward": "i pppppp iiiii",
     "attention_backward": "i ppppppppp iiiii",
     "norm_forward": "i pppppppp ii d i",

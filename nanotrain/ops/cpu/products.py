@@ -9,6 +9,7 @@ from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
 _AMX_DEPTH = 32
+_FEW_ROWS = 8  # up to here, a weight is read as it lies (kernels/gemm/few_rows.h), which beats any matrix unit
 
 
 def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -31,7 +32,8 @@ def matmul(
     if b.shape[0] != depth or out.shape != (rows, columns) or (out.stride(1) != 1 and columns > 1) or not out.is_cpu:
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
     check(FP32, (columns,), bias)
-    if library.selected().own_matmul and rows and columns and depth:
+    is_few = rows <= _FEW_ROWS and a.stride(1) == b.stride(0) == 1
+    if (is_few or library.selected().own_matmul) and rows and columns and depth:
         target = out, code(out.dtype), out.stride(0)
         call("matmul", code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, rows, columns, depth)
         return out
@@ -68,6 +70,12 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
     all_rows, all_groups, _ = weight.values.shape
     check(torch.uint8, (all_rows, all_groups, GROUP // 2), weight.values)
     check(torch.float16, (all_rows, all_groups, 2), weight.ranges)
+    if transposed and 0 < len(a) <= _FEW_ROWS:
+        check(FP32, (all_rows,), bias)
+        check(a.dtype, (len(a), weight.shape[1]), a := a.contiguous())
+        tensors = a, weight.values, weight.ranges, out, bias
+        call("matmul_int4", code(a.dtype), code(out.dtype), *tensors, *out.shape, a.shape[1])
+        return out
     step = max(8, _TILE // a.shape[1] // GROUP) * GROUP
     for first in range(0, out.shape[1], step):
         part = slice(first, first + step)

@@ -17,7 +17,8 @@ class Objective(Protocol):
         """What the model reads for one of the loader's examples."""
 
     def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
-        """Sums over one pass: "loss", and others to report. Each is divided by the weight of the step's groups.
+        """Sums over one pass: "loss", and others to report. Each is divided by the weight of the step's groups,
+        but a held-out "accuracy" by their number.
 
         `hidden` has a row for each of `batch.targets`, whose `sum_by_row` has the groups' rows in their order.
         """

@@ -1,0 +1,115 @@
+"""Rows as prompts to be answered, with their references where they have any."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from nanotrain.common import UserError
+from nanotrain.data.fields import Columns, Conversation
+from nanotrain.data.marks import Marks
+from nanotrain.data.readers.row import Row, Tally
+from nanotrain.data.sources import Source
+from nanotrain.data.turns import Message
+
+_NO_RESPONSE = "\0"  # the name of an empty column, which makes a prompt look like any other row
+
+
+class Question(NamedTuple):
+    row: Row
+    prompt: Conversation | UserError
+    reference: str | None = None  # None where there is nothing to compare with
+
+
+def _split_at_last_response(conversation: Conversation) -> tuple[Conversation, Message]:
+    messages = conversation.messages
+    last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=None)
+    if last is None:
+        return conversation, {"content": ""}
+    return dataclasses.replace(conversation, messages=messages[:last]), messages[last]
+
+
+def prompt_key(conversation: Conversation) -> int:
+    """A hash of what was asked before the last response, but for the system message, case and spacing."""
+    turns = [m for m in conversation.messages if m["role"] != "system"]
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    texts = (" ".join(f"{m['content']} {m.get('context', '')}".lower().split()) for m in turns)
+    return int.from_bytes(hashlib.blake2b("\n".join(texts).encode(), digest_size=8).digest())
+
+
+def _for_prompts(columns: Columns, names: Collection[str], spare: Sequence[str]) -> Columns:
+    """Where no column has a name that is usual for a prompt, one of `spare` serves."""
+    if columns.holds_conversation(names):
+        return dataclasses.replace(columns, response=None)
+    columns = dataclasses.replace(columns, text=None, prompt=columns.prompt or columns.text, response=_NO_RESPONSE)
+    if columns.prompt or columns.usable([*names, _NO_RESPONSE]):
+        return columns
+    return dataclasses.replace(columns, prompt=next((name for name in spare if name in names), None))
+
+
+def _is_header(columns: Columns, names: Collection[str]) -> bool:
+    return _for_prompts(columns, names, ["text"]).usable([*names, _NO_RESPONSE])
+
+
+def prompt_in(row: Row, columns: Columns) -> Conversation:
+    """A last response is left out."""
+    named = [name for name in row.fields if name]
+    columns = _for_prompts(columns, row.fields, named if len(named) == 1 else ["text"])
+    row = row._replace(fields=row.fields | {_NO_RESPONSE: ""}, is_plain=False)
+    if not columns.usable(row.fields):
+        wanted = " and ".join(f"'{name}'" for name in columns.names if name != _NO_RESPONSE) or "a prompt"
+        found = ", ".join(name for name in row.fields if name != _NO_RESPONSE) or "none"
+        raise UserError(
+            f"{row.where}: expected {wanted}; the columns are: {found:.400}. Name one with --prompt-column."
+        )
+    conversation = columns.read(row).value
+    assert isinstance(conversation, Conversation)
+    messages = list(conversation.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return dataclasses.replace(conversation, messages=messages)
+
+
+def _lines_as_rows(rows: Iterator[Row]) -> Iterator[Row]:
+    """A text file has a prompt on each line that holds anything."""
+    place, first = None, 1
+    for row in rows:
+        if not row.is_plain:
+            yield row
+            continue
+        first, place = first if row.where == place else 1, row.where
+        lines = row.fields["text"].split("\n")
+        for number, line in enumerate(lines, first):
+            if line.strip():
+                yield Row({"text": line}, f"{row.where}, line {number}")
+        first += len(lines) - row.continues
+
+
+def prompts_of(sources: Sequence[Source], columns: Columns, system: str | None, tally: Tally) -> Iterator[Question]:
+    """A row that cannot be read has the error in place of its prompt."""
+    for source in sources:
+        own = columns.of(source.options)
+        for row in _lines_as_rows(source.rows(functools.partial(_is_header, own), tally)):
+            try:
+                yield Question(row, prompt_in(row, own).with_system(system))
+            except UserError as error:
+                yield Question(row, error.with_traceback(None))
+
+
+def questions_of(sources: Sequence[Source], columns: Columns, system: str | None) -> Iterator[Question]:
+    """Each row's last response is its reference, unless it is empty, a tool call, switched off or marked as bad."""
+    for source in sources:
+        own, marks = columns.of(source.options), Marks(source.options.get("marks"))
+        for row in source.rows(own.usable, Tally()):
+            names, content, used = own.read(row)
+            if isinstance(content, str):
+                raise UserError(
+                    f"--answers compares with a response, and {row.where} is only text. Name the columns with "
+                    "--prompt-column and --response-column."
+                )
+            prompt, response = _split_at_last_response(content.with_system(system))
+            is_bad = marks.against(row, row.fields.keys() - {*names, *used}, response["content"])
+            counts = response["content"].strip() and response.get("weight") != 0 and "tool_calls" not in response
+            yield Question(row, prompt, response["content"] if counts and not is_bad else None)

@@ -1,0 +1,134 @@
+"""Rows with their answers, as JSON lines or CSV. Until it is whole, the file lies in a folder beside its place."""
+
+import base64
+import contextlib
+import csv
+import io
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nanotrain.common import UserError, files, validation
+from nanotrain.data.readers.row import Row, plain_name
+
+VERSION = 1
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _cell(value: Any) -> str:
+    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    value = _plain(value)
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def check_place(out: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    if out.suffix.lower() not in (".jsonl", *_DELIMITERS) or out.is_dir():
+        raise UserError(f"--out is {out}, and must name a file that ends in .jsonl, .csv or .tsv.")
+    if out.exists() and any(map(out.samefile, inputs)):
+        raise UserError(f"{out} is the data itself. Choose another --out.")
+    if os.path.lexists(out) and not overwrite:
+        raise UserError(f"{out} exists already. Choose another --out, or add --overwrite.")
+
+
+class Header:
+    """The columns of all rows, and then those that are added."""
+
+    def __init__(self, added: Sequence[str]) -> None:
+        self._added, self._found = added, dict[str, None]()
+
+    def add(self, row: Row) -> None:
+        self._found |= dict.fromkeys(row.as_given())
+        for name in self._added:
+            if plain_name(name) in row.fields:
+                raise UserError(f"{row.where} has a column {name}, which --out would write over. Rename it.")
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._found, *self._added]
+
+
+@dataclass(frozen=True)
+class Progress:
+    job: str  # a fingerprint of all that decides the rows
+    seed: validation.NonNegativeInt
+    rows: validation.NonNegativeInt = 0
+    size: validation.NonNegativeInt = 0  # of the file with those rows, in bytes
+    cut: validation.NonNegativeInt = 0  # answers among them that hit their limit
+
+
+class AnswerFile:
+    def __init__(self, out: Path, folder: Path, names: Sequence[str], progress: Progress) -> None:
+        self._delimiter, self._names = _DELIMITERS.get(out.suffix.lower()), names
+        self._folder, self.progress = folder, progress
+        with (folder / "rows").open("ab") as file:
+            file.truncate(progress.size)  # what came after the last record is written again
+
+    def _text(self, rows: Sequence[Mapping[str, Any]]) -> str:
+        if not self._delimiter:
+            return "".join(json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in rows)
+        table = [[row.get(name) for name in self._names] for row in rows]
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=self._delimiter)
+        writer.writerows(map(_cell, line) for line in (table if self.progress.size else [self._names, *table]))
+        return text.getvalue()
+
+    def append(self, rows: Sequence[Mapping[str, Any]], cut: int = 0) -> None:
+        """Once it returns, the rows outlast a crash."""
+        done = self.progress
+        with (self._folder / "rows").open("ab") as file:
+            file.write(self._text(rows).encode(errors="backslashreplace"))
+            size = file.tell()
+        files.sync(self._folder / "rows")
+        self.progress = replace(done, rows=done.rows + len(rows), size=size, cut=done.cut + cut)
+        files.write_json(self._folder / "progress.json", {"version": VERSION, **asdict(self.progress)})
+
+
+def _stored_progress(folder: Path) -> Progress | None:
+    path, rows = folder / "progress.json", folder / "rows"
+    if not path.is_file() or not rows.is_file():
+        return None
+    record = files.read_json(path)
+    files.check_version(path, record.get("version"), VERSION)
+    progress = validation.parsed(record, Progress, path, "Add --overwrite to start again.")
+    return progress if rows.stat().st_size >= progress.size else None
+
+
+@contextlib.contextmanager
+def writing(out: Path, names: Sequence[str], new: Progress, starts_again: bool) -> Iterator[AnswerFile]:
+    """Goes on with the same job's rows, if there are any. The file takes its place when the block ends."""
+    folder = out.with_name(out.name + files.PARTIAL)
+    files.make_folder(folder)
+    with files.lock(folder / "lock"):
+        stored = None if starts_again else _stored_progress(folder)
+        if stored and stored.job != new.job:
+            raise UserError(
+                f"{folder} holds {stored.rows:,} answers for other data, another model or other flags. Go back to "
+                "those to finish it, choose another --out, or add --overwrite to start again."
+            )
+        if not stored:
+            files.remove(folder / "progress.json")
+        yield AnswerFile(out, folder, names, stored or new)
+        os.replace(folder / "rows", out)
+        files.sync(out.parent)
+    files.remove(folder)

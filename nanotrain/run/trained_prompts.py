@@ -1,0 +1,44 @@
+"""prompts.safetensors: a hash of each prompt in a run's data, to tell a test row that the model has seen."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from nanotrain.common import console, files
+from nanotrain.config import run_record
+from nanotrain.data.row_table import Rows
+
+FILE, VERSION = "prompts.safetensors", 1
+
+
+def keys_of(tables: Sequence[Rows]) -> np.ndarray:
+    return np.unique(np.concatenate([np.frombuffer(table.prompt_keys, np.uint64) for table in tables]))
+
+
+def read(run: Path) -> np.ndarray | None:
+    if not (run / FILE).is_file():
+        return None
+    try:
+        with safetensors.safe_open(run / FILE, "np") as file:
+            files.check_version(run / FILE, int((file.metadata() or {})["version"]), VERSION)
+            return file.get_tensor("keys")
+    except (safetensors.SafetensorError, KeyError, ValueError):
+        console.say(f"warning: {run / FILE} is damaged, so the prompts that were trained on are not known.")
+        return None
+
+
+def add(run: Path, keys: np.ndarray) -> None:
+    """A run that goes on with new data has seen the old too."""
+    earlier = read(run)
+    keys = keys if earlier is None else np.union1d(earlier, keys)
+    with files.atomic(run / FILE) as partial:
+        partial.write_bytes(safetensors.numpy.save({"keys": keys}, {"version": str(VERSION)}))
+
+
+def of_model(folder: Path) -> np.ndarray | None:
+    """For a model that lies in its run's folder, as final/, a checkpoint or an export does."""
+    runs = [run for run in folder.resolve().parents[:2] if (run / run_record.FILE).is_file()]
+    return read(runs[0]) if runs else None
