@@ -63,3 +63,12 @@ def test_steps_with_and_without_sharing(tmp_path, base_model):
     done = subprocess.run([sys.executable, ROOT / "bench/sharing_time.py", *flags], stdout=subprocess.PIPE)
     report = json.loads(done.stdout)
     assert report["fewer_tokens"] > 2 and report["speed_up"] == report["without_sharing"] / report["seconds_a_step"]
+
+
+def test_decoding_beside_transformers(base_model):
+    flags = [base_model, "--prompts", "5", "--new-tokens", "6", "--rounds", "1", "--json"]
+    done = subprocess.run([sys.executable, ROOT / "bench/decode_rate.py", *flags], stdout=subprocess.PIPE)
+    report = json.loads(done.stdout)
+    assert report.keys() == {"batch", "single"}
+    for rates in report.values():
+        assert rates["lead"] == rates["nanotrain"] / max(rates["transformers, fp32"], rates["transformers, bf16"]) > 0

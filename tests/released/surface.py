@@ -20,7 +20,7 @@ from nanotrain.__main__ import main
 ROOT = Path(__file__).resolve().parents[2]
 STORED = ROOT / "tests" / "stored"
 RELEASES = sorted(path.name for path in STORED.glob("[0-9]*"))
-COMMANDS = ("pretrain", "finetune", "prepare", "generate", "evaluate", "export")
+COMMANDS = ("pretrain", "finetune", "prepare", "generate", "evaluate", "export", "compare")
 
 _SAVE_FIGURE = Figure.savefig
 

@@ -12,7 +12,8 @@ from released.surface import STORED, assert_metrics, copy_here, python, read_jso
 import nanotrain
 
 EXPORTS = {"Model", "Run", "Step", "UserError", "__version__", "finetune", "generate", "load", "pretrain"}
-FUNCTIONS = ("pretrain", "finetune", "generate", "load")
+EXPORTS |= {"evaluate", "export"}
+FUNCTIONS = ("pretrain", "finetune", "generate", "load", "evaluate", "export")
 STEP_FIELDS = {"step", "tokens", "loss", "lr", "grad_norm", "tokens_per_s", "eval_loss"}
 RECORD = read_json(STORED / "0.2" / "commands.json")
 # The parameters that may be given by position, those that must be given, and those that are named only.
@@ -22,6 +23,9 @@ SIGNATURES = {
     "load": (["model"], ["model"], []),
     "generate": (["model", "prompt"], ["model", "prompt"], []),
     "Model.generate": (["self", "prompt"], ["self", "prompt"], []),
+    "evaluate": (["model", "data"], ["model", "data"], []),
+    "export": (["model"], ["model"], []),
+    "Model.generate_all": (["self", "prompts"], ["self", "prompts"], []),
     "Model.stream": (["self", "prompt"], ["self", "prompt"], []),
 }
 SMALL = {"device": "cpu", "precision": "fp32", "batch_size": 2, "steps": 4}

@@ -13,7 +13,7 @@ from released.surface import COMMANDS, ROOT, attempt, call, copy_here, python, r
 import nanotrain
 
 FLAGS = tomllib.loads(Path(__file__).with_name("flags.toml").read_text())
-BENCHMARKS = ("step_time", "time_to_loss", "finetune_time", "sharing_time")
+BENCHMARKS = ("step_time", "time_to_loss", "finetune_time", "sharing_time", "decode_rate")
 # These are refused once the flags have been read, because a file is missing. Nothing is trained or uploaded.
 DOOMED = {
     "pretrain": "--recipe absent.toml",
@@ -22,13 +22,24 @@ DOOMED = {
     "generate": "--model ./absent",
     "evaluate": "--model ./absent",
     "export": "--model ./absent",
+    "compare": "absent",
 }
 # What a flag is refused without.
 COMPANIONS = {
     "--public": "--push owner/name",
     "--dtype q8_0": "--gguf",
+    "--dtype q4_1": "--gguf",
     "--top-k 2": "--temperature 0.5",
     "--top-p 0.9": "--temperature 0.5",
+}
+_WITH_ROWS = "--data text.txt --out a.csv"
+OWN_COMPANIONS = {
+    "evaluate": {"--max-new-tokens 2": "--answers"},
+    "generate": {
+        "--data text.txt": "--out a.csv",
+        "--out a.csv": "--data text.txt",
+        **dict.fromkeys(["--encoding cp1252", "--overwrite", "--prompt-column text"], _WITH_ROWS),
+    },
 }
 PRETRAIN = "pretrain --model shape.json --seq-len 16 --out run"
 LORA_RECIPE = """
@@ -89,9 +100,9 @@ def test_every_released_flag_is_taken(command):
 
     flags = released("commands", command)
     nones = [flag for flag in flags if flag.endswith(" None")]
-    not_taken = {}
+    not_taken, companions = {}, COMPANIONS | OWN_COMPANIONS.get(command, {})
     for flag in [*sorted(set(flags) - set(nones)), " ".join(nones)]:
-        message = refusal(doomed(command, f"{flag} {COMPANIONS.get(flag, '')}"))
+        message = refusal(doomed(command, f"{flag} {companions.get(flag, '')}"))
         is_for_a_gpu = flag == "--precision fp16" and "GPU" in message
         if message != usual and not is_for_a_gpu:
             not_taken[flag] = message
@@ -125,7 +136,7 @@ def test_the_version_is_printed():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_is_a_module_too(command):
     helped = python("-m", f"nanotrain.{command}", "--help")
-    assert helped.status == 0 and words_in(helped.out) >= {command, "--model"}
+    assert helped.status == 0 and words_in(helped.out) >= {command, "--out"}
     assert python("-m", f"nanotrain.{command}", "--no-such-flag").status == 2
 
 
@@ -223,7 +234,7 @@ def test_none_undoes_what_the_recipe_says():
         "finetune --recipe lora.toml --track --out run --sample-prompt None --lr None --lora-rank=None --seq-len None "
         "--steps None",
         sample_prompt=None,
-        lr=2e-4,
+        lr=1e-3,
         lora_rank=16,
         seq_len=128,
         steps=None,

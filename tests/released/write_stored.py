@@ -61,6 +61,9 @@ SINCE_0_2 = {
     "default-lora": f"finetune {EXAMPLES} --device cpu --lora --steps 4",
     "int8-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int8",
 }
+SINCE_0_5 = {  # stored twice, as JOBS are
+    "prompted": f"finetune {TUNING} --lora --template chatml --system Brief --prompt-format 'Q: {{instruction}}'",
+}
 DECISIVE_SETTINGS = ("optimizer", "lr", "betas", "schedule", "weight_decay", "state_precision", "base_precision")
 
 CURVE_SHAPE = {
@@ -184,8 +187,9 @@ def write_release(release):
     write_json("shape.json", SHAPE)
     prepare = "prepare --data text.txt --model shape.json --out prepared"
     run(prepare)
-    finished = {name: write_finished(name, line) for name, line in JOBS.items()}
-    lines = JOBS | RECIPES | ({} if release == "0.1" else SINCE_0_2)
+    jobs = JOBS | (SINCE_0_5 if tuple(map(int, release.split("."))) >= (0, 5) else {})
+    finished = {name: write_finished(name, line) for name, line in jobs.items()}
+    lines = jobs | RECIPES | ({} if release == "0.1" else SINCE_0_2)
     stopped = {name: write_stopped(name, line) for name, line in lines.items()}
     write_json("commands.json", {"prepared": prepare, "finished": finished, "stopped": stopped})
 
