@@ -43,6 +43,8 @@ NT_EXPORT uint64_t nt_source_hash() { return NT_SOURCE_HASH; }
 
 NT_EXPORT int nt_cpu_features() { return cpu_features(); }
 
+NT_EXPORT int nt_has_matrix_unit() { return has_matrix_unit(); }
+
 NT_EXPORT void nt_init(decltype(torch_parallel_for) parallel_for, decltype(torch_get_num_threads) get_num_threads) {
   torch_parallel_for = parallel_for;
   torch_get_num_threads = get_num_threads;

@@ -24,7 +24,7 @@ WANTED = os.environ.get("NANOTRAIN_TEST_BUILDS", "" if "avx512bf16" in library.r
 class RemoteLibrary:
     """Stands in for a Library: sends each call, with the memory of its tensors, to kernel_server.cpp."""
 
-    own_matmul = True
+    own_matmul, has_matrix_unit = True, False
 
     def __init__(self, name, folder):
         self.name = name

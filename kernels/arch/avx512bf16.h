@@ -3,6 +3,11 @@
 
 #include "avx512.h"
 
+#if defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#include "amx.h"
+#define NT_MATRIX_UNIT Amx
+#endif
+
 namespace nt {
 
 struct Avx512Bf16 : Avx512 {

@@ -7,7 +7,7 @@
 
 namespace nt {
 
-constexpr i64 kFewRows = 8;  // as in nanotrain/ops/cpu/products.py
+constexpr i64 kFewRows = 8, kMostSwappedRows = 128;  // as in nanotrain/ops/cpu/products.py
 
 // A weight (columns, depth) in floating point. DotMatmul reads a weight's rows through such a struct.
 template <class T>
@@ -102,6 +102,22 @@ void dot_matmul(const A* a, i64 stride, Weight w, Output<C> c, i64 rows, i64 col
   DotMatmul<Weight>(w, rows, columns, depth).run(widen, c);
 }
 
+// c (rows, columns) from sums (columns, rows), whose rows are readable in whole vectors.
+template <class C>
+void write_transposed(const float* sums, i64 stride, i64 rows, i64 columns, Output<C> c) {
+  each_vector(rows, [&](i64 row, i64 height) NT_LAMBDA {
+    each_vector(columns, [&](i64 column, i64 n) NT_LAMBDA {
+      Vec block[kLanes];
+      NT_UNROLL for (int i = 0; i < kLanes; i++) block[i] = i < n ? load(sums + (column + i) * stride + row) : Vec{};
+      transpose(block);
+      for (i64 i = 0; i < height; i++) {
+        Vec sum[1][1] = {{block[i]}};
+        write_tile(sum, c.at(row + i, column), n);
+      }
+    });
+  });
+}
+
 // Computes c' = w x a' on the usual tiles. Only a is packed, and it stays in the L2 cache.
 template <class Kernel>
 class SwappedMatmul {
@@ -128,7 +144,7 @@ class SwappedMatmul {
       for (i64 i = 0; i < count; i += kTileRows) {
         multiply_rows(w + (first + i) * w_stride, w_stride, count - i, panels, buffer, stage + i * padded_);
       }
-      write_transposed(stage, count, c.at(0, first));
+      write_transposed(stage, padded_, rows_, count, c.at(0, first));
     });
   }
 
@@ -153,22 +169,6 @@ class SwappedMatmul {
         fitted_tile<Kernel>(left.at(0, words.first), right, sums, count, round_up(rows_ - row, kLanes), words.count);
       }
     }
-  }
-
-  template <class C>
-  void write_transposed(const float* stage, i64 count, Output<C> c) const {
-    each_vector(rows_, [&](i64 row, i64 height) NT_LAMBDA {
-      each_vector(count, [&](i64 column, i64 n) NT_LAMBDA {
-        Vec block[kLanes];
-        const float* sums = stage + column * padded_ + row;
-        NT_UNROLL for (int i = 0; i < kLanes; i++) block[i] = i < n ? load(sums + i * padded_) : Vec{};
-        transpose(block);
-        for (i64 i = 0; i < height; i++) {
-          Vec sum[1][1] = {{block[i]}};
-          write_tile(sum, c.at(row + i, column), n);
-        }
-      });
-    });
   }
 
   i64 rows_, columns_, depth_, words_, padded_;

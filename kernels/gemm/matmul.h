@@ -6,6 +6,7 @@
 
 #include "blocks.h"
 #include "few_rows.h"
+#include "matrix_unit.h"
 
 namespace nt {
 
@@ -173,21 +174,32 @@ class Matmul {
   i64 rows_, columns_, depth_, block_words_, block_depth_;
 };
 
+#if defined(NT_MATRIX_UNIT)
+inline bool has_matrix_unit() { return NT_MATRIX_UNIT::is_usable(); }
+#else
+inline bool has_matrix_unit() { return false; }
+#endif
+
 // c (rows, columns) = a (rows, depth) x b (depth, columns) + bias; all three sizes are positive.
 template <class Kernel>
 void matmul(Matrix a, Matrix b, Matrix c, const float* bias, bool accumulate, i64 rows, i64 columns, i64 depth) {
-  constexpr i64 kMostSwappedRows = 128;
   with_type(c.dtype, [&](auto type) {
     using T = decltype(type);
     Output<T> output{static_cast<T*>(c.data), c.row_stride, accumulate, bias};
     SwappedMatmul<Kernel> swapped(rows, columns, depth);
-    bool is_short = rows <= kFewRows || (rows <= kMostSwappedRows && swapped.fits_cache());
+    bool is_for_unit = kIsOperand<Kernel, bf16> && has_matrix_unit();
+    bool is_short = rows <= kFewRows || (rows <= kMostSwappedRows && (is_for_unit || swapped.fits_cache()));
     if (!is_short || a.column_stride != 1 || b.row_stride != 1 || a.dtype == kFp16) {
       return Matmul<Kernel>(a, b, rows, columns, depth).run(output);
     }
     with_type(a.dtype, [&](auto a_type) {
       auto* x = static_cast<const decltype(a_type)*>(a.data);
       b.visit(0, 0, [&](auto* w) {
+#if defined(NT_MATRIX_UNIT)
+        if (is_for_unit && rows > kFewRows) {
+          return UnitMatmul<NT_MATRIX_UNIT>(rows, columns, depth).run(x, a.row_stride, w, b.column_stride, output);
+        }
+#endif
         if (rows > kFewRows) return swapped.run(x, a.row_stride, w, b.column_stride, output);
         DenseWeight<std::decay_t<decltype(*w)>> weight{w, b.column_stride};
         dot_matmul(x, a.row_stride, weight, output, rows, columns, depth);

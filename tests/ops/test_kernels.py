@@ -165,10 +165,11 @@ def test_int4_linear(guards, monkeypatch, dtype, rows, inputs, outputs):
 @both_precisions
 def test_matmul_of_few_rows_reads_a_weight_as_it_lies(guards, dtype, stored):
     draw = random.Random(0)
-    for rows in (*range(1, 11), 17, 64, 128):
-        depth, columns = draw.randint(1, 90), draw.randint(1, 110)
+    sizes = [(rows, draw.randint(1, 90), draw.randint(1, 110), 5) for rows in (*range(1, 11), 17, 64, 128)]
+    whole_tiles = [(33, 64, 96, 0), (16, 32, 70, 2), (50, 96, 64, 1), (40, 63, 32, 1)]  # of a matrix unit, or nearly
+    for rows, depth, columns, gap in sizes + whole_tiles:
         a = guards.empty(rows, depth + 3, dtype=dtype)[:, :depth].random_(-2, 3)
-        weight = guards.empty(columns, depth + 5, dtype=stored)[:, :depth].random_(-1, 2)
+        weight = guards.empty(columns, depth + gap, dtype=stored)[:, :depth].random_(-1, 2)
         out, bias = guards.empty(rows, columns + 2)[:, :columns].fill_(1), guards.empty(columns).random_(-3, 3)
         products.matmul(dtype, a, weight.T, out, bias, accumulate=True)
         assert torch.equal(out.double(), a.double() @ weight.double().T + bias + 1), rows

@@ -26,7 +26,7 @@ class Counting(library.Library):
         name = library.runnable()[0]
         handle = ctypes.CDLL(shutil.copy(library._folder() / f"libnanotrain_{name}.so", folder))
         super().__init__(name, handle)
-        self.own_matmul, self.asked = True, []
+        self.own_matmul, self.has_matrix_unit, self.asked = True, False, []
 
         @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Body, ctypes.c_void_p)
         def parallel_for(first, end, grain, body, context):

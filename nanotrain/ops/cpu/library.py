@@ -58,7 +58,8 @@ class Library:
         self._functions = {op: getattr(handle, f"nt_{op}") for op in _SIGNATURES}
         for op, function in self._functions.items():
             function.argtypes = [_C_TYPES[code] for code in _SIGNATURES[op].replace(" ", "")]
-        # AMX and the matrix units of Arm processors are reached through torch's matmul.
+        self.has_matrix_unit = bool(handle.nt_has_matrix_unit())
+        # Large products reach AMX, and the matrix units of Arm processors, through torch's matmul.
         self.own_matmul = name != "portable" and not (name == "avx512bf16" and Feature.AMX in cpu_features())
 
     def call(self, op: str, *arguments: Any) -> None:

@@ -9,7 +9,8 @@ from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
 _AMX_DEPTH = 32
-_FEW_ROWS = 8  # up to here, a weight is read as it lies (kernels/gemm/few_rows.h), which beats any matrix unit
+# Up to so many rows, a weight is read as it lies (kernels/gemm/few_rows.h), which beats torch's matmul.
+_FEW_ROWS, _FEW_ROWS_ON_MATRIX_UNIT = 8, 128
 
 
 def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -32,8 +33,10 @@ def matmul(
     if b.shape[0] != depth or out.shape != (rows, columns) or (out.stride(1) != 1 and columns > 1) or not out.is_cpu:
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
     check(FP32, (columns,), bias)
-    is_few = rows <= _FEW_ROWS and a.stride(1) == b.stride(0) == 1
-    if (is_few or library.selected().own_matmul) and rows and columns and depth:
+    chosen = library.selected()
+    few = _FEW_ROWS_ON_MATRIX_UNIT if chosen.has_matrix_unit and operands != FP32 else _FEW_ROWS
+    is_few = rows <= few and a.stride(1) == b.stride(0) == 1
+    if (is_few or chosen.own_matmul) and rows and columns and depth:
         target = out, code(out.dtype), out.stride(0)
         call("matmul", code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, rows, columns, depth)
         return out
