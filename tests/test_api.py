@@ -24,7 +24,7 @@ def test_pretrain_is_the_command_with_a_callback(tmp_path, pretraining):
     assert nanotrain.pretrain([pretraining[1]], stop_after_minutes=1e-9, on_step=seen.append, **flags).final is None
     result = nanotrain.pretrain(pretraining[1], on_step=seen.append, **flags)
     assert_same_run(result.out, tmp_path / "command")
-    assert list(map(dataclasses.asdict, seen)) == metrics(result.out)
+    assert list(map(dataclasses.asdict, seen)) == [line | {"eval_accuracy": None} for line in metrics(result.out)]
     assert result.final == tmp_path / "out/final" and result.summary["steps"] == 6
 
 
@@ -72,10 +72,8 @@ def test_mistakes_raise_a_user_error(data, flags, message):
 def test_importing_is_quick_and_the_names_are_the_promised_ones():
     code = "import nanotrain, sys; print(sorted({'torch', 'numpy'} & sys.modules.keys()), nanotrain.__all__)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
-    assert (
-        printed
-        == "[] ['Model', 'Run', 'Step', 'UserError', '__version__', 'finetune', 'generate', 'load', 'pretrain']\n"
-    )
+    names = "Model Run Step UserError __version__ evaluate export finetune generate load pretrain"
+    assert printed == f"[] {names.split()}\n"
 
 
 @pytest.mark.parametrize("name", console_command.COMMANDS)
@@ -86,7 +84,7 @@ def test_the_console_command_lists_it_and_its_help_has_every_flag(monkeypatch, c
     printed = capsys.readouterr().out
     assert f"\n  {name} " in printed
     for key in console_command.COMMANDS[name].flags():
-        assert f"\n  {flag(key)}" in printed
+        assert f"\n  {'RUN' if (name, key) == ('compare', 'runs') else flag(key)}" in printed
 
 
 @pytest.mark.parametrize(
@@ -98,7 +96,7 @@ def test_a_mistyped_flag_suggests_the_right_one(capsys, typed, meant):
 
 def test_a_chat_remembers_starts_again_and_drops_what_no_longer_fits(base_model, monkeypatch, capsys):
     asked, stream = [], Generator.stream
-    monkeypatch.setattr(Generator, "stream", lambda self, m, *rest: asked.append(list(m)) or stream(self, m, *rest))
+    monkeypatch.setattr(Generator, "stream", lambda g, c, *rest: asked.append(list(c.messages)) or stream(g, c, *rest))
     lines = ["A cat", "", "A dog", "/new", "A mat", "x" * 300, "x" * 200]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     run("generate", "--model", base_model, "--template", "instruction", "--max-new-tokens", 5)

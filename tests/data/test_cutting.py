@@ -62,7 +62,8 @@ def test_a_long_text_is_tokenized_in_parts_to_the_same_windows(saved, monkeypatc
     whole = encoded(path, limit=64)
     monkeypatch.setattr(rows, "_BATCH_CHARACTERS", 10_000)
     parts = encoded(path, limit=64)
-    assert vars(parts) == vars(whole)
+    assert vars(parts.responses) == vars(whole.responses)
+    assert vars(parts) | {"responses": None} == vars(whole) | {"responses": None}
     scored = [token for token, is_scored in zip(parts.tokens, parts.scored, strict=True) if is_scored]
     assert scored == [*TOKENIZER.encode([text], [True])[0][1:], TOKENIZER.end]
 

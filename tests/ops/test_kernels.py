@@ -362,7 +362,7 @@ def test_activate(guards, dtype, kind, rows, width):
 
 
 @both_precisions
-@pytest.mark.parametrize("tokens,width,vocabulary", [(25, 8, 3), (37, 33, 501), (300, 16, 33_001)])
+@pytest.mark.parametrize("tokens,width,vocabulary", [(25, 8, 7), (37, 33, 501), (300, 16, 33_001)])
 def test_head_loss(guards, dtype, tokens, width, vocabulary):
     targets, ids = torch.randint(vocabulary, (tokens,)), torch.tensor([2, 0])
     targets[:2] = torch.tensor([vocabulary - 1, 2])
