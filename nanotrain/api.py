@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import decimal
 import importlib
 import json
+import numbers
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +83,8 @@ def _rows_of(data: Any, name: str) -> Any:
     if hasattr(data, "itertuples"):  # pandas, whose missing values are NaN, NA or NaT
         if not data.columns.is_unique:
             raise UserError(f"two columns of {name} have the same name. Rename one.")
+        with_gaps = [column for column in data.select_dtypes("floating") if data[column].hasnans]
+        data = data.astype(data[with_gaps].convert_dtypes().dtypes.to_dict())  # a gap made floats of whole numbers
         cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
         return (dict(zip(map(str, data.columns), row, strict=True)) for row in cells)
     if hasattr(data, "iter_rows"):  # Polars
@@ -94,6 +99,8 @@ def _with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) ->
     lines = list(map(str, choices))
     if any(len(line.splitlines()) != 1 for line in lines):
         raise UserError("each of the choices must be one line of text.")
+    if len(set(lines)) < 2:
+        raise UserError(f"choices is {lines!r:.60}. Give two or more that differ.")
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="given-in-python-")), "choices")
     path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
     return {**given, "choices": path}
@@ -115,10 +122,7 @@ def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name 
             if not isinstance(item, Mapping):
                 names.append(item)
                 continue
-            try:
-                file.write(json.dumps(dict(item), default=_plain) + "\n")
-            except (TypeError, ValueError, RecursionError) as error:
-                raise UserError(f"row {count} of {name} cannot be written as JSON ({error}).") from None
+            file.write(_as_json(item, f"row {count} of {name}") + "\n")
     if not count or 0 < len(names) < count:
         raise UserError(f"{name} is empty, or mixes rows with other things. Give either paths, or rows as dicts.")
     if any(isinstance(item, str) and (len(item) > 1000 or "\n" in item) for item in names):
@@ -131,7 +135,18 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()
+    if isinstance(value, decimal.Decimal | uuid.UUID):
+        return str(value)
+    if type(value).__name__ == "NAType":  # pandas'
+        return None
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _as_json(row: Mapping[str, Any], where: str) -> str:
+    try:
+        return json.dumps(dict(row), default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"{where} cannot be written as JSON ({error}).") from None
 
 
 def _train(
@@ -251,14 +266,15 @@ class Model:
         if isinstance(items, str | Mapping | os.PathLike) or not isinstance(items, Iterable):
             raise UserError(f"prompts is {prompts!r:.60}. Give a list of prompts or rows; for one, call generate().")
 
-        def plain(item: Any) -> Any:
+        def plain(index: int, item: Any) -> Any:
             if isinstance(item, Mapping):
-                return dict(item)
-            is_missing = item is None or str(item) in ("nan", "<NA>")
-            return self._messages("" if is_missing and not isinstance(item, str) else item)
+                return json.loads(_as_json(item, f"prompts[{index}]"))
+            if not isinstance(item, str) and (item is None or str(item) in ("nan", "<NA>")):
+                item = ""
+            return self._messages(str(item) if isinstance(item, numbers.Real) else item)
 
         with self._settings_with(sampling) as settings:
-            return answer_all(self._generator, list(map(plain, items)), settings)
+            return answer_all(self._generator, [plain(*pair) for pair in enumerate(items)], settings)
 
 
 def load(model: Name, **settings: Unpack[LoadKeywords]) -> Model:
@@ -272,7 +288,8 @@ def load(model: Name, **settings: Unpack[LoadKeywords]) -> Model:
     resolved = dataclasses.replace(resolve(Generate, flags), prompt_column=column)
     generator = generator_for(resolved)
     generator.load()
-    return Model(generator, resolved, settings.get("choices"))
+    choices = settings.get("choices")
+    return Model(generator, resolved, list(choices) if isinstance(choices, Iterator) else choices)
 
 
 def generate(model: Name, prompt: Prompt, **settings: Unpack[LoadKeywords]) -> str:

@@ -25,6 +25,8 @@ _ABOUT_A_TEXT = re.compile(  # the last word of a column that nobody would want 
 _LABEL = re.compile(r"(labels?|class|category|intent|target)(_(ids?|idx|index|number))?")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _SYSTEMS_IN_CAMEL_CASE = tuple(name.replace("_", "") for name in _SYSTEMS[1:])
+_TOOLS = ("tools", "functions", "available_tools")
+_IN_A_PROMPT = {*_CONVERSATIONS, *_CONTEXTS, *_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE, *_TOOLS, "history"}
 _ROW_NAME = "|".join((*_CONVERSATIONS, *_PROMPTS))
 _ROWS_IN_A_TEXT = re.compile(rf'\s*(\[?\s*\{{\s*"({_ROW_NAME})"\s*:|(---\s+)?(\w+:\s+)?- ({_ROW_NAME}):\s)')
 
@@ -82,7 +84,8 @@ def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[lis
     contexts = {name: text for name in _CONTEXTS if name in fields and (text := as_text(fields[name], name, where))}
     messages = _exchange(row.fields[prompt], row.fields[response], where, "\n\n".join(contexts.values()))
     history = fields.get("history")
-    if isinstance(history, str) and not history.lstrip().startswith("["):  # prose that only shares the name
+    is_prose = isinstance(history, str) and not history.lstrip().startswith("[")  # that only shares the name
+    if history is None or is_prose:
         return messages, list(contexts)
     if turns.holds_turns(history):
         return turns.as_messages(history, "history", where) + messages, [*contexts, "history"]
@@ -114,6 +117,7 @@ class Columns:
     messages: str | None = None
     prompt_format: PromptFormat | None = None
     trained: Mapping[str, str] = field(default_factory=dict)  # the model's own, by those names; they are tried first
+    trained_beside: Collection[str] | None = None  # if given, no other column joins the model's own prompt column
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.response or self.messages):
@@ -181,7 +185,10 @@ class Columns:
             wanted = named or "messages, conversations, instruction and response, prompt and completion, or text"
             cure = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
         found = ", ".join(row.fields) or "none"
-        if len(pair := [name for name in row.fields if name]) == 2 and not (self.names or self.text_only):
+        if self.trained and not self.names:
+            own = " and ".join(f"'{name}'" for name in self.trained.values())
+            wanted = f"{own}, which the model was trained on"
+        elif len(pair := [name for name in row.fields if name]) == 2 and not (self.names or self.text_only):
             is_reversed = pair[0] in _RESPONSES or _LABEL.fullmatch(pair[0]) or pair[1] in _PROMPTS
             prompt, response = map(shlex.quote, reversed(pair) if is_reversed else pair)
             return UserError(
@@ -222,9 +229,20 @@ class Columns:
             return self.recognise(fields)
         return names
 
+    def as_trained(self, row: Row) -> Row:
+        """A ticket's `input` or `system` is only data to a model that never saw one."""
+        own = plain_name(self.trained.get("prompt", ""))
+        is_own = own and own in row.fields and plain_name(self.prompt or own) == own
+        if self.trained_beside is None or not is_own:
+            return row
+        kept = {*self.trained_beside, *map(plain_name, [*self.names, *self.trained.values()])}
+        unseen = _IN_A_PROMPT - kept - {*(self.prompt_format.columns if self.prompt_format else ())}
+        return row._replace(fields={name: value for name, value in row.fields.items() if name not in unseen})
+
     def read(self, row: Row) -> Content:
         if row.is_plain:
             return Content(("plain text",), row.fields["text"], ("text",))
+        row = self.as_trained(row)
         names = self._names_in(row.fields)
         if not names:
             if not self.names and not self.text_only:
@@ -283,7 +301,7 @@ class Columns:
             system = system.get("parts", system) if isinstance(system, dict) else system  # Gemini's
             messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
         in_first_turn = [messages[0].pop(key, None) for key in ("tools", "functions") if messages]
-        tools = first("tools", "functions", "available_tools") or next(filter(None, in_first_turn), None)
+        tools = first(*_TOOLS) or next(filter(None, in_first_turn), None)
         return Content(
             names, Conversation(messages, (tools and turns.as_tools(tools, where)) or None, where), tuple(used)
         )

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nanotrain.common import UserError
 from nanotrain.data.fields import Columns, Conversation
 from nanotrain.data.marks import Marks
-from nanotrain.data.readers.row import Row, Tally
+from nanotrain.data.readers.row import ABOVE_HEADER, Row, Tally, plain_name
 from nanotrain.data.sources import Source
 from nanotrain.data.turns import Message
 
 _NO_RESPONSE = "\0"  # the name of an empty column, which makes a prompt look like any other row
+_MOST_TITLE_LINES = 2  # above the header of a single column
 
 
 class Question(NamedTuple):
@@ -53,10 +54,21 @@ def _is_header(columns: Columns, names: Collection[str]) -> bool:
     return _for_prompts(columns, names, ["text"]).usable([*names, _NO_RESPONSE])
 
 
-def prompt_in(row: Row, columns: Columns) -> Conversation:
-    """A last response is left out."""
-    named = [name for name in row.fields if name]
-    columns = _for_prompts(columns, row.fields, named if len(named) == 1 else ["text"])
+def only_column(rows: Iterable[Row], columns: Columns) -> str | None:
+    """The one column that all rows have together, unless the model answers with it."""
+    found: set[str] = set()
+    for row in rows:
+        found.update(filter(None, row.fields))
+        if len(found) > 1:
+            return None
+    return next(iter(found - {plain_name(columns.trained.get("response", ""))}), None)
+
+
+def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> Conversation:
+    """A last response is left out. `only` is what only_column found."""
+    row = columns.as_trained(row)
+    is_guess = only and not _is_header(columns, row.fields)
+    columns = _for_prompts(columns, row.fields, [only or "text"])
     row = row._replace(fields=row.fields | {_NO_RESPONSE: ""}, is_plain=False)
     if not columns.usable(row.fields):
         wanted = " and ".join(f"'{name}'" for name in columns.names if name != _NO_RESPONSE) or "a prompt"
@@ -64,8 +76,11 @@ def prompt_in(row: Row, columns: Columns) -> Conversation:
         raise UserError(
             f"{row.where}: expected {wanted}; the columns are: {found:.400}. Name one with --prompt-column."
         )
-    conversation = columns.read(row).value
+    names, conversation, used = columns.read(row)
     assert isinstance(conversation, Conversation)
+    read = ", ".join(dict.fromkeys(name for name in (*names, *used) if name != _NO_RESPONSE))
+    doubt = ", the only column. If that line is a prompt too, put a header above it" if is_guess else ""
+    tally[f"row(s) have their prompt from {read:.200}{doubt}"] += 1
     messages = list(conversation.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
@@ -90,10 +105,17 @@ def _lines_as_rows(rows: Iterator[Row]) -> Iterator[Row]:
 def prompts_of(sources: Sequence[Source], columns: Columns, system: str | None, tally: Tally) -> Iterator[Question]:
     """A row that cannot be read has the error in place of its prompt."""
     for source in sources:
-        own = columns.of(source.options)
-        for row in _lines_as_rows(source.rows(functools.partial(_is_header, own), tally)):
+        own, seen = columns.of(source.options), Tally()
+        is_header = functools.partial(_is_header, own)
+        only = only_column(source.rows(is_header, seen), own)
+        if only and not own.names and seen[ABOVE_HEADER] > _MOST_TITLE_LINES:
+            raise UserError(
+                f"{source.name} has one column, and '{only:.60}' looks like its header, but {seen[ABOVE_HEADER]} lines "
+                "above it may be prompts. Name the header with --prompt-column."
+            )
+        for row in _lines_as_rows(source.rows(is_header, tally)):
             try:
-                yield Question(row, prompt_in(row, own).with_system(system))
+                yield Question(row, prompt_in(row, own, only, tally).with_system(system))
             except UserError as error:
                 yield Question(row, error.with_traceback(None))
 

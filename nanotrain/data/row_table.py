@@ -28,6 +28,7 @@ class Rows:
         self.source = source
         self.read = self.dropped = 0
         self.forms: Counter[str] = Counter()  # rows by the fields that were used
+        self.used: set[str] = set()  # fields that went into a row beside those
         self.unused: set[str] = set()  # fields that held something
         self.templated = False  # whether any row was more than text
         self.text_bytes = 0  # of the scored tokens of text rows

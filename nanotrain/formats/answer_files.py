@@ -17,6 +17,7 @@ from nanotrain.common import UserError, files, validation
 from nanotrain.data.readers.row import Row, plain_name
 
 VERSION = 1
+NOT_RESUMED = "evaluate"  # as a job: whatever comes next writes over its rows
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
@@ -46,7 +47,7 @@ def check_place(out: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     if out.suffix.lower() not in (".jsonl", *_DELIMITERS) or out.is_dir():
         raise UserError(f"--out is {out}, and must name a file that ends in .jsonl, .csv or .tsv.")
     if out.exists() and any(map(out.samefile, inputs)):
-        raise UserError(f"{out} is the data itself. Choose another --out.")
+        raise UserError(f"{out} is the data itself, or the choices. Choose another --out.")
     if os.path.lexists(out) and not overwrite:
         raise UserError(f"{out} exists already. Choose another --out, or add --overwrite.")
 
@@ -111,7 +112,7 @@ def _stored_progress(folder: Path) -> Progress | None:
     record = files.read_json(path)
     files.check_version(path, record.get("version"), VERSION)
     progress = validation.parsed(record, Progress, path, "Add --overwrite to start again.")
-    return progress if rows.stat().st_size >= progress.size else None
+    return progress if progress.job != NOT_RESUMED and rows.stat().st_size >= progress.size else None
 
 
 @contextlib.contextmanager

@@ -33,6 +33,7 @@ class Notes:
     system: str | None = None
     prompt_format: str | None = None
     columns: dict[str, str] = dataclasses.field(default_factory=dict)  # those that were named, by their roles
+    further_columns: tuple[str, ...] = ()  # those that were read beside the prompt and the response
     labels: tuple[str, ...] = ()
 
     @classmethod

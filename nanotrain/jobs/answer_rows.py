@@ -77,7 +77,7 @@ def run(settings: Generate, generator: Generator, system: str | None, sampler: S
     start, out, tally = generator.start, Path(settings.out or ""), Tally()
     columns, choices = prompting.columns_of(settings, start.notes), prompting.choices_of(settings.choices, start)
     sources = find_sources(settings.data, settings.encoding, columns)
-    answer_files.check_place(out, (path for source in sources for path in source.files), settings.overwrite)
+    answer_files.check_place(out, prompting.files_read(sources, settings.choices), settings.overwrite)
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is answered once")
     questions = functools.partial(prompts.prompts_of, sources, columns, system)

@@ -34,9 +34,11 @@ class AnswerCheck:
         self._choices = prompting.choices_of(settings.choices, start)
         self._answerer = Answerer(generator, settings.max_new_tokens or _MAX_NEW_TOKENS, Sampler(), self._choices)
         self._header = answer_files.Header([*answer_rows.added_columns(bool(self._choices)), "correct"])
-        self._trained = trained_prompts.of_model(start.folder)
+        is_same_format = settings.prompt_format in (None, start.notes.prompt_format or "")  # else no hash would match
+        self._trained = trained_prompts.of_model(start.folder) if is_same_format else None
+        self._overwrite = settings.overwrite
         if self._out:
-            answer_files.check_place(self._out, (path for s in sources for path in s.files), settings.overwrite)
+            answer_files.check_place(self._out, prompting.files_read(sources, settings.choices), settings.overwrite)
         self._survey(set(self._choices or start.notes.labels))
 
     def _survey(self, labels: set[str]) -> None:
@@ -66,8 +68,8 @@ class AnswerCheck:
         with contextlib.ExitStack() as stack:
             meter, file = stack.enter_context(console.Meter("Answering", self._rows)), None
             if self._out:
-                new = answer_files.Progress("evaluate", 0)
-                file = stack.enter_context(answer_files.writing(self._out, self._header.names, new, starts_again=True))
+                new = answer_files.Progress(answer_files.NOT_RESUMED, 0)
+                file = stack.enter_context(answer_files.writing(self._out, self._header.names, new, self._overwrite))
             for block in blocks(self._questions()):
                 answers, rows = self._answerer.answer([question.prompt for question in block], meter.update), []
                 for (row, prompt, reference), answer in zip(block, answers, strict=True):

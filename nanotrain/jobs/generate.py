@@ -11,7 +11,7 @@ from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
 from nanotrain.data import prompts
 from nanotrain.data.fields import Conversation
-from nanotrain.data.readers.row import row_of
+from nanotrain.data.readers.row import Tally, row_of
 from nanotrain.data.turns import Message, as_text
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
@@ -80,12 +80,13 @@ def answer_all(
     """Each item is a conversation, or a row."""
     start, problems, answers = generator.start, answer_rows.Problems(), list[Answer]()
     columns, system = prompting.columns_of(settings, start.notes), system_for(generator, settings)
+    only = prompts.only_column((row_of(item.items(), "prompts") for item in items if isinstance(item, dict)), columns)
 
     def prompt_of(index: int) -> Conversation | UserError:
         item, where = items[index], f"prompts[{index}]"
         try:
             if isinstance(item, dict):
-                return prompts.prompt_in(row_of(item.items(), where), columns).with_system(system)
+                return prompts.prompt_in(row_of(item.items(), where), columns, only, Tally()).with_system(system)
             return conversation_of(generator, item, settings, where)
         except UserError as error:
             return error

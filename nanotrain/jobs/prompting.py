@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Sequence
 from pathlib import Path
 
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
 from nanotrain.data.fields import Columns
 from nanotrain.data.prompt_format import PromptFormat
@@ -12,6 +12,7 @@ from nanotrain.data.readers import decoding
 from nanotrain.data.responses import MOST_LABELS
 from nanotrain.data.row_table import Rows
 from nanotrain.data.rows import RowEncoder
+from nanotrain.data.sources import Source
 from nanotrain.formats.pretrained import Notes, Pretrained
 
 _MOST_CHOICES = 100_000
@@ -25,7 +26,10 @@ def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = N
     text, response = (
         (None, None) if isinstance(settings, Generate) else (settings.text_column, settings.response_column)
     )
-    return Columns(text, settings.prompt_column, response, prompt_format=form, trained=notes.columns)
+    beside = None if isinstance(settings, Finetune) else notes.further_columns
+    return Columns(
+        text, settings.prompt_column, response, prompt_format=form, trained=notes.columns, trained_beside=beside
+    )
 
 
 def system_of(settings: Evaluate | Finetune | Generate, start: Pretrained) -> str | None:
@@ -67,7 +71,21 @@ def notes_of(encoder: RowEncoder, tables: Sequence[Rows], labels: tuple[str, ...
     if not any(table.templated for table in tables):
         return Notes(columns=columns)
     form = encoder.columns.prompt_format
-    return Notes(system=encoder.system, prompt_format=form.text if form else None, columns=columns, labels=labels)
+    further = tuple(sorted({name for table in tables for name in table.used}))
+    return Notes(
+        system=encoder.system,
+        prompt_format=form.text if form else None,
+        columns=columns,
+        further_columns=further,
+        labels=labels,
+    )
+
+
+def files_read(sources: Sequence[Source], choices: str | None) -> list[Path]:
+    return [
+        *(path for source in sources for path in source.files),
+        *([Path(choices)] if choices and choices != "auto" else []),
+    ]
 
 
 def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
@@ -88,7 +106,6 @@ def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
     if not 2 <= len(choices) <= _MOST_CHOICES:
         raise UserError(f"{given} has {len(choices):,} choice(s). Write from 2 to {_MOST_CHOICES:,}, one on each line.")
     if start.notes.labels and (unknown := [choice for choice in choices if choice not in start.notes.labels]):
-        console.note(
-            f"{len(unknown):,} choice(s) are no label that the model was trained on, such as {unknown[0]!r:.60}"
-        )
+        problem = f"{len(unknown):,} choice(s) are no label that the model was trained on, such as {unknown[0]!r:.60}"
+        console.note(f"{problem}. {did_you_mean(unknown[0], start.notes.labels)}".rstrip(". "))
     return choices

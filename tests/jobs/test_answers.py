@@ -8,7 +8,9 @@ import random
 import shutil
 import signal
 import tracemalloc
+from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import peft
 import pytest
@@ -325,3 +327,69 @@ def test_a_result_that_was_copied_away_still_knows_its_prompts(job, tmp_path, ca
         for m in (job / "run", tmp_path / "copy")
     )
     assert there["rows_in_training_data"] is None and there["accuracy"] == here["accuracy"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--prompt-column", "Ticket Text"]])
+def test_columns_that_training_never_read_stay_out_of_the_prompt(job, tmp_path, capsys, flags):
+    rows = tickets(6, 2)
+    others = {"input": "red", "context": "hill", "system": "Windows 11", "tools": "drill", "messages": "3"}
+    found = []
+    for name, table in {"clean": rows, "wide": [row | others for row in rows]}.items():
+        given = ["--model", job / "run", "--data", write_csv(tmp_path / f"{name}.csv", table), *flags]
+        run("generate", *given, "--choices", "auto", "--out", tmp_path / f"{name}.jsonl")
+        assert "6 row(s) have their prompt from ticket_text." in capsys.readouterr().err
+        found.append(([row["probability"] for row in read(tmp_path / f"{name}.jsonl")], evaluated(capsys, *given)))
+    assert found[0] == found[1]
+
+
+def test_a_column_that_training_read_joins_the_prompt(base_model, tmp_path, capsys):
+    data = write_rows(tmp_path / "a.jsonl", [{"ask": "a", "context": "b", "say": "c"}])
+    columns = ["--prompt-column", "ask", "--response-column", "say"]
+    run("finetune", "--lora", "--model", base_model, "--data", data, *columns, "--steps", 1, "--out", tmp_path / "run")
+    run("generate", "--model", tmp_path / "run", "--data", data, "--max-new-tokens", 1, "--out", tmp_path / "b.csv")
+    assert "have their prompt from ask, context" in capsys.readouterr().err
+
+
+def test_only_a_whole_file_of_one_column_has_its_prompts_there(job, saved, tmp_path, capsys):
+    generate = ["generate", "--model", job / "run", "--out", tmp_path / "out.jsonl", "--overwrite", "--data"]
+    run(
+        *generate, write_rows(tmp_path / "a.jsonl", [{"id": 3}, {"id": 1, "Ticket Text": "a a a cat"}, {"Kind": "pet"}])
+    )
+    assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == [None, "pet", None]
+    run(*generate, saved("bare.csv", "a cat\na hill\n"))
+    assert "from a_cat, the only column. If that line is a prompt too" in capsys.readouterr().err
+    doubtful = saved("late.csv", "Message\na cat\na hill\nQuestion\na red\n")
+    assert "3 lines above it may be prompts" in refused(capsys, *generate, doubtful)
+    run(*generate, doubtful, "--prompt-column", "Message")
+    assert len(read(tmp_path / "out.jsonl")) == 4
+
+
+def test_evaluate_spares_a_stopped_job_and_the_choices_and_says_what_it_cannot_know(job, saved, tmp_path, capsys):
+    out, evaluate = tmp_path / "out.csv", ["--model", job / "run", "--answers", "--data", job / "test.csv"]
+
+    def stop(name):
+        with pytest.raises(KeyError), answer_files.writing(out, ["a"], answer_files.Progress(name, 0), True) as file:
+            file.append([{"a": 1}])
+            raise KeyError
+
+    stop("some generate")
+    assert "holds 1 answers for other data" in refused(capsys, "evaluate", *evaluate, "--out", out)
+    stop(answer_files.NOT_RESUMED)
+    assert evaluated(capsys, *evaluate, "--out", out, "--prompt-format", "Q: {prompt}")["rows_in_training_data"] is None
+    assert len(read(out)) == 60
+    choices = saved("choices.csv", "pet\nplace\n")
+    assert "or the choices" in refused(
+        capsys, "evaluate", *evaluate, "--choices", choices, "--out", choices, "--overwrite"
+    )
+    unlabelled = saved("new.csv", "ID,Ticket Text\n1,a cat\n")
+    assert "'Kind', which the model was trained on" in refused(capsys, "evaluate", *evaluate[:-1], unlabelled)
+
+
+def test_python_takes_the_cells_that_data_frames_hold(job, tmp_path):
+    model, text = nanotrain.load(job / "run", choices=iter(LABELS.values())), "a a a cat"
+    odd = {"Ticket Text": text, "vector": np.zeros(3), "gap": pd.NA, "price": Decimal("1.10")}
+    turns = {"messages": np.array([{"role": "user", "content": text}])}
+    assert model.generate_all([odd, turns]) == model.generate_all(pd.DataFrame([odd, odd])) == ["pet", "pet"]
+    assert None not in model.generate_all(pd.Series([text, 42]))
+    numbered = pd.DataFrame({"Ticket Text": [text] * 3, "Kind": [1, 0, None], "weight": [0.5, None, 2]})
+    assert nanotrain.evaluate(job / "run", numbered, answers=True, choices=[0, 1])["accuracy"] == 0.5

@@ -9,6 +9,7 @@ from nanotrain.common import UserError
 
 LARGEST_ROW = 64 << 20  # characters
 DEEPEST_JSON = 100
+ABOVE_HEADER = "line(s) above a header skipped"
 
 Tally = Counter[str]  # all that was skipped, cut or assumed, by a description that follows its count
 Usable = Callable[[Collection[str]], bool]  # whether a row with these columns can be trained on

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from nanotrain.common import UserError
-from nanotrain.data.readers.row import LARGEST_ROW, Row, Tally, Usable, plain_name, row_of, too_large
+from nanotrain.data.readers.row import ABOVE_HEADER, LARGEST_ROW, Row, Tally, Usable, plain_name, row_of, too_large
 
 _HEADER_WITHIN = 30  # lines
 _IN_A_TITLE = re.compile(r"\d.*[-/.:]\d|.*:$")  # a date, or "Exported:"
@@ -26,7 +26,7 @@ def _find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]
 
 
 def _rows(records: Iterator[tuple[list[str], str]], skipped: int, tally: Tally) -> Iterator[Row]:
-    tally["line(s) above a header skipped"] += sum(any(cells) for cells, _ in itertools.islice(records, skipped))
+    tally[ABOVE_HEADER] += sum(any(cells) for cells, _ in itertools.islice(records, skipped))
     header = next(records, ([], ""))[0]
     named = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
     for cells, where in (record for record in records if "".join(record[0]).strip()):
