@@ -175,6 +175,16 @@ def test_matmul_of_few_rows_reads_a_weight_as_it_lies(guards, dtype, stored):
         assert torch.equal(out.double(), a.double() @ weight.double().T + bias + 1), rows
 
 
+def test_generating_on_a_matrix_unit_leaves_no_shapes_with_torch(guards, instruction_set, monkeypatch):
+    monkeypatch.setattr(instruction_set, "has_matrix_unit", True)
+    monkeypatch.setattr(instruction_set, "own_matmul", False)
+    monkeypatch.setattr(torch, "addmm", None)
+    a, weight = (guards.empty(rows, 64, dtype=BF16).random_(-1, 2) for rows in (300, 40))
+    with torch.inference_mode():
+        out = products.matmul(BF16, a, weight.T, guards.empty(300, 40, dtype=BF16), torch.ones(40))
+    assert torch.equal(out.double(), a.double() @ weight.double().T + 1)
+
+
 @pytest.mark.parametrize("heads", [Heads(1, 1, 1), Heads(9, 3, 64), Heads(4, 4, 24), Heads(4, 1, 130)], ids=str)
 def test_cached_attention(guards, heads):
     width, draw = heads.widths[0], np.random.default_rng(0)

@@ -34,8 +34,14 @@ def matmul(
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
     check(FP32, (columns,), bias)
     chosen = library.selected()
-    few = _FEW_ROWS_ON_MATRIX_UNIT if chosen.has_matrix_unit and operands != FP32 else _FEW_ROWS
-    is_few = rows <= few and a.stride(1) == b.stride(0) == 1
+    is_for_unit, is_weight = chosen.has_matrix_unit and operands != FP32, a.stride(1) == b.stride(0) == 1
+    few = _FEW_ROWS_ON_MATRIX_UNIT if is_for_unit else _FEW_ROWS
+    if is_for_unit and is_weight and rows > few and torch.is_inference_mode_enabled():
+        # torch keeps code for each shape that it meets, which came to 760 MB over 10,000 prompts.
+        for some, their_out in zip(a.split(few), out.split(few), strict=True):
+            matmul(operands, some, b, their_out, bias, accumulate)
+        return out
+    is_few = rows <= few and is_weight
     if (is_few or chosen.own_matmul) and rows and columns and depth:
         target = out, code(out.dtype), out.stride(0)
         call("matmul", code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, rows, columns, depth)
