@@ -69,7 +69,7 @@ def _lora_lr(data: DataSize, width: int, lora: dict[str, Any]) -> float:
 
 
 def _lora_epochs(data: DataSize) -> int | None:
-    """A second pass over prose raises the held-out loss. None stands for one."""
+    """Prose gains little from a second pass, for twice the time. None stands for one."""
     wanted = min(_ENOUGH_ROWS / data.rows, _ENOUGH_RESPONSE_TOKENS / max(1, data.response_tokens), _MOST_EPOCHS)
     return math.ceil(wanted) if data.is_exact and wanted > 1 else None
 
