@@ -65,6 +65,8 @@ def assert_ends_as_if_left_alone(stored):
 def assert_scores_as_it_did(model, stored):
     result = json.loads(run(f"evaluate --model {model} {stored['evaluate']['flags']}").out)
     for key, value in stored["evaluate"]["result"].items():
+        if isinstance(value, str):  # a chat template is named after the folder that it was read from
+            value = value.replace(stored["out"], str(model))
         assert result[key] == (pytest.approx(value, rel=1e-4) if isinstance(value, float) else value), key
 
 
