@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from nanotrain.common import UserError
 from nanotrain.data.fields import Columns, Conversation
 from nanotrain.data.marks import Marks
 from nanotrain.data.readers.row import ABOVE_HEADER, Row, Tally, plain_name
+from nanotrain.data.row_table import short_hash
 from nanotrain.data.sources import Source
 from nanotrain.data.turns import Message
 
@@ -31,27 +31,32 @@ def _split_at_last_response(conversation: Conversation) -> tuple[Conversation, M
     return dataclasses.replace(conversation, messages=messages[:last]), messages[last]
 
 
+def _without_final_responses(messages: Iterable[Message]) -> list[Message]:
+    kept = list(messages)
+    while kept and kept[-1]["role"] == "assistant":
+        kept.pop()
+    return kept
+
+
 def prompt_key(conversation: Conversation) -> int:
     """A hash of what was asked before the last response, but for the system message, case and spacing."""
-    turns = [m for m in conversation.messages if m["role"] != "system"]
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
+    turns = _without_final_responses(m for m in conversation.messages if m["role"] != "system")
     texts = (" ".join(f"{m['content']} {m.get('context', '')}".lower().split()) for m in turns)
-    return int.from_bytes(hashlib.blake2b("\n".join(texts).encode(), digest_size=8).digest())
+    return short_hash("\n".join(texts).encode())
 
 
-def _for_prompts(columns: Columns, names: Collection[str], spare: Sequence[str]) -> Columns:
-    """Where no column has a name that is usual for a prompt, one of `spare` serves."""
+def _for_prompts(columns: Columns, names: Collection[str], spare: str) -> Columns:
+    """Where no column has a name that is usual for a prompt, `spare` serves."""
     if columns.holds_conversation(names):
         return dataclasses.replace(columns, response=None)
     columns = dataclasses.replace(columns, text=None, prompt=columns.prompt or columns.text, response=_NO_RESPONSE)
     if columns.prompt or columns.usable([*names, _NO_RESPONSE]):
         return columns
-    return dataclasses.replace(columns, prompt=next((name for name in spare if name in names), None))
+    return dataclasses.replace(columns, prompt=spare if spare in names else None)
 
 
 def _is_header(columns: Columns, names: Collection[str]) -> bool:
-    return _for_prompts(columns, names, ["text"]).usable([*names, _NO_RESPONSE])
+    return _for_prompts(columns, names, "text").usable([*names, _NO_RESPONSE])
 
 
 def only_column(rows: Iterable[Row], columns: Columns) -> str | None:
@@ -68,7 +73,7 @@ def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> Con
     """A last response is left out. `only` is what only_column found."""
     row = columns.as_trained(row)
     is_guess = only and not _is_header(columns, row.fields)
-    columns = _for_prompts(columns, row.fields, [only or "text"])
+    columns = _for_prompts(columns, row.fields, only or "text")
     row = row._replace(fields=row.fields | {_NO_RESPONSE: ""}, is_plain=False)
     if not columns.usable(row.fields):
         wanted = " and ".join(f"'{name}'" for name in columns.names if name != _NO_RESPONSE) or "a prompt"
@@ -81,10 +86,7 @@ def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> Con
     read = ", ".join(dict.fromkeys(name for name in (*names, *used) if name != _NO_RESPONSE))
     doubt = ", the only column. If that line is a prompt too, put a header above it" if is_guess else ""
     tally[f"row(s) have their prompt from {read:.200}{doubt}"] += 1
-    messages = list(conversation.messages)
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    return dataclasses.replace(conversation, messages=messages)
+    return dataclasses.replace(conversation, messages=_without_final_responses(conversation.messages))
 
 
 def _lines_as_rows(rows: Iterator[Row]) -> Iterator[Row]:

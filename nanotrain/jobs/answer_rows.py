@@ -24,12 +24,12 @@ class Problems:
     """Reports the rows that get no answer."""
 
     def __init__(self) -> None:
-        self.count, self.first = 0, ""
+        self.count = 0
 
     def add(self, problem: str | None) -> None:
         if not problem:
             return
-        self.count, self.first = self.count + 1, self.first or problem
+        self.count += 1
         if self.count <= _SHOWN_PROBLEMS:
             console.say(f"warning: no answer for {problem}")
 
