@@ -136,7 +136,7 @@ def test_the_version_is_printed():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_is_a_module_too(command):
     helped = python("-m", f"nanotrain.{command}", "--help")
-    assert helped.status == 0 and words_in(helped.out) >= {command, "--out"}
+    assert helped.status == 0 and words_in(helped.out) >= {command, "--out" if command == "compare" else "--model"}
     assert python("-m", f"nanotrain.{command}", "--no-such-flag").status == 2
 
 
