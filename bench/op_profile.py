@@ -79,3 +79,16 @@ def rows(totals: Totals, steps: int, seconds: float, matmul_rate: float, memory_
     measured = sum(total["nanoseconds"] + total["bookkeeping"] for total in totals.values())
     rest = (1e3 * seconds - measured / 1e6) / steps
     return [*found, {"op": "torch and Python", "calls": 0, "ms": rest, "limit_ms": 0.0}]
+
+
+def gpu_rows(step: Callable[[], object], steps: int = 3) -> list[dict[str, Any]]:
+    """For one step, by the name of each CUDA kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(steps):
+            step()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    return [
+        {"op": k.key[:90], "calls": k.count // steps, "ms": k.self_device_time_total / 1e3 / steps, "limit_ms": 0.0}
+        for k in kernels
+        if k.self_device_time_total
+    ]

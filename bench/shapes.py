@@ -94,5 +94,6 @@ SHAPES = {
     "smollm2-lora": Shape(_spec(_SMOLLM2_135M), 2, 512, _EVERY_LINEAR, "bf16"),
     "pythia-lora": Shape(_spec(_PYTHIA_410M), 2, 512, ("query_key_value", "dense"), "fp16"),
     "llama2-7b": Shape(_spec(_LLAMA2_7B), 8, 256, (), "fp16", "bf16"),
+    "llama2-7b-lora": Shape(_spec(_LLAMA2_7B), 8, 256, _EVERY_LINEAR, "fp16"),
     "llama3-8b": Shape(_spec(_LLAMA3_8B), 8, 256, (), "bf16", "bf16"),
 }

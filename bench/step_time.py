@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from bench.contestant import Contestant
 
-LARGE_SHAPES = ("llama2-7b", "llama3-8b")
+LARGE_SHAPES = ("llama2-7b", "llama2-7b-lora", "llama3-8b")
 SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora", *LARGE_SHAPES)
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 PEERS = {"stock": {}, "compiled": {}, "tuned": KEEP_MEMORY, "litgpt": KEEP_MEMORY}  # each with its environment
@@ -165,9 +165,11 @@ def _show(report: Result) -> None:
         )
     if "profile" in report:
         total = sum(row["ms"] for row in report["profile"])
-        print(f"\n{'':22}{'calls':>8}{'ms':>10}{'share':>8}{'limit ms':>10}")
+        width = max(22, *(len(row["op"]) for row in report["profile"]))
+        print(f"\n{'':{width}}{'calls':>8}{'ms':>10}{'share':>8}{'limit ms':>10}")
         for row in report["profile"]:
-            print(f"{row['op']:22}{row['calls']:8,}{row['ms']:10,.1f}{row['ms'] / total:8.1%}{row['limit_ms']:10,.1f}")
+            limit = f"{row['limit_ms']:10,.1f}" if row["limit_ms"] else ""
+            print(f"{row['op']:{width}}{row['calls']:8,}{row['ms']:10,.2f}{row['ms'] / total:8.1%}{limit}")
 
 
 def main() -> None:

@@ -44,6 +44,8 @@ def _timed(step: own_step.Step, device: torch.device) -> float:
 
 
 def _profile(step: own_step.Step, device: torch.device, seconds: float, matmul_rate: float) -> list[dict[str, Any]]:
+    if device.type == "cuda":
+        return op_profile.gpu_rows(step)
     times: list[float] = []
     with op_profile.recording() as totals:
         while len(times) < 3 or sum(times) < seconds:
