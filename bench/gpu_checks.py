@@ -19,17 +19,18 @@ import numpy as np
 import torch
 
 import nanotrain
+from nanotrain import ops
 from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Pretrain
 from nanotrain.data.example import Example
 from nanotrain.formats import model_folder
 from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.formats.spec import parse_spec
-from nanotrain.ops import hardware, reference
+from nanotrain.ops import hardware
 from nanotrain.ops.arguments import AdamWState, AdamWStep
 from nanotrain.ops.cpu import library
 from nanotrain.run import setup
-from nanotrain.train.engine import Engine, StepShape, compiled, warn_uncompiled
+from nanotrain.train.engine import Engine, StepShape, warn_uncompiled
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.step import Trainer
 
@@ -142,10 +143,8 @@ def optimizers(on: str) -> None:
     _compare(on, optimizer="muon")
     _compare(on, precision=_usual(on).replace("fp32", "bf16"), state_precision="bf16")
     weight, grad, mean, square = (torch.full((1 << 16,), x, dtype=torch.bfloat16, device=on) for x in (1, 1, 0, 0))
-    scalars = (torch.tensor(value, device=on) for value in (1.0, 1, True))
-    update = compiled(reference.adamw_bf16) if on == "cuda" else reference.adamw_bf16
-    step = AdamWStep(2e-4, 0.9, 0.95, 1e-8, 0, *scalars)
-    update(weight, AdamWState(grad, mean, square), step, torch.tensor(0, device=on))
+    lr, *scalars = (torch.tensor(value, device=on) for value in (2e-4, 1.0, 1, True))
+    ops.adamw_bf16(weight, AdamWState(grad, mean, square), AdamWStep(lr, 0.9, 0.95, 1e-8, 0, *scalars), 0)
     assert abs(weight.double().mean() - (1 - 2e-4)) < 2e-5, "plain rounding would lose this update"
 
 

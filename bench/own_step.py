@@ -1,6 +1,6 @@
 """Our training step, ready to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -36,11 +36,15 @@ def _random_model(shape: Shape, storage: model_folder.Storage, device: torch.dev
     return model
 
 
-def stepper(trainer: Trainer, loader: Loader, settings: Training, lr: float) -> Step:
+def launches(trainer: Trainer, loader: Loader, settings: Training, lr: float) -> Iterator[None]:
     assert settings.steps
     examples = settings.steps * settings.batch_size
     plan = make_plan(loader, examples, settings.batch_size, lr, settings.schedule, settings.warmup, None)
-    steps = launched_steps(trainer, loader, plan)
+    return launched_steps(trainer, loader, plan)
+
+
+def stepper(trainer: Trainer, loader: Loader, settings: Training, lr: float) -> Step:
+    steps = launches(trainer, loader, settings, lr)
 
     def step() -> float:
         next(steps)
@@ -49,25 +53,33 @@ def stepper(trainer: Trainer, loader: Loader, settings: Training, lr: float) -> 
     return step
 
 
-def ours(shape: Shape, settings: Finetune, weights: str | None, scratch: Path) -> tuple[Step, MemoryEstimate, int]:
-    """The loop's own step: loader, forward, backward, clipping and optimizer. Also its memory, and its pass size."""
+def random_windows(shape: Shape, scratch: Path) -> Loader:
     vocabulary, path = shape.spec.config.vocab_size, scratch / "random.bin"
     np.random.default_rng(0).integers(min(vocabulary, 1 << 16), size=1 << 20, dtype=np.uint16).tofile(path)
     tokens = Tokenized(Source(path.name, (path,)), [TokenFile(path)], 1 << 20)
-    loader = window_loader([tokens], [], shape.length, vocabulary, eval_fraction=0, seed=0)
+    return window_loader([tokens], [], shape.length, vocabulary, eval_fraction=0, seed=0)
 
-    machine, step = (
-        setup.machine_for(settings),
-        StepShape(examples=shape.windows, max_length=shape.length, uniform=True),
-    )
+
+def trainer_for(
+    shape: Shape, settings: Finetune, loader: Loader, weights: str | None = None
+) -> tuple[Trainer, MemoryEstimate]:
+    """Rows that vary in length share their starts, as they do in a fine-tune."""
+    machine, uniform = setup.machine_for(settings), loader.mean_length == shape.length
+    step = StepShape(examples=shape.windows, max_length=shape.length, uniform=uniform)
     free, storage = free_memory.available(machine.device), setup.storage_for(settings, machine)
     estimate = setup.estimate_for(settings, machine, shape.on_meta(), shape.length, free)
-    pass_tokens = settings.pass_tokens or estimate.pass_tokens(step, shape.length, free)
+    pass_tokens = settings.pass_tokens or estimate.pass_tokens(step, float(loader.mean_length), free)
     if weights:
         model = model_folder.load_model(hub.fetch(weights), shape.spec, machine.device, storage)
     else:
         model = _random_model(shape, storage, machine.device)
     model.recompute = estimate.recompute
-    engine = Engine(shape.add_lora(model), SFT(), machine, pass_tokens, step)
-    trainer = Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=shape.length, lr=LR)))
-    return stepper(trainer, loader, settings, LR), estimate, pass_tokens
+    engine = Engine(shape.add_lora(model), SFT(), machine, pass_tokens, step, shares_starts=not uniform)
+    return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=shape.length, lr=LR))), estimate
+
+
+def ours(shape: Shape, settings: Finetune, weights: str | None, scratch: Path) -> tuple[Step, MemoryEstimate, int]:
+    """The loop's own step: loader, forward, backward, clipping and optimizer. Also its memory, and its pass size."""
+    loader = random_windows(shape, scratch)
+    trainer, estimate = trainer_for(shape, settings, loader, weights)
+    return stepper(trainer, loader, settings, LR), estimate, trainer.engine.pass_tokens

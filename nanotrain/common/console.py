@@ -38,6 +38,11 @@ def note(text: str) -> None:
     say(f"note: {text}.")
 
 
+def summary_of(error: Exception) -> str:
+    """One line, of a message that may hold pages of generated code."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+
+
 def table(rows: dict[str, str]) -> None:
     width = max(map(len, rows))
     for name, value in rows.items():

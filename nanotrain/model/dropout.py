@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from nanotrain import ops
 from nanotrain.ops import DropoutSeed
-from nanotrain.ops.batch import to_device
+from nanotrain.ops.arguments import derived_key
 
 
 class Dropout(nn.Module):
@@ -27,16 +27,13 @@ class Dropout(nn.Module):
 
 
 class SeedTable:
-    """Turns a seed into tensors that hold every site's key, so that one compiled block serves all blocks and steps."""
+    """Turns a seed's key into a tensor of every site's key, so that one compiled block serves all blocks and steps."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.device = device
         self.dropouts = [module for module in model.modules() if isinstance(module, Dropout) and module.rate]
         for index, dropout in enumerate(self.dropouts):
             dropout.index = torch.tensor([index], device=device)
 
-    def __call__(self, seed: DropoutSeed) -> DropoutSeed | None:
-        if not self.dropouts:
-            return None
-        keys = torch.tensor([seed.for_site(dropout.site).key for dropout in self.dropouts])
-        return seed._replace(key=to_device(keys, self.device))
+    def __call__(self, key: int) -> Tensor | None:
+        """On the host."""
+        return torch.tensor([derived_key(key, dropout.site) for dropout in self.dropouts]) if self.dropouts else None

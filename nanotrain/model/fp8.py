@@ -10,45 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanotrain import ops
 from nanotrain.common import UserError, console
 from nanotrain.model import layers, lora
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.layers import Linear
-from nanotrain.ops import DropoutSeed, reference
+from nanotrain.ops import DropoutSeed
+from nanotrain.ops.reference import FP8_GRADIENTS, FP8_VALUES
 
 MULTIPLE = 16  # of tokens, and of both sides of a weight
 Product = Callable[[Tensor, Tensor], Tensor]  # x, weight -> x @ weight.T
 
 
-def _narrowed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """x scaled to fill the range of `dtype`, and the factor that undoes it."""
-    largest = torch.finfo(dtype).max
-    unit = x.abs().amax().float().clamp(min=1e-12) / largest
-    return (x.float() / unit).clamp(-largest, largest).to(dtype), unit
-
-
 def _multiply(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
-    """a @ b. CUDA wants a by rows and b by columns."""
-    return torch._scaled_mm(a.contiguous(), b.T.contiguous().T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
+    """a @ b.T"""
+    return torch._scaled_mm(a, b.T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
 
 
 class _ScaledProduct(torch.autograd.Function):
-    """One scale a tensor, from its largest value now. Gradients take e5m2, for its range."""
+    """One scale a tensor, from its largest value now. The backward pass keeps the operands' transposes in FP8."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        x8, x_unit = _narrowed(x, torch.float8_e4m3fn)
-        w8, w_unit = _narrowed(weight, torch.float8_e4m3fn)
-        ctx.save_for_backward(x8, x_unit, weight)  # narrowing the weight again costs less than keeping a copy
-        return _multiply(x8, w8.T, x_unit, w_unit, x.dtype, fast=True)
+        x8, x8_t, x_unit = ops.to_fp8(x, FP8_VALUES)
+        w8, w8_t, w_unit = ops.weight_to_fp8(weight)
+        ctx.save_for_backward(x8_t if weight.requires_grad else None, x_unit, w8_t, w_unit)
+        ctx.weight_dtype = weight.dtype
+        return _multiply(x8, w8, x_unit, w_unit, x.dtype, fast=True)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x8, x_unit, weight = ctx.saved_tensors
-        d8, d_unit = _narrowed(d_y, torch.float8_e5m2)
-        w8, w_unit = _narrowed(weight, torch.float8_e4m3fn)
-        d_x = _multiply(d8, w8, d_unit, w_unit, d_y.dtype) if ctx.needs_input_grad[0] else None
-        d_weight = _multiply(d8.T, x8, d_unit, x_unit, weight.dtype) if ctx.needs_input_grad[1] else None
+        x8_t, x_unit, w8_t, w_unit = ctx.saved_tensors
+        d8, d8_t, d_unit = ops.to_fp8(d_y, FP8_GRADIENTS)
+        d_x = _multiply(d8, w8_t, d_unit, w_unit, d_y.dtype) if ctx.needs_input_grad[0] else None
+        d_weight = _multiply(d8_t, x8_t, d_unit, x_unit, ctx.weight_dtype) if ctx.needs_input_grad[1] else None
         return d_x, d_weight
 
 
@@ -67,7 +62,7 @@ class Fp8Linear(lora.LoraLinear):
         if not torch.is_grad_enabled():
             return super().forward(x, seed, dtype)
         adapters = [adapter.factors(seed) for adapter in self.adapters]
-        return reference.finish_linear(self.product(x, self.weight), x, self.bias, adapters, dtype)
+        return ops.finish_linear(self.product(x, self.weight), x, self.bias, adapters, dtype)
 
 
 def _fits(linear: Linear) -> bool:

@@ -38,6 +38,9 @@ def _op(specification: _Op) -> _Op:
 
 embed = _op(reference.embed)
 linear = _op(reference.linear)
+finish_linear = _op(reference.finish_linear)
+to_fp8 = _op(reference.to_fp8)
+weight_to_fp8 = _op(reference.weight_to_fp8)
 add_norm = _op(reference.add_norm)
 rope = _op(reference.rope)
 attention = _op(reference.attention)

@@ -9,6 +9,16 @@ from torch import Tensor, nn
 GROUP = 32  # int4 values that share a range
 
 
+def from_int8(values: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
+    return values * column_scales * row_scales[:, None]
+
+
+def from_int4(values: Tensor, ranges: Tensor, columns: int) -> Tensor:
+    step, minimum = ranges.float().split(1, dim=2)
+    levels = torch.cat([values & 15, values >> 4], dim=2)
+    return (levels * step + minimum).flatten(1)[:, :columns]
+
+
 class Quantized(nn.Module):
     """Made from an fp32 weight, which it may overwrite."""
 
@@ -40,7 +50,7 @@ class Int8(Quantized):
         self.values = nn.Buffer(weight.div_(self.column_scales).round_().to(torch.int8))
 
     def expanded(self) -> Tensor:
-        return self.values * self.column_scales * self.row_scales[:, None]
+        return from_int8(self.values, self.row_scales, self.column_scales)
 
 
 class Int4(Quantized):
@@ -63,9 +73,7 @@ class Int4(Quantized):
             values.copy_(low.add(high, alpha=16))
 
     def expanded(self) -> Tensor:
-        step, minimum = self.ranges.float().split(1, dim=2)
-        levels = torch.cat([self.values & 15, self.values >> 4], dim=2)
-        return (levels * step + minimum).flatten(1)[:, : self.shape[1]]
+        return from_int4(self.values, self.ranges, self.shape[1])
 
 
 KINDS: dict[str, type[Quantized]] = {"int8": Int8, "int4": Int4}

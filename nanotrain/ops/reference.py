@@ -1,4 +1,4 @@
-"""Every op in plain torch: the specification of the kernels, their fallback, and the path for GPUs.
+"""Every op in plain torch: the specification of the kernels, and their fallback.
 
 Activations are (tokens, width) with no batch dimension. An op's matmul operands take the dtype of its input;
 everything else is computed in fp32.
@@ -17,6 +17,7 @@ from nanotrain.ops import arguments, quantized
 from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
 from nanotrain.ops.batch import Paths, Segments
 
+FP8_VALUES, FP8_GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range
 _GATHERED_VALUES = 1 << 26  # of a cache, at once
 _NEWTON_SCHULZ_STEPS = 5
 _A, _B, _C = 3.4445, -4.775, 2.0315  # a step is x -> (A + B g + C g g) x, where g = x x'
@@ -38,10 +39,15 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def dropout(x: Tensor, rate: float, seed: DropoutSeed) -> Tensor:
+def is_kept(width: int, rate: float, seed: DropoutSeed) -> Tensor:
+    """(tokens, width): dropout's mask."""
     row_keys = _scramble(_scramble(seed.token_keys) ^ seed.key)
-    draws = _scramble(row_keys[:, None] + torch.arange(x.shape[1], device=x.device) & 0xFFFFFFFF)
-    return torch.where(draws >= int(rate * 2**32), x / (1 - rate), 0)
+    draws = _scramble(row_keys[:, None] + torch.arange(width, device=row_keys.device) & 0xFFFFFFFF)
+    return draws >= int(rate * 2**32)
+
+
+def dropout(x: Tensor, rate: float, seed: DropoutSeed) -> Tensor:
+    return torch.where(is_kept(x.shape[1], rate, seed), x / (1 - rate), 0)
 
 
 def embed(weight: Tensor, tokens: Tensor) -> Tensor:
@@ -70,6 +76,29 @@ def finish_linear(
         low = F.linear(dropout(x, rate, seed) if rate and seed else x, a.to(x.dtype))
         y[:, first : first + len(b)] += F.linear(low * scale, b.to(x.dtype))
     return (y if bias is None else y + bias).to(dtype)
+
+
+def fp8_unit(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    return largest.float().clamp(min=1e-12) / torch.finfo(dtype).max
+
+
+def cast_both_ways(x: Tensor, unit: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    limit = torch.finfo(dtype).max
+    narrow = (x.float() / unit).clamp(-limit, limit).to(dtype)
+    return narrow.contiguous(), narrow.T.contiguous()
+
+
+def to_fp8(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """x scaled to fill the range of `dtype`, its transpose, and the unit by which they must be multiplied."""
+    unit = fp8_unit(x.abs().amax(), dtype)
+    return *cast_both_ways(x, unit, dtype), unit
+
+
+def weight_to_fp8(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with a power of two as the unit, which seldom changes, so that a back end can guess it."""
+    largest = weight.abs().amax().float().clamp(min=1e-12)
+    unit = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 128
+    return *cast_both_ways(weight, unit, FP8_VALUES), unit
 
 
 def add_norm(
@@ -210,7 +239,7 @@ def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWSt
             old.copy_(torch.where(step.applies, new, old))
 
 
-def adamw_bf16(weight: Tensor, state: AdamWState, step: AdamWStep, key: Tensor) -> None:
+def adamw_bf16(weight: Tensor, state: AdamWState, step: AdamWStep, key: int) -> None:
     """Updates a bf16 weight and its moments in place. `key` (32 bits) and the step decide their rounding."""
     index = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
     draws = _scramble(index + _scramble(_scramble(step.number) ^ key) & 0xFFFFFFFF)

@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree
 
 from nanotrain.common import console
 from nanotrain.data import Group, packing
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.dropout import SeedTable
+from nanotrain.model.layers import Branches
+from nanotrain.model.mixers import Context
 from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops import Batch, DropoutSeed, hardware
+from nanotrain.ops.batch import to_device
 from nanotrain.ops.cpu.linear import gradients_in_place
 from nanotrain.train import distributed
+from nanotrain.train.graphs import Graphs
 from nanotrain.train.objectives import Objective
-
-_MOST_PARAMETERS_FOR_GRAPHS = 50e6  # a smaller model waits for its launches, not for its arithmetic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,30 +69,40 @@ def warn_uncompiled(reason: str) -> None:
     console.say(f"warning: compiling failed ({reason}), so the run goes on uncompiled, and slower.")
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **options: Any) -> Callable[..., Any]:
     """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
     from torch._functorch import config
 
     config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
-    chosen = torch.compile(function, **options)
+    chosen = torch.compile(function, dynamic=False, **options)
 
     def call(*arguments: Any) -> Any:
         nonlocal chosen
+        if not torch.is_grad_enabled():  # held-out data and samples come in other shapes, and are little work
+            return function(*arguments)
         try:
             return chosen(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-            warn_uncompiled(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}")
+            warn_uncompiled(console.summary_of(error))
+            on_failure()
             chosen = function
         return function(*arguments)
 
     return call
 
 
-def _while_training(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Held-out data and samples come in other shapes, and are too little work to repay compiling."""
-    fast = compiled(function, dynamic=False, **options)
-    return lambda *arguments: (fast if torch.is_grad_enabled() else function)(*arguments)
+def _like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[..., Any]:
+    """Gives the first block the inputs that later ones have, which halves the time that compiling takes."""
+
+    def padded(stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            stream = stream if stream.requires_grad else stream.detach().requires_grad_()
+            zeros = functools.partial(torch.zeros_like, stream, dtype=context.dtype, requires_grad=True)
+            branches = tuple(zeros() for _ in range(branch_count))
+        return forward(stream, branches, context, wanted)
+
+    return padded
 
 
 def _replicated(module: nn.Module) -> DistributedDataParallel:
@@ -113,11 +126,12 @@ class Engine:
     ) -> None:
         self.model, self.objective, self.machine, self.pass_tokens = model, objective, machine, pass_tokens
         self.shares_starts = shares_starts
-        model.compute_dtype, self.has_graphs = machine.dtype, False
+        model.compute_dtype = machine.dtype
+        self.graphs: Graphs | None = None
         hardware.keep_freed_memory()
         multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
         self.collate: Callable[..., Batch] = functools.partial(packing.collate, multiple=multiple)
-        self._seed_for: Callable[[DropoutSeed], DropoutSeed | None] = lambda seed: seed
+        self.dropout_keys: Callable[[int], Any] = lambda key: key
         self._module: Any = _WithObjective(model, objective)
         self._forward: Any = self._module
         if machine.te:
@@ -132,6 +146,7 @@ class Engine:
             distributed.shard([*model.blocks, self._module], machine.device, machine.processes)
         elif machine.processes.size > 1:
             self._forward = _replicated(self._module)
+        self.trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
     def _fix_shapes(self, step: StepShape, multiple: int) -> None:
         rows = self.objective.rows_per_group
@@ -145,21 +160,30 @@ class Engine:
             max_rows=rows * step.examples,
         )
         self.model.skips_unscored = False
-        self._seed_for = SeedTable(self.model, self.machine.device)
+        self.dropout_keys = SeedTable(self.model, self.machine.device)
 
     def _compile(self) -> None:
         model: Any = self.model
         machine, module = self.machine, self._module
-        is_small = sum(model.count_parameters()) <= _MOST_PARAMETERS_FOR_GRAPHS
-        self.has_graphs = is_small and machine.processes.size == 1 and not machine.te and not model.recompute
-        if self.has_graphs:
-            module.forward = _while_training(module.forward, fullgraph=True, mode="reduce-overhead")
-            for parameter in model.parameters():  # or .grad would be a graph's output, which its next run overwrites
-                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-            return
         for part in (*model.blocks, model.norm):
-            part.forward = _while_training(part.forward, fullgraph=not machine.te)
-        module.metrics = _while_training(module.metrics, fullgraph=True)
+            part.forward = compiled(part.forward, self._give_up_graphs, fullgraph=not machine.te)
+        module.metrics = compiled(module.metrics, self._give_up_graphs, fullgraph=True)
+        first = model.blocks[0]
+        if any(parameter.requires_grad for parameter in first.parameters()):
+            first.forward = _like_the_others(first.forward, 2 if first.parallel else 1)
+        is_alone = machine.device.type == "cuda" and machine.processes.size == 1
+        if is_alone and not machine.te and not self.objective.reads_groups:
+            self.graphs = Graphs(machine.device)
+
+    def _give_up_graphs(self) -> None:
+        """Uncompiled attention on a forest takes shapes that vary."""
+        self.graphs = None
+
+    def run(self, name: str, function: Callable[..., None], *inputs: Any) -> None:
+        """Calls a part of the step with the host's tensors on the device, as a CUDA graph where it can be one."""
+        if self.graphs:
+            return self.graphs.run(name, function, *inputs)
+        return function(*pytree.tree_map_only(Tensor, lambda x: to_device(x, self.machine.device), inputs))
 
     @contextlib.contextmanager
     def _accumulating(self, is_last: bool) -> Iterator[None]:
@@ -173,23 +197,36 @@ class Engine:
             yield
 
     def add_gradients(
-        self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed, factor: Tensor | float, is_last: bool
+        self, batch: Batch, groups: Sequence[Group], keys: Any, factor: Tensor | float, is_last: bool
     ) -> dict[str, Tensor]:
         """Returns the objective's sums. After the last pass, `.grad` is the ranks' mean for `factor` times the loss."""
-        if self.has_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
+        seed = None if keys is None else DropoutSeed(keys, batch.token_keys)
         with self._accumulating(is_last):
-            metrics = self._forward(batch, groups, self._seed_for(seed))
+            metrics = self._forward(batch, groups, seed)
         kept = {name: value.detach().clone() for name, value in metrics.items()}
         (metrics["loss"] * factor).backward()
         return kept
 
-    def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
-        if self.has_graphs:
-            torch._foreach_zero_([parameter.grad for parameter in parameters if parameter.grad is not None])
-            return
-        for parameter in parameters:
+    def _drop_gradients(self) -> None:
+        for parameter in self.trained.values():
             parameter.grad = None
+
+    def end_step(self) -> None:
+        if self.graphs and self.graphs.hold_memory:
+            return  # the first pass's graph overwrites the gradients where they are
+        self._drop_gradients()
+        if self.graphs:
+            self.graphs.warmed_up()
+
+    def release_graphs(self) -> None:
+        if self.graphs and self.graphs.hold_memory:
+            self.graphs.release()
+            self._drop_gradients()
+
+    def make_room(self) -> None:
+        """For work between steps, which cannot use the graphs' memory."""
+        if self.graphs and not self.graphs.leave_room:
+            self.release_graphs()
 
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> dict[str, Tensor]:

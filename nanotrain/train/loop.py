@@ -11,7 +11,7 @@ _SAMPLE_EXAMPLES = 16
 
 
 def launched_steps(trainer: Trainer, loader: Loader, plan: Plan) -> Iterator[None]:
-    """Launches a step for each item. While a GPU works on it, the next one's batches are read and sent."""
+    """Launches a step for each item. While a GPU works on it, the next one's batches are read."""
 
     def prepared() -> StepBatch:
         first = trainer.state.position
@@ -57,3 +57,4 @@ def train(
         state.seconds += time.monotonic() - started
         yield metrics, held_out, seconds
         started = time.monotonic()
+    trainer.engine.release_graphs()

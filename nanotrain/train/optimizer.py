@@ -13,7 +13,7 @@ from nanotrain import ops
 from nanotrain.model import Decoder
 from nanotrain.model.layers import linears_in
 from nanotrain.ops import AdamWState, AdamWStep
-from nanotrain.train import distributed, engine
+from nanotrain.train import distributed
 
 _EPS = 1e-8
 _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 26  # of a bf16 tensor, whose update takes fp32 room
@@ -44,11 +44,10 @@ def rescale_for_muon(model: Decoder) -> None:
 
 
 class Optimizer:
-    def __init__(self, model: Decoder, parameters: Mapping[str, Tensor], config: OptimizerConfig, compiles: bool):
+    def __init__(self, model: Decoder, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
         self.parameters, self.config = parameters, config
         self._muon_widths = {f"{name}.weight": m.widths for name, m in linears_in(model).items() if config.muon}
         self._muon_dtype = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else torch.float32
-        self._adamw_bf16 = engine.compiled(ops.adamw_bf16) if compiles else ops.adamw_bf16
         self.moments = {
             "mean": {name: torch.zeros_like(p) for name, p in parameters.items()},
             "square": {name: torch.zeros_like(p) for name, p in parameters.items() if name not in self._muon_widths},
@@ -65,7 +64,7 @@ class Optimizer:
         moments = [named[name] for named in self.moments.values() if name in named]
         return [distributed.local(tensor) for tensor in (self.parameters[name], self.parameters[name].grad, *moments)]
 
-    def update(self, lr: float, grad_scale: Tensor, number: Tensor, applies: Tensor) -> None:
+    def update(self, lr: Tensor | float, grad_scale: Tensor, number: Tensor, applies: Tensor) -> None:
         for (lr_scale, decay), names in self._groups.items():
             step = AdamWStep(lr_scale * lr, *self.config.betas, _EPS, decay, grad_scale, number, applies)
             if self.parameters[names[0]].dtype == torch.bfloat16:
@@ -78,16 +77,17 @@ class Optimizer:
 
     def _update_bf16(self, names: Sequence[str], step: AdamWStep) -> None:
         device = step.number.device
-        step = step._replace(lr=torch.full((), step.lr, device=device))  # a float would be compiled in
+        if not isinstance(step.lr, Tensor):
+            step = step._replace(lr=torch.full((), step.lr, device=device))
         size = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
         for name in names:
             site = name.replace("mixer", "attention")  # stored runs go on being rounded by this name
             pieces = zip(*(tensor.view(-1).split(size) for tensor in self._tensors(name)), strict=True)
             for index, (weight, *state) in enumerate(pieces):
                 key = zlib.crc32(f"{self.config.seed}/{site}/{index}".encode())
-                self._adamw_bf16(weight, AdamWState(*state), step, torch.full((), key, device=device))
+                ops.adamw_bf16(weight, AdamWState(*state), step, key)
 
-    def _update_muon(self, lr: float, grad_scale: Tensor, momentum: Tensor, applies: Tensor) -> None:
+    def _update_muon(self, lr: Tensor | float, grad_scale: Tensor, momentum: Tensor, applies: Tensor) -> None:
         """Nesterov momentum, orthogonalised for each projection apart, and sized as an AdamW step at `lr` is."""
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name, widths in self._muon_widths.items():

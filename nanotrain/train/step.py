@@ -1,5 +1,6 @@
 """One optimizer step. Pretraining, fine-tuning and the benchmark all take this one."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from nanotrain import ops
 from nanotrain.data import Group, packing
-from nanotrain.ops import Batch, DropoutSeed
+from nanotrain.ops import Batch
 from nanotrain.ops.arguments import derived_key
 from nanotrain.train import distributed, optimizer
 from nanotrain.train.engine import Engine
@@ -27,7 +28,7 @@ class MicroBatch(NamedTuple):
 
 
 class StepBatch(NamedTuple):
-    """This rank's passes of a step, on their way to the device, and the totals of all ranks."""
+    """This rank's passes of a step, and the totals of all ranks."""
 
     micro_batches: list[MicroBatch]
     examples: int
@@ -48,6 +49,7 @@ def evaluate(
     """The objective's means over all ranks' examples, and the weight that they are means over."""
     processes, weight, count = engine.machine.processes, 0, 0
     sums: Metrics = defaultdict(float)
+    engine.make_room()
     for groups in processes.in_lockstep(_passes(engine, examples)):
         for name, value in engine.measure(groups).items():
             sums[name] += processes.sum(value).item()
@@ -64,11 +66,12 @@ class Trainer:
     def __init__(self, engine: Engine, config: optimizer.OptimizerConfig) -> None:
         self.engine, self.config = engine, config
         self.model, self.processes = engine.model, engine.machine.processes
-        self.parameters = {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
-        self.optimizer = optimizer.Optimizer(self.model, self.parameters, config, compiles=engine.machine.compiles)
+        self.parameters = engine.trained
+        self.optimizer = optimizer.Optimizer(self.model, self.parameters, config)
         self.state = State()
-        self._scaler: GradScaler | None = None
-        self._metrics: dict[str, Tensor] = {}
+        self._scaler = GradScaler(engine.machine.device, scales_loss=self.model.compute_dtype == torch.float16)
+        self._sums: dict[str, Tensor] = {}  # of the step's passes
+        self._names, self._values = list[str](), torch.empty(0)  # of the last step's metrics
 
     def prepare(self, examples: Sequence[Any]) -> StepBatch:
         engine, shares = self.engine, self.engine.shares_starts
@@ -84,34 +87,50 @@ class Trainer:
         own_passes += [[]] * (max(pass_counts) - len(own_passes))  # every rank runs the same number of passes
         micro_batches, first_token = [], sum(tokens[: self.processes.rank])
         for part in own_passes:
-            micro_batches.append(MicroBatch(engine.collate(part, shares, first_token).to(engine.machine.device), part))
+            micro_batches.append(MicroBatch(engine.collate(part, shares, first_token), part))
             first_token += sum(group.length for group in part)
         return StepBatch(micro_batches, sum(counts), sum(tokens), sum(computed), sum(weights))
 
-    def _accumulate(self, step: StepBatch, factor: Tensor | float) -> dict[str, Tensor]:
-        """The metrics are means over the step, however its groups fall into passes and ranks."""
-        key = derived_key(0, f"{self.config.seed}/{self.state.step}")
-        sums = defaultdict(list)
-        for number, (batch, groups) in enumerate(step.micro_batches, 1):
-            seed, is_last = DropoutSeed(key, batch.token_keys), number == len(step.micro_batches)
-            for name, value in self.engine.add_gradients(batch, groups, seed, factor, is_last).items():
-                sums[name].append(value)
-        return {name: self.processes.sum(torch.stack(values).sum()) / step.weight for name, values in sums.items()}
+    def _add_pass(
+        self, groups: Sequence[Group], is_first: bool, is_last: bool, batch: Batch, keys: Any, factor: Tensor | float
+    ) -> None:
+        if self._scaler.scales_loss:
+            factor = self._scaler.loss_scale * factor
+        metrics = self.engine.add_gradients(batch, groups, keys, factor, is_last)
+        if is_first:
+            self._sums = metrics
+        else:
+            torch._foreach_add_(list(self._sums.values()), [metrics[name] for name in self._sums])
 
-    def launch(self, step: StepBatch, lr: float) -> None:
-        state, clip = self.state, self.config.clip
-        is_fp16 = self.model.compute_dtype == torch.float16
-        scaler = self._scaler = self._scaler or GradScaler(state, self.engine.machine.device, scales_loss=is_fp16)
-        # Gradients are summed as they come, and divided by the weight inside the update. Only fp16 cannot afford that.
-        factor = scaler.loss_scale / step.weight if is_fp16 else 1.0
-        metrics = self._accumulate(step, factor)
-        to_mean = self.processes.size / (factor * step.weight)
+    def _accumulate(self, step: StepBatch, factor: float) -> None:
+        engine = self.engine
+        keys = engine.dropout_keys(derived_key(0, f"{self.config.seed}/{self.state.step}"))
+        for number, (batch, groups) in enumerate(step.micro_batches, 1):
+            is_first, is_last = number == 1, number == len(step.micro_batches)
+            add_pass = functools.partial(self._add_pass, groups, is_first, is_last)
+            engine.run("first pass" if is_first else "later pass", add_pass, batch, keys, factor)
+
+    def _update(self, lr: Tensor | float, weight: Tensor | float, to_mean: Tensor | float) -> None:
+        """The metrics are means over the step, however its groups fall into passes and ranks."""
+        scaler, clip = self._scaler, self.config.clip
+        metrics = {name: self.processes.sum(value) / weight for name, value in self._sums.items()}
+        if scaler.scales_loss:
+            to_mean = to_mean / scaler.loss_scale
         grad_norm = self._grad_norm() * to_mean
         applies = scaler.update(metrics["loss"], grad_norm)
         clipping = (clip / (grad_norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(grad_norm)
         self.optimizer.update(lr, to_mean * clipping, scaler.updates, applies)
-        self.engine.clear_gradients(list(self.parameters.values()))
-        self._metrics = metrics | {"grad_norm": grad_norm}
+        self._names, self._values = [*metrics, "grad_norm"], torch.stack([*metrics.values(), grad_norm])
+
+    def launch(self, step: StepBatch, lr: float) -> None:
+        state = self.state
+        self._scaler.load(state)
+        # Gradients are summed as they come, and divided by the weight inside the update. Only fp16 cannot afford that.
+        factor = 1 / step.weight if self._scaler.scales_loss else 1.0
+        self._accumulate(step, factor)
+        to_mean = self.processes.size / (factor * step.weight)
+        self.engine.run("update", self._update, float(lr), float(step.weight), to_mean)
+        self.engine.end_step()
         state.step += 1
         state.position += step.examples
         state.tokens += step.tokens
@@ -123,10 +142,8 @@ class Trainer:
 
     def read(self) -> Metrics:
         """Those of the last step. It also brings `state` up to date."""
-        if self._scaler:
-            self._scaler.store(self.state)
-            self._scaler = None
-        return dict(zip(self._metrics, torch.stack(list(self._metrics.values())).tolist(), strict=True))
+        self._scaler.store(self.state)
+        return dict(zip(self._names, self._values.tolist(), strict=True))
 
     def step(self, examples: Sequence[Any], lr: float) -> Metrics:
         self.launch(self.prepare(examples), lr)

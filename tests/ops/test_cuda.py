@@ -35,7 +35,8 @@ def varlen_on_the_cpu(q, k, v, query_edges, key_edges, most_queries, most_keys, 
         queries, keys = len(parts[0]), len(parts[1])
         assert queries <= most_queries and keys <= most_keys
         visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        outputs.append(F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in parts), visible).transpose(0, 1))
+        by_head = (x.transpose(0, 1) for x in parts)
+        outputs.append(F.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -61,5 +62,5 @@ def test_fused_adamw_is_the_reference_and_skips_a_step():
         grad = torch.randn(50) if applies else torch.full((50,), torch.nan)
         step = AdamWStep(0.1, 0.9, 0.95, 1e-8, 0.1, *map(torch.tensor, (0.3, number, applies)))
         reference.adamw([plain[0]], [AdamWState(grad, *plain[1:])], step)
-        cuda.adamw([fused[0]], [AdamWState(grad, *fused[1:])], step)
+        cuda.adamw.adamw([fused[0]], [AdamWState(grad, *fused[1:])], step)
     torch.testing.assert_close(fused, plain)

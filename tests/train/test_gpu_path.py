@@ -87,7 +87,7 @@ def test_a_failure_to_compile_warns_and_the_run_goes_on(tmp_path, pretraining, c
 def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
     """There, reading a value raises, and so does an operand that was left on the CPU."""
     spec = SHAPES["qwen2-19m"].spec.changed(num_hidden_layers=2)
-    monkeypatch.setattr(engine, "compiled", lambda function, **options: function)
+    monkeypatch.setattr(engine, "compiled", lambda function, on_failure, **options: function)
     if "varlen" in options:
         monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
     model = model_folder.on_meta(spec).to(torch.bfloat16 if "bf16-state" in options else torch.float32)

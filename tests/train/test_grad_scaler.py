@@ -9,7 +9,8 @@ from nanotrain.train.state import State
 
 
 def judge(state, grad_norm):
-    scaler = GradScaler(state, torch.device("cpu"), scales_loss=True)
+    scaler = GradScaler(torch.device("cpu"), scales_loss=True)
+    scaler.load(state)
     scaler.update(torch.tensor(1.0), torch.tensor(grad_norm))
     scaler.store(state)
 

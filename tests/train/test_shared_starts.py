@@ -31,7 +31,8 @@ def our_results(model, rows, pass_tokens=10_000, shares=True, **machine):
     trainer = trainer_for(model, pass_tokens, shares=shares, **machine)
     model.zero_grad()
     step = trainer.prepare(rows)
-    loss = trainer._accumulate(step, 1 / step.weight)["loss"]
+    trainer._accumulate(step, 1 / step.weight)
+    loss = trainer._sums["loss"] / step.weight
     return loss.item(), {name: x.grad.clone() for name, x in trainer.parameters.items()}
 
 

@@ -18,7 +18,7 @@ from nanotrain.train.step import Trainer
 
 
 class PreferForwards:
-    rows_per_group = 2
+    rows_per_group, reads_groups = 2, True
 
     def group(self, example):
         backwards = example.tokens.copy()
@@ -49,7 +49,7 @@ def test_its_loss_and_gradient_are_those_of_transformers(tmp_path, reference_ops
     loss.backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in theirs.parameters()])
 
-    monkeypatch.setattr("nanotrain.train.engine.compiled", lambda function, **options: function)
+    monkeypatch.setattr("nanotrain.train.engine.compiled", lambda function, on_failure, **options: function)
     machine, step = Machine(device=CPU, compiles=compiles), StepShape(examples=3, max_length=16, uniform=False)
     engine = Engine(load_ours(tmp_path)[0], objective, machine, 50, step, shares)
     found = Trainer(engine, OptimizerConfig()).step(examples, 0)

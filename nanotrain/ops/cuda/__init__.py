@@ -1,33 +1,18 @@
-"""What GPUs run instead of the reference ops, where those would wait for the device or launch too much."""
+"""What GPUs run instead of the reference ops, where those would wait for the device, or move or launch too much."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
+from nanotrain.ops.cuda import adamw, attention, fp8, linear, loss, rope
 
-from nanotrain.ops import reference
-from nanotrain.ops.arguments import AdamWState, AdamWStep
-from nanotrain.ops.cuda import attention
-
-
-def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWStep) -> None:
-    """One launch for many tensors. It scales the gradients in place."""
-    if weights[0].is_mps:  # the fused kernel is used on CUDA only
-        return reference.adamw(weights, states, step)
-    grads, means, squares = map(list, zip(*states, strict=True))
-    return torch._fused_adamw_(
-        *(list(weights), grads, means, squares, [], [step.number.float()] * len(weights)),
-        lr=step.lr,
-        beta1=step.beta1,
-        beta2=step.beta2,
-        weight_decay=step.weight_decay,
-        eps=step.eps,
-        amsgrad=False,
-        maximize=False,
-        grad_scale=1 / step.grad_scale,
-        found_inf=(~step.applies).float(),
-    )
-
-
-OPS: dict[str, Callable[..., Any]] = {"attention": attention.attention, "adamw": adamw}
+OPS: dict[str, Callable[..., Any]] = {
+    "linear": linear.linear,
+    "finish_linear": linear.finish_linear,
+    "to_fp8": fp8.to_fp8,
+    "weight_to_fp8": fp8.weight_to_fp8,
+    "rope": rope.rope,
+    "attention": attention.attention,
+    "head_loss": loss.head_loss,
+    "adamw": adamw.adamw,
+    "adamw_bf16": adamw.adamw_bf16,
+}

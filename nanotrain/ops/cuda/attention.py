@@ -1,5 +1,7 @@
 """Attention over a forest, on torch's own kernels. The host never reads a tensor."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,10 +10,15 @@ from nanotrain.ops import reference
 from nanotrain.ops.arguments import Heads
 from nanotrain.ops.batch import Segments
 
+_FLEX_BLOCK = 128
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+
 
 def has_varlen(qkv: Tensor, heads: Heads) -> bool:
-    fits = qkv.element_size() == 2 and heads.size % 8 == 0 and heads.size <= 256
-    return fits and qkv.is_cuda and torch.cuda.get_device_capability(qkv.device)[0] >= 8
+    return heads.size % 8 == 0 and heads.size <= 256 and has_flash(qkv.device, qkv.dtype)
 
 
 def _split(qkv: Tensor, heads: Heads) -> list[Tensor]:
@@ -20,7 +27,7 @@ def _split(qkv: Tensor, heads: Heads) -> list[Tensor]:
 
 
 def _ungrouped(x: Tensor, heads: Heads) -> Tensor:
-    """Only some of torch's kernels take grouped queries."""
+    """Only the flash kernels take grouped queries."""
     return x.repeat_interleave(heads.query // heads.kv, dim=1) if heads.kv < heads.query else x
 
 
@@ -31,8 +38,10 @@ def dense(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
     if not segments.uniform:
         index, length = torch.arange(len(qkv), device=qkv.device), len(qkv)
         visible = (index <= index[:, None]) & (index[:, None] < segments.ends)
-    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, _ungrouped(k, heads), _ungrouped(v, heads)))
-    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=segments.uniform)
+    if not (segments.uniform and has_varlen(qkv, heads)):
+        k, v = _ungrouped(k, heads), _ungrouped(v, heads)
+    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=segments.uniform, enable_gqa=q.shape != k.shape)
     return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
@@ -40,8 +49,10 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, key_boundaries: Tensor, segments: S
     """Causal, with each segment's last query on its last key."""
     from torch.nn.attention.varlen import varlen_attn  # brings torch's compiler along: a second, and 80 MB
 
-    k, v, length = _ungrouped(k, heads), _ungrouped(v, heads), segments.max_length
-    out = varlen_attn(q, k, v, segments.boundaries, key_boundaries, length, length, window_size=(-1, 0))
+    options: dict[str, Any] = {"window_size": (-1, 0)}
+    if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):  # torch 2.11 takes grouped queries without being told
+        options["enable_gqa"] = heads.kv < heads.query
+    out = varlen_attn(q, k, v, segments.boundaries, key_boundaries, segments.max_length, segments.max_length, **options)
     assert isinstance(out, Tensor)
     return out.flatten(1)
 
@@ -56,9 +67,25 @@ def gathered(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
     return _varlen(q, k, v, F.pad(on_path.sum(1).cumsum(0), (1, 0)).int(), segments, heads)
 
 
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, how many columns are set, and all columns with those first."""
+    order = blocks.int().argsort(dim=1, descending=True, stable=True)
+    return blocks.sum(1, dtype=torch.int32)[None, None], order.int().contiguous()[None, None]
+
+
+def _visible_blocks(ends: Tensor) -> list[Tensor]:
+    """A BlockMask's lists, from each block's ends rather than from all pairs of tokens."""
+    by_block = F.pad(ends, (0, -len(ends) % _FLEX_BLOCK)).view(-1, _FLEX_BLOCK)
+    key = torch.arange(len(by_block), device=ends.device)
+    query = key[:, None]
+    whole = (key < query) & ((query + 1) * _FLEX_BLOCK <= by_block.amin(1))
+    partial = (key <= query) & (query * _FLEX_BLOCK < by_block.amax(1)) & ~whole
+    return [*_listed(partial), *_listed(whole), *_listed(partial.T), *_listed(whole.T)]
+
+
 def flex(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
     """No shape depends on the forest, and nothing is copied, but it is fast only when compiled."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
     ends = segments.ends
 
@@ -66,7 +93,8 @@ def flex(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
         return (key <= query) & (query < ends[key])
 
     q, k, v = (x.transpose(0, 1)[None] for x in _split(qkv, heads))
-    blocks = create_block_mask(is_visible, None, None, len(qkv), len(qkv), qkv.device)
+    lists: Any = _visible_blocks(ends)
+    blocks = BlockMask((len(qkv), len(qkv)), *lists, BLOCK_SIZE=(_FLEX_BLOCK, _FLEX_BLOCK), mask_mod=is_visible)
     out = flex_attention(q, k, v, block_mask=blocks, enable_gqa=heads.kv < heads.query)
     assert isinstance(out, Tensor)
     return out[0].transpose(0, 1).flatten(1)

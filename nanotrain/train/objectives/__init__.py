@@ -12,6 +12,7 @@ from nanotrain.ops import Batch
 
 class Objective(Protocol):
     rows_per_group: int  # at most
+    reads_groups: bool  # whether `metrics` does in training, which a CUDA graph could not repeat
 
     def group(self, example: Any) -> Group:
         """What the model reads for one of the loader's examples."""

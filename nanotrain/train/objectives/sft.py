@@ -14,7 +14,7 @@ from nanotrain.ops.arguments import head_chunk_rows
 class SFT:
     """The mean cross-entropy over a step's scored tokens."""
 
-    rows_per_group = 1
+    rows_per_group, reads_groups = 1, False
 
     def __init__(self, measures_accuracy: bool = False) -> None:
         self.measures_accuracy = measures_accuracy  # on held-out rows

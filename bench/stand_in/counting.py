@@ -1,0 +1,94 @@
+"""What a process on the stand-in can count: launches and waits from the driver, and bytes from each kernel's tensors."""
+
+import contextlib
+import ctypes
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+import triton
+from torch import Tensor
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nanotrain.ops.cuda import checked
+
+_NOT_POINTWISE = re.compile(r"mm_?\b|add_product|attention|attn|adamw|empty|_record|flex")
+_GATHERS = re.compile(r"embedding\b|index")  # they read as much of their first argument as they write
+
+
+def switch_on() -> None:
+    """Turns off what needs a real card: cuDNN, and choosing among kernels by their time."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch._inductor.config.triton.autotune_pointwise = False
+
+
+def driver_counts() -> Counter[str]:
+    driver, names = ctypes.CDLL("libcuda.so.1"), ("launches", "kernels", "waits")
+    return Counter({name: ctypes.c_long.in_dll(driver, f"counted_{name}").value for name in names})
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_cuda]
+
+
+def _bytes(tensor: Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())  # an expanded one is read once
+
+
+class _Eager(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, moved: Counter[str]) -> None:
+        super().__init__()
+        self.moved = moved
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.__name__.partition(".")[0]
+        if name in checked.KERNELS:  # count what it launches
+            with self:
+                return checked.chosen(name, args[0].device, args[0].dtype)(*args)
+        result = op(*args, **kwargs or {})
+        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        sources = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        is_view = not op._schema.is_mutable and any(x.untyped_storage().data_ptr() in sources for x in outputs)
+        if not is_view:
+            if _GATHERS.search(name):
+                inputs = outputs + inputs[1:]
+            elif re.search(r"^(copy|fill|zero)_$|_like$|^new_", name):
+                inputs = inputs[1:]
+            self.moved[name] += sum(map(_bytes, inputs + outputs))
+        return result
+
+
+@contextlib.contextmanager
+def bytes_moved() -> Iterator[Counter[str]]:
+    """By kernel. Each tensor that it is given counts whole: once, or twice if it is both read and written."""
+    moved, run_inductor, run_own = Counter[str](), CachingAutotuner.run, triton.JITFunction.run
+
+    def inductor(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        sizes = [(name, _bytes(x)) for name, x in zip(kernel.fn.arg_names, args, strict=False) if isinstance(x, Tensor)]
+        name = re.sub("_(scaled_dot_product|flash|efficient|varlen|flex)|attention|attn|mm|empty", "", kernel.fn.__name__)
+        name = "attention" if name.startswith("triton_tem") else name  # names list the ops around a kernel too
+        moved[name] += sum(size * (2 if argument.startswith("in_out") else 1) for argument, size in sizes)
+        return run_inductor(kernel, *args, **kwargs)
+
+    def own(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        passes = {"_cross_entropy": 2, "_cast_again": 0}.get(kernel.__name__, 1)  # in place; and seldom at work
+        moved[kernel.__name__] += passes * sum(map(_bytes, _tensors(args)))
+        return run_own(kernel, *args, **kwargs)
+
+    with mock.patch.object(CachingAutotuner, "run", inductor), mock.patch.object(triton.JITFunction, "run", own):
+        with _Eager(moved):
+            yield moved
+        for name in list(filter(_NOT_POINTWISE.search, moved)):
+            del moved[name]

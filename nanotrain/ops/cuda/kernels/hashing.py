@@ -1,0 +1,11 @@
+"""The random bits of dropout and of stochastic rounding."""
+
+import triton
+
+
+@triton.jit
+def scramble(x):
+    """reference._scramble, on uint32."""
+    x = (x ^ x >> 16) * 0x7FEB352D
+    x = (x ^ x >> 15) * 0x846CA68B
+    return x ^ x >> 16

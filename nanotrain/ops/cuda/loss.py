@@ -1,0 +1,86 @@
+"""Head and cross-entropy as one op, a chunk of tokens at a time. The gradient takes the logits' memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanotrain.ops.arguments import TrainedRows, head_chunk_rows
+from nanotrain.ops.cuda.checked import kernel_op
+from nanotrain.ops.cuda.products import add_product_
+
+_ROW_MULTIPLE = 16  # cuBLAS is slow on rows of logits that are not aligned
+_LARGEST_FP16_GRADIENT = 2.0**14  # small probabilities would underflow without a scale
+
+
+def _sample(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
+    logits, bias, factors = 3 * normal(9, 5008), normal(5001).float(), normal(9).float()
+    return logits, bias, torch.arange(9, device=logits.device) * 625, factors, 5001
+
+
+@kernel_op("cross_entropy", _sample, mutates=["logits"])
+def cross_entropy_(logits: Tensor, bias: Tensor | None, targets: Tensor, factors: Tensor, vocabulary: int) -> Tensor:
+    """Each row's loss. The logits become its gradient times the row's factor, and 0 past the vocabulary."""
+    log_probs = (logits[:, :vocabulary].float() + (0 if bias is None else bias)).log_softmax(1)
+    is_target = torch.arange(vocabulary, device=logits.device) == targets[:, None]
+    gradient = (log_probs.exp() - is_target.float()) * factors[:, None]
+    logits.copy_(F.pad(gradient, (0, logits.shape[1] - vocabulary)))
+    return -log_probs.gather(1, targets[:, None])[:, 0]
+
+
+def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtype) -> Tensor:
+    """With its trained rows in place and, if the logits are to be rounded, without its mean row."""
+    mean = weight.mean(0, dtype=torch.float32) if dtype.itemsize == 2 else 0
+    operand = F.pad((weight - mean).to(dtype), (0, 0, 0, -len(weight) % _ROW_MULTIPLE))
+    return operand.index_copy_(0, trained.ids, (trained.values - mean).to(dtype)) if trained else operand
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Finds the gradients in the forward pass, while each chunk of logits exists; backward only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, values: Any, *rest: Any) -> Tensor:
+        """`values` and `ids` are those of the trained rows, and `wanted` says which of the four need a gradient."""
+        ids, targets, counts, wanted = rest
+        operand = _head_operand(weight, None if ids is None else TrainedRows(ids, values), hidden.dtype)
+        d_hidden, d_weight, d_bias, d_values = (
+            torch.empty_like(x, dtype=torch.float32) if want else None
+            for x, want in zip((hidden, weight, bias, values), wanted, strict=True)
+        )
+        gain = _LARGEST_FP16_GRADIENT / counts.abs().max().clamp(min=1) if hidden.dtype == torch.float16 else None
+        factors = counts if gain is None else counts * gain
+        rows, vocabulary = head_chunk_rows(len(hidden), len(weight), on_cpu=False), len(weight)
+        losses = []
+        for first in range(0, len(hidden), rows):
+            chunk, beta = slice(first, first + rows), float(first > 0)
+            d_logits = hidden[chunk] @ operand.T
+            losses.append(cross_entropy_(d_logits, bias, targets[chunk], factors[chunk], vocabulary))
+            if d_hidden is not None:
+                add_product_(d_hidden[chunk], d_logits, operand, 0)
+            if d_weight is not None:
+                add_product_(d_weight, d_logits.T[:vocabulary], hidden[chunk], beta)
+            if d_bias is not None:
+                d_bias = d_logits.sum(0, dtype=torch.float32)[:vocabulary] + (d_bias if first else 0)
+            if d_values is not None:
+                add_product_(d_values, d_logits[:, ids].T, hidden[chunk], beta)
+        if ids is not None and d_weight is not None:
+            d_weight.index_fill_(0, ids, 0)
+        ctx.save_for_backward(gain, d_hidden, d_weight, d_bias, d_values)
+        return (torch.cat(losses) * counts).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gain, *gradients = ctx.saved_tensors
+        scale = d_loss if gain is None else d_loss / gain
+        return *(None if d is None else d * scale for d in gradients), None, None, None, None
+
+
+def head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor, counts: Tensor
+) -> Tensor:
+    ids, values = trained or (None, None)
+    inputs = hidden, weight, None if bias is None else bias.float(), values
+    wanted = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in inputs)
+    return _HeadLoss.apply(*inputs, ids, targets, counts, wanted)

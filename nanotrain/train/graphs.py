@@ -1,0 +1,98 @@
+"""CUDA graphs: the kernels of a function are recorded once, and from then on launched as one."""
+
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+_ALIGNMENT = 16  # bytes, which compiled kernels assume
+_MOST_OF_THE_CARD = 0.9  # the allocator cannot rearrange its memory while it records
+
+
+class _Inputs:
+    """The host's tensors and floats, in one buffer on the device. Other values are passed on as they are."""
+
+    def __init__(self, inputs: Any, device: torch.device) -> None:
+        arrays = self._arrays(inputs)
+        self.shapes = [array.shape for array in arrays]
+        self.starts = [0, *itertools.accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
+        self.buffer = torch.empty(self.starts[-1], dtype=torch.uint8, device=device)
+        views = (
+            self.buffer[start : start + array.nbytes].view(torch.from_numpy(array).dtype).view(array.shape)
+            for start, array in zip(self.starts, arrays, strict=False)
+        )
+        self.on_device = pytree.tree_map_only((Tensor, float), lambda _: next(views), inputs)
+        self.send(inputs)
+
+    @staticmethod
+    def _arrays(inputs: Any) -> list[np.ndarray]:
+        leaves = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor | float)]
+        return [leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf, np.float32) for leaf in leaves]
+
+    def send(self, inputs: Any) -> None:
+        arrays = self._arrays(inputs)
+        assert [array.shape for array in arrays] == self.shapes
+        staged = torch.empty(len(self.buffer), dtype=torch.uint8, pin_memory=self.buffer.is_cuda)
+        places = staged.numpy()
+        for start, array in zip(self.starts, arrays, strict=False):
+            places[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        self.buffer.copy_(staged, non_blocking=True)
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: _Inputs
+
+
+class Graphs:
+    """Graphs that share their memory, and so must run one after another.
+
+    A function's Python runs only when it is recorded: tensors that it stores stay in place, and each replay fills them
+    again. Of its inputs, only tensors and floats may change.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.records = device, False
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._pool, self._held_bytes = torch.cuda.graph_pool_handle(), 0
+
+    def warmed_up(self) -> None:
+        """Call it once every function has run, and so has been compiled. A step that fills the card is never recorded:
+        its kernels are long enough to hide their launches."""
+        room = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        self.records = torch.cuda.max_memory_reserved(self.device) < _MOST_OF_THE_CARD * room
+
+    def run(self, name: Hashable, function: Callable[..., None], *inputs: Any) -> None:
+        if not self.records:
+            function(*_Inputs(inputs, self.device).on_device)
+            return
+        if name in self._graphs:
+            self._graphs[name].inputs.send(inputs)
+        else:
+            graph, placed = torch.cuda.CUDAGraph(), _Inputs(inputs, self.device)
+            with torch.cuda.graph(graph, self._pool):
+                before = torch.cuda.memory_reserved(self.device)
+                function(*placed.on_device)
+            self._held_bytes += torch.cuda.memory_reserved(self.device) - before
+            self._graphs[name] = _Graph(graph, placed)
+        self._graphs[name].graph.replay()
+
+    @property
+    def hold_memory(self) -> bool:
+        return bool(self._graphs)
+
+    @property
+    def leave_room(self) -> bool:
+        """For other work, which is taken to need no more than they do."""
+        unused = torch.cuda.mem_get_info(self.device)[0]
+        return unused >= self._held_bytes
+
+    def release(self) -> None:
+        """They are recorded again when they are next run."""
+        torch.cuda.synchronize(self.device)
+        self._graphs.clear()
+        self._pool, self._held_bytes = torch.cuda.graph_pool_handle(), 0
