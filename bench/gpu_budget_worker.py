@@ -30,7 +30,9 @@ def _rows_like_dollys(max_length: int) -> Loader:
 
     def row(index: int) -> Example:
         place = np.arange(lengths[index] + 1)
-        return Example(np.random.default_rng(index).integers(256, size=len(place)) * (place >= 24), place > place.mean())
+        return Example(
+            np.random.default_rng(index).integers(256, size=len(place)) * (place >= 24), place > place.mean()
+        )
 
     return Loader([Examples("rows", len(lengths), int(lengths.sum()), row)], [1], [], seed=0)
 

@@ -26,18 +26,23 @@ from nanotrain.data.example import Example
 from nanotrain.formats import model_folder
 from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.formats.spec import parse_spec
-from nanotrain.ops import hardware
+from nanotrain.inference.engine import Engine as Decoding
+from nanotrain.inference.sampling import Completion, Sampler
+from nanotrain.model.layers import linears_in
+from nanotrain.ops import Batch, hardware
 from nanotrain.ops.arguments import AdamWState, AdamWStep
 from nanotrain.ops.cpu import library
+from nanotrain.ops.cuda import checked
 from nanotrain.run import setup
 from nanotrain.train.engine import Engine, StepShape, warn_uncompiled
 from nanotrain.train.objectives.sft import SFT
-from nanotrain.train.step import Trainer
+from nanotrain.train.step import Trainer, evaluate
 
 SKIPPED = 3  # exit status
 LENGTH, ROWS = 64, 6
 _SHAPE = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _LLAMA = _SHAPE | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
+_PHI = _SHAPE | {"model_type": "phi", "num_attention_heads": 2, "vocab_size": 317}
 _TOLERANCE = {"fp32": 2e-3, "bf16": 2e-2, "fp16": 5e-3, "fp8": 6e-2}  # relative; fp32 is TF32 on a GPU
 
 
@@ -46,7 +51,13 @@ class Skipped(Exception):
 
 
 def _trainer(
-    on: str, shape: dict[str, Any] = _LLAMA, lora: bool = False, rows: bool = True, shares: bool = False, **flags: Any
+    on: str,
+    shape: dict[str, Any] = _LLAMA,
+    lora: bool = False,
+    rows: bool = True,
+    shares: bool = False,
+    base: str = "",
+    **flags: Any,
 ) -> Trainer:
     settings = Pretrain(**{"device": on, "compile": False, "precision": "fp32"} | flags)  # type: ignore[arg-type]
     spec = parse_spec(shape, "the check")
@@ -59,9 +70,15 @@ def _trainer(
     model.recompute = bool(settings.recompute)
     model.initialize(seed=0)
     model.to(machine.device, hardware.DTYPES[settings.state_precision])
+    for name, linear in linears_in(model).items() if base else ():
+        model_folder.Storage(base_precision=base).put(model, f"{name}.weight", linear.weight.detach(), machine.device)
     if lora:
-        config = AdapterConfig.new("", None, ["q_proj", "down_proj"], r=8, lora_dropout=0.1)
+        config = AdapterConfig.new("", None, ["q_proj", "v_proj", "down_proj"], r=8, lora_dropout=0.1)
         config.apply(model.requires_grad_(False), spec.family, seed=0)
+        for name, parameter in model.named_parameters():
+            if name.endswith(".b"):  # zeros would hide what comes before them
+                values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+                parameter.detach().copy_(0.05 * values)
     step = StepShape(examples=ROWS, max_length=LENGTH, uniform=not rows)
     engine = Engine(model, SFT(), machine, 3 * LENGTH, step, shares)
     return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=LENGTH, lr=1e-3)))
@@ -82,18 +99,33 @@ def _examples(step: int, rows: bool) -> list[Example]:
 
 
 def _outcomes(trainer: Trainer, rows: bool, steps: int = 4) -> torch.Tensor:
-    return torch.tensor([list(trainer.step(_examples(step, rows), 1e-3).values()) for step in range(steps)])
+    """Each step's loss and gradient norm. The rate varies, and other work comes between the steps."""
+    found = []
+    for step in range(steps):
+        found.append(list(trainer.step(_examples(step, rows), 1e-3 / (1 + step % 3)).values()))
+        if step % 7 == 3:
+            found.append([evaluate(trainer.engine, _examples(99, rows))[0]["loss"]] * 2)
+        if step == 12:
+            trainer.engine.release_graphs()
+    return torch.tensor(found)
 
 
 def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
-    """Losses and gradient norms of some steps."""
-    maths = {name: value for name, value in flags.items() if name in ("shape", "lora", "optimizer", "shares")}
-    expected = _outcomes(_trainer("cpu", rows=rows, **maths), rows, steps)
+    """The outcomes, and each weight's mean gradient."""
+    maths = {name: value for name, value in flags.items() if name in ("shape", "lora", "optimizer", "shares", "base")}
+    yardstick, tolerance = _trainer("cpu", rows=rows, **maths), _TOLERANCE[flags.get("precision", "fp32")]
+    expected = _outcomes(yardstick, rows, steps)
     with without_kernels():
         trainer = _trainer(on, rows=rows, **flags)
         trainer.state.loss_scale = 1024.0
         found = _outcomes(trainer, rows, steps)
-    torch.testing.assert_close(found, expected, rtol=_TOLERANCE[flags.get("precision", "fp32")], atol=0)
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
+    means, wanted = (each.optimizer.moments["mean"] for each in (trainer, yardstick))
+    floor = 0.01 * torch.nn.utils.get_total_norm(wanted.values())  # a key's bias has no gradient but rounding
+    errors = {name: float((means[name].cpu() - mean).norm() / (mean.norm() + floor)) for name, mean in wanted.items()}
+    assert all(error < 5 * tolerance for error in errors.values()), errors
+    if on == "cuda" and flags.get("compile") and "fp8_backend" not in flags:
+        assert trainer.engine.graphs and trainer.engine.graphs.hold_memory, "no CUDA graph was recorded"
 
 
 def _usual(on: str) -> str:
@@ -105,12 +137,35 @@ def _needs(on: str, capability: tuple[int, int]) -> None:
         raise Skipped(f"needs compute capability {capability[0]}.{capability[1]}")
 
 
+def kernels(on: str) -> None:
+    """Each Triton kernel against its reference. A run would only warn, and go on without it."""
+    if on != "cuda":
+        raise Skipped("needs CUDA")
+    for (name, kernel), precision in itertools.product(checked.KERNELS.items(), {"fp32", "fp16", _usual(on)}):
+        if kernel.module != "fp8" or torch.cuda.get_device_capability() >= (8, 9):
+            print(name, precision, file=sys.stderr)
+            kernel.check(torch.device(on), hardware.DTYPES[precision])
+
+
+def generation(on: str) -> None:
+    """Prompts that share starts, in batches of three: each token must be the CPU's likeliest, to within rounding."""
+    prompts = [example.tokens[:40].tolist() for example in _examples(0, rows=True)]
+    yardstick = _trainer("cpu", lora=True).model
+    for precision in {"fp32", _usual(on)}:
+        completions = [Completion(prompt, 12, (), Sampler()) for prompt in prompts]
+        Decoding(_trainer(on, lora=True, precision=precision).model, 320, most_sequences=3).run(completions)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            logits = yardstick.logits(Batch.unscored([*prompt, *completion.tokens[:-1]]))[-12:]
+            assert (logits.amax(1) - logits[range(12), completion.tokens]).max() < _TOLERANCE[precision]
+
+
+def quantised(on: str) -> None:
+    for base in ("int8", "int4"):
+        _compare(on, precision=_usual(on), lora=True, base=base)
+
+
 def parity(on: str) -> None:
-    others = [
-        _LLAMA | {"model_type": "qwen3", "head_dim": 32},
-        _SHAPE | {"model_type": "phi", "num_attention_heads": 2},
-    ]
-    for shape in (_LLAMA, *others):
+    for shape in (_LLAMA, _LLAMA | {"model_type": "qwen3", "head_dim": 32}, _PHI):
         for precision in {"fp32", _usual(on)}:
             _compare(on, rows=False, shape=shape, precision=precision)
 
@@ -174,7 +229,8 @@ def fp8_te(on: str) -> None:
 
 
 @contextlib.contextmanager
-def _compiling(on: str, graphs: int) -> Iterator[None]:
+def _compiling(on: str) -> Iterator[None]:
+    """One trace each of a block, the last norm and the head must serve all layers and steps."""
     if not hardware.compiles(torch.device(on)):
         raise Skipped("only CUDA is compiled")
     from torch._dynamo.utils import counters
@@ -182,31 +238,40 @@ def _compiling(on: str, graphs: int) -> Iterator[None]:
     counters.clear()
     yield
     assert not warn_uncompiled.cache_info().currsize, "compiling failed"
-    assert counters["stats"]["unique_graphs"] == graphs, dict(counters["stats"])
-    assert not counters["inductor"]["cudagraph_skips"], "CUDA graphs were skipped"
+    assert counters["stats"]["unique_graphs"] == 3, dict(counters["stats"])
 
 
 def cuda_graphs(on: str) -> None:
-    with _compiling(on, graphs=1):
+    with _compiling(on):
         _compare(on, rows=False, steps=20, precision=_usual(on), compile=True)
 
 
 def compiled_blocks(on: str) -> None:
-    with _compiling(on, graphs=4):  # the first block, all others, the last norm, and the head
+    with _compiling(on):
         shape = _LLAMA | {"num_hidden_layers": 4}
         _compare(on, steps=20, shape=shape, precision=_usual(on), compile=True, lora=True, recompute=True)
 
 
 def compiled_forest(on: str) -> None:
     """In 16 bits this is FlexAttention."""
-    with _compiling(on, graphs=1):
+    with _compiling(on):
         _compare(on, steps=20, precision=_usual(on), compile=True, lora=True, shares=True)
 
 
 def compiled_fp8(on: str) -> None:
     _needs(on, (8, 9))
-    with _compiling(on, graphs=1):
-        _compare(on, precision="fp8", compile=True)
+    with _compiling(on):
+        _compare(on, steps=20, precision="fp8", compile=True)
+
+
+def compiled_fp16(on: str) -> None:
+    with _compiling(on):
+        _compare(on, steps=20, precision="fp16", compile=True, optimizer="muon", shape=_PHI)
+
+
+def compiled_int4(on: str) -> None:
+    with _compiling(on):
+        _compare(on, steps=20, precision=_usual(on), compile=True, lora=True, base="int4")
 
 
 def resume(on: str) -> None:
@@ -232,9 +297,9 @@ def resume(on: str) -> None:
         assert nanotrain.generate(tuned, "7 and", device=on, max_new_tokens=4)
 
 
-_COMPILED = (compiled_blocks, compiled_forest, cuda_graphs, compiled_fp8, fp8_te)
-_OTHERS = (resume, parity, packing, shared_starts, fp16, optimizers, fp8_torch, no_waiting)
-CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in (*_COMPILED, *_OTHERS)}
+_COMPILED = (compiled_forest, cuda_graphs, compiled_blocks, compiled_int4, compiled_fp8, compiled_fp16, fp8_te)
+_OTHERS = (resume, generation, parity, packing, shared_starts, quantised, fp16, optimizers, fp8_torch, no_waiting)
+CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in (kernels, *_COMPILED, *_OTHERS)}
 
 if __name__ == "__main__":
     try:

@@ -1,4 +1,4 @@
-"""What a process on the stand-in can count: launches and waits from the driver, and bytes from each kernel's tensors."""
+"""What a process on the stand-in counts: launches and waits in the driver, and bytes from each kernel's tensors."""
 
 import contextlib
 import ctypes
@@ -77,7 +77,9 @@ def bytes_moved() -> Iterator[Counter[str]]:
 
     def inductor(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         sizes = [(name, _bytes(x)) for name, x in zip(kernel.fn.arg_names, args, strict=False) if isinstance(x, Tensor)]
-        name = re.sub("_(scaled_dot_product|flash|efficient|varlen|flex)|attention|attn|mm|empty", "", kernel.fn.__name__)
+        name = re.sub(
+            "_(scaled_dot_product|flash|efficient|varlen|flex)|attention|attn|mm|empty", "", kernel.fn.__name__
+        )
         name = "attention" if name.startswith("triton_tem") else name  # names list the ops around a kernel too
         moved[name] += sum(size * (2 if argument.startswith("in_out") else 1) for argument, size in sizes)
         return run_inductor(kernel, *args, **kwargs)

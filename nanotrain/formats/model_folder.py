@@ -64,6 +64,8 @@ class Storage:
             dtype = torch.float32
         elif self.frozen and (not is_block_matrix or self.dtype == torch.float32):
             dtype = values.dtype  # the head is shifted before it is rounded, and the kernels widen to fp32 themselves
+            if (dtype, self.dtype) == (torch.bfloat16, torch.float16):  # cards without bf16 compile nothing that has it
+                dtype = self.dtype
         if is_block_matrix and self.base_precision != "auto":
             weight: Any = quantized.KINDS[self.base_precision](values.to(device).float())
         else:

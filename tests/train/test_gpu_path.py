@@ -33,17 +33,20 @@ def compiling(monkeypatch):
     """Traces forward and backward as on a GPU, and leaves out only the code generation."""
     monkeypatch.setattr(hardware, "compiles", lambda device: True)
     real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, mode=None, **options: real(f, backend="aot_eager", **options))
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
     torch.compiler.reset()
     warn_uncompiled.cache_clear()
 
 
-@pytest.mark.parametrize("name", ["parity", "packing", "shared_starts", "fp16", "optimizers", "fp8_torch", "resume"])
+@pytest.mark.parametrize(
+    "name",
+    ["parity", "packing", "shared_starts", "quantised", "generation", "fp16", "optimizers", "fp8_torch", "resume"],
+)
 def test_the_gpu_checks_hold_on_the_cpu(name):
     gpu_checks.CHECKS[name]("cpu")
 
 
-@pytest.mark.parametrize("name", ["cuda_graphs", "compiled_blocks", "compiled_forest", "compiled_fp8"])
+@pytest.mark.parametrize("name", ["cuda_graphs", *(name for name in gpu_checks.CHECKS if "compiled" in name)])
 def test_whole_graphs_are_traced_once_for_all_batches(compiling, name):
     gpu_checks.CHECKS[name]("cpu")
 

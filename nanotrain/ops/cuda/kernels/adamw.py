@@ -36,7 +36,7 @@ def _adamw(
     mean, square = mean + (grad - mean) * rest1, square + (grad * grad - square) * rest2
     deviation = tl.sqrt(square / (1 - tl.exp(step * log_beta2))) + eps
     weight = weight * (1 - rate * weight_decay) - mean / deviation * (rate / (1 - tl.exp(step * log_beta1)))
-    draws = scramble(index.to(tl.uint32) + scramble(scramble(step.to(tl.uint32)) ^ key.to(tl.uint32)))
+    draws = scramble(index.to(tl.uint32) + scramble(scramble(step) ^ key.to(tl.uint32)))
     inside &= tl.load(applies)
     _store(weights + index, weight, draws, inside)
     _store(means + index, mean, draws >> 16, inside)

@@ -1,11 +1,13 @@
 """The random bits of dropout and of stochastic rounding."""
 
 import triton
+import triton.language as tl
 
 
 @triton.jit
 def scramble(x):
-    """reference._scramble, on uint32."""
+    """reference._scramble, in 32 bits."""
+    x = x.to(tl.uint32)
     x = (x ^ x >> 16) * 0x7FEB352D
     x = (x ^ x >> 15) * 0x846CA68B
     return x ^ x >> 16

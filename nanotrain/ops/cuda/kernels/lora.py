@@ -15,7 +15,7 @@ from nanotrain.ops.cuda.kernels.hashing import scramble
 
 @triton.jit
 def _row_keys(token_keys, key, row, tokens):
-    return scramble(scramble(tl.load(token_keys + row, row < tokens).to(tl.uint32)) ^ tl.load(key).to(tl.uint32))
+    return scramble(scramble(tl.load(token_keys + row, row < tokens)) ^ tl.load(key).to(tl.uint32))
 
 
 @triton.jit
