@@ -20,7 +20,6 @@ from nanotrain.data import Example, Loader
 from nanotrain.data.example import Examples
 from nanotrain.train.engine import warn_uncompiled
 
-_CONTEXT_GB = 0.6  # the driver's own, which the estimate includes
 _STEPS = 20
 
 
@@ -59,7 +58,7 @@ def count(name: str, scratch: Path) -> dict[str, Any]:
     assert not warn_uncompiled.cache_info().currsize, "compiling failed"
     norm_bytes = moved.pop("_foreach_norm")
     return {
-        "peak_gb": torch.cuda.max_memory_reserved() / 1e9 + _CONTEXT_GB,
+        "peak_gb": torch.cuda.max_memory_reserved() / 1e9,
         "allocated_gb": torch.cuda.max_memory_allocated() / 1e9,
         "estimate_gb": estimate.peak(trainer.engine.pass_tokens) / 1e9,
         **counts,

@@ -41,7 +41,7 @@ from nanotrain.train.step import Trainer, evaluate
 SKIPPED = 3  # exit status
 LENGTH, ROWS = 64, 6
 _SHAPE = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-_LLAMA = _SHAPE | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
+LLAMA = _SHAPE | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
 _PHI = _SHAPE | {"model_type": "phi", "num_attention_heads": 2, "vocab_size": 317}
 _TOLERANCE = {"fp32": 2e-3, "bf16": 2e-2, "fp16": 5e-3, "fp8": 6e-2}  # relative; fp32 is TF32 on a GPU
 
@@ -52,7 +52,7 @@ class Skipped(Exception):
 
 def _trainer(
     on: str,
-    shape: dict[str, Any] = _LLAMA,
+    shape: dict[str, Any] = LLAMA,
     lora: bool = False,
     rows: bool = True,
     shares: bool = False,
@@ -165,7 +165,7 @@ def quantised(on: str) -> None:
 
 
 def parity(on: str) -> None:
-    for shape in (_LLAMA, _LLAMA | {"model_type": "qwen3", "head_dim": 32}, _PHI):
+    for shape in (LLAMA, LLAMA | {"model_type": "qwen3", "head_dim": 32}, _PHI):
         for precision in {"fp32", _usual(on)}:
             _compare(on, rows=False, shape=shape, precision=precision)
 
@@ -229,7 +229,7 @@ def fp8_te(on: str) -> None:
 
 
 @contextlib.contextmanager
-def _compiling(on: str) -> Iterator[None]:
+def compiling(on: str) -> Iterator[None]:
     """One trace each of a block, the last norm and the head must serve all layers and steps."""
     if not hardware.compiles(torch.device(on)):
         raise Skipped("only CUDA is compiled")
@@ -242,35 +242,35 @@ def _compiling(on: str) -> Iterator[None]:
 
 
 def cuda_graphs(on: str) -> None:
-    with _compiling(on):
+    with compiling(on):
         _compare(on, rows=False, steps=20, precision=_usual(on), compile=True)
 
 
 def compiled_blocks(on: str) -> None:
-    with _compiling(on):
-        shape = _LLAMA | {"num_hidden_layers": 4}
+    with compiling(on):
+        shape = LLAMA | {"num_hidden_layers": 4}
         _compare(on, steps=20, shape=shape, precision=_usual(on), compile=True, lora=True, recompute=True)
 
 
 def compiled_forest(on: str) -> None:
     """In 16 bits this is FlexAttention."""
-    with _compiling(on):
+    with compiling(on):
         _compare(on, steps=20, precision=_usual(on), compile=True, lora=True, shares=True)
 
 
 def compiled_fp8(on: str) -> None:
     _needs(on, (8, 9))
-    with _compiling(on):
+    with compiling(on):
         _compare(on, steps=20, precision="fp8", compile=True)
 
 
 def compiled_fp16(on: str) -> None:
-    with _compiling(on):
+    with compiling(on):
         _compare(on, steps=20, precision="fp16", compile=True, optimizer="muon", shape=_PHI)
 
 
 def compiled_int4(on: str) -> None:
-    with _compiling(on):
+    with compiling(on):
         _compare(on, steps=20, precision=_usual(on), compile=True, lora=True, base="int4")
 
 
@@ -278,7 +278,7 @@ def resume(on: str) -> None:
     """Whole runs: pretraining that is stopped and resumed, LoRA on its result, and generating."""
     texts = [{"text": f"{n} and {n + 1} make {2 * n + 1}."} for n in range(600)]
     with tempfile.TemporaryDirectory() as scratch:
-        (shape := Path(scratch, "shape.json")).write_text(json.dumps(_LLAMA))
+        (shape := Path(scratch, "shape.json")).write_text(json.dumps(LLAMA))
         shared: dict[str, Any] = {"device": on, "compile": False, "steps": 12, "seq_len": LENGTH}
         whole = nanotrain.pretrain(texts, model=shape, out=f"{scratch}/whole", **shared)
         assert not nanotrain.pretrain(texts, model=shape, out=f"{scratch}/a", stop_after_minutes=1e-9, **shared).final

@@ -27,6 +27,9 @@ from nanotrain.train import distributed
 from nanotrain.train.graphs import Graphs
 from nanotrain.train.objectives import Objective
 
+# A norm's backward pass then reads its input once, for its own gradient and its weight's.
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepShape:
@@ -75,7 +78,7 @@ def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **opt
     from torch._functorch import config
 
     config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
-    chosen = torch.compile(function, dynamic=False, **options)
+    chosen = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS, **options)
 
     def call(*arguments: Any) -> Any:
         nonlocal chosen

@@ -9,12 +9,14 @@ from nanotrain.common import UserError
 from nanotrain.model import Decoder
 from nanotrain.model.layers import linears_in
 from nanotrain.ops import arguments, quantized
+from nanotrain.ops.cuda.attention import has_flash
 from nanotrain.train.engine import Machine, StepShape
 
-_PROCESS = 320e6  # Python, torch and the tokenizer
+_PROCESS, _GPU_WORKSPACE = 320e6, 100e6  # Python, torch and the tokenizer; and cuBLAS
 _CPU_PASS_BYTES = 256e6  # of activations; larger passes gain no speed on a few threads
 _THREAD_TOKENS = 128
-_GPU_PASS_OF_WINDOWS, _GPU_PASS_OF_ROWS = 1 << 16, 1 << 13  # rows may need a (tokens, tokens) mask
+_GPU_PASS_OF_WINDOWS, _GPU_PASS_OF_ROWS = 1 << 16, 1 << 13
+_GPU_PASS_UNDER_A_MASK = 1 << 11  # without flash attention, rows take time and memory by the square of a pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +29,23 @@ class MemoryEstimate:
     base_precision: str = "auto"
     recompute: bool = False
 
+    @property
+    def _matrices(self) -> int:
+        """The parameters of the blocks' linear layers."""
+        return sum(linear.weight.shape.numel() for linear in linears_in(self.model).values())
+
     def _frozen_bytes(self) -> float:
         """Frozen weights are taken to be stored in 16 bits, as nearly all are."""
         if self.base_precision == "auto":
             return 2 * self.frozen
-        matrices = sum(linear.weight.shape.numel() for linear in linears_in(self.model).values())
-        return matrices * quantized.KINDS[self.base_precision].bits / 8 + 2 * (self.frozen - matrices)
+        return self._matrices * quantized.KINDS[self.base_precision].bits / 8 + 2 * (self.frozen - self._matrices)
+
+    def _narrowed_weight_bytes(self) -> int:
+        """A GPU keeps the blocks' matrices for the backward pass in the dtype that it multiplies in."""
+        matrices = self._matrices // (len(self.model.blocks) if self.recompute else 1)
+        if self.machine.precision == "fp8":
+            return matrices
+        return 2 * matrices if not self.frozen and self.machine.dtype.itemsize < self.state_bytes else 0
 
     def _token_bytes(self) -> int:
         itemsize = self.machine.dtype.itemsize
@@ -49,13 +62,11 @@ class MemoryEstimate:
             weights /= machine.processes.size
         elif machine.processes.size > 1:  # DDP's buckets hold the gradients once more
             weights += self.state_bytes * self.trained
-        logits = 4 * arguments.head_chunk_rows(pass_tokens, vocab_size, on_cpu) * vocab_size
-        shifted_head = 2 * head if itemsize == 2 else 0
+        logits = (4 if on_cpu else itemsize) * arguments.head_chunk_rows(pass_tokens, vocab_size, on_cpu) * vocab_size
+        shifted_head = itemsize * head if itemsize == 2 or not on_cpu else 0
         head_gradient = 0 if self.frozen else 4 * head
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
-        if not on_cpu:  # torch's ops keep more than the kernels: softmax beside logits, and weights in 16 bits
-            needed += 1.5 * logits + (itemsize * self.trained if itemsize < self.state_bytes else 0)
-        return int(_PROCESS + needed)
+        return int(needed + (_PROCESS if on_cpu else _GPU_WORKSPACE + self._narrowed_weight_bytes()))
 
     def pass_tokens(self, step: StepShape, mean_length: float, free: int | None, computed_share: float = 1) -> int:
         """`computed_share` is below 1 where rows share their starts."""
@@ -78,11 +89,12 @@ class MemoryEstimate:
 
     def _gpu_pass_tokens(self, length: int, examples: int, mean_length: float, free: int | None) -> int:
         """As few passes as fit. Rows vary, and a second pass costs more than some slack."""
+        of_rows = _GPU_PASS_OF_ROWS if has_flash(self.machine.device, self.machine.dtype) else _GPU_PASS_UNDER_A_MASK
         for passes in range(1, examples):
             count = math.ceil(examples / passes)
             size, largest = count * length, _GPU_PASS_OF_WINDOWS
             if mean_length != length:
-                size, largest = math.ceil(min(length, 1.25 * mean_length) * count / 128) * 128, _GPU_PASS_OF_ROWS
+                size, largest = math.ceil(min(length, 1.25 * mean_length) * count / 128) * 128, of_rows
             if size <= largest and (free is None or self.peak(size) <= 0.97 * free):
                 return max(size, length)
         return length

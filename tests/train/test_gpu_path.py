@@ -33,7 +33,7 @@ def compiling(monkeypatch):
     """Traces forward and backward as on a GPU, and leaves out only the code generation."""
     monkeypatch.setattr(hardware, "compiles", lambda device: True)
     real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
+    monkeypatch.setattr(torch, "compile", lambda f, options, **more: real(f, backend="aot_eager", **more))
     torch.compiler.reset()
     warn_uncompiled.cache_clear()
 

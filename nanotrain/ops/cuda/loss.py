@@ -31,8 +31,8 @@ def cross_entropy_(logits: Tensor, bias: Tensor | None, targets: Tensor, factors
 
 
 def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtype) -> Tensor:
-    """With its trained rows in place and, if the logits are to be rounded, without its mean row."""
-    mean = weight.mean(0, dtype=torch.float32) if dtype.itemsize == 2 else 0
+    """With its trained rows in place and, if the logits are to be rounded, without the mean of some rows."""
+    mean = weight[:: max(1, len(weight) // 1024)].mean(0, dtype=torch.float32) if dtype.itemsize == 2 else 0
     operand = F.pad((weight - mean).to(dtype), (0, 0, 0, -len(weight) % _ROW_MULTIPLE))
     return operand.index_copy_(0, trained.ids, (trained.values - mean).to(dtype)) if trained else operand
 
@@ -45,13 +45,15 @@ class _HeadLoss(torch.autograd.Function):
         """`values` and `ids` are those of the trained rows, and `wanted` says which of the four need a gradient."""
         ids, targets, counts, wanted = rest
         operand = _head_operand(weight, None if ids is None else TrainedRows(ids, values), hidden.dtype)
+        rows, vocabulary = head_chunk_rows(len(hidden), len(weight), on_cpu=False), len(weight)
+        # A bf16 head that takes one chunk gets its gradient in the backward pass, scaled and in bf16 at once.
+        is_late = wanted[1] and ids is None and rows >= len(hidden) and weight.dtype == hidden.dtype == torch.bfloat16
         d_hidden, d_weight, d_bias, d_values = (
-            torch.empty_like(x, dtype=torch.float32) if want else None
+            torch.empty_like(x, dtype=torch.float32) if want and not (is_late and x is weight) else None
             for x, want in zip((hidden, weight, bias, values), wanted, strict=True)
         )
         gain = _LARGEST_FP16_GRADIENT / counts.abs().max().clamp(min=1) if hidden.dtype == torch.float16 else None
         factors = counts if gain is None else counts * gain
-        rows, vocabulary = head_chunk_rows(len(hidden), len(weight), on_cpu=False), len(weight)
         losses = []
         for first in range(0, len(hidden), rows):
             chunk, beta = slice(first, first + rows), float(first > 0)
@@ -67,14 +69,18 @@ class _HeadLoss(torch.autograd.Function):
                 add_product_(d_values, d_logits[:, ids].T, hidden[chunk], beta)
         if ids is not None and d_weight is not None:
             d_weight.index_fill_(0, ids, 0)
-        ctx.save_for_backward(gain, d_hidden, d_weight, d_bias, d_values)
+        late = (d_logits[:, :vocabulary], hidden) if is_late else (None, None)
+        ctx.save_for_backward(gain, *late, d_hidden, d_weight, d_bias, d_values)
         return (torch.cat(losses) * counts).sum()
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gain, *gradients = ctx.saved_tensors
+        gain, d_logits, hidden, *unscaled = ctx.saved_tensors
         scale = d_loss if gain is None else d_loss / gain
-        return *(None if d is None else d * scale for d in gradients), None, None, None, None
+        gradients = [None if d is None else d * scale for d in unscaled]
+        if d_logits is not None:
+            gradients[1] = d_logits.T @ (hidden * scale)
+        return *gradients, None, None, None, None
 
 
 def head_loss(
