@@ -13,6 +13,9 @@ from processes import Process
 
 from nanotrain.ops.cpu import library
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 
 @pytest.fixture(scope="session", params=[*library.runnable(), *other_builds.WANTED])
 def kernel_library(request, tmp_path_factory):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanotrain.ops.cuda import checked
 
-_NOT_POINTWISE = re.compile(r"mm_?\b|add_product|attention|attn|adamw|empty|_record|flex")
+_NOT_POINTWISE = re.compile(r"mm_?\b|add_product|attention|attn|adamw|empty|_record")
 _GATHERS = re.compile(r"embedding\b|index")  # they read as much of their first argument as they write
 
 
@@ -26,6 +26,7 @@ def switch_on() -> None:
     """Turns off what needs a real card: cuDNN, and choosing among kernels by their time."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch._inductor.config.triton.autotune_pointwise = False
+    torch._inductor.config.benchmark_kernel = True  # each kernel then says how much it moves
 
 
 def driver_counts() -> Counter[str]:
@@ -72,16 +73,14 @@ class _Eager(TorchDispatchMode):
 
 @contextlib.contextmanager
 def bytes_moved() -> Iterator[Counter[str]]:
-    """By kernel. Each tensor that it is given counts whole: once, or twice if it is both read and written."""
-    moved, run_inductor, run_own = Counter[str](), CachingAutotuner.run, triton.JITFunction.run
+    """By kernel, outside matmuls, attention and AdamW. Inductor counts for its own; the others' tensors count whole."""
+    moved, compiled = Counter[str](), Counter[str]()
+    run_inductor, run_own = CachingAutotuner.run, triton.JITFunction.run
 
     def inductor(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        sizes = [(name, _bytes(x)) for name, x in zip(kernel.fn.arg_names, args, strict=False) if isinstance(x, Tensor)]
-        name = re.sub(
-            "_(scaled_dot_product|flash|efficient|varlen|flex)|attention|attn|mm|empty", "", kernel.fn.__name__
-        )
-        name = "attention" if name.startswith("triton_tem") else name  # names list the ops around a kernel too
-        moved[name] += sum(size * (2 if argument.startswith("in_out") else 1) for argument, size in sizes)
+        name = kernel.fn.__name__  # it lists the ops around the kernel too, so it cannot go through the filter
+        if not name.startswith("triton_tem"):  # FlexAttention
+            compiled[name] += int(kernel.inductor_meta["kernel_num_gb"] * 1e9)
         return run_inductor(kernel, *args, **kwargs)
 
     def own(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,3 +93,4 @@ def bytes_moved() -> Iterator[Counter[str]]:
             yield moved
         for name in list(filter(_NOT_POINTWISE.search, moved)):
             del moved[name]
+        moved.update(compiled)

@@ -64,3 +64,33 @@ def test_fused_adamw_is_the_reference_and_skips_a_step():
         reference.adamw([plain[0]], [AdamWState(grad, *plain[1:])], step)
         cuda.adamw.adamw([fused[0]], [AdamWState(grad, *fused[1:])], step)
     torch.testing.assert_close(fused, plain)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_flex_blocks_cover_what_is_visible_and_whole_ones_nothing_else(seed):
+    draw = random.Random(seed)
+    lengths, parents = random_segments(draw)
+    ends = Segments.of_lengths([length * draw.choice([1, 9, 40]) for length in lengths], parents).ends
+    index = torch.arange(len(ends))
+    visible = F.pad((index <= index[:, None]) & (index[:, None] < ends), (0, -len(ends) % 128) * 2)
+    by_block = visible.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    whole = by_block.all(3).all(1)
+    partial = by_block.any(3).any(1) & ~whole
+    lists = [x[0, 0] for x in cuda.attention._visible_blocks(ends)]
+    for counts, columns, blocks in zip(lists[::2], lists[1::2], (partial, whole, partial.T, whole.T), strict=True):
+        for count, listed, row in zip(counts, columns, blocks, strict=True):
+            assert listed[:count].tolist() == row.nonzero()[:, 0].tolist()
+
+
+@pytest.mark.parametrize("pairs", [8, 3])
+@pytest.mark.parametrize("shifts", [False, True])
+def test_rope_in_one_formula_is_the_reference(pairs, shifts):
+    segments = Segments.of_lengths([4, 4, 1, 3, 2], [-1, 0, 1, 0, -1])
+    qkv, angles = (
+        torch.randn(14, sum(HEADS.widths), requires_grad=True),
+        segments.positions[:, None] * torch.rand(pairs),
+    )
+    inputs = qkv, angles.cos(), angles.sin(), segments.roots if shifts else None, HEADS, torch.float32
+    found, expected = cuda.rope.rope(*inputs), reference.rope(*inputs)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out, qkv, expected.detach()) for out in (found, expected)))

@@ -23,29 +23,29 @@ def _masks(like: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tenso
 
 
 def _sample(*shapes: tuple[int, int]) -> Sample:
-    """Two matrices, and the keys for 530 tokens and two adapters."""
+    """Two matrices, and the keys for 270 tokens and two adapters."""
 
     def arguments(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
         first, second = (normal(*shape) for shape in shapes)
-        token_keys, keys = (torch.arange(1, 1 + n, device=first.device) * 0x9E3779B9 % 2**32 for n in (530, 2))
+        token_keys, keys = (torch.arange(1, 1 + n, device=first.device) * 0x9E3779B9 % 2**32 for n in (270, 2))
         return first, second, 0.3, token_keys, keys
 
     return arguments
 
 
-@kernel_op("lora", _sample((530, 600), (96, 600)))
+@kernel_op("lora", _sample((270, 300), (32, 300)))
 def dropped_product(x: Tensor, a: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
     """(tokens, ranks) in fp32: x under each adapter's mask, times its rows of `a`, transposed."""
     low = x * _masks(x, rate, token_keys, keys) @ a.unflatten(0, (len(keys), -1)).mT
     return low.transpose(0, 1).flatten(1).float().contiguous()
 
 
-@kernel_op("lora", _sample((530, 600), (530, 96)))
+@kernel_op("lora", _sample((270, 300), (270, 32)))
 def dropped_a_gradient(x: Tensor, d_low: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
     return (d_low.T.unflatten(0, (len(keys), -1)) @ (x * _masks(x, rate, token_keys, keys))).flatten(0, 1).float()
 
 
-@kernel_op("lora", _sample((530, 96), (96, 600)))
+@kernel_op("lora", _sample((270, 32), (32, 300)))
 def dropped_x_gradient(d_low: Tensor, a: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
     d_dropped = d_low.T.unflatten(0, (len(keys), -1)).mT @ a.unflatten(0, (len(keys), -1))
     return (d_dropped * _masks(a, rate, token_keys, keys)).sum(0)

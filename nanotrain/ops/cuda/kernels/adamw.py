@@ -37,10 +37,10 @@ def _adamw(
     deviation = tl.sqrt(square / (1 - tl.exp(step * log_beta2))) + eps
     weight = weight * (1 - rate * weight_decay) - mean / deviation * (rate / (1 - tl.exp(step * log_beta1)))
     draws = scramble(index.to(tl.uint32) + scramble(scramble(step) ^ key.to(tl.uint32)))
-    inside &= tl.load(applies)
-    _store(weights + index, weight, draws, inside)
-    _store(means + index, mean, draws >> 16, inside)
-    _store(squares + index, square, scramble(draws), inside)
+    if tl.load(applies):
+        _store(weights + index, weight, draws, inside)
+        _store(means + index, mean, draws >> 16, inside)
+        _store(squares + index, square, scramble(draws), inside)
 
 
 def rounded_adamw_(
