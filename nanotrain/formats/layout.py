@@ -3,13 +3,30 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from nanotrain.model import Decoder
 from nanotrain.model.families.base import Family
 from nanotrain.model.layers import Linear
+
+
+class RowSource(Protocol):
+    """A tensor, or something that fetches the rows of one when they are asked for."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 @dataclass(frozen=True)
@@ -20,10 +37,14 @@ class TensorSlice:
     rows: slice | None = None
     heads: int | None = None  # stored rows go (head, q/k/v, channel); ours go (q/k/v, head, channel)
 
-    def _part(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return tensors[self.parameter].detach()[self.rows or slice(None)]
+    def _part(self, tensors: Mapping[str, RowSource]) -> Tensor:
+        return tensors[self.parameter][self.rows or slice(None)].detach()
 
-    def get(self, tensors: Mapping[str, Tensor]) -> Tensor:
+    def shape(self, tensors: Mapping[str, RowSource]) -> tuple[int, ...]:
+        length, *others = tensors[self.parameter].shape
+        return len(range(length)[self.rows or slice(None)]), *others
+
+    def get(self, tensors: Mapping[str, RowSource]) -> Tensor:
         part = self._part(tensors)
         return part.unflatten(0, (3, self.heads, -1)).transpose(0, 1).flatten(0, 2) if self.heads else part
 
@@ -31,6 +52,19 @@ class TensorSlice:
         if self.heads:
             stored = stored.unflatten(0, (self.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
         self._part(tensors).copy_(stored)
+
+    def spans(self, length: int, wanted: range) -> Iterator[tuple[range, slice]]:
+        """Those of the `wanted` rows of our parameter that the `length` stored rows hold: ours, then the stored."""
+        first = self.rows.start if self.rows else 0
+        size, places = length, [0]
+        if self.heads:
+            size = length // (3 * self.heads)
+            places = [3 * head + kind for kind in range(3) for head in range(self.heads)]
+        for index, place in enumerate(places):
+            start = first + index * size
+            if ours := overlap(range(start, start + size), wanted):
+                shift = place * size - start
+                yield ours, slice(ours.start + shift, ours.stop + shift)
 
 
 Layout = dict[str, TensorSlice]  # by stored name

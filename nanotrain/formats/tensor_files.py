@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-import os
+import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,14 +11,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from nanotrain.common import UserError, files
 from nanotrain.formats.hub import INDEX_FILE, MODEL_FILE
-from nanotrain.formats.layout import Layout
+from nanotrain.formats.layout import Layout, RowSource
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items() if name != "F64"}
 
 
 @contextlib.contextmanager
@@ -75,7 +76,7 @@ def check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mapping
     for name, place in layout.items():
         if place.parameter not in tensors:
             continue
-        shape = tuple(place.get(tensors).shape)
+        shape = place.shape(tensors)
         if entries[name].shape != shape:
             raise UserError(
                 f"{origin}: {name} has the shape {entries[name].shape}, but the config implies {shape}. "
@@ -91,31 +92,59 @@ def read_tensor(entry: Entry) -> Tensor:
 
 
 def read(
-    entries: Mapping[str, Entry], layout: Layout, shaped_like: Mapping[str, Tensor], origin: str
+    entries: Mapping[str, Entry],
+    layout: Layout,
+    shaped_like: Mapping[str, Tensor],
+    origin: str,
+    only_rows: Mapping[str, range] | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each of our tensors in turn, whole, on the CPU, and as exact as it is stored."""
-    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in shaped_like.items()}
-    check_entries(entries, layout, shapes, origin)
-    for ours, like in shapes.items():
+    """Each of our tensors in turn, on the CPU, and as exact as it is stored. Whole, unless `only_rows` names it."""
+    check_entries(entries, layout, shaped_like, origin)
+    for ours, like in shaped_like.items():
         parts = [name for name, place in layout.items() if place.parameter == ours]
         dtype = functools.reduce(torch.promote_types, (entries[name].dtype or torch.float32 for name in parts))
-        whole = torch.empty(like.shape, dtype=dtype)
+        wanted = (only_rows or {}).get(ours, range(like.shape[0]))
+        values = torch.empty(len(wanted), *like.shape[1:], dtype=dtype)
         for name in parts:
-            layout[name].put({ours: whole}, read_tensor(entries[name]))
-        yield ours, whole
+            entry = entries[name]
+            with _opened(entry.path) as file:  # anew, as in read_tensor
+                for rows, stored in layout[name].spans(entry.shape[0], wanted):
+                    values.narrow(0, rows.start - wanted.start, len(rows)).copy_(file.get_slice(entry.name)[stored])
+        yield ours, values
 
 
-def write(path: Path, tensors: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype | None = None) -> None:
-    stored, addresses = {}, set()
-    for name, place in layout.items():
-        values = place.get(tensors).to("cpu", dtype).contiguous()
-        stored[name] = values.clone() if values.data_ptr() in addresses else values  # two names may not share memory
-        addresses.add(values.data_ptr())
+def _content(
+    tensors: Mapping[str, RowSource], layout: Layout, dtype: torch.dtype | None
+) -> Iterator[bytes | memoryview]:
+    """A safetensors file, piece by piece. The library's own writer needs all tensors in memory at once."""
+    dtypes = {name: dtype or tensors[place.parameter].dtype for name, place in layout.items()}
+    names = sorted(layout, key=lambda name: (-dtypes[name].itemsize, name))  # widest first, so that all are aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        shape = layout[name].shape(tensors)
+        start, end = end, end + math.prod(shape) * dtypes[name].itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtypes[name]], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield layout[name].get(tensors).to("cpu", dtype).contiguous().view(torch.uint8).numpy().data
+
+
+def write(
+    path: Path, tensors: Mapping[str, RowSource], layout: Layout, dtype: torch.dtype | None = None, digest: Any = None
+) -> None:
+    """`digest`, from hashlib, is given what is written, which spares reading a large file back."""
     try:
-        save_file(stored, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
-    os.chmod(path, path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        with path.open("wb") as file:
+            for piece in _content(tensors, layout, dtype):
+                file.write(piece)
+                if digest:
+                    digest.update(piece)
+                del piece  # before the next is fetched
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,9 +158,10 @@ class FolderWriter:
     frozen: Mapping[str, Tensor] = field(default_factory=dict)  # written beside the weights that `save` is given
     save_extras: Callable[[Path], None] | None = None  # such as the tokenizer
 
-    def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+    def save(self, folder: Path, weights: Mapping[str, RowSource], digest: Any = None) -> None:
+        """`digest` is for the weights' file."""
         for name, content in self.json_files.items():
             files.write_json(folder / name, content)
-        write(folder / self.weights_file, {**self.frozen, **weights}, self.layout, self.dtype)
+        write(folder / self.weights_file, {**self.frozen, **weights}, self.layout, self.dtype, digest)
         if self.save_extras:
             self.save_extras(folder)
