@@ -1,5 +1,6 @@
 """Model folders as transformers reads and writes them."""
 
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,13 +73,29 @@ class Storage:
         setattr(model.get_submodule(owner), attribute, weight)
 
 
-def load_model(folder: Path, spec: Spec, device: torch.device, storage: Storage) -> Decoder:
-    """One tensor at a time, so that loading takes little more memory than the result."""
+def read_rows(folder: Path, spec: Spec, rows: Mapping[str, range]) -> Iterator[tuple[str, Tensor]]:
+    """Some rows of each of these parameters."""
+    model = on_meta(spec)
+    layout, entries = model_layout(model, spec.family), weight_entries(folder, spec)
+    return tensor_files.read(entries, layout, {name: model.get_parameter(name) for name in rows}, spec.origin, rows)
+
+
+def load_model(
+    folder: Path, spec: Spec, device: torch.device, storage: Storage, deferred: Collection[str] = ()
+) -> Decoder:
+    """One tensor at a time, so that loading takes little more memory than the result.
+
+    The `deferred` parameters get their dtype, but stay on the meta device.
+    """
     model = on_meta(spec)
     model.compute_dtype = storage.dtype
     layout, entries = model_layout(model, spec.family), weight_entries(folder, spec)
-    for name, values in tensor_files.read(entries, layout, dict(model.named_parameters()), spec.origin):
-        storage.put(model, name, values, device)
+    shapes, no_rows = dict(model.named_parameters()), dict.fromkeys(deferred, range(0))
+    for name, values in tensor_files.read(entries, layout, shapes, spec.origin, no_rows):
+        if name in deferred:
+            storage.put(model, name, shapes[name].detach().to(values.dtype), torch.device("meta"))
+        else:
+            storage.put(model, name, values, device)
     return model
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -181,9 +182,9 @@ class Pretrained:
             raise UserError(f"{self.base_name} lacks {name}.weight: its weights and its config do not belong together.")
         return _read_table(entries[f"{name}.weight"], self.base_spec, self.base_name)
 
-    def load(self, device: torch.device, storage: model_folder.Storage) -> Decoder:
+    def load(self, device: torch.device, storage: model_folder.Storage, deferred: Collection[str] = ()) -> Decoder:
         self._download()
-        model = model_folder.load_model(self.base_folder, self.base_spec, device, storage)
+        model = model_folder.load_model(self.base_folder, self.base_spec, device, storage, deferred)
         if self.adapter:
             if self.notes.base and self.notes.base != self.base_weights:
                 console.say(f"warning: the weights of {self.base_name} have changed since {self.name} was trained.")

@@ -131,10 +131,13 @@ class Decoder(nn.Module):
     def initialize(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in self.named_parameters():
-            if parameter.dim() == 2:
-                parameter.normal_(std=self.config.init_std, generator=generator)
-            else:
-                parameter.fill_(0.0 if name.endswith("bias") else 1.0)
+            self.initialize_tensor(name, parameter, generator)
+
+    def initialize_tensor(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
+        if tensor.dim() == 2:
+            tensor.normal_(std=self.config.init_std, generator=generator)
+        else:
+            tensor.fill_(0.0 if name.endswith("bias") else 1.0)
 
     def forward(self, batch: Batch, seed: DropoutSeed | None = None) -> Tensor:
         """(targets, hidden): the hidden states for `lm_head`, one for each of the batch's targets."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +14,9 @@ from torch import Tensor
 from nanotrain.common import UserError, console, files, validation
 from nanotrain.config.run_record import RunRecord, checkpoint_path, saved_steps
 from nanotrain.formats import tensor_files
-from nanotrain.formats.layout import Layout
+from nanotrain.formats.layout import Layout, RowSource
 from nanotrain.formats.tensor_files import FolderWriter
-from nanotrain.train import distributed
+from nanotrain.train import distributed, streaming
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
 
@@ -72,8 +73,16 @@ def newest_verified(out: Path) -> Path | None:
     return None
 
 
+def _damage(path: Path) -> str | None:
+    try:
+        verified(path)
+    except UserError as error:
+        return str(error)
+    return None
+
+
 class Checkpoints:
-    """Every rank calls the public methods. The main one does the writing."""
+    """Every rank calls the public methods. Each reads its own rows, and the main one writes and verifies."""
 
     def __init__(self, out: Path, trainer: Trainer, writer: FolderWriter, keep: int, record: RunRecord) -> None:
         self.out, self.trainer, self.writer, self.keep, self.record = out, trainer, writer, keep, record
@@ -87,21 +96,22 @@ class Checkpoints:
                     self._moment_layout[f"{kind}.{name}"] = moment
 
     def save(self) -> None:
-        processes = self.trainer.processes
-        weights = distributed.gathered(self.trainer.parameters, processes)
-        moments = distributed.gathered(self._moments, processes)
-        processes.on_main(lambda: self._write(weights, moments))
+        streaming.on_main(self.trainer.processes, self.trainer.parameters | self._moments, self._write)
 
-    def _write(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+    def _write(self, tensors: Mapping[str, RowSource]) -> None:
         path = checkpoint_path(self.out, self.trainer.state.step)
         path.parent.mkdir(exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
             files.sync(self.out / "metrics.jsonl")  # the state holds its length
         with files.atomic(path) as partial:
             partial.mkdir()
-            self.writer.save(partial, weights)
-            tensor_files.write(partial / _OPTIMIZER_FILE, moments, self._moment_layout)
-            digests = {file.name: files.sha256(file) for file in sorted(partial.iterdir())}
+            hashes = {self.writer.weights_file: hashlib.sha256(), _OPTIMIZER_FILE: hashlib.sha256()}
+            self.writer.save(partial, tensors, hashes[self.writer.weights_file])
+            tensor_files.write(partial / _OPTIMIZER_FILE, tensors, self._moment_layout, digest=hashes[_OPTIMIZER_FILE])
+            digests = {
+                name: hashes[name].hexdigest() if name in hashes else files.sha256(partial / name)
+                for name in sorted(os.listdir(partial))
+            }
             content = dataclasses.asdict(StateFile(self.trainer.state, digests, self.record.to_json()))
             files.write_json(partial / _STATE_FILE, files.with_checksum({"version": VERSION, **content}))
         self._prune()
@@ -117,12 +127,14 @@ class Checkpoints:
                 files.remove(path.rename(path.with_name(path.name + files.PARTIAL)))
 
     def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
-        for name, whole in tensor_files.read(tensor_files.read_headers(path), layout, tensors, str(path)):
-            distributed.put(tensors[name], whole, self.trainer.processes)
+        rows = distributed.own_rows(tensors, self.trainer.processes)
+        for name, values in tensor_files.read(tensor_files.read_headers(path), layout, tensors, str(path), rows):
+            distributed.local(tensors[name]).copy_(values)
 
     def load_weights(self, step: int) -> None:
         path = checkpoint_path(self.out, step)
-        verified(path)
+        if damage := self.trainer.processes.on_main(lambda: _damage(path)):
+            raise UserError(damage)
         self._read(path / self.writer.weights_file, self.trainer.parameters, self.writer.layout)
 
     def _newest_whole_state(self) -> dict[str, Any] | None:

@@ -3,18 +3,19 @@
 import contextlib
 import importlib.metadata
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nanotrain.common import UserError, __version__, console, files, validation
 from nanotrain.formats import card
+from nanotrain.formats.layout import RowSource
 from nanotrain.ops import hardware
 from nanotrain.run import audit, plot
 from nanotrain.run.checkpoints import Checkpoints
 from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.task import Task
-from nanotrain.train import distributed
+from nanotrain.train import streaming
 from nanotrain.train.plan import Plan
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
@@ -91,9 +92,8 @@ def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, 
     warnings = Divergence(task, trainer).verdict()
     result_step = _take_best(checkpoints) if task.keeps_best else trainer.state.step
     summary = _summary(task, plan, trainer, settings) | {"result_step": result_step, "warnings": warnings}
-    weights = distributed.gathered(trainer.parameters, trainer.processes)
 
-    def write() -> None:
+    def write(weights: Mapping[str, RowSource]) -> None:
         files.write_json(folder.path / "summary.json", summary)
         plot.draw(folder.path)
         with files.atomic(folder.final) as partial:  # last, because it marks the run as finished
@@ -101,7 +101,7 @@ def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, 
             checkpoints.writer.save(partial, weights)
             card.write(partial, summary, task.start.base_name if task.start else None)
 
-    trainer.processes.on_main(write)
+    streaming.on_main(trainer.processes, trainer.parameters, write)
     if task.sample:
         console.say(f"\n{'After training' if task.keeps_best else 'Sample'}:\n{task.sample(trainer.model)}\n")
     records = f"metrics.jsonl, summary.json and loss.png in {folder.path}"

@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, run_record
 from nanotrain.config.settings import Training
@@ -21,7 +19,17 @@ from nanotrain.formats import hub, model_folder, upload
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
-from nanotrain.run import audit, free_memory, overwrite, results, setup, signals, trackers, trained_prompts
+from nanotrain.run import (
+    audit,
+    free_memory,
+    overwrite,
+    results,
+    setup,
+    sharded_start,
+    signals,
+    trackers,
+    trained_prompts,
+)
 from nanotrain.run.checkpoints import Checkpoints, newest_verified
 from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder, lock
@@ -117,11 +125,15 @@ class Session:
         if not folder.stored and start:  # only now, because it downloads the weights
             folder.expect({"content.model": start.content()})
         storage = setup.storage_for(settings, machine)
-        device = torch.device("cpu") if machine.shards else machine.device  # it may be too large for one GPU
-        model = task.build(storage, device, settings.seed, for_muon=settings.optimizer == "muon")
+        if machine.shards:
+            model = sharded_start.build(task, storage, settings.seed)
+        else:
+            model = task.build(storage, machine.device, settings.seed, for_muon=settings.optimizer == "muon")
         writer = task.writer(model, storage.dtype)
         model.recompute = recompute
         engine = Engine(model, task.objective, machine, pass_tokens, step, task.shares_starts)
+        if machine.shards:
+            sharded_start.fill(task, model, settings.seed, self.processes)
         trainer = Trainer(engine, setup.optimizer_config(settings, task.choices))
         if machine.shards or not self.processes.is_main:
             task = dataclasses.replace(task, sample=None)

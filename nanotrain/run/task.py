@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +48,22 @@ class Task:
             self.adapter_config.apply(model.requires_grad_(False), self.spec.family, seed=0)
         return model
 
-    def build(self, storage: model_folder.Storage, device: torch.device, seed: int, for_muon: bool) -> Decoder:
+    def build(
+        self,
+        storage: model_folder.Storage,
+        device: torch.device,
+        seed: int,
+        for_muon: bool,
+        deferred: Collection[str] = (),
+    ) -> Decoder:
+        """`deferred` names parameters of the starting model that are not read, and stay on the meta device."""
         if not self.start:
             model = Decoder(self.spec.config)
             model.initialize(seed)
             if for_muon:
                 optimizer.rescale_for_muon(model)
             return model.to(device, storage.dtype)
-        model, config = self.start.load(device, storage), self.adapter_config
+        model, config = self.start.load(device, storage, deferred), self.adapter_config
         if config and self.start.adapter:
             lora.train_rows(model, config.rows(model, self.spec.family))
             lora.set_dropout(model, config.json["lora_dropout"])

@@ -110,7 +110,10 @@ def join(device: torch.device) -> ProcessGroup:
 
 
 def shard(modules: Sequence[nn.Module], device: torch.device, processes: ProcessGroup) -> None:
-    """FSDP2. Moves the modules to `device` one at a time, keeping this rank's rows of each parameter."""
+    """FSDP2. Moves the modules to `device` one at a time, keeping this rank's rows of each parameter.
+
+    A parameter on the meta device gets its memory here, and its values are the caller's to fill in.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -118,28 +121,28 @@ def shard(modules: Sequence[nn.Module], device: torch.device, processes: Process
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     mesh = init_device_mesh(device.type, (processes.size,))
     for module in modules:
+        for owner in module.modules():
+            for name, parameter in list(owner.named_parameters(recurse=False)):
+                if parameter.is_meta:
+                    empty = torch.empty_like(parameter, device=device)
+                    setattr(owner, name, nn.Parameter(empty, parameter.requires_grad))
         fully_shard(module, mesh=mesh)
 
 
-def _is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor takes a second
 
 
 def local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if _is_sharded(tensor) else tensor.detach()
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def gathered(tensors: Mapping[str, Any], processes: ProcessGroup) -> dict[str, Tensor]:
-    """Whole tensors on the main rank. Every rank must call it."""
-    kept = {}
-    for name, tensor in tensors.items():
-        whole = tensor.detach().full_tensor().cpu() if _is_sharded(tensor) else tensor
-        if processes.is_main:
-            kept[name] = whole
-    return kept
+def rows_of(tensor: Tensor, rank: int, size: int) -> range:
+    """Those that a rank holds. The last ranks may have fewer, or none."""
+    rows = range(tensor.shape[0])
+    each = math.ceil(len(rows) / size)
+    return rows[rank * each : (rank + 1) * each] if is_sharded(tensor) else rows
 
 
-def put(tensor: Tensor, whole: Tensor, processes: ProcessGroup) -> None:
-    own = local(tensor)
-    first = processes.rank * math.ceil(len(whole) / processes.size) if _is_sharded(tensor) else 0
-    own.copy_(whole[first : first + len(own)])
+def own_rows(tensors: Mapping[str, Tensor], processes: ProcessGroup) -> dict[str, range]:
+    return {name: rows_of(tensor, processes.rank, processes.size) for name, tensor in tensors.items()}
