@@ -7,7 +7,10 @@ import sys
 from commands import status_of
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["nanotrain.cli", "nanotrain.jobs.pretrain", "nanotrain.jobs.finetune", "pytest"])
+_FOR_SHARDING = ["torch._dynamo", "torch.distributed.fsdp"]
+_CONTEXT.set_forkserver_preload(
+    ["nanotrain.cli", "nanotrain.jobs.pretrain", "nanotrain.jobs.finetune", "pytest", *_FOR_SHARDING]
+)
 
 
 def _main(log, before, command, arguments):
