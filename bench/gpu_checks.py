@@ -80,7 +80,9 @@ def _trainer(
                 values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
                 parameter.detach().copy_(0.05 * values)
     step = StepShape(examples=ROWS, max_length=LENGTH, uniform=not rows)
-    engine = Engine(model, SFT(), machine, 3 * LENGTH, step, shares)
+    engine = Engine(
+        model, SFT(), machine, (2 if shares else 3) * LENGTH, step, shares
+    )  # so that some steps take two passes
     return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=LENGTH, lr=1e-3)))
 
 
@@ -261,7 +263,7 @@ def compiled_forest(on: str) -> None:
 def compiled_fp8(on: str) -> None:
     _needs(on, (8, 9))
     with compiling(on):
-        _compare(on, steps=20, precision="fp8", compile=True)
+        _compare(on, precision="fp8", compile=True)
 
 
 def compiled_fp16(on: str) -> None:

@@ -38,7 +38,9 @@ int stand_in_wait(void) {
 enum { PROCESSORS = 132, THREADS = 1024, REGISTERS = 1 << 16, CONTEXT_BYTES = 600 << 20 };
 static int capability(void) { return atoi(getenv("STAND_IN_CAPABILITY")); }
 static size_t memory_bytes(void) { return atof(getenv("STAND_IN_GB")) * 1e9; }
-static int shared_bytes(void) { return (capability() >= 90 ? 227 : capability() == 80 ? 163 : capability() > 80 ? 99 : 64) << 10; }
+static int shared_bytes(void) {
+    return (capability() == 90 ? 227 : capability() == 80 ? 163 : capability() > 80 ? 99 : 64) << 10;
+}
 
 static int attribute(int which) {
     switch (which) {
@@ -83,8 +85,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* card, int device) {
 }
 
 // Questions with one answer, which goes into the argument that is named `out`.
-#define ANSWER(name, value, ...) \
-    ANSWER_TYPE name(__VA_ARGS__) { return *out = (value), 0; }
+#define ANSWER(name, value, ...) ANSWER_TYPE name(__VA_ARGS__) { return *out = (value), 0; }
 #define HANDLE ((void*)64)
 
 #define ANSWER_TYPE cudaError_t
@@ -103,7 +104,8 @@ ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2, int* out, cons
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes* out, const void* kernel) {
     int built_for = capability() == 89 ? 86 : capability();
-    *out = (struct cudaFuncAttributes){.ptxVersion = built_for, .binaryVersion = built_for, .maxThreadsPerBlock = THREADS};
+    *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = THREADS};
+    out->ptxVersion = out->binaryVersion = built_for;
     return cudaSuccess;
 }
 
@@ -212,6 +214,15 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
     return cudaSuccess;
 }
 
+// Work that strays to another stream would be missing from the graph.
+static cudaError_t only_on_the_recorded(cudaStream_t stream) {
+    return recording && stream != recorded_stream ? cudaErrorStreamCaptureImplicit : cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return only_on_the_recorded(stream); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    return only_on_the_recorded(stream);
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     counted_launches++;
     counted_kernels += ((cudaGraph_t)graph)->kernels;
@@ -222,4 +233,5 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
 #define ANSWER_TYPE cudaError_t
 ANSWER(cudaStreamIsCapturing, capture_status(stream), cudaStream_t stream, enum cudaStreamCaptureStatus* out)
 ANSWER(cudaGraphGetNodes, graph->kernels, cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* out)
-ANSWER(cudaGraphInstantiateWithFlags, (cudaGraphExec_t)graph, cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long f)
+ANSWER(cudaGraphInstantiateWithFlags, (cudaGraphExec_t)graph, cudaGraphExec_t* out, cudaGraph_t graph,
+       unsigned long long flags)

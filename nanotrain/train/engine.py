@@ -23,8 +23,7 @@ from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.batch import to_device
 from nanotrain.ops.cpu.linear import gradients_in_place
-from nanotrain.train import distributed
-from nanotrain.train.graphs import Graphs
+from nanotrain.train import distributed, graphs
 from nanotrain.train.objectives import Objective
 
 # A norm's backward pass then reads its input once, for its own gradient and its weight's.
@@ -130,7 +129,7 @@ class Engine:
         self.model, self.objective, self.machine, self.pass_tokens = model, objective, machine, pass_tokens
         self.shares_starts = shares_starts
         model.compute_dtype = machine.dtype
-        self.graphs: Graphs | None = None
+        self.graphs: graphs.Graphs | None = None
         hardware.keep_freed_memory()
         multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
         self.collate: Callable[..., Batch] = functools.partial(packing.collate, multiple=multiple)
@@ -174,9 +173,9 @@ class Engine:
         first = model.blocks[0]
         if any(parameter.requires_grad for parameter in first.parameters()):
             first.forward = _like_the_others(first.forward, 2 if first.parallel else 1)
-        is_alone = machine.device.type == "cuda" and machine.processes.size == 1
-        if is_alone and not machine.te and not self.objective.reads_groups:
-            self.graphs = Graphs(machine.device)
+        can_repeat = machine.processes.size == 1 and not machine.te and not self.objective.reads_groups
+        if can_repeat and graphs.run_on(machine.device):
+            self.graphs = graphs.Graphs(machine.device)
 
     def _give_up_graphs(self) -> None:
         """Uncompiled attention on a forest takes shapes that vary."""

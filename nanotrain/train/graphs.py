@@ -1,5 +1,6 @@
 """CUDA graphs: the kernels of a function are recorded once, and from then on launched as one."""
 
+import gc
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -48,6 +49,10 @@ class _Graph(NamedTuple):
     inputs: _Inputs
 
 
+def run_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 class Graphs:
     """Graphs that share their memory, and so must run one after another.
 
@@ -59,6 +64,7 @@ class Graphs:
         self.device, self.records = device, False
         self._graphs: dict[Hashable, _Graph] = {}
         self._pool, self._held_bytes = torch.cuda.graph_pool_handle(), 0
+        torch.cuda.reset_peak_memory_stats(device)
 
     def warmed_up(self) -> None:
         """Call it once every function has run, and so has been compiled. A step that fills the card is never recorded:
@@ -74,7 +80,8 @@ class Graphs:
             self._graphs[name].inputs.send(inputs)
         else:
             graph, placed = torch.cuda.CUDAGraph(), _Inputs(inputs, self.device)
-            with torch.cuda.graph(graph, self._pool):
+            gc.collect()  # an old autograd node or graph must neither be used nor freed while this one is recorded
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 before = torch.cuda.memory_reserved(self.device)
                 function(*placed.on_device)
             self._held_bytes += torch.cuda.memory_reserved(self.device) - before

@@ -1,10 +1,18 @@
-"""The inputs of a CUDA graph. bench/gpu_rehearsal.py records graphs, and bench/gpu_check.py replays them."""
+"""Steps as CUDA graphs, with a stand-in for a graph that computes: it repeats torch's ops on the same tensors."""
+
+import contextlib
 
 import pytest
 import torch
 from tiny import CPU, example
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench import gpu_checks
+from nanotrain import ops
 from nanotrain.data import Group, packing
+from nanotrain.ops import hardware
+from nanotrain.train import engine, graphs
 from nanotrain.train.graphs import _Inputs
 
 FIXED = packing.FixedShapes(size=37, max_length=16, uniform=False, max_rows=3)
@@ -31,3 +39,75 @@ def test_the_next_inputs_arrive_in_the_tensors_of_the_first():
 def test_other_shapes_are_refused():
     with pytest.raises(AssertionError):
         _Inputs([torch.zeros(4)], CPU).send([torch.zeros(3)])
+
+
+class Recording(TorchDispatchMode):
+    """As in a CUDA graph, Python does not run again and numbers stay as they were."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.is_fresh = [], True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value"
+        self.ops.append((op, args, kwargs or {}, op(*args, **kwargs or {})))
+        return self.ops[-1][-1]
+
+    @torch.no_grad()
+    def replay(self):
+        Recording.replays += 1
+        for op, args, kwargs, kept in [] if self.is_fresh else self.ops:  # recording has done the work once
+            for old, new in zip(pytree.tree_leaves(kept), pytree.tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        self.is_fresh = False
+
+
+@contextlib.contextmanager
+def on_a_card(monkeypatch, unused_bytes, peak_bytes=0):
+    answers = {"mem_get_info": (unused_bytes, 0), "max_memory_reserved": peak_bytes, "graph_pool_handle": None}
+    answers |= {"synchronize": None, "reset_peak_memory_stats": None}
+    reserved = iter(range(1, 10**6))
+    with monkeypatch.context() as patch:
+        for name, answer in answers.items():
+            patch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        patch.setattr(torch.cuda, "memory_reserved", lambda device: next(reserved))
+        patch.setattr(torch.cuda, "CUDAGraph", Recording)
+        patch.setattr(torch.cuda, "graph", lambda graph, pool, **options: graph)
+        patch.setattr(graphs, "run_on", lambda device: True)
+        patch.setattr(Recording, "replays", 0)
+        yield
+
+
+@pytest.mark.parametrize(
+    "flags,unused_bytes",
+    [
+        ({"rows": False}, 1e9),
+        ({"lora": True, "shares": True, "recompute": True}, 1e9),
+        ({"lora": True, "base": "int4"}, 0),  # evaluating must make room
+        ({"precision": "fp16", "optimizer": "muon"}, 1e9),
+        ({"precision": "bf16", "state_precision": "bf16"}, 1e9),
+    ],
+    ids=str,
+)
+def test_replayed_steps_are_the_same_steps(monkeypatch, flags, unused_bytes):
+    """With one and two passes, a changing rate, overflows, and evaluation in between."""
+    monkeypatch.setattr(hardware, "compiles", lambda device: True)
+    monkeypatch.setattr(engine, "compiled", lambda function, on_failure, **options: function)
+    monkeypatch.setattr(ops, "_replacements", lambda tensor: ops.cuda.OPS)
+
+    def train():
+        trainer = gpu_checks._trainer("cpu", compile=True, **flags)
+        trainer.state.loss_scale = 2.0**22
+        outcomes = gpu_checks._outcomes(trainer, flags.get("rows", True), steps=15)
+        return outcomes, trainer.parameters, vars(trainer.state) | {"trend": None}
+
+    with on_a_card(monkeypatch, 0, peak_bytes=1e9):  # a step that fills the card is not recorded
+        expected = train()
+        assert not Recording.replays
+    with on_a_card(monkeypatch, unused_bytes):
+        found = train()
+        assert Recording.replays > 2 * 14
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

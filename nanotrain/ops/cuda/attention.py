@@ -93,8 +93,9 @@ def flex(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
         return (key <= query) & (query < ends[key])
 
     q, k, v = (x.transpose(0, 1)[None] for x in _split(qkv, heads))
-    lists: Any = _visible_blocks(ends)
-    blocks = BlockMask((len(qkv), len(qkv)), *lists, BLOCK_SIZE=(_FLEX_BLOCK, _FLEX_BLOCK), mask_mod=is_visible)
+    fields: Any = (len(qkv), len(qkv)), *_visible_blocks(ends)
+    options: Any = {"BLOCK_SIZE": (_FLEX_BLOCK, _FLEX_BLOCK), "mask_mod": is_visible}
+    blocks = BlockMask(*fields, **options)
     out = flex_attention(q, k, v, block_mask=blocks, enable_gqa=heads.kv < heads.query)
     assert isinstance(out, Tensor)
     return out[0].transpose(0, 1).flatten(1)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanotrain.ops import reference
 from nanotrain.ops.arguments import Heads
 
 
@@ -20,7 +21,7 @@ def _turned(qkv: Tensor, cos: Tensor, sin: Tensor, heads: Heads) -> Tensor:
     return torch.where(turns, F.pad(turned, (0, heads.size - 2 * pairs)), x)
 
 
-class _Rope(torch.autograd.Function):
+class Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, roots: Any, heads: Heads, dtype: Any) -> Tensor:
         turned = _turned(qkv, cos, sin, heads).flatten(1)
@@ -38,4 +39,4 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(qkv: Tensor, cos: Tensor, sin: Tensor, roots: Tensor | None, heads: Heads, dtype: torch.dtype) -> Tensor:
-    return _Rope.apply(qkv, cos, sin, roots, heads, dtype)
+    return (Rope.apply if torch.compiler.is_compiling() else reference.rope)(qkv, cos, sin, roots, heads, dtype)
