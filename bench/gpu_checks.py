@@ -57,6 +57,7 @@ def _trainer(
     rows: bool = True,
     shares: bool = False,
     base: str = "",
+    keeps_casts: bool = False,
     **flags: Any,
 ) -> Trainer:
     settings = Pretrain(**{"device": on, "compile": False, "precision": "fp32"} | flags)  # type: ignore[arg-type]
@@ -66,6 +67,7 @@ def _trainer(
         machine = dataclasses.replace(machine, precision="fp16")
     else:
         machine = setup.machine_for(settings)
+    machine = dataclasses.replace(machine, keeps_fp8_casts=keeps_casts)
     model = model_folder.on_meta(spec).to_empty(device="cpu")
     model.recompute = bool(settings.recompute)
     model.initialize(seed=0)
@@ -263,7 +265,7 @@ def compiled_forest(on: str) -> None:
 def compiled_fp8(on: str) -> None:
     _needs(on, (8, 9))
     with compiling(on):
-        _compare(on, precision="fp8", compile=True)
+        _compare(on, precision="fp8", compile=True, state_precision="bf16", keeps_casts=True)
 
 
 def compiled_fp16(on: str) -> None:

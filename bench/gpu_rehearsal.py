@@ -41,7 +41,10 @@ def _commands(scratch: Path) -> None:
     rows = [
         {"prompt": f"Count on from {n}.", "response": " ".join(map(str, range(n, n + n % 9 + 1)))} for n in range(300)
     ]
-    base = train(nanotrain.pretrain, "base", [{"text": " ".join(row.values())} for row in rows], model=shape)
+    texts = [{"text": " ".join(row.values())} for row in rows]
+    base = train(nanotrain.pretrain, "base", texts, model=shape)
+    if torch.cuda.get_device_capability() >= (8, 9):
+        train(nanotrain.pretrain, "fp8", texts, model=shape, precision="fp8", state_precision="bf16")
     flags = {"model": base.out, "lora": True, "lora_dropout": 0.1, "pass_tokens": 256}
     train(nanotrain.finetune, "packed", rows, share_starts=False, base_precision="int4", recompute=True, **flags)
     tuned = train(nanotrain.finetune, "shared", rows, **flags)

@@ -69,12 +69,13 @@ def trainer_for(
     free, storage = free_memory.available(machine.device), setup.storage_for(settings, machine)
     estimate = setup.estimate_for(settings, machine, shape.on_meta(), shape.length, free)
     pass_tokens = settings.pass_tokens or estimate.pass_tokens(step, float(loader.mean_length), free)
+    estimate = estimate.using_spare_memory(pass_tokens, free)
     if weights:
         model = model_folder.load_model(hub.fetch(weights), shape.spec, machine.device, storage)
     else:
         model = _random_model(shape, storage, machine.device)
     model.recompute = estimate.recompute
-    engine = Engine(shape.add_lora(model), SFT(), machine, pass_tokens, step, shares_starts=not uniform)
+    engine = Engine(shape.add_lora(model), SFT(), estimate.machine, pass_tokens, step, shares_starts=not uniform)
     return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=shape.length, lr=LR))), estimate
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanotrain import ops
 from nanotrain.common import UserError, console
@@ -31,24 +31,48 @@ class _ScaledProduct(torch.autograd.Function):
     """One scale a tensor, from its largest value now. The backward pass keeps the operands' transposes in FP8."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, *cast: Tensor) -> Tensor:
         x8, x8_t, x_unit = ops.to_fp8(x, FP8_VALUES)
-        w8, w8_t, w_unit = ops.weight_to_fp8(weight)
+        w8, w8_t, w_unit = cast or ops.weight_to_fp8(weight)
         ctx.save_for_backward(x8_t if weight.requires_grad else None, x_unit, w8_t, w_unit)
         ctx.weight_dtype = weight.dtype
         return _multiply(x8, w8, x_unit, w_unit, x.dtype, fast=True)
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x8_t, x_unit, w8_t, w_unit = ctx.saved_tensors
         d8, d8_t, d_unit = ops.to_fp8(d_y, FP8_GRADIENTS)
         d_x = _multiply(d8, w8_t, d_unit, w_unit, d_y.dtype) if ctx.needs_input_grad[0] else None
         d_weight = _multiply(d8_t, x8_t, d_unit, x_unit, ctx.weight_dtype) if ctx.needs_input_grad[1] else None
-        return d_x, d_weight
+        return d_x, d_weight, *(None for _ in ctx.needs_input_grad[2:])
 
 
 def scaled_product(x: Tensor, weight: Tensor) -> Tensor:
     return _ScaledProduct.apply(x, weight)
+
+
+class KeptCast(nn.Module):
+    """A product that keeps its weight's cast from pass to pass. The optimizer renews it as it writes the weight."""
+
+    def __init__(self, linear: Linear) -> None:
+        super().__init__()
+        self.cast, self._version = ops.weight_to_fp8(linear.weight.detach()), linear.weight._version
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return _ScaledProduct.apply(x, weight, *self.cast)
+
+    def follow(self, weight: Tensor, is_renewed: bool) -> None:
+        """Anything else that writes to the weight, such as a resume, shows in its version."""
+        if weight._version != self._version and not is_renewed:
+            for old, new in zip(self.cast, ops.weight_to_fp8(weight.detach()), strict=True):
+                old.copy_(new)
+        self._version = weight._version
+
+
+def keeping_product(linear: Linear) -> Product:
+    """Only the update of a bf16 weight renews a cast."""
+    is_renewed = not linear.weight.requires_grad or linear.weight.dtype == torch.bfloat16
+    return KeptCast(linear) if is_renewed else scaled_product
 
 
 class Fp8Linear(lora.LoraLinear):
@@ -84,3 +108,9 @@ def swap(model: Decoder, product_for: Callable[[Linear], Product]) -> None:
     for name, linear in layers.linears_in(model).items():
         if _fits(linear):
             model.set_submodule(name, Fp8Linear(linear, product_for(linear)))
+
+
+def kept_casts(model: Decoder) -> dict[str, KeptCast]:
+    """By the name of the weight."""
+    modules = model.named_modules()
+    return {name.replace(".product", ".weight"): module for name, module in modules if isinstance(module, KeptCast)}

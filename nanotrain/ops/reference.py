@@ -248,6 +248,13 @@ def adamw_bf16(weight: Tensor, state: AdamWState, step: AdamWStep, key: int) -> 
         old.copy_(torch.where(step.applies, new, old))
 
 
+def adamw_bf16_and_cast(weight: Tensor, state: AdamWState, step: AdamWStep, key: int, cast: Sequence[Tensor]) -> None:
+    """Also renews `cast`, which `weight_to_fp8` gave."""
+    adamw_bf16(weight, state, step, key)
+    for old, new in zip(cast, weight_to_fp8(weight), strict=True):
+        old.copy_(new)
+
+
 def _newton_schulz(x: Tensor) -> Tensor:
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT

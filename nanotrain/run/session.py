@@ -38,6 +38,7 @@ from nanotrain.run.report import Listener, Report
 from nanotrain.run.task import Task
 from nanotrain.train import loop, memory, sharing, throughput
 from nanotrain.train.engine import Engine, StepShape
+from nanotrain.train.memory import MemoryEstimate
 from nanotrain.train.plan import Plan, count_examples, make_plan
 from nanotrain.train.step import Trainer
 
@@ -118,7 +119,7 @@ class Session:
             return
         examples = math.ceil(self.step_size / self.processes.size)
         step = StepShape(examples=examples, max_length=task.choices.seq_len, uniform=task.uniform)
-        pass_tokens, recompute = self._audit(folder, task, step, plan if is_planned else None)
+        pass_tokens, estimate = self._audit(folder, task, step, plan if is_planned else None)
         if settings.dry_run:
             return
 
@@ -130,8 +131,8 @@ class Session:
         else:
             model = task.build(storage, machine.device, settings.seed, for_muon=settings.optimizer == "muon")
         writer = task.writer(model, storage.dtype)
-        model.recompute = recompute
-        engine = Engine(model, task.objective, machine, pass_tokens, step, task.shares_starts)
+        model.recompute = estimate.recompute
+        engine = Engine(model, task.objective, estimate.machine, pass_tokens, step, task.shares_starts)
         if machine.shards:
             sharded_start.fill(task, model, settings.seed, self.processes)
         trainer = Trainer(engine, setup.optimizer_config(settings, task.choices))
@@ -146,7 +147,7 @@ class Session:
         checkpoints.resume()
         if task.keeps_best and not trainer.state.step:
             results.show_start(task, trainer)
-        used |= {"pass_tokens": pass_tokens, "recompute": recompute, "eval_every": plan.eval_every}
+        used |= {"pass_tokens": pass_tokens, "recompute": estimate.recompute, "eval_every": plan.eval_every}
         used = {name: used[name] for name in settings.flags()}
         self._run_loop(task, plan, checkpoints, used)
         results.finish(folder, task, plan, checkpoints, used)
@@ -175,8 +176,8 @@ class Session:
         console.table(audit.describe_plan(task, plan, self.settings.optimizer))
         return plan
 
-    def _audit(self, folder: RunFolder, task: Task, step: StepShape, plan: Plan | None) -> tuple[int, bool]:
-        """Says what will be trained, and refuses what cannot be. Returns the pass size, and whether to recompute."""
+    def _audit(self, folder: RunFolder, task: Task, step: StepShape, plan: Plan | None) -> tuple[int, MemoryEstimate]:
+        """Says what will be trained, and refuses what cannot be. Returns the pass size, and how memory is used."""
         settings, machine, free = self.settings, self.machine, free_memory.available(self.machine.device)
         estimate = setup.estimate_for(settings, machine, task.meta_model, step.max_length, free)
         if any(self.processes.gather(estimate.recompute)) and not settings.recompute:
@@ -191,6 +192,7 @@ class Session:
         usual = estimate.pass_tokens(step, float(task.loader.mean_length), free, share)
         pass_tokens = folder.choose("pass_tokens", usual, settings.pass_tokens)
         largest_pass = max(pass_tokens, task.objective.rows_per_group * step.max_length)
+        estimate = estimate.using_spare_memory(largest_pass, free)
         if machine.precision == "fp8":
             fp8.check_fits(task.meta_model)
         audit.show_tally(task.tally)
@@ -201,7 +203,7 @@ class Session:
             audit.show_details(task)
         could_freeze = "lora" in settings.flags() and not estimate.frozen
         memory.check_fits(estimate, step.max_length, largest_pass, free, could_freeze)
-        return pass_tokens, estimate.recompute
+        return pass_tokens, estimate
 
     def _run_loop(self, task: Task, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]) -> None:
         settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main

@@ -49,6 +49,7 @@ class Machine:
     te: TransformerEngine | None = None
     shards: bool = False
     compiles: bool = False
+    keeps_fp8_casts: bool = False  # of the weights, from pass to pass
 
     @property
     def dtype(self) -> torch.dtype:
@@ -140,7 +141,7 @@ class Engine:
             fp8.swap(model, machine.te.product_for)
             model.checkpoint = machine.te.checkpoint
         elif machine.precision == "fp8":
-            fp8.swap(model, lambda linear: fp8.scaled_product)
+            fp8.swap(model, fp8.keeping_product if machine.keeps_fp8_casts else lambda linear: fp8.scaled_product)
         if machine.compiles and step:
             self._fix_shapes(step, multiple)
             self._compile()
@@ -148,6 +149,7 @@ class Engine:
             distributed.shard([*model.blocks, self._module], machine.device, machine.processes)
         elif machine.processes.size > 1:
             self._forward = _replicated(self._module)
+        self._casts = [(cast, model.get_parameter(name)) for name, cast in fp8.kept_casts(model).items()]
         self.trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
     def _fix_shapes(self, step: StepShape, multiple: int) -> None:
@@ -213,7 +215,13 @@ class Engine:
         for parameter in self.trained.values():
             parameter.grad = None
 
+    def begin_step(self) -> None:
+        for cast, weight in self._casts:
+            cast.follow(weight, is_renewed=False)
+
     def end_step(self) -> None:
+        for cast, weight in self._casts:
+            cast.follow(weight, is_renewed=True)
         if self.graphs and self.graphs.hold_memory:
             return  # the first pass's graph overwrites the gradients where they are
         self._drop_gradients()

@@ -14,6 +14,7 @@ from nanotrain.train.engine import Machine, StepShape
 
 _PROCESS, _GPU_WORKSPACE = 320e6, 100e6  # Python, torch and the tokenizer; and cuBLAS
 _CPU_PASS_BYTES = 256e6  # of activations; larger passes gain no speed on a few threads
+_MOST_OF_A_GPU = 0.97
 _THREAD_TOKENS = 128
 _GPU_PASS_OF_WINDOWS, _GPU_PASS_OF_ROWS = 1 << 16, 1 << 13
 _GPU_PASS_UNDER_A_MASK = 1 << 11  # without flash attention, rows take time and memory by the square of a pass
@@ -44,7 +45,7 @@ class MemoryEstimate:
         """A GPU keeps the blocks' matrices for the backward pass in the dtype that it multiplies in."""
         matrices = self._matrices // (len(self.model.blocks) if self.recompute else 1)
         if self.machine.precision == "fp8":
-            return matrices
+            return 2 * self._matrices if self.machine.keeps_fp8_casts else matrices
         return 2 * matrices if not self.frozen and self.machine.dtype.itemsize < self.state_bytes else 0
 
     def _token_bytes(self) -> int:
@@ -67,6 +68,15 @@ class MemoryEstimate:
         head_gradient = 0 if self.frozen else 4 * head
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
         return int(needed + (_PROCESS if on_cpu else _GPU_WORKSPACE + self._narrowed_weight_bytes()))
+
+    def using_spare_memory(self, pass_tokens: int, free: int | None) -> "MemoryEstimate":
+        """With its machine set to keep the weights' FP8 casts, where those fit. That changes nothing but rounding."""
+        machine = self.machine
+        is_renewable = (self.frozen or self.state_bytes == 2) and not machine.shards and not machine.te
+        if machine.precision != "fp8" or machine.device.type != "cuda" or not is_renewable or free is None:
+            return self
+        keeping = replace(self, machine=replace(machine, keeps_fp8_casts=True))
+        return keeping if keeping.peak(pass_tokens) <= _MOST_OF_A_GPU * free else self
 
     def pass_tokens(self, step: StepShape, mean_length: float, free: int | None, computed_share: float = 1) -> int:
         """`computed_share` is below 1 where rows share their starts."""
@@ -95,7 +105,7 @@ class MemoryEstimate:
             size, largest = count * length, _GPU_PASS_OF_WINDOWS
             if mean_length != length:
                 size, largest = math.ceil(min(length, 1.25 * mean_length) * count / 128) * 128, of_rows
-            if size <= largest and (free is None or self.peak(size) <= 0.97 * free):
+            if size <= largest and (free is None or self.peak(size) <= _MOST_OF_A_GPU * free):
                 return max(size, length)
         return length
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.model import Decoder
+from nanotrain.model import Decoder, fp8
 from nanotrain.model.layers import linears_in
 from nanotrain.ops import AdamWState, AdamWStep
 from nanotrain.train import distributed
@@ -48,6 +48,7 @@ class Optimizer:
         self.parameters, self.config = parameters, config
         self._muon_widths = {f"{name}.weight": m.widths for name, m in linears_in(model).items() if config.muon}
         self._muon_dtype = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else torch.float32
+        self._casts = fp8.kept_casts(model)
         self.moments = {
             "mean": {name: torch.zeros_like(p) for name, p in parameters.items()},
             "square": {name: torch.zeros_like(p) for name, p in parameters.items() if name not in self._muon_widths},
@@ -82,6 +83,10 @@ class Optimizer:
         size = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
         for name in names:
             site = name.replace("mixer", "attention")  # stored runs go on being rounded by this name
+            if name in self._casts:
+                (weight, *state), key = self._tensors(name), zlib.crc32(f"{self.config.seed}/{site}/0".encode())
+                ops.adamw_bf16_and_cast(weight, AdamWState(*state), step, key, self._casts[name].cast)
+                continue
             pieces = zip(*(tensor.view(-1).split(size) for tensor in self._tensors(name)), strict=True)
             for index, (weight, *state) in enumerate(pieces):
                 key = zlib.crc32(f"{self.config.seed}/{site}/{index}".encode())

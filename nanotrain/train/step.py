@@ -125,6 +125,7 @@ class Trainer:
     def launch(self, step: StepBatch, lr: float) -> None:
         state = self.state
         self._scaler.load(state)
+        self.engine.begin_step()
         # Gradients are summed as they come, and divided by the weight inside the update. Only fp16 cannot afford that.
         factor = 1 / step.weight if self._scaler.scales_loss else 1.0
         self._accumulate(step, factor)

@@ -14,6 +14,7 @@ from commands import assert_same_run, metrics, refused, run, summary, weights, w
 from shared_data import ROOT
 from tiny import load_theirs
 
+from bench import gpu_checks
 from nanotrain.model import fp8
 
 FP8 = ["--precision", "fp8"]
@@ -119,3 +120,19 @@ def test_every_name_and_keyword_is_in_the_real_wheel(tmp_path, pretraining, monk
             )
     linear = ast.unparse(definition(wheel, "transformer_engine.pytorch", "Linear"))
     assert "getattr(self, name) for name in self.weight_names" in linear  # so a weight that we put there is used
+
+
+@pytest.mark.parametrize("flags", [{"state_precision": "bf16"}, {"lora": True}, {}], ids=str)
+def test_keeping_the_weights_casts_changes_nothing_even_across_a_resume(monkeypatch, flags):
+    def quick_scaled_mm(a, b, a_unit, b_unit, out_dtype, use_fast_accum):
+        return (a.float() @ b.float() * a_unit * b_unit).to(out_dtype)
+
+    def outcomes(keeps_casts):
+        trainer = gpu_checks._trainer("cpu", precision="fp8", keeps_casts=keeps_casts, **flags)
+        assert len(fp8.kept_casts(trainer.model)) == 8 * (keeps_casts and bool(flags))
+        before = gpu_checks._outcomes(trainer, True, steps=3)
+        trainer.model.blocks[0].mlp.up.weight.detach().mul_(-3)
+        return before, gpu_checks._outcomes(trainer, True, steps=2)
+
+    monkeypatch.setattr(torch, "_scaled_mm", quick_scaled_mm)
+    torch.testing.assert_close(outcomes(True), outcomes(False), rtol=0, atol=0)

@@ -4,6 +4,7 @@ Without a card the kernels run in Triton's interpreter, which has no bf16 arithm
 """
 
 import dataclasses
+import importlib.util
 
 import pytest
 import torch
@@ -20,6 +21,22 @@ ROUNDING = {torch.float32: 1e-5 if DEVICE.type == "cpu" else 2e-3, torch.float16
 def on_the_device():
     with DEVICE:
         yield
+
+
+@pytest.fixture(autouse=True)
+def fp8_is_rounded_as_on_a_card(monkeypatch):
+    """The interpreter does not round to the nearest even value."""
+    if DEVICE.type == "cpu" and importlib.util.find_spec("triton"):
+        from triton.runtime import interpreter
+
+        own = interpreter._convert_float
+
+        def convert(values, source, target, rounding):
+            if target.name != "fp8e4nv":
+                return own(values, source, target, rounding)
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+        monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 @pytest.fixture(params=["load", "reference"])
@@ -131,10 +148,23 @@ def test_bf16_adamw_rounds_as_the_reference_does(either_way, applies):
         torch.testing.assert_close(found, expected)
 
 
+def assert_is_the_cast_of(weight, cast):
+    for found, expected in zip(cast, reference.weight_to_fp8(weight), strict=True):
+        assert torch.equal(found.float(), expected.float())
+
+
 def test_a_weight_in_fp8_does_not_depend_on_the_guess_of_its_unit(either_way):
-    """The values are FP8's own, because the interpreter rounds others wrongly."""
-    exact, weight = torch.randn(130, 70).to(torch.float8_e4m3fn).float(), torch.empty(130, 70)
-    for factor in (0, 2**-9, 2**-9, 2**7, 1):
-        narrow, transposed, unit = cuda.fp8.weight_to_fp8(weight.copy_(exact * factor))
-        assert torch.equal(narrow.float() * unit, weight) and torch.equal(transposed.float().T * unit, weight)
-        assert torch.equal(unit, reference.weight_to_fp8(weight)[2])
+    weight = torch.empty(130, 70)
+    for factor in (0, 1e-3, 1e-3, 200, 1):
+        assert_is_the_cast_of(weight.normal_().mul_(factor), cuda.fp8.weight_to_fp8(weight))
+
+
+def test_the_update_renews_a_cast_whether_or_not_its_unit_changes(either_way):
+    weight, *state = (torch.randn(130, 70).abs().bfloat16() for _ in range(4))
+    cast, units = reference.weight_to_fp8(weight), set()
+    for lr, applies in ((1e-2, True), (50.0, False), (50.0, True)):
+        step = AdamWStep(torch.tensor(lr), 0.9, 0.95, 1e-8, 0, *map(torch.tensor, (1.0, 2, applies)))
+        cuda.adamw.adamw_bf16_and_cast(weight, AdamWState(*state), step, 7, cast)
+        assert_is_the_cast_of(weight, cast)
+        units.add(cast[2].item())
+    assert len(units) == 2

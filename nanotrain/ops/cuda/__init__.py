@@ -15,4 +15,5 @@ OPS: dict[str, Callable[..., Any]] = {
     "head_loss": loss.head_loss,
     "adamw": adamw.adamw,
     "adamw_bf16": adamw.adamw_bf16,
+    "adamw_bf16_and_cast": adamw.adamw_bf16_and_cast,
 }

@@ -30,21 +30,41 @@ def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWSt
     )
 
 
+def _flat(step: AdamWStep) -> tuple[list[Tensor], list[float]]:
+    """An op takes only tensors and numbers."""
+    return [step.lr, *step[5:]], list(step[1:5])
+
+
+def _step(scalars: list[Tensor], rates: list[float]) -> AdamWStep:
+    return AdamWStep._make([scalars[0], *rates, *scalars[1:]])
+
+
 def _sample(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
-    weight, grad, mean, root = (normal(5003).bfloat16() for _ in range(4))
+    weight, grad, mean, root = (normal(80, 144).bfloat16() for _ in range(4))
     scalars = [torch.tensor(value, device=weight.device) for value in (0.5, 0.7, 3, True)]
-    return weight, grad, mean, root.square() + 0.1, scalars, [0.9, 0.95, 1e-8, 0.3], 0xDEADBEEF
+    return weight, [grad, mean, root.square() + 0.1], scalars, [0.9, 0.95, 1e-8, 0.3], 0xDEADBEEF
 
 
-@kernel_op("adamw", _sample, mutates=["weight", "mean", "square"])
-def rounded_adamw_(
-    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, scalars: list[Tensor], rates: list[float], key: int
-) -> None:
-    """`scalars` and `rates` are the fields of an AdamWStep, in its order."""
-    step = AdamWStep._make([scalars[0], *rates, *scalars[1:]])
-    reference.adamw_bf16(weight, AdamWState(grad, mean, square), step, key)
+@kernel_op("adamw", _sample, mutates=["weight", "state"])
+def rounded_adamw_(weight: Tensor, state: list[Tensor], scalars: list[Tensor], rates: list[float], key: int) -> None:
+    reference.adamw_bf16(weight, AdamWState(*state), _step(scalars, rates), key)
 
 
 def adamw_bf16(weight: Tensor, state: AdamWState, step: AdamWStep, key: int) -> None:
-    lr, beta1, beta2, eps, weight_decay, *scalars = step
-    rounded_adamw_(weight, *state, [lr, *scalars], [beta1, beta2, eps, weight_decay], key)
+    rounded_adamw_(weight, list(state), *_flat(step), key)
+
+
+def _sample_with_cast(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
+    weight, state, *rest = _sample(normal)
+    return weight, state, list(reference.weight_to_fp8(weight)), *rest
+
+
+@kernel_op("fp8", _sample_with_cast, mutates=["weight", "state", "cast"])
+def adamw_and_cast_(
+    weight: Tensor, state: list[Tensor], cast: list[Tensor], scalars: list[Tensor], rates: list[float], key: int
+) -> None:
+    reference.adamw_bf16_and_cast(weight, AdamWState(*state), _step(scalars, rates), key, cast)
+
+
+def adamw_bf16_and_cast(weight: Tensor, state: AdamWState, step: AdamWStep, key: int, cast: Sequence[Tensor]) -> None:
+    adamw_and_cast_(weight, list(state), list(cast), *_flat(step), key)

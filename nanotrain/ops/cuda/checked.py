@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from nanotrain.common import console
 
@@ -47,8 +48,7 @@ class Kernel:
         generator = torch.Generator().manual_seed(0)
         arguments = self.sample(lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
         returned = function(*arguments)
-        everything = [*arguments, *(returned if isinstance(returned, tuple) else [returned])]
-        return [x.double() for x in everything if isinstance(x, Tensor)]
+        return [x.double() for x in pytree.tree_leaves([arguments, returned]) if isinstance(x, Tensor)]
 
     def check(self, device: torch.device, dtype: torch.dtype) -> None:
         found, expected = (self._results(function, device, dtype) for function in (self.load(), self.reference))
