@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -26,7 +27,6 @@ def switch_on() -> None:
     """Turns off what needs a real card: cuDNN, and choosing among kernels by their time."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch._inductor.config.triton.autotune_pointwise = False
-    torch._inductor.config.benchmark_kernel = True  # each kernel then says how much it moves
 
 
 def driver_counts() -> Counter[str]:
@@ -40,6 +40,16 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _bytes(tensor: Tensor) -> int:
     return min(tensor.nbytes, tensor.untyped_storage().nbytes())  # an expanded one is read once
+
+
+def _bytes_of_compiled(kernel: Any, arguments: dict[str, Any]) -> int:
+    """All of each tensor, unless the kernel's loops are too short for that. Inductor's own figure leaves out views."""
+    points, total = math.prod(value for name, value in arguments.items() if name.endswith("numel")), 0
+    for name, tensor in arguments.items():
+        reads = [] if name.startswith("out_") else ["load"]  # a row that it has just written is in the cache
+        for access in [*reads, "store", "atomic_add"] if isinstance(tensor, Tensor) else ():
+            total += min(_bytes(tensor), kernel.src.count(f"tl.{access}({name} ") * points * tensor.itemsize)
+    return total
 
 
 class _Eager(TorchDispatchMode):
@@ -73,14 +83,14 @@ class _Eager(TorchDispatchMode):
 
 @contextlib.contextmanager
 def bytes_moved() -> Iterator[Counter[str]]:
-    """By kernel, outside matmuls, attention and AdamW. Inductor counts for its own; the others' tensors count whole."""
+    """By kernel, outside matmuls, attention and AdamW. A tensor counts once for reading and once for writing."""
     moved, compiled = Counter[str](), Counter[str]()
     run_inductor, run_own = CachingAutotuner.run, triton.JITFunction.run
 
     def inductor(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         name = kernel.fn.__name__  # it lists the ops around the kernel too, so it cannot go through the filter
         if not name.startswith("triton_tem"):  # FlexAttention
-            compiled[name] += int(kernel.inductor_meta["kernel_num_gb"] * 1e9)
+            compiled[name] += _bytes_of_compiled(kernel.fn, dict(zip(kernel.fn.arg_names, args, strict=False)))
         return run_inductor(kernel, *args, **kwargs)
 
     def own(kernel: Any, *args: Any, **kwargs: Any) -> Any:

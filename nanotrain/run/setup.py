@@ -38,7 +38,9 @@ def storage_for(settings: Training, machine: Machine) -> Storage:
     return Storage(hardware.DTYPES[settings.state_precision], frozen=False)
 
 
-def estimate_for(settings: Training, machine: Machine, model: Decoder, length: int, free: int | None) -> MemoryEstimate:
+def estimate_for(
+    settings: Training, machine: Machine, model: Decoder, length: int, free: int | None, uniform: bool = True
+) -> MemoryEstimate:
     """Where --recompute is left open, it is on if nothing else fits. That changes no result."""
     trained, frozen = model.count_parameters()
     plain = MemoryEstimate(
@@ -48,6 +50,7 @@ def estimate_for(settings: Training, machine: Machine, model: Decoder, length: i
         machine=machine,
         state_bytes=hardware.DTYPES[settings.state_precision].itemsize,
         base_precision=storage_for(settings, machine).base_precision,
+        uniform=uniform,
     )
     lean = replace(plain, recompute=True)
     is_needed = free is not None and lean.peak(length) <= free < plain.peak(length)

@@ -29,6 +29,7 @@ class MemoryEstimate:
     state_bytes: int = 4  # of a trained weight, and of its gradient and each moment
     base_precision: str = "auto"
     recompute: bool = False
+    uniform: bool = True  # whether all rows have one length
 
     @property
     def _matrices(self) -> int:
@@ -47,6 +48,16 @@ class MemoryEstimate:
         if self.machine.precision == "fp8":
             return 2 * self._matrices if self.machine.keeps_fp8_casts else matrices
         return 2 * matrices if not self.frozen and self.machine.dtype.itemsize < self.state_bytes else 0
+
+    @property
+    def _uses_masks(self) -> bool:
+        return not self.uniform and not has_flash(self.machine.device, self.machine.dtype)
+
+    def _mask_bytes(self, pass_tokens: int) -> int:
+        """Each layer keeps a mask of the pass, and its keys and values once for each query head."""
+        layers = 1 if self.recompute else len(self.model.blocks)
+        values = pass_tokens * (pass_tokens + 2 * self.model.config.hidden_size)
+        return layers * values * self.machine.dtype.itemsize * self._uses_masks
 
     def _token_bytes(self) -> int:
         itemsize = self.machine.dtype.itemsize
@@ -67,7 +78,9 @@ class MemoryEstimate:
         shifted_head = itemsize * head if itemsize == 2 or not on_cpu else 0
         head_gradient = 0 if self.frozen else 4 * head
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
-        return int(needed + (_PROCESS if on_cpu else _GPU_WORKSPACE + self._narrowed_weight_bytes()))
+        if on_cpu:
+            return int(_PROCESS + needed)
+        return int(_GPU_WORKSPACE + needed + self._narrowed_weight_bytes() + self._mask_bytes(pass_tokens))
 
     def using_spare_memory(self, pass_tokens: int, free: int | None) -> "MemoryEstimate":
         """With its machine set to keep the weights' FP8 casts, where those fit. That changes nothing but rounding."""
@@ -99,7 +112,7 @@ class MemoryEstimate:
 
     def _gpu_pass_tokens(self, length: int, examples: int, mean_length: float, free: int | None) -> int:
         """As few passes as fit. Rows vary, and a second pass costs more than some slack."""
-        of_rows = _GPU_PASS_OF_ROWS if has_flash(self.machine.device, self.machine.dtype) else _GPU_PASS_UNDER_A_MASK
+        of_rows = _GPU_PASS_UNDER_A_MASK if self._uses_masks else _GPU_PASS_OF_ROWS
         for passes in range(1, examples):
             count = math.ceil(examples / passes)
             size, largest = count * length, _GPU_PASS_OF_WINDOWS
