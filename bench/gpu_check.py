@@ -53,7 +53,8 @@ def _benchmarks(device: str) -> list[str]:
         return ["--shape llama-465k --batch-size 2"]
     card = torch.cuda.get_device_properties(0)
     peers = " --peers stock" * bool(importlib.util.find_spec("transformers"))
-    llama2, llama3 = (f"--shape {s}" + " --layers 2" * (card.total_memory < 80e9) for s in ("llama2-7b", "llama3-8b"))
+    fewer_layers = " --layers 2" * (card.total_memory < 80e9)
+    llama2, lora, llama3 = (f"--shape {name}{fewer_layers}" for name in ("llama2-7b", "llama2-7b-lora", "llama3-8b"))
     with_fp8 = [f"{shape} --precision fp8" for shape in (llama2, llama3) if (card.major, card.minor) >= (8, 9)]
     te = [f"{shape} --fp8-backend te --precision {p}" for shape in (llama2, llama3) for p in ("fp8", "bf16")]
     has_te = with_fp8 and importlib.util.find_spec("transformer_engine")
@@ -61,6 +62,7 @@ def _benchmarks(device: str) -> list[str]:
         "--shape qwen2-19m" + peers,
         llama2 + peers,
         *with_fp8[:1],
+        lora + peers,
         llama3 + peers,
         *with_fp8[1:],
         *te * bool(has_te),
@@ -95,7 +97,7 @@ def _report(device: str, checks: list[Result], timings: list[Result]) -> str:
             figures = f"{row['step_ms']:,.1f} | {row['tokens_per_s']:,.0f} | {row['peak_mb']:,.0f}"
             lines.append(f"| {result.name} | {name} | {figures} |")
     for result in checks + timings:
-        if result.status.isupper() or "compiling failed" in result.log:
+        if result.status.isupper() or "warning: " in result.log:
             lines += ["", f"## {result.name}", "", "````", (result.output + result.log).strip()[-6000:], "````"]
     return "\n".join(lines).replace(str(Path.home()), "~") + "\n"
 
