@@ -67,7 +67,7 @@ def trainer_for(
     machine, uniform = setup.machine_for(settings), loader.mean_length == shape.length
     step = StepShape(examples=shape.windows, max_length=shape.length, uniform=uniform)
     free, storage = free_memory.available(machine.device), setup.storage_for(settings, machine)
-    estimate = setup.estimate_for(settings, machine, shape.on_meta(), shape.length, free, uniform)
+    estimate = setup.estimate_for(settings, machine, shape.on_meta(), shape.length, free, step)
     pass_tokens = settings.pass_tokens or estimate.pass_tokens(step, float(loader.mean_length), free)
     estimate = estimate.using_spare_memory(pass_tokens, free)
     if weights:

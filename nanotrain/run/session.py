@@ -179,7 +179,7 @@ class Session:
     def _audit(self, folder: RunFolder, task: Task, step: StepShape, plan: Plan | None) -> tuple[int, MemoryEstimate]:
         """Says what will be trained, and refuses what cannot be. Returns the pass size, and how memory is used."""
         settings, machine, free = self.settings, self.machine, free_memory.available(self.machine.device)
-        estimate = setup.estimate_for(settings, machine, task.meta_model, step.max_length, free, step.uniform)
+        estimate = setup.estimate_for(settings, machine, task.meta_model, step.max_length, free, step)
         if any(self.processes.gather(estimate.recompute)) and not settings.recompute:
             console.note("memory is short, so each block is run again in the backward pass, as --recompute does")
             estimate = dataclasses.replace(estimate, recompute=True)

@@ -10,7 +10,7 @@ from nanotrain.model import Decoder
 from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops import hardware
 from nanotrain.train import distributed, optimizer
-from nanotrain.train.engine import Machine
+from nanotrain.train.engine import Machine, StepShape
 from nanotrain.train.memory import MemoryEstimate
 
 
@@ -39,7 +39,7 @@ def storage_for(settings: Training, machine: Machine) -> Storage:
 
 
 def estimate_for(
-    settings: Training, machine: Machine, model: Decoder, length: int, free: int | None, uniform: bool = True
+    settings: Training, machine: Machine, model: Decoder, length: int, free: int | None, step: StepShape | None = None
 ) -> MemoryEstimate:
     """Where --recompute is left open, it is on if nothing else fits. That changes no result."""
     trained, frozen = model.count_parameters()
@@ -50,7 +50,7 @@ def estimate_for(
         machine=machine,
         state_bytes=hardware.DTYPES[settings.state_precision].itemsize,
         base_precision=storage_for(settings, machine).base_precision,
-        uniform=uniform,
+        step=step,
     )
     lean = replace(plain, recompute=True)
     is_needed = free is not None and lean.peak(length) <= free < plain.peak(length)

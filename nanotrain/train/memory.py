@@ -29,7 +29,7 @@ class MemoryEstimate:
     state_bytes: int = 4  # of a trained weight, and of its gradient and each moment
     base_precision: str = "auto"
     recompute: bool = False
-    uniform: bool = True  # whether all rows have one length
+    step: StepShape | None = None  # where it is known
 
     @property
     def _matrices(self) -> int:
@@ -42,16 +42,22 @@ class MemoryEstimate:
             return 2 * self.frozen
         return self._matrices * quantized.KINDS[self.base_precision].bits / 8 + 2 * (self.frozen - self._matrices)
 
-    def _narrowed_weight_bytes(self) -> int:
+    def _narrowed_weight_bytes(self, pass_tokens: int) -> int:
         """A GPU keeps the blocks' matrices for the backward pass in the dtype that it multiplies in."""
+        if self.machine.keeps_fp8_casts:
+            return 2 * self._matrices
+        if self.step and not self.frozen and pass_tokens >= self.step.examples * self.step.max_length:
+            return 0  # in a step's only pass, gradients take their place
         matrices = self._matrices // (len(self.model.blocks) if self.recompute else 1)
         if self.machine.precision == "fp8":
-            return 2 * self._matrices if self.machine.keeps_fp8_casts else matrices
+            return matrices
         return 2 * matrices if not self.frozen and self.machine.dtype.itemsize < self.state_bytes else 0
 
     @property
     def _uses_masks(self) -> bool:
-        return not self.uniform and not has_flash(self.machine.device, self.machine.dtype)
+        return (
+            self.step is not None and not self.step.uniform and not has_flash(self.machine.device, self.machine.dtype)
+        )
 
     def _mask_bytes(self, pass_tokens: int) -> int:
         """Each layer keeps a mask of the pass, and its keys and values once for each query head."""
@@ -80,7 +86,7 @@ class MemoryEstimate:
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
         if on_cpu:
             return int(_PROCESS + needed)
-        return int(_GPU_WORKSPACE + needed + self._narrowed_weight_bytes() + self._mask_bytes(pass_tokens))
+        return int(_GPU_WORKSPACE + needed + self._narrowed_weight_bytes(pass_tokens) + self._mask_bytes(pass_tokens))
 
     def using_spare_memory(self, pass_tokens: int, free: int | None) -> "MemoryEstimate":
         """With its machine set to keep the weights' FP8 casts, where those fit. That changes nothing but rounding."""
