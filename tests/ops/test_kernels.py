@@ -175,6 +175,17 @@ def test_matmul_of_few_rows_reads_a_weight_as_it_lies(guards, dtype, stored):
         assert torch.equal(out.double(), a.double() @ weight.double().T + bias + 1), rows
 
 
+@both_precisions
+@pytest.mark.parametrize("rows,inputs,outputs", [(1, 1, 2), (1, 64, 130), (8, 33, 5), (9, 64, 32), (128, 96, 47)])
+def test_decoding_takes_a_shorter_way_to_the_same_result(guards, dtype, rows, inputs, outputs):
+    x, weight = guards.copy(torch.randn(rows, inputs).to(dtype)), guards.copy(torch.randn(outputs, inputs).half())
+    adapter = LoraFactors(torch.randn(3, inputs), torch.randn(outputs - 1, 3), 1, 0.5, 0.0, None)
+    arguments = x, weight, torch.randn(outputs).bfloat16(), [adapter], FP32
+    with torch.no_grad():
+        found = ops.linear(*arguments)
+    assert torch.equal(found, ops.linear(*arguments))
+
+
 def test_generating_on_a_matrix_unit_leaves_no_shapes_with_torch(guards, instruction_set, monkeypatch):
     monkeypatch.setattr(instruction_set, "has_matrix_unit", True)
     monkeypatch.setattr(instruction_set, "own_matmul", False)

@@ -81,8 +81,13 @@ class _Linear(Function):
 def linear(
     x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, adapters: Sequence[LoraFactors], dtype: torch.dtype
 ) -> Tensor:
+    bias = None if bias is None else bias.float()
+    if not torch.is_grad_enabled() and (y := products.decoding_product(x, weight, bias, dtype)) is not None:
+        for adapter in adapters:
+            _lora(adapter, x, kernels.empty(len(x), len(adapter.a)), y, None, None, None)
+        return y
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    return apply(_Linear, x, weight, None if bias is None else bias.float(), (adapters, dtype), *factors)
+    return apply(_Linear, x, weight, bias, (adapters, dtype), *factors)
 
 
 class _Embed(Function):

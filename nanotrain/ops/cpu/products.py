@@ -13,6 +13,10 @@ _AMX_DEPTH = 32
 _FEW_ROWS, _FEW_ROWS_ON_MATRIX_UNIT = 8, 128
 
 
+def _few_rows(operands: torch.dtype) -> int:
+    return _FEW_ROWS_ON_MATRIX_UNIT if library.selected().has_matrix_unit and operands != FP32 else _FEW_ROWS
+
+
 def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
     if not x.is_cpu:
         raise ValueError(f"a kernel got a tensor on {x.device}")
@@ -35,7 +39,7 @@ def matmul(
     check(FP32, (columns,), bias)
     chosen = library.selected()
     is_for_unit, is_weight = chosen.has_matrix_unit and operands != FP32, a.stride(1) == b.stride(0) == 1
-    few = _FEW_ROWS_ON_MATRIX_UNIT if is_for_unit else _FEW_ROWS
+    few = _few_rows(operands)
     if is_for_unit and is_weight and rows > few and torch.is_inference_mode_enabled():
         # torch keeps code for each shape that it meets, which came to 760 MB over 10,000 prompts.
         for some, their_out in zip(a.split(few), out.split(few), strict=True):
@@ -94,6 +98,21 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
         call("expand_int4", code(a.dtype), weight.values[where], weight.ranges[where], tile, rows, groups, all_groups)
         b = (tile.T if transposed else tile)[: a.shape[1], : out.shape[1] - first]
         matmul(a.dtype, a, b, out[:, part], None if bias is None else bias[part])
+    return out
+
+
+def decoding_product(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """x @ weight.T + bias, if x has few rows and both lie plainly. It is `product`'s call with less Python,
+    which runs on caches that the last product has emptied."""
+    (rows, depth), (columns, inputs), operands = x.shape, weight.shape, x.dtype
+    if not (isinstance(weight, Tensor) and 0 < rows <= _few_rows(operands) and depth == inputs > 1 and columns):
+        return None
+    if not (x.is_contiguous() and weight.is_contiguous() and weight.is_cpu and x.is_cpu):
+        return None
+    check(FP32, (columns,), bias)
+    out, own = kernels.empty(rows, columns, dtype=dtype), code(operands)
+    a, b = (x, own, depth, 1), (weight, code(weight.dtype, is_weight=True), 1, depth)
+    library.selected().call("matmul", own, *a, *b, out, code(dtype), columns, bias, False, rows, columns, depth)
     return out
 
 
