@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import decimal
 import importlib
 import json
 import numbers
 import os
-import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
+from nanotrain import python_data
 from nanotrain.common import Stopped, UserError, files
 from nanotrain.config import values
 from nanotrain.config.resolve import resolve
@@ -27,19 +25,12 @@ from nanotrain.keywords import (
     PretrainKeywords,
     SamplingKeywords,
 )
+from nanotrain.python_data import Data, Table
 
 if TYPE_CHECKING:
     from nanotrain.inference.generator import Generator
 
 
-class Table(Protocol):
-    """A DataFrame of pandas or Polars, or an Arrow table."""
-
-    @property
-    def columns(self) -> Any: ...
-
-
-Data: TypeAlias = Name | Iterable[Name] | Iterable[Mapping[str, Any]] | Table
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _INTERRUPTED = 130
@@ -78,77 +69,6 @@ def _flags(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values.setting(kind, name, value, name) for name, value in given.items() if value is not None}
 
 
-def _rows_of(data: Any, name: str) -> Any:
-    """A table's rows. Anything else stays as it is."""
-    if hasattr(data, "itertuples"):  # pandas, whose missing values are NaN, NA or NaT
-        if not data.columns.is_unique:
-            raise UserError(f"two columns of {name} have the same name. Rename one.")
-        with_gaps = [column for column in data.select_dtypes("floating") if data[column].hasnans]
-        data = data.astype(data[with_gaps].convert_dtypes().dtypes.to_dict())  # a gap made floats of whole numbers
-        cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
-        return (dict(zip(map(str, data.columns), row, strict=True)) for row in cells)
-    if hasattr(data, "iter_rows"):  # Polars
-        return data.iter_rows(named=True)
-    return data.to_pylist() if hasattr(data, "to_pylist") else data
-
-
-def _with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> Mapping[str, Any]:
-    choices = given.get("choices")
-    if isinstance(choices, str | os.PathLike) or not isinstance(choices, Iterable):
-        return given
-    lines = list(map(str, choices))
-    if any(len(line.splitlines()) != 1 for line in lines):
-        raise UserError("each of the choices must be one line of text.")
-    if len(set(lines)) < 2:
-        raise UserError(f"choices is {lines!r:.60}. Give two or more that differ.")
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="given-in-python-")), "choices")
-    path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
-    return {**given, "choices": path}
-
-
-def _sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name | list[Any] | None:
-    """Rows pass through a file, so that they are read, checked and recognised on resume as any others are."""
-    if data is None or isinstance(data, str | os.PathLike):
-        return data
-    data = _rows_of(data, name)
-    if not isinstance(data, Iterable):
-        raise UserError(f"{name} is {data!r:.60}. Give a path, a list of paths, or rows as dicts.")
-    if isinstance(data, Mapping):
-        raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rows-given-in-python-")), "rows.jsonl")
-    names, count = [], 0
-    with path.open("w", encoding="ascii") as file:
-        for count, item in enumerate(data, 1):
-            if not isinstance(item, Mapping):
-                names.append(item)
-                continue
-            file.write(_as_json(item, f"row {count} of {name}") + "\n")
-    if not count or 0 < len(names) < count:
-        raise UserError(f"{name} is empty, or mixes rows with other things. Give either paths, or rows as dicts.")
-    if any(isinstance(item, str) and (len(item) > 1000 or "\n" in item) for item in names):
-        raise UserError(f'the strings in {name} are taken for paths. Give each text as a row: {{"text": ...}}.')
-    return names or path
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # arrays and numpy's numbers
-        return value.tolist()
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if isinstance(value, decimal.Decimal | uuid.UUID):
-        return str(value)
-    if type(value).__name__ == "NAType":  # pandas'
-        return None
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def _as_json(row: Mapping[str, Any], where: str) -> str:
-    try:
-        return json.dumps(dict(row), default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"{where} cannot be written as JSON ({error}).") from None
-
-
 def _train(
     kind: type[Training], data: Data | None, held_out: Data | None, on_step: Any, given: Mapping[str, Any]
 ) -> Run:
@@ -159,7 +79,10 @@ def _train(
         on_step(Step(**{field.name: line[field.name] for field in dataclasses.fields(Step) if field.name in line}))
 
     with contextlib.ExitStack() as stack:
-        sources = {"data": _sources(data, "data", stack), "eval_data": _sources(held_out, "eval_data", stack)}
+        sources = {
+            "data": python_data.as_sources(data, "data", stack),
+            "eval_data": python_data.as_sources(held_out, "eval_data", stack),
+        }
         settings = resolve(kind, _flags(kind, {**given, **sources}))
         job = importlib.import_module(f"nanotrain.jobs.{kind.command()}")
         try:
@@ -204,7 +127,7 @@ def evaluate(model: Name, data: Data, **settings: Unpack[EvaluateKeywords]) -> d
     from nanotrain.jobs.evaluate import measure
 
     with contextlib.ExitStack() as stack:
-        given = {**_with_choices_file(settings, stack), "data": _sources(data, "data", stack)}
+        given = {**python_data.with_choices_file(settings, stack), "data": python_data.as_sources(data, "data", stack)}
         return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given)))
 
 
@@ -228,7 +151,7 @@ class Model:
     @contextlib.contextmanager
     def _settings_with(self, sampling: Mapping[str, Any]) -> Iterator[Generate]:
         with contextlib.ExitStack() as stack:
-            flags = _flags(Generate, _with_choices_file({"choices": self._choices, **sampling}, stack))
+            flags = _flags(Generate, python_data.with_choices_file({"choices": self._choices, **sampling}, stack))
             for name in flags.keys() - SamplingKeywords.__optional_keys__:
                 raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
             greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
@@ -262,13 +185,13 @@ class Model:
         """An answer for each prompt or row, many at a time. One that is empty or too long gets None, and a warning."""
         from nanotrain.jobs.generate import answer_all
 
-        items = _rows_of(prompts, "prompts")
+        items = python_data.rows_of(prompts, "prompts")
         if isinstance(items, str | Mapping | os.PathLike) or not isinstance(items, Iterable):
             raise UserError(f"prompts is {prompts!r:.60}. Give a list of prompts or rows; for one, call generate().")
 
         def plain(index: int, item: Any) -> Any:
             if isinstance(item, Mapping):
-                return json.loads(_as_json(item, f"prompts[{index}]"))
+                return json.loads(python_data.as_json(item, f"prompts[{index}]"))
             if not isinstance(item, str) and (item is None or str(item) in ("nan", "<NA>")):
                 item = ""
             return self._messages(str(item) if isinstance(item, numbers.Real) else item)

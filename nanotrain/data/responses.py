@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from nanotrain.data.readers.row import DEEPEST_JSON
+from nanotrain.data.readers.json_rows import shallow
 
 MOST_LABELS, _LONGEST_LABEL = 2000, 100  # the latter in characters
 _REASONING = re.compile(r"\A.*</think>", re.DOTALL)
@@ -20,18 +20,12 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is no JSON")
 
 
-def _depth_fits(value: Any, left: int = DEEPEST_JSON) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return left > 0 and all(_depth_fits(item, left - 1) for item in items)
-
-
 def parsed_json(text: str) -> Any:
     """The object or array that the text is, or None."""
     try:
-        value = json.loads(text, parse_constant=_refuse) if text.startswith(("{", "[")) else None
+        return shallow(json.loads(text, parse_constant=_refuse)) if text.startswith(("{", "[")) else None
     except (ValueError, RecursionError):
         return None
-    return value if _depth_fits(value) else None
 
 
 class Responses:

@@ -4,14 +4,14 @@ import contextlib
 import io
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
 from nanotrain.data import prompts
 from nanotrain.data.fields import Conversation
-from nanotrain.data.readers.row import Tally, row_of
+from nanotrain.data.readers.row import Row, Tally, row_of
 from nanotrain.data.turns import Message, as_text
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
@@ -74,13 +74,19 @@ def answer(generator: Generator, messages: Sequence[Message], settings: Generate
     return iter([chosen.text])
 
 
+def _readable_rows(items: Iterable[Any]) -> Iterator[Row]:
+    for item in items:
+        with contextlib.suppress(UserError):  # it is reported as that row's problem
+            yield from [row_of(item.items(), "prompts")] if isinstance(item, dict) else []
+
+
 def answer_all(
     generator: Generator, items: Sequence[list[Message] | dict[str, Any]], settings: Generate
 ) -> list[str | None]:
     """Each item is a conversation, or a row."""
     start, problems, answers = generator.start, answer_rows.Problems(), list[Answer]()
     columns, system = prompting.columns_of(settings, start.notes), system_for(generator, settings)
-    only = prompts.only_column((row_of(item.items(), "prompts") for item in items if isinstance(item, dict)), columns)
+    only = prompts.only_column(_readable_rows(items), columns)
 
     def prompt_of(index: int) -> Conversation | UserError:
         item, where = items[index], f"prompts[{index}]"

@@ -308,6 +308,10 @@ def test_python_takes_data_frames(job, base_model, tmp_path, capsys):
     sampling = {"temperature": 3, "seed": 1, "max_new_tokens": 8}
     assert model.generate_all(["a cat", "a dog"], **sampling)[1] == model.generate("a dog", **sampling)
     assert model.generate_all([]) == []
+    assert model.generate_all([{"Ticket Text": "a cat", "ticket text": "a dog"}, "a dog"]) == [
+        None,
+        model.generate("a dog"),
+    ]
     with pytest.raises(nanotrain.UserError, match="call generate"):
         model.generate_all("a cat")
 
