@@ -28,7 +28,6 @@ def _commands(scratch: Path) -> None:
     from nanotrain.train.graphs import Graphs
 
     def train(command: Any, name: str, data: list[dict[str, str]], **flags: Any) -> Any:
-        torch.compiler.reset()
         with (
             gpu_checks.compiling("cuda"),
             mock.patch.object(Graphs, "release", autospec=True, side_effect=Graphs.release) as release,

@@ -1,6 +1,7 @@
 """How much memory there is, on the machine or in its container."""
 
 import contextlib
+import gc
 import re
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def _container_folders(proc: Path, cgroups: Path) -> list[Path]:
 def available(device: torch.device, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int | None:
     """The most that this process can come to hold, or None where that cannot be told."""
     if device.type == "cuda":
+        gc.collect()  # an earlier run in this process may still hold memory
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     try:
         ours = 1024 * _number(r"^VmRSS:\s*(\d+)", proc / "self/status")

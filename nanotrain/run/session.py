@@ -108,11 +108,11 @@ class Session:
         memory.check_fits(estimate, length, length, free, could_freeze=False)
 
     def train(self, folder: RunFolder, task: Task) -> None:
-        settings, machine, plan = self.settings, self.machine, self._plan(folder, task)
+        settings, plan = self.settings, self._plan(folder, task)
         start = None if self._own_checkpoint else task.start
         if folder.stored and start:
             folder.expect({"content.model": start.content()})
-        is_planned = not settings.minutes or "throughput" in folder.chosen
+        is_planned = self._is_planned(folder)
         if is_planned and folder.is_finished(plan.steps):
             console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
             results.repeat_warnings(folder)
@@ -125,6 +125,16 @@ class Session:
 
         if not folder.stored and start:  # only now, because it downloads the weights
             folder.expect({"content.model": start.content()})
+        with memory.explaining_a_full_gpu(step.max_length, pass_tokens, estimate.recompute):
+            self._run(folder, task, plan, step, pass_tokens, estimate)
+
+    def _is_planned(self, folder: RunFolder) -> bool:
+        return not self.settings.minutes or "throughput" in folder.chosen
+
+    def _run(
+        self, folder: RunFolder, task: Task, plan: Plan, step: StepShape, pass_tokens: int, estimate: MemoryEstimate
+    ) -> None:
+        settings, machine = self.settings, estimate.machine
         storage = setup.storage_for(settings, machine)
         if machine.shards:
             model = sharded_start.build(task, storage, settings.seed)
@@ -132,13 +142,13 @@ class Session:
             model = task.build(storage, machine.device, settings.seed, for_muon=settings.optimizer == "muon")
         writer = task.writer(model, storage.dtype)
         model.recompute = estimate.recompute
-        engine = Engine(model, task.objective, estimate.machine, pass_tokens, step, task.shares_starts)
+        engine = Engine(model, task.objective, machine, pass_tokens, step, task.shares_starts)
         if machine.shards:
             sharded_start.fill(task, model, settings.seed, self.processes)
         trainer = Trainer(engine, setup.optimizer_config(settings, task.choices))
         if machine.shards or not self.processes.is_main:
             task = dataclasses.replace(task, sample=None)
-        if not is_planned:
+        if not self._is_planned(folder):
             plan = self._timed_plan(folder, task, trainer, plan)
         used = self._settings_used(task.choices)
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))

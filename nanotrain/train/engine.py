@@ -74,10 +74,12 @@ def warn_uncompiled(reason: str) -> None:
 
 def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **options: Any) -> Callable[..., Any]:
     """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
+    from torch._dynamo.eval_frame import remove_from_cache
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
     from torch._functorch import config
 
     config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
+    remove_from_cache(function)  # earlier runs in this process would count towards the limit of traces
     chosen = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS, **options)
 
     def call(*arguments: Any) -> Any:
@@ -169,6 +171,7 @@ class Engine:
     def _compile(self) -> None:
         model: Any = self.model
         machine, module = self.machine, self._module
+        warn_uncompiled.cache_clear()
         for part in (*model.blocks, model.norm):
             part.forward = compiled(part.forward, self._give_up_graphs, fullgraph=not machine.te)
         module.metrics = compiled(module.metrics, self._give_up_graphs, fullgraph=True)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from nanotrain.common import console
+
 _ALIGNMENT = 16  # bytes, which compiled kernels assume
 _MOST_OF_THE_CARD = 0.9  # the allocator cannot rearrange its memory while it records
 
@@ -61,7 +63,8 @@ class Graphs:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.records = device, False
+        self.device = device
+        self.records: bool | None = None  # until it is warmed up
         self._graphs: dict[Hashable, _Graph] = {}
         self._pool, self._held_bytes = torch.cuda.graph_pool_handle(), 0
         torch.cuda.reset_peak_memory_stats(device)
@@ -69,8 +72,12 @@ class Graphs:
     def warmed_up(self) -> None:
         """Call it once every function has run, and so has been compiled. A step that fills the card is never recorded:
         its kernels are long enough to hide their launches."""
+        if self.records is not None:
+            return
         room = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         self.records = torch.cuda.max_memory_reserved(self.device) < _MOST_OF_THE_CARD * room
+        if not self.records:
+            console.note("a step nearly fills the GPU, so it runs without CUDA graphs")
 
     def run(self, name: Hashable, function: Callable[..., None], *inputs: Any) -> None:
         if not self.records:

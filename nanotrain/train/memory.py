@@ -1,6 +1,8 @@
 """How much memory a run will take, and how large a forward pass should be."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +16,8 @@ from nanotrain.train.engine import Machine, StepShape
 
 _PROCESS, _GPU_WORKSPACE = 320e6, 100e6  # Python, torch and the tokenizer; and cuBLAS
 _CPU_PASS_BYTES = 256e6  # of activations; larger passes gain no speed on a few threads
-_MOST_OF_A_GPU = 0.97
+_MORE_IF_COMPILED, _MORE_IF_UNCOMPILED = 0.1, 0.35  # of the activations, as bench/stand_in counts them
+_MOST_OF_A_GPU, _PASS_MARGIN = 0.97, 1.1
 _THREAD_TOKENS = 128
 _GPU_PASS_OF_WINDOWS, _GPU_PASS_OF_ROWS = 1 << 16, 1 << 13
 _GPU_PASS_UNDER_A_MASK = 1 << 11  # without flash attention, rows take time and memory by the square of a pass
@@ -54,16 +57,21 @@ class MemoryEstimate:
         return 2 * matrices if not self.frozen and self.machine.dtype.itemsize < self.state_bytes else 0
 
     @property
-    def _uses_masks(self) -> bool:
-        return (
-            self.step is not None and not self.step.uniform and not has_flash(self.machine.device, self.machine.dtype)
-        )
+    def _has_flash(self) -> bool:
+        return has_flash(self.machine.device, self.machine.dtype)
 
-    def _mask_bytes(self, pass_tokens: int) -> int:
-        """Each layer keeps a mask of the pass, and its keys and values once for each query head."""
-        layers = 1 if self.recompute else len(self.model.blocks)
-        values = pass_tokens * (pass_tokens + 2 * self.model.config.hidden_size)
-        return layers * values * self.machine.dtype.itemsize * self._uses_masks
+    @property
+    def _uses_masks(self) -> bool:
+        return self.step is not None and not self.step.uniform and not self._has_flash
+
+    def _more_bytes_on_a_gpu(self, pass_tokens: int) -> float:
+        """What torch's ops keep beyond the CPU's kernels, and what its allocator cannot use."""
+        machine, layers = self.machine, 1 if self.recompute else len(self.model.blocks)
+        more = self._token_bytes() * (_MORE_IF_COMPILED if machine.compiles else _MORE_IF_UNCOMPILED)
+        if not self._has_flash:  # each layer keeps its keys and values once for each query head, and a mask of rows
+            values = self.model.config.hidden_size + pass_tokens * self._uses_masks
+            more += layers * values * machine.dtype.itemsize
+        return pass_tokens * more
 
     def _token_bytes(self) -> int:
         itemsize = self.machine.dtype.itemsize
@@ -86,7 +94,9 @@ class MemoryEstimate:
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
         if on_cpu:
             return int(_PROCESS + needed)
-        return int(_GPU_WORKSPACE + needed + self._narrowed_weight_bytes(pass_tokens) + self._mask_bytes(pass_tokens))
+        return int(
+            _GPU_WORKSPACE + needed + self._narrowed_weight_bytes(pass_tokens) + self._more_bytes_on_a_gpu(pass_tokens)
+        )
 
     def using_spare_memory(self, pass_tokens: int, free: int | None) -> "MemoryEstimate":
         """With its machine set to keep the weights' FP8 casts, where those fit. That changes nothing but rounding."""
@@ -124,7 +134,7 @@ class MemoryEstimate:
             size, largest = count * length, _GPU_PASS_OF_WINDOWS
             if mean_length != length:
                 size, largest = math.ceil(min(length, 1.25 * mean_length) * count / 128) * 128, of_rows
-            if size <= largest and (free is None or self.peak(size) <= _MOST_OF_A_GPU * free):
+            if size <= largest and (free is None or self.peak(round(_PASS_MARGIN * size)) <= _MOST_OF_A_GPU * free):
                 return max(size, length)
         return length
 
@@ -148,6 +158,19 @@ def _leaner(estimate: MemoryEstimate, length: int, could_freeze: bool) -> dict[s
     for kind in quantized.KINDS if lean.frozen else ():
         peaks[f"{lora}--base-precision {kind} --recompute {one_row}"] = replace(lean, base_precision=kind).peak(length)
     return peaks
+
+
+@contextlib.contextmanager
+def explaining_a_full_gpu(length: int, pass_tokens: int, recompute: bool) -> Iterator[None]:
+    """The estimate may be too low, and another program may take the card's memory."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        flags = [f"--pass-tokens {max(length, pass_tokens // 2)}"] * (pass_tokens > length)
+        flags += ["--recompute"] * (not recompute)
+        cure = f"Run the same command with {' or '.join(flags)}, which changes no result"
+        cure = cure if flags else "Start a run with a shorter --seq-len, or with --lora and --base-precision int4"
+        raise UserError(f"the GPU ran out of memory. {cure}.") from None
 
 
 def check_fits(estimate: MemoryEstimate, length: int, pass_tokens: int, free: int | None, could_freeze: bool) -> None:

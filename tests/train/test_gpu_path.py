@@ -132,8 +132,9 @@ def test_bf16_state_is_saved_as_it_is_and_resumes_exactly(tmp_path, pretraining,
 
 @pytest.mark.parametrize("name,parameters", [("llama2-7b", 6_738_415_616), ("llama3-8b", 8_030_261_248)])
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_the_large_shapes_are_estimated_to_fit_80_gb_in_one_pass(name, parameters, precision):
-    shape, card = SHAPES[name], Machine(device=torch.device("cuda"), precision=precision)
+def test_the_large_shapes_are_estimated_to_fit_80_gb_in_one_pass(monkeypatch, name, parameters, precision):
+    shape, card = SHAPES[name], Machine(device=torch.device("cuda"), precision=precision, compiles=True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     step = StepShape(examples=shape.windows, max_length=shape.length, uniform=True)
     estimate = setup.estimate_for(Pretrain(state_precision="bf16"), card, shape.on_meta(), shape.length, 84e9, step)
     assert estimate.trained == parameters and not estimate.recompute

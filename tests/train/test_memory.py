@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from commands import refused
 from tiny import CPU, example, load_ours, packed, random_documents, random_model, summed_loss, trainer_for
 
 from nanotrain.train.distributed import ProcessGroup
 from nanotrain.train.engine import Machine
 from nanotrain.train.memory import MemoryEstimate
+from nanotrain.train.step import Trainer
 
 
 def estimate_of(model):
@@ -58,3 +60,18 @@ def test_a_block_keeps_what_it_says_for_the_backward_pass(tmp_path, variant):
         model = load_ours(tmp_path)[0]
         by_token.append((kept(model, 128) - kept(model, 64)) / 64)
     assert model.blocks[1].saved_bytes(4) == pytest.approx(by_token[1] - by_token[0], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "pass_tokens,recompute,cure",
+    [(96, False, "--pass-tokens 64 or --recompute,"), (512, True, "--pass-tokens 256,"), (64, True, "--seq-len")],
+)
+def test_a_full_gpu_is_an_error_that_names_the_cure(
+    tmp_path, pretraining, monkeypatch, capsys, pass_tokens, recompute, cure
+):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Trainer, "launch", full)
+    flags = ["--seq-len", 64, "--pass-tokens", pass_tokens, *["--recompute"] * recompute, "--out", tmp_path / "out"]
+    assert cure in refused(capsys, "pretrain", *pretraining, *flags)
