@@ -18,7 +18,7 @@ from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Example, Loader
 from nanotrain.data.example import Examples
-from nanotrain.train.engine import warn_uncompiled
+from nanotrain.train.compiling import warn_uncompiled
 
 _STEPS = 20
 

@@ -34,7 +34,8 @@ from nanotrain.ops.arguments import AdamWState, AdamWStep
 from nanotrain.ops.cpu import library
 from nanotrain.ops.cuda import checked
 from nanotrain.run import setup
-from nanotrain.train.engine import Engine, StepShape, warn_uncompiled
+from nanotrain.train.compiling import warn_uncompiled
+from nanotrain.train.engine import Engine, StepShape
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.step import Trainer, evaluate
 

@@ -8,11 +8,11 @@ import importlib.metadata
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 CARDS = {"t4": (75, 15.6), "a100": (80, 85), "rtx4090": (89, 25.2), "h100": (90, 85)}  # compute capability, and GB
 _SOURCE = Path(__file__).with_name("driver.c")
+_BUILD = Path(__file__).resolve().parents[2] / "build"
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_api.h", "cublasLt.h")
 _UNDECLARED = ("__cudaLaunchKernel", "__cudaGetKernel", "__cudaPushCallConfiguration", "__cudaPopCallConfiguration")
 
@@ -41,10 +41,10 @@ def environment(card: str) -> dict[str, str]:
     headers = _in_package("nvidia-cuda-runtime", "nvidia/cu13/include")
     compiler_headers = _in_package("triton", "triton/backends/nvidia/include")
     name = hashlib.sha256(_SOURCE.read_bytes() + Path(__file__).read_bytes() + bytes(headers)).hexdigest()[:12]
-    folder, (capability, gigabytes) = Path(tempfile.gettempdir(), f"nanotrain-stand-in-{name}"), CARDS[card]
+    folder, (capability, gigabytes) = _BUILD / f"stand-in-{name}", CARDS[card]
     library = folder / "libcuda.so.1"
     if not library.exists():
-        folder.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         (stubs := folder / "stubs.c").write_text(_stubs(headers))
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", f"-I{headers}", f"-I{compiler_headers}"]
         subprocess.run(["gcc", *flags, str(_SOURCE), str(stubs), "-o", str(library)], check=True)

@@ -56,17 +56,17 @@ class KeptCast(nn.Module):
 
     def __init__(self, linear: Linear) -> None:
         super().__init__()
-        self.cast, self._version = ops.weight_to_fp8(linear.weight.detach()), linear.weight._version
+        self.cast, self._seen_version = ops.weight_to_fp8(linear.weight.detach()), linear.weight._version
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         return _ScaledProduct.apply(x, weight, *self.cast)
 
     def follow(self, weight: Tensor, is_renewed: bool) -> None:
         """Anything else that writes to the weight, such as a resume, shows in its version."""
-        if weight._version != self._version and not is_renewed:
+        if weight._version != self._seen_version and not is_renewed:
             for old, new in zip(self.cast, ops.weight_to_fp8(weight.detach()), strict=True):
                 old.copy_(new)
-        self._version = weight._version
+        self._seen_version = weight._version
 
 
 def keeping_product(linear: Linear) -> Product:

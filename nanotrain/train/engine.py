@@ -13,21 +13,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
-from nanotrain.common import console
 from nanotrain.data import Group, packing
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.dropout import SeedTable
-from nanotrain.model.layers import Branches
-from nanotrain.model.mixers import Context
 from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.batch import to_device
 from nanotrain.ops.cpu.linear import gradients_in_place
 from nanotrain.train import distributed, graphs
+from nanotrain.train.compiling import compiled, like_the_others, warn_uncompiled
 from nanotrain.train.objectives import Objective
-
-# A norm's backward pass then reads its input once, for its own gradient and its weight's.
-_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,49 +60,6 @@ class _WithObjective(nn.Module):
 
     def forward(self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed | None) -> dict[str, Tensor]:
         return self.metrics(self.model.lm_head, self.model(batch, seed), batch, groups)
-
-
-@functools.cache
-def warn_uncompiled(reason: str) -> None:
-    console.say(f"warning: compiling failed ({reason}), so the run goes on uncompiled, and slower.")
-
-
-def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **options: Any) -> Callable[..., Any]:
-    """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
-    from torch._dynamo.eval_frame import remove_from_cache
-    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-    from torch._functorch import config
-
-    config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
-    remove_from_cache(function)  # earlier runs in this process would count towards the limit of traces
-    chosen = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS, **options)
-
-    def call(*arguments: Any) -> Any:
-        nonlocal chosen
-        if not torch.is_grad_enabled():  # held-out data and samples come in other shapes, and are little work
-            return function(*arguments)
-        try:
-            return chosen(*arguments)
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-            warn_uncompiled(console.summary_of(error))
-            on_failure()
-            chosen = function
-        return function(*arguments)
-
-    return call
-
-
-def _like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[..., Any]:
-    """Gives the first block the inputs that later ones have, which halves the time that compiling takes."""
-
-    def padded(stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            stream = stream if stream.requires_grad else stream.detach().requires_grad_()
-            zeros = functools.partial(torch.zeros_like, stream, dtype=context.dtype, requires_grad=True)
-            branches = tuple(zeros() for _ in range(branch_count))
-        return forward(stream, branches, context, wanted)
-
-    return padded
 
 
 def _replicated(module: nn.Module) -> DistributedDataParallel:
@@ -177,7 +129,7 @@ class Engine:
         module.metrics = compiled(module.metrics, self._give_up_graphs, fullgraph=True)
         first = model.blocks[0]
         if any(parameter.requires_grad for parameter in first.parameters()):
-            first.forward = _like_the_others(first.forward, 2 if first.parallel else 1)
+            first.forward = like_the_others(first.forward, 2 if first.parallel else 1)
         can_repeat = machine.processes.size == 1 and not machine.te and not self.objective.reads_groups
         if can_repeat and graphs.run_on(machine.device):
             self.graphs = graphs.Graphs(machine.device)

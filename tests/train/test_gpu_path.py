@@ -22,7 +22,8 @@ from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.ops import cuda, hardware
 from nanotrain.run import setup
 from nanotrain.train import engine
-from nanotrain.train.engine import Machine, StepShape, warn_uncompiled
+from nanotrain.train.compiling import warn_uncompiled
+from nanotrain.train.engine import Machine, StepShape
 from nanotrain.train.optimizer import OptimizerConfig
 
 META = torch.device("meta")

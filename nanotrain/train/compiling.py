@@ -1,0 +1,58 @@
+"""torch.compile for the parts of a training pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanotrain.common import console
+from nanotrain.model.layers import Branches
+from nanotrain.model.mixers import Context
+
+# A norm's backward pass then reads its input once, for its own gradient and its weight's.
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
+
+
+@functools.cache
+def warn_uncompiled(reason: str) -> None:
+    console.say(f"warning: compiling failed ({reason}), so the run goes on uncompiled, and slower.")
+
+
+def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **options: Any) -> Callable[..., Any]:
+    """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
+    from torch._dynamo.eval_frame import remove_from_cache
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
+    remove_from_cache(function)  # earlier runs in this process would count towards the limit of traces
+    chosen = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS, **options)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal chosen
+        if not torch.is_grad_enabled():  # held-out data and samples come in other shapes, and are little work
+            return function(*arguments)
+        try:
+            return chosen(*arguments)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            warn_uncompiled(console.summary_of(error))
+            on_failure()
+            chosen = function
+        return function(*arguments)
+
+    return call
+
+
+def like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[..., Any]:
+    """Gives the first block the inputs that later ones have, which halves the time that compiling takes."""
+
+    def padded(stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            stream = stream if stream.requires_grad else stream.detach().requires_grad_()
+            zeros = functools.partial(torch.zeros_like, stream, dtype=context.dtype, requires_grad=True)
+            branches = tuple(zeros() for _ in range(branch_count))
+        return forward(stream, branches, context, wanted)
+
+    return padded
