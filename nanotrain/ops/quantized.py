@@ -1,5 +1,6 @@
 """Frozen weights in 8 or 4 bits, which `linear` takes in place of a tensor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,14 +80,19 @@ class Int4(Quantized):
 KINDS: dict[str, type[Quantized]] = {"int8": Int8, "int4": Int4}
 
 
+def matrix_for(operand: Tensor, weight: Quantized) -> Tensor:
+    return weight.expanded().to(operand.dtype)
+
+
 class Product(torch.autograd.Function):
     """Expands the weight again for the backward pass, where autograd would keep every layer's expansion."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Quantized) -> Tensor:
-        ctx.weight = weight
-        return x @ weight.expanded().to(x.dtype).T
+    def forward(ctx: Any, x: Tensor, weight: Quantized, expand: Callable[[Tensor, Quantized], Tensor]) -> Tensor:
+        """`expand` is `matrix_for`, or a back end's own."""
+        ctx.weight, ctx.expand = weight, expand
+        return x @ expand(x, weight).T
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
-        return d_y @ ctx.weight.expanded().to(d_y.dtype), None
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
+        return d_y @ ctx.expand(d_y, ctx.weight), None, None

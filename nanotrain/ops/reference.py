@@ -62,7 +62,10 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """x @ weight.T + bias + the adapters' outputs, as `dtype`."""
-    y = F.linear(x, weight.to(x.dtype)) if isinstance(weight, Tensor) else quantized.Product.apply(x, weight)
+    if isinstance(weight, Tensor):
+        y = F.linear(x, weight.to(x.dtype))
+    else:
+        y = quantized.Product.apply(x, weight, quantized.matrix_for)
     return finish_linear(y, x, bias, adapters, dtype)
 
 

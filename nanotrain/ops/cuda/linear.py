@@ -76,17 +76,6 @@ class _Adapted(torch.autograd.Function):
         return d_x, d_a, d_b, None, None, *(None for _ in keys)
 
 
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: quantized.Quantized) -> Tensor:
-        ctx.weight = weight
-        return x @ matrix_for(x, weight).T
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
-        return d_y @ matrix_for(d_y, ctx.weight), None
-
-
 def _adapted(x: Tensor, weight: Any, adapters: Sequence[LoraFactors], outputs: int) -> Tensor:
     """The adapters have one dropout rate. Zeros fill up their ranks, and each B's rows outside its projection."""
     seeds = [adapter.seed for adapter in adapters if adapter.seed]
@@ -127,5 +116,8 @@ def linear(
     is_trained = isinstance(weight, Tensor) and weight.requires_grad
     if len(_by_rate(adapters)) == 1 and not is_trained:
         return finish_linear(_adapted(x, weight, adapters, weight.shape[0]), x, bias, (), dtype)
-    y = F.linear(x, weight.to(x.dtype)) if isinstance(weight, Tensor) else _Frozen.apply(x, weight)
+    if isinstance(weight, Tensor):
+        y = F.linear(x, weight.to(x.dtype))
+    else:
+        y = quantized.Product.apply(x, weight, matrix_for)
     return finish_linear(y, x, bias, adapters, dtype)
