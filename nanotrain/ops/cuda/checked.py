@@ -1,7 +1,7 @@
 """Joins a Triton kernel to its reference, as one op that torch.compile leaves whole.
 
-The kernels have not run on every card and release. So each is compared with its reference at first use, and gives way
-to it with a warning if they differ.
+The kernels have not run on a card, and cards and releases differ. So each is compared with its reference at first use,
+and gives way to it with a warning if they disagree.
 """
 
 import functools
