@@ -23,11 +23,14 @@ def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
     if op == "matmul_int8":
         return op, 2 * math.prod(arguments[-3:])
     if op.startswith("attention"):
-        ends, wanted, tokens, _, query_heads, _, head_size = arguments[-7:]
+        ends, _, wanted, tokens, _, query_heads, _, head_size, window = arguments[-11:-2]
         keys = torch.arange(tokens)
+        ends = ends.minimum(keys + window) if window else ends  # as in rows without branches
         queries = keys if wanted is None else wanted
         pairs = int((torch.searchsorted(queries, ends.long()) - torch.searchsorted(queries, keys)).sum())
         return op, (8 if op.endswith("backward") else 4) * pairs * query_heads * head_size
+    if op.startswith("delta_rule"):  # three products with the state, and twice as many for their gradients
+        return op, (12 if op.endswith("backward") else 6) * len(arguments[1]) * math.prod(arguments[-3:])
     if op == "lora":
         x, a, b, d_a = *arguments[2:5], arguments[8]
         flops = 2 * len(x) * (a.numel() + b.numel())

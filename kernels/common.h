@@ -49,6 +49,12 @@ NT_INLINE void each_vector(i64 width, Body body) {
   if (i < width) body(i, width - i);
 }
 
+NT_INLINE float largest_lane(Vec v) {
+  float largest = v[0];
+  NT_UNROLL for (int i = 1; i < kLanes; i++) largest = std::max(largest, v[i]);
+  return largest;
+}
+
 // Each x becomes 2^x, for x < 127: zero from -127 down, and NaN stays NaN. The relative error is
 // 2e-7, or 1e-4 if kForBf16, which rounds by 4e-3. Taking several by turns hides their latency.
 template <bool kForBf16 = false, int kCount>
@@ -74,6 +80,23 @@ NT_INLINE Vec exp2(Vec x) {
   Vec one[] = {x};
   exp2_each(one);
   return one[0];
+}
+
+// Near zero, where 1 - 2^x would cancel, it takes the series.
+NT_INLINE Vec tanh(Vec x) {
+  Vec size = max(x, -x), square = x * x, odds = exp2(size * (-2 * kLog2E));
+  Vec far = (1.f - odds) / (1.f + odds);
+  Vec series = -1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835)));
+  return select(size < 0.25f, x + x * square * series, select(x < 0.f, -far, far));
+}
+
+// Squeezes x to within +-cap.
+NT_INLINE Vec soft_cap(Vec x, float cap) { return tanh(x * (1 / cap)) * cap; }
+
+// Its slope, from its result. That of a masked result, which is minus infinity, is zero.
+NT_INLINE Vec soft_cap_slope(Vec capped, float cap) {
+  Vec share = capped * (1 / cap);
+  return max(Vec{}, 1.f - share * share);
 }
 
 }  // namespace nt

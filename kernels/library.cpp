@@ -1,6 +1,8 @@
 // The C ABI. nanotrain/ops/cpu/library.py lists the same signatures, and the ops beside it
 // check shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
 
+#include <array>
+
 #include "arch/cpu_features.h"
 #include "gemm/int8.h"
 #include "gemm/matmul.h"
@@ -9,8 +11,11 @@
 #include "ops/attention_backward.h"
 #include "ops/attention_cached.h"
 #include "ops/attention_forward.h"
+#include "ops/convolution.h"
 #include "ops/cross_entropy.h"
+#include "ops/delta_rule_backward.h"
 #include "ops/dropout.h"
+#include "ops/group_norm.h"
 #include "ops/int4.h"
 #include "ops/lora.h"
 #include "ops/norm.h"
@@ -90,28 +95,33 @@ NT_EXPORT int nt_matmul_int4(Dtype a_type, Dtype c_type, const void* a, const in
 }
 
 NT_EXPORT int nt_attention_cached(const float* q, const float* cache, const i64* slots, const i64* boundaries,
-                                  float* out, i64 q_stride, i64 tokens, i64 heads, i64 kv_heads, i64 head_size) {
-  CachedAttention attention(cache, slots, boundaries, heads, kv_heads, head_size);
+                                  float* out, i64 q_stride, i64 tokens, i64 heads, i64 kv_heads, i64 head_size,
+                                  double scale, double cap) {
+  CachedAttention attention(cache, slots, boundaries, heads, kv_heads, head_size, scale, cap);
   return guarded([&] { attention.run(q, q_stride, out, tokens); });
 }
 
 NT_EXPORT int nt_attention_forward(Dtype dtype, const void* q, const void* qkv, void* out, float* log_sums,
-                                   const int32_t* ends, const i64* wanted, i64 tokens, i64 queries, i64 heads,
-                                   i64 kv_heads, i64 head_size) {
+                                   const int32_t* ends, const i64* positions, const i64* wanted, i64 tokens,
+                                   i64 queries, i64 heads, i64 kv_heads, i64 size, i64 window, double scale,
+                                   double cap) {
+  attention::Shape shape{ends, positions, wanted, tokens, queries, heads, kv_heads, size, window,
+                         float(scale), float(cap)};
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    attention::Shape shape{ends, wanted, tokens, queries, heads, kv_heads, head_size};
     attention::Forward<KernelFor<T>, T> pass(shape, (const T*)q, (const T*)qkv, (T*)out, log_sums);
     pass.run();
   });
 }
 
 NT_EXPORT int nt_attention_backward(Dtype dtype, const void* q, const void* qkv, const void* out, const float* log_sums,
-                                    const void* d_out, void* d_q, void* d_qkv, const int32_t* ends, const i64* wanted,
-                                    i64 tokens, i64 queries, i64 heads, i64 kv_heads, i64 head_size) {
+                                    const void* d_out, void* d_q, void* d_qkv, const int32_t* ends,
+                                    const i64* positions, const i64* wanted, i64 tokens, i64 queries, i64 heads,
+                                    i64 kv_heads, i64 size, i64 window, double scale, double cap) {
+  attention::Shape shape{ends, positions, wanted, tokens, queries, heads, kv_heads, size, window,
+                         float(scale), float(cap)};
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    attention::Shape shape{ends, wanted, tokens, queries, heads, kv_heads, head_size};
     attention::Backward<KernelFor<T>, T> pass(shape, (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
                                               (T*)d_qkv);
     pass.run((const T*)out);
@@ -139,6 +149,59 @@ NT_EXPORT int nt_norm_backward(Dtype dtype, const float* sum, const float* weigh
   });
 }
 
+// Without d_x this is the forward pass, which writes y; with it, y is y's gradient.
+NT_EXPORT int nt_group_norm(Dtype x_type, Dtype y_type, const void* x, const float* weight, const void* gate, void* y,
+                            void* d_x, float* d_weight, void* d_gate, i64 rows, i64 width, i64 normed, i64 size,
+                            double eps) {
+  return typed(x_type, [&](auto in) {
+    with_type(y_type, [&](auto out) {
+      using X = decltype(in);
+      using Y = decltype(out);
+      GroupNorm<X, Y> norm{(const X*)x, weight, (const X*)gate, rows, width, normed, size, float(eps)};
+      if (d_x) norm.backward((const Y*)y, (X*)d_x, d_weight, (X*)d_gate);
+      else norm.forward((Y*)y);
+    });
+  });
+}
+
+// In the same way.
+NT_EXPORT int nt_convolve(Dtype dtype, i64 gated, const void* x, const float* taps, const float* bias,
+                          const i64* previous, void* y, void* d_x, float* d_taps, float* d_bias, i64 tokens, i64 width,
+                          i64 tap_count) {
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    auto run = [&](auto convolution) {
+      if (d_x) convolution.backward((const T*)y, (T*)d_x, d_taps, d_bias);
+      else convolution.forward((T*)y);
+    };
+    if (gated) run(Convolution<true, T>{(const T*)x, taps, bias, previous, tokens, width, tap_count});
+    else run(Convolution<false, T>{(const T*)x, taps, bias, previous, tokens, width, tap_count});
+  });
+}
+
+// Given states, root i starts from row reads[i] of them, unless that is -1, and leaves its own in row writes[i].
+NT_EXPORT int nt_delta_rule_forward(Dtype dtype, const void* qkv, const float* log_decays, const float* rates,
+                                    void* out, float* states, const i64* reads, const i64* writes,
+                                    const int32_t* boundaries, const i64* parents, i64 segments, i64 key_heads,
+                                    i64 value_heads, i64 key_size, i64 value_size) {
+  delta::Shape shape{boundaries, parents, segments, key_heads, value_heads, key_size, value_size};
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    delta::forward<T>(shape, {(const T*)qkv, log_decays, rates}, (T*)out, {states, reads, writes});
+  });
+}
+
+NT_EXPORT int nt_delta_rule_backward(Dtype dtype, const void* qkv, const float* log_decays, const float* rates,
+                                     const void* d_out, void* d_qkv, float* d_log_decays, float* d_rates,
+                                     const int32_t* boundaries, const i64* parents, i64 segments, i64 key_heads,
+                                     i64 value_heads, i64 key_size, i64 value_size) {
+  delta::Shape shape{boundaries, parents, segments, key_heads, value_heads, key_size, value_size};
+  return typed(dtype, [&](auto type) {
+    using T = decltype(type);
+    delta::backward<T>(shape, {(const T*)qkv, log_decays, rates}, (const T*)d_out, {(T*)d_qkv, d_log_decays, d_rates});
+  });
+}
+
 NT_EXPORT int nt_rope(Dtype in_type, Dtype out_type, const void* qkv, const float* cos, const float* sin,
                       const i64* roots, void* out, i64 tokens, i64 heads, i64 kv_heads, i64 head_size, i64 pairs,
                       double direction) {
@@ -154,8 +217,8 @@ NT_EXPORT int nt_activate(Dtype dtype, Activation kind, const void* x, const voi
                           i64 width) {
   return typed(dtype, [&](auto type) {
     using T = decltype(type);
-    auto run = kind == kSwiglu ? activate<kSwiglu, T> : kind == kGelu ? activate<kGelu, T> : activate<kGeluTanh, T>;
-    run((const T*)x, (const T*)d_out, (T*)result, rows, width);
+    constexpr std::array kinds{activate<kSwiglu, T>, activate<kGelu, T>, activate<kGeluTanh, T>, activate<kGeglu, T>};
+    kinds[kind]((const T*)x, (const T*)d_out, (T*)result, rows, width);
   });
 }
 
@@ -190,9 +253,9 @@ NT_EXPORT int nt_center_rows(Dtype dtype, const void* weight, bf16* out, float* 
 }
 
 NT_EXPORT int nt_cross_entropy(Dtype dtype, float* logits, const i64* targets, const float* counts, float* losses,
-                               i64 rows, i64 vocabulary, i64 want_gradient) {
+                               i64 rows, i64 vocabulary, double cap, i64 want_gradient) {
   return typed(dtype, [&](auto type) {
-    cross_entropy<decltype(type)>(logits, targets, counts, losses, rows, vocabulary, want_gradient);
+    cross_entropy<decltype(type)>(logits, targets, counts, losses, rows, vocabulary, cap, want_gradient);
   });
 }
 

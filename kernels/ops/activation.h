@@ -1,11 +1,11 @@
-// The MLP's nonlinearities. For SwiGLU a row of x holds the gate, then the up projection.
+// The MLP's nonlinearities. For the gated ones a row of x holds the gate, then the up projection.
 #pragma once
 
 #include "../threads.h"
 
 namespace nt {
 
-enum Activation : i64 { kSwiglu, kGelu, kGeluTanh };
+enum Activation : i64 { kSwiglu, kGelu, kGeluTanh, kGeglu };
 
 struct ValueAndSlope {
   Vec value, slope;
@@ -23,7 +23,7 @@ template <Activation kKind>
 NT_INLINE ValueAndSlope evaluate(Vec x) {
   if constexpr (kKind == kSwiglu) {
     return gated_by_sigmoid(x, x, splat(1));
-  } else if constexpr (kKind == kGeluTanh) {
+  } else if constexpr (kKind == kGeluTanh || kKind == kGeglu) {
     constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2 sqrt(2 / pi)
     return gated_by_sigmoid(x, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
   } else {
@@ -40,7 +40,7 @@ NT_INLINE ValueAndSlope evaluate(Vec x) {
 // Without d_out: result (rows, width) is the activation. With it: result, shaped as x, is x's gradient.
 template <Activation kKind, class T>
 void activate(const T* x, const T* d_out, T* result, i64 rows, i64 width) {
-  constexpr bool kGated = kKind == kSwiglu;
+  constexpr bool kGated = kKind == kSwiglu || kKind == kGeglu;
   parallel_rows(rows, width, [=](i64 row) {
     i64 in = row * width * (kGated ? 2 : 1);
     i64 out = row * width;

@@ -30,8 +30,13 @@ inline float* take_rows(float*& memory, i64 rows) { return std::exchange(memory,
 
 struct Shape {
   const int32_t* ends;  // see forest.h
-  const i64* wanted;    // the tokens whose outputs are wanted, or null for all
+  const i64* positions;
+  const i64* wanted;  // the tokens whose outputs are wanted, or null for all
   i64 tokens, queries, heads, kv_heads, head_size;
+  i64 window;        // 0 for none
+  float scale, cap;  // of the scores; a cap of 0 is none
+
+  Forest forest() const { return {ends, positions, window, tokens, wanted, queries}; }
 };
 
 // Where a head lies in q, qkv and out, and how it moves to and from the micro-kernel's operands.
@@ -49,12 +54,19 @@ struct Layout : Shape {
   i64 head_words = words_in<Kernel>(head_size);
   i64 padded_size = round_up(head_size, kLanes);
   i64 strip_floats = kStrip * pitch(head_size);
-  float scale = 1 / std::sqrt(float(head_size));
+  float unscaled_cap = cap / scale;
 
   i64 query(i64 number, i64 head) const { return number * q_stride + head * head_size; }
   i64 key(i64 token, i64 kv_head) const { return token * qkv_stride + (heads + kv_head) * head_size; }
   i64 value(i64 token, i64 kv_head) const { return key(token, kv_heads + kv_head); }
   i64 output(i64 number, i64 head) const { return number * out_stride + head * head_size; }
+
+  // Of unscaled scores (rows, kBlock), in place.
+  void cap_scores(float* scores, i64 rows, i64 lanes) const {
+    for (i64 row = 0; cap && row < rows; row++, scores += kBlock) {
+      for (i64 i = 0; i < lanes; i += kLanes) store(scores + i, soft_cap(load(scores + i), unscaled_cap));
+    }
+  }
 
   // One head of a block as a right operand (head_words, kBlock).
   template <class T>

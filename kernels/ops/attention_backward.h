@@ -10,8 +10,8 @@ class Backward {
  public:
   // d_q is to d_qkv as q is to qkv.
   Backward(Shape shape, const T* q, const T* qkv, const float* log_sums, const T* d_out, T* d_q, T* d_qkv)
-      : layout_(shape), forest_(shape.ends, shape.tokens, shape.wanted, shape.queries), q_(q), qkv_(qkv),
-        d_out_(d_out), log_sums_(log_sums), d_q_(d_q), d_qkv_(d_qkv),
+      : layout_(shape), forest_(shape.forest()), q_(q), qkv_(qkv), d_out_(d_out), log_sums_(log_sums),
+        d_q_(d_q), d_qkv_(d_qkv),
         block_floats_((2 * layout_.head_words + 2 * layout_.head_size + key_rows_height()) * kBlock) {}
 
   void run(const T* out) {
@@ -65,12 +65,12 @@ class Backward {
   struct Strip {
     LeftOperand queries, queries_transposed, d_out, d_out_transposed;
     const float *log_sums, *deltas;
-    const int32_t* tokens;
+    const int32_t *tokens, *positions;
 
     Strip from(i64 row) const {
       i64 word = row / Kernel::kPerWord;
       return {queries.at(row, 0), queries_transposed.at(0, word), d_out.at(row, 0), d_out_transposed.at(0, word),
-              log_sums + row, deltas + row, tokens + row};
+              log_sums + row, deltas + row, tokens + row, positions + row};
     }
   };
 
@@ -257,6 +257,7 @@ class Backward {
     strip.log_sums = log_sums_ + head * layout_.queries + first;
     strip.deltas = deltas_ + head * layout_.queries + first;
     strip.tokens = &forest_.query_tokens[first];
+    strip.positions = &forest_.query_positions[first];
     return strip;
   }
 
@@ -297,13 +298,17 @@ class Backward {
     }
   }
 
-  // Hides one vector of keys from the first rows, which come before them, and the last, which are of other branches.
-  NT_INLINE void mask(float* column, const Block& block, i64 lane, const int32_t* tokens, i64 rows) const {
+  // Hides one vector of keys from the first rows, which come before them, and the last, which are of other branches
+  // or past the window.
+  NT_INLINE void mask(float* column, const Block& block, i64 lane, const Strip& strip, i64 rows) const {
+    const int32_t* tokens = strip.tokens;
     int32_t first_key = block.first + lane, all = block.reach[lane / kChunk].all;
     Ints keys = lane_index() + first_key, ends = load(forest_.ends + first_key, block.count - lane);
+    Ints horizons = load(forest_.horizons.data() + first_key, block.count - lane);
     auto mask_row = [&](i64 row) NT_LAMBDA {
       float* cell = column + row * kBlock;
-      store(cell, select((keys <= tokens[row]) & (ends > tokens[row]), load(cell), splat(-INFINITY)));
+      Ints sees = (keys <= tokens[row]) & (ends > tokens[row]) & (horizons > strip.positions[row]);
+      store(cell, select(sees, load(cell), splat(-INFINITY)));
     };
     i64 row = 0;
     for (; row < rows && tokens[row] < first_key + kLanes - 1; row++) mask_row(row);
@@ -318,9 +323,8 @@ class Backward {
     product(strip.queries, block.keys + first_lane, scores.weights, false, rows, layout_.head_words);
     product(strip.d_out, block.values + first_lane, scores.d_scores, false, rows, layout_.head_words);
 
-    for (i64 lane = 0; lane < lanes; lane += kLanes) {
-      mask(scores.weights + lane, block, first_lane + lane, strip.tokens, rows);
-    }
+    layout_.cap_scores(scores.weights, rows, lanes);
+    for (i64 lane = 0; lane < lanes; lane += kLanes) mask(scores.weights + lane, block, first_lane + lane, strip, rows);
     i64 row = 0;
     for (; row + kScoreRows <= rows; row += kScoreRows) softmax_backward(strip, row, kScoreRows, lanes, scores);
     if (row < rows) softmax_backward(strip, row, rows - row, lanes, scores);
@@ -333,7 +337,7 @@ class Backward {
   // Scores become weights, and the weights' gradients those of the scores, as the words of right operands.
   NT_INLINE void softmax_backward(const Strip& strip, i64 row, i64 rows, i64 lanes, Scores scores) const {
     const float *log_sums = strip.log_sums + row, *deltas = strip.deltas + row;
-    float scale = layout_.scale * kLog2E;
+    float scale = layout_.scale * kLog2E, cap = layout_.unscaled_cap;
     for (i64 lane = 0, cell = row * kBlock; lane < lanes; lane += kLanes, cell += kLanes) {
       Vec weights[kScoreRows], d_scores[kScoreRows];
       NT_UNROLL for (int i = 0; i < kScoreRows; i++) {
@@ -342,6 +346,7 @@ class Backward {
       exp2_each<Layout<Kernel>::kRoundsToBf16>(weights);
       NT_UNROLL for (int i = 0; i < kScoreRows; i++) {
         d_scores[i] = i < rows ? weights[i] * (load(scores.d_scores + cell + i * kBlock) - deltas[i]) : Vec{};
+        if (cap && i < rows) d_scores[i] *= soft_cap_slope(load(scores.weights + cell + i * kBlock), cap);
         if (kPacksBothWays) store(scores.d_score_rows + cell + i * kBlock, d_scores[i]);
       }
       i64 packed_cell = row / Kernel::kPerWord * kBlock + lane;

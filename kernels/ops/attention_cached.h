@@ -9,9 +9,10 @@ namespace nt {
 // the key heads, then the value heads. A task is one token's queries that share a key head.
 class CachedAttention {
  public:
-  CachedAttention(const float* cache, const i64* slots, const i64* boundaries, i64 heads, i64 kv_heads, i64 size)
+  CachedAttention(const float* cache, const i64* slots, const i64* boundaries, i64 heads, i64 kv_heads, i64 size,
+                  float scale, float cap)
       : cache_(cache), slots_(slots), boundaries_(boundaries), kv_heads_(kv_heads), group_(heads / kv_heads),
-        size_(size), stride_(2 * kv_heads * size) {}
+        size_(size), stride_(2 * kv_heads * size), scale_(scale * kLog2E), cap_(cap * kLog2E) {}
 
   void run(const float* q, i64 q_stride, float* out, i64 tokens) const {
     parallel(tokens * kv_heads_, [&](i64 task) {
@@ -32,7 +33,6 @@ class CachedAttention {
 
   // In base 2, and minus infinity past the last key.
   void score(const float* q, const float* keys, const i64* slots, i64 count, float* scores, i64 padded) const {
-    float scale = kLog2E / std::sqrt(float(size_));
     for (i64 j = 0; j < std::min(kAhead, count); j++) prefetch(keys, slots[j] * stride_, size_);
     for (i64 first = 0; first < count; first += kLanes) {
       const float* rows[kLanes];
@@ -52,7 +52,8 @@ class CachedAttention {
           NT_UNROLL for (int j = 0; j < half; j++) sums[j] += sums[j + half];
         }
         Ints is_key = lane_index() < int32_t(count - first);
-        store(scores + g * padded + first, select(is_key, sums[0] * scale, splat(-INFINITY)));
+        Vec scaled = sums[0] * scale_;
+        store(scores + g * padded + first, select(is_key, cap_ ? soft_cap(scaled, cap_) : scaled, splat(-INFINITY)));
       }
     }
   }
@@ -60,8 +61,7 @@ class CachedAttention {
   static void softmax(float* scores, i64 padded) {
     Vec maxima = splat(-INFINITY), sums{};
     for (i64 j = 0; j < padded; j += kLanes) maxima = max(maxima, load(scores + j));
-    float largest = maxima[0];
-    NT_UNROLL for (int i = 1; i < kLanes; i++) largest = std::max(largest, maxima[i]);
+    float largest = largest_lane(maxima);
     for (i64 j = 0; j < padded; j += kLanes) {
       Vec weights = exp2(load(scores + j) - largest);
       store(scores + j, weights);
@@ -97,6 +97,7 @@ class CachedAttention {
   const float* cache_;
   const i64 *slots_, *boundaries_;
   i64 kv_heads_, group_, size_, stride_;
+  float scale_, cap_;  // in base 2
 };
 
 }  // namespace nt

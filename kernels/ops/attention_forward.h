@@ -10,8 +10,8 @@ class Forward {
  public:
   // out (queries, heads * head_size); log_sums (heads, queries), in base 2, for backward.
   Forward(Shape shape, const T* q, const T* qkv, T* out, float* log_sums)
-      : layout_(shape), forest_(shape.ends, shape.tokens, shape.wanted, shape.queries), q_(q), qkv_(qkv), out_(out),
-        log_sums_(log_sums), block_floats_((layout_.head_words + layout_.head_size + 2) * kBlock) {}
+      : layout_(shape), forest_(shape.forest()), q_(q), qkv_(qkv), out_(out), log_sums_(log_sums),
+        block_floats_((layout_.head_words + layout_.head_size + 2) * kBlock) {}
 
   void run() const {
     constexpr i64 kTasksPerThread = 8;
@@ -43,6 +43,7 @@ class Forward {
     float* outputs;          // (head_size, kBlock), not yet divided by sums
     float *maxima, *sums;    // (kBlock): the softmax so far
     int32_t tokens[kBlock];  // the last one repeats after `count`
+    int32_t positions[kBlock];
   };
 
   struct Strip {
@@ -72,7 +73,7 @@ class Forward {
       i64 height = std::min(kStrip, end - first);
       const Reach* reach = forest_.reach(tree, first);
       while (height && reach[(height - 1) / kChunk].any <= first_token) height = round_down(height - 1, kChunk);
-      if (!height) continue;  // other branches' keys
+      if (!height) continue;  // other branches' keys, or those before the window
       const T* k = qkv_ + layout_.key(first, task.kv_head);
       const T* v = qkv_ + layout_.value(first, task.kv_head);
       Strip strip{&tree, first, height, layout_.pack_strip(k, layout_.qkv_stride, height, key_buffer),
@@ -91,8 +92,16 @@ class Forward {
     block.outputs = take_rows(memory, layout_.head_size);
     block.maxima = take_rows(memory, 1);
     block.sums = take_rows(memory, 1);
-    std::copy_n(&forest_.query_tokens[block.first], block.count, block.tokens);
-    std::fill(block.tokens + block.count, block.tokens + kBlock, block.tokens[block.count - 1]);
+    for (i64 i = 0; i < kBlock; i++) {
+      i64 query = block.first + std::min(i, block.count - 1);
+      block.tokens[i] = forest_.query_tokens[query];
+      block.positions[i] = forest_.query_positions[query];
+    }
+    if (layout_.window) {  // the first keys that it meets may all be hidden
+      std::fill_n(block.outputs, layout_.head_size * kBlock, 0.f);
+      std::fill_n(block.maxima, kBlock, -1e30f);
+      std::fill_n(block.sums, kBlock, 0.f);
+    }
     layout_.pack_block(q_ + layout_.query(block.first, block.head), layout_.q_stride, block.count, block.queries);
   }
 
@@ -126,8 +135,8 @@ class Forward {
     }
   }
 
-  // Hides later keys, and those of other branches, from one vector of queries.
-  NT_INLINE void mask(float* column, const Strip& strip, const int32_t* tokens) const {
+  // Hides later keys, those of other branches and those before the window from one vector of queries.
+  NT_INLINE void mask(float* column, const Strip& strip, const int32_t* tokens, Ints position) const {
     const Reach* reach = forest_.reach(*strip.tree, strip.first);
     Ints token = load(tokens);
     for (i64 chunk = 0; chunk < strip.count; chunk += kChunk, reach++) {
@@ -136,23 +145,25 @@ class Forward {
       for (i64 row = chunk; row < end; row++) {
         int32_t key = strip.first + row;
         float* cell = column + row * kBlock;
-        store(cell, select((token >= key) & (token < forest_.ends[key]), load(cell), splat(-INFINITY)));
+        Ints sees = (token >= key) & (token < forest_.ends[key]) & (position < forest_.horizons[key]);
+        store(cell, select(sees, load(cell), splat(-INFINITY)));
       }
     }
   }
 
-  // Some keys and values, for some lanes of a block. Every query sees the tree's first key, so maxima are finite.
+  // Some keys and values, for some lanes of a block. Without a window, every query sees the tree's first key.
   void attend(const Block& block, const Strip& strip, i64 first_lane, i64 lanes, float* scores) const {
     i64 rows = strip.count;
-    bool is_first = strip.first == strip.tree->start;
+    bool is_first = !layout_.window && strip.first == strip.tree->start;
     RightOperand queries{block.queries + first_lane, kBlock};
     multiply<Kernel>(strip.keys, queries, Output<float>{scores + first_lane, kBlock}, rows, lanes, layout_.head_words);
+    layout_.cap_scores(scores + first_lane, rows, lanes);
     i64 padded_rows = round_up(rows, kScoreRows), head_size = layout_.head_size;
     std::fill_n(scores + rows * kBlock, (padded_rows - rows) * kBlock, -INFINITY);
 
     for (i64 lane = first_lane; lane < first_lane + lanes; lane += kLanes) {
       float* column = scores + lane;
-      mask(column, strip, block.tokens + lane);
+      mask(column, strip, block.tokens + lane, load(block.positions + lane));
       Vec old_max = is_first ? splat(-INFINITY) : load(block.maxima + lane);
       Vec new_max = max(old_max, column_max(column, padded_rows));
       Vec sum = exponentiate(column, padded_rows, new_max);

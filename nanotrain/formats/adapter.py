@@ -14,12 +14,12 @@ from torch import nn
 
 from nanotrain.common import UserError
 from nanotrain.formats import tensor_files
-from nanotrain.formats.adapter_config import HEAD, AdapterConfig, table_names, target_names
+from nanotrain.formats.adapter_config import AdapterConfig, table_names, target_names
 from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE
 from nanotrain.formats.layout import Layout, TensorSlice, model_layout, stored_modules
 from nanotrain.formats.tensor_files import Entry, FolderWriter
 from nanotrain.model import Decoder, lora, tables
-from nanotrain.model.families.base import Family
+from nanotrain.model.families.base import HEAD, Family
 from nanotrain.ops.quantized import Quantized
 
 __all__ = ["AdapterConfig", "adapter_layout", "load_adapter", "target_names", "writer"]
@@ -30,16 +30,25 @@ _UNDER_ROWS = ".token_adapter.base_layer"
 _WRAPPERS = re.compile(rf"{re.escape(_UNDER_ROWS)}(?=\.)|\.modules_to_save(\.default)?(?=\.)")
 
 
-def read_entries(folder: Path, origin: str) -> dict[str, Entry]:
-    """Each tensor once, and a replacement under the name of what it replaces."""
+def read_entries(folder: Path, origin: str, family: Family) -> dict[str, Entry]:
+    """Each of the decoder's tensors once, and a replacement under the name of what it replaces."""
     if not (folder / ADAPTER_FILE).exists():
         raise UserError(f"{origin} has no {ADAPTER_FILE}. Pickled adapters can run code and are never loaded.")
     entries = {}
     for name, entry in tensor_files.read_headers(folder / ADAPTER_FILE).items():
         plain = _WRAPPERS.sub("", name).replace(f"{_PREFIX}{_OLD_HEAD}.", f"{_PREFIX}{HEAD}.")
-        if ".original_module." not in name and (plain == name or plain not in entries):
+        is_plain, inner = plain == name, plain.removeprefix(_PREFIX)
+        plain = plain.removesuffix(inner) + family.module_name(inner)
+        if ".original_module." not in name and not family.has_no_use_for(inner) and (is_plain or plain not in entries):
             entries[plain] = entry
     return entries
+
+
+def adapts_other_parts(folder: Path, family: Family) -> bool:
+    """Than the decoder. Training on text leaves their second factors at zero."""
+    entries = tensor_files.read_headers(folder / ADAPTER_FILE).items()
+    others = [e for name, e in entries if family.has_no_use_for(name.removeprefix(_PREFIX)) and ".lora_A." not in name]
+    return any(tensor_files.read_tensor(entry).any() for entry in others)
 
 
 def with_current_names(config: AdapterConfig, entries: Mapping[str, Entry]) -> AdapterConfig:
@@ -147,7 +156,7 @@ def load_adapter(
     model: Decoder, family: Family, folder: Path, config: AdapterConfig, vocab_size: int | None = None
 ) -> None:
     """Puts it on its base model. `vocab_size` is needed only where the base is resized and the file has no table."""
-    entries = read_entries(folder, config.origin)
+    entries = read_entries(folder, config.origin, family)
     config = with_current_names(config, entries)
     tables.resize(model, vocab_size or stored_vocab_size(entries, family) or model.config.vocab_size)
     if model.config.tied and config.unties(family):

@@ -12,10 +12,9 @@ from nanotrain.common import UserError, files, validation
 from nanotrain.formats.hub import ADAPTER_CONFIG_FILE
 from nanotrain.formats.layout import StoredModule, stored_modules
 from nanotrain.model import Decoder, lora
-from nanotrain.model.families.base import Family
+from nanotrain.model.families.base import HEAD, Family
 
 ALL_LINEAR = "all-linear"
-HEAD = "lm_head"  # peft goes by transformers' module, which is not always the stored name
 _LARGEST_RANK = 1 << 14
 _ONLY: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
 _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens")
@@ -43,7 +42,9 @@ def table_names(family: Family) -> dict[str, str]:
 def target_names(model: Decoder, family: Family, wanted: Sequence[str]) -> list[str]:
     linears = [module.name for module in _linears(model, family)]
     real = list(dict.fromkeys(linear.rpartition(".")[2] for linear in linears))
-    if not wanted or list(wanted) == [ALL_LINEAR]:
+    if not wanted:
+        return [name for name in real if name not in family.untargeted]
+    if list(wanted) == [ALL_LINEAR]:
         return real
     if unmatched := [name for name in wanted if not any(_matches(linear, [name]) for linear in linears)]:
         raise UserError(
@@ -123,7 +124,7 @@ class AdapterConfig:
             is_excluded = _matches(module.name, self.json.get("exclude_modules") or []) or self.saves(module.name)
             if not module.rows or not _matches(module.name, wanted) or is_excluded:
                 continue
-            if layers and int(module.ours.split(".")[1]) not in layers:
+            if layers and not module.ours.startswith(tuple(f"blocks.{index}." for index in layers)):
                 continue
             rank = self._for_module("r", "rank_pattern", module.name)
             if type(rank) is not int or not 0 < rank <= _LARGEST_RANK:

@@ -9,11 +9,13 @@ from typing import Any
 
 import jinja2
 
-from nanotrain.common import console
-from nanotrain.formats import adapter
-from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, CARD_FILE
+from nanotrain.common import console, files
+from nanotrain.formats import adapter, tensor_files
+from nanotrain.formats.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CARD_FILE
 from nanotrain.formats.pretrained import Notes
 from nanotrain.model.families import FAMILIES
+from nanotrain.model.families.base import HEAD
+from nanotrain.model.families.wrappers import DECODER
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[^:/]*){0,2}", re.ASCII)
 _SOURCE_OPTIONS = re.compile(r"#[\w-]+=.*", re.DOTALL)
@@ -51,8 +53,16 @@ def _stored_vocab_size(folder: Path) -> int | None:
     """That of an adapter's own embedding or head, if it has one."""
     if not (folder / ADAPTER_CONFIG_FILE).is_file():
         return None
-    entries = adapter.read_entries(folder, str(folder))
-    return next(filter(None, (adapter.stored_vocab_size(entries, family) for family in FAMILIES.values())), None)
+    tables = {HEAD, *(family.modules["embedding"].rpartition(".")[2] for family in FAMILIES.values())}
+    endings = tuple(f".{table}.weight" for table in tables)
+    entries = adapter.read_entries(folder, str(folder), FAMILIES["llama"])  # which renames nothing
+    return next((entry.shape[0] for name, entry in entries.items() if name.endswith(endings) and entry.shape), None)
+
+
+def _is_multimodal(folder: Path) -> bool:
+    if (folder / ADAPTER_CONFIG_FILE).is_file():
+        return any(DECODER in name for name in tensor_files.read_headers(folder / ADAPTER_FILE))
+    return (folder / "config.json").is_file() and "text_config" in files.read_json(folder / "config.json")
 
 
 def _usage(folder: Path, repository: str | None) -> str:
@@ -61,6 +71,7 @@ def _usage(folder: Path, repository: str | None) -> str:
         "usage.md.jinja",
         name=repository if repository and _HUB_ID.fullmatch(repository) else None,
         is_adapter=(folder / ADAPTER_CONFIG_FILE).is_file(),
+        auto_model="AutoModelForImageTextToText" if _is_multimodal(folder) else "AutoModelForCausalLM",
         vocab_size=_stored_vocab_size(folder),
         is_chat=(folder / "chat_template.jinja").is_file() and Notes.read(folder).template != "none",
     )

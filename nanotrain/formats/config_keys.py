@@ -5,9 +5,8 @@ tests/model/test_config_keys.py holds these lists against the keys that transfor
 
 from typing import Any
 
-from nanotrain.common import UserError
 from nanotrain.formats.hub import INDEX_FILE, MODEL_FILE
-from nanotrain.model.families.base import Family
+from nanotrain.model.families.base import Family, Unsupported
 
 REFUSED = {  # unless they are null, false or empty
     "num_experts": "a mixture of experts",
@@ -22,7 +21,7 @@ REFUSED = {  # unless they are null, false or empty
     "attribute_map": "other names for its keys",
     "configuration_files": "a config file for each version of transformers",
 }
-READ_ELSEWHERE = {  # here or in spec.py, for every family
+READ_ELSEWHERE = {  # here, in spec.py or in rope_keys.py, for every family
     *("model_type", "rope_scaling", "rope_parameters", "original_max_position_embeddings", "head_dim"),
     *("attention_dropout", "is_causal", "transformers_weights"),
 }
@@ -33,6 +32,7 @@ _RECORDS = {
 }
 _WAYS_TO_COMPUTE = {
     *("dtype", "torch_dtype", "use_cache", "pretraining_tp", "chunk_size_feed_forward", "gradient_checkpointing"),
+    "cache_implementation",
     *("attn_implementation", "_attn_implementation", "_attn_implementation_autoset", "experts_implementation"),
     *("fusion_config", "distributed_config", "torchscript", "tf_legacy_loss", "use_bfloat16"),
     *("return_dict", "output_attentions", "output_hidden_states"),
@@ -49,28 +49,29 @@ _FOR_SAMPLING = {  # older configs hold what is now in generation_config.json
 HARMLESS = _RECORDS | _WAYS_TO_COMPUTE | _FOR_OTHER_TASKS | _FOR_SAMPLING
 
 
-def refuse_unimplemented(raw: dict[str, Any], origin: str) -> None:
-    for key, what in REFUSED.items():
-        if raw.get(key):
-            raise UserError(f"{origin} uses {what} ({key}), which is not implemented. Choose a model without.")
+def refuse_unimplemented(raw: dict[str, Any], family: Family | None) -> None:
+    for key, what in (REFUSED | (family.refused if family else {})).items():
+        if raw.get(key) and not (family and key in family.layer_keys):
+            raise Unsupported(f"uses {what} ({key}), which is not implemented. Choose a model without.")
+    text = raw.get("text_config")
+    if not family and isinstance(text, dict) and (text.get("num_experts") or text.get("num_local_experts")):
+        raise Unsupported("uses a mixture of experts (num_experts), which is not implemented. Choose a model without.")
     if raw.get("is_causal") is not None and not raw["is_causal"]:
-        raise UserError(
-            f"{origin} lets tokens attend to later ones (is_causal), which is not implemented. Choose a causal model."
-        )
+        raise Unsupported("lets tokens attend to later ones (is_causal), which is not implemented. Choose another.")
     if raw.get("transformers_weights") not in (None, MODEL_FILE, INDEX_FILE):
-        raise UserError(
-            f"{origin} keeps its weights in {raw['transformers_weights']!r:.60} (transformers_weights), which is not "
+        raise Unsupported(
+            f"keeps its weights in {raw['transformers_weights']!r:.60} (transformers_weights), which is not "
             f"implemented. Rename that file to {MODEL_FILE}, and remove the key."
         )
 
 
+def read_by(family: Family) -> set[str]:
+    keys = family.keys | family.layer_keys
+    return {*keys, *(key.alias for key in keys.values() if key.alias)}
+
+
 def known(family: Family) -> set[str]:
-    keys = {*family.keys, *READ_ELSEWHERE, *REFUSED, *HARMLESS}
-    if family.window_default:
-        keys |= {"sliding_window", "layer_types"}
-    if family.window_switch:
-        keys |= {family.window_switch, "max_window_layers"}
-    return keys
+    return {*read_by(family), *family.refused, *family.harmless, *READ_ELSEWHERE, *REFUSED, *HARMLESS}
 
 
 def unknown(raw: dict[str, Any], family: Family) -> tuple[str, ...]:

@@ -16,8 +16,9 @@ CARD_FILE, NOTES_FILE = "README.md", "nanotrain.json"
 # Never code, never pickles.
 _OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 _CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG_FILE, NOTES_FILE)
-SMALL_FILES = (*_CONFIG_FILES, *TOKENIZER_FILES, TOOL_TEMPLATE_FILE, *_OLDER_TOKENIZER_FILES)
-WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", INDEX_FILE, ADAPTER_FILE)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+SMALL_FILES = (*_CONFIG_FILES, *PROCESSOR_FILES, *TOKENIZER_FILES, TOOL_TEMPLATE_FILE, *_OLDER_TOKENIZER_FILES)
+WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", "model.safetensors-*.safetensors", INDEX_FILE, ADAPTER_FILE)
 
 
 def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:

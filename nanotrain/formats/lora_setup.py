@@ -58,12 +58,15 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
     rank = given.get("lora_rank", defaults.LORA_RANK)
     alpha = given.get("lora_alpha", 2 * rank)
     wanted = [name for names in flags["lora_targets"] for name in names.split(",") if name]
+    family = start.spec.family
     return AdapterConfig.new(
         start.reference,
         start.revision,
-        sorted(target_names(model_folder.on_meta(start.spec), start.spec.family, wanted)),
+        sorted(target_names(model_folder.on_meta(start.spec), family, wanted)),
         r=rank,
         lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
         lora_dropout=given.get("lora_dropout"),
         use_rslora=flags["rslora"],
+        **({"fan_in_fan_out": True} if family.transposed else {}),
+        **({"exclude_modules": f"({family.other_tensors}).*"} if start.spec.wrapper else {}),
     )

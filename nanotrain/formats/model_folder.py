@@ -1,5 +1,6 @@
 """Model folders as transformers reads and writes them."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 
 from nanotrain.common import UserError, files
 from nanotrain.formats import hub, tensor_files
-from nanotrain.formats.layout import model_layout
+from nanotrain.formats.layout import model_layout, stored_tensors
 from nanotrain.formats.spec import Spec, parse_spec
 from nanotrain.formats.tensor_files import Entry, FolderWriter
 from nanotrain.model import Decoder
 from nanotrain.ops import quantized
 
-_LEGACY_BUFFERS = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias")
+_LEGACY_BUFFERS = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias", ".attn.bias", ".attn.masked_bias")
 
 
 def read_spec(folder: Path, origin: str) -> Spec:
@@ -35,8 +36,22 @@ def on_meta(spec: Spec) -> Decoder:
         return Decoder(spec.config)
 
 
+def _own_and_other_entries(folder: Path, spec: Spec) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """The decoder's, by its modules' names; and by their stored names, those that it has no use for."""
+    family, own, others = spec.family, {}, {}
+    borrowers = [str(index) for index, layer in enumerate(spec.config.layers) if layer.borrows_from is not None]
+    never_computed = rf"{re.escape(family.block)}\.({'|'.join(borrowers)})\.self_attn\.[kv]_"
+    for stored, entry in tensor_files.read_headers(*tensor_files.model_files(folder, spec.origin)).items():
+        name = family.module_name(stored)
+        if family.has_no_use_for(stored) or re.match(never_computed, name):
+            others[stored] = entry
+        else:
+            own[name] = entry
+    return own, others
+
+
 def weight_entries(folder: Path, spec: Spec) -> dict[str, Entry]:
-    entries = tensor_files.read_headers(*tensor_files.model_files(folder, spec.origin))
+    entries, _ = _own_and_other_entries(folder, spec)
     embedding, head = (f"{spec.family.modules[name]}.weight" for name in ("embedding", "head"))
     if spec.config.tied and head in entries and embedding in entries:
         if not torch.equal(*(tensor_files.read_tensor(entries[name]) for name in (embedding, head))):
@@ -57,7 +72,7 @@ class Storage:
     base_precision: str = "auto"  # of the blocks' matrices of a frozen model, or "int8" or "int4"
 
     def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
-        """Replaces a parameter of a model on the meta device."""
+        """Replaces a stored tensor of a model on the meta device."""
         owner, _, attribute = name.rpartition(".")
         is_block_matrix = name.startswith("blocks.") and values.dim() == 2
         dtype = self.dtype
@@ -67,8 +82,10 @@ class Storage:
             dtype = values.dtype  # the head is shifted before it is rounded, and the kernels widen to fp32 themselves
             if (dtype, self.dtype) == (torch.bfloat16, torch.float16):  # cards without bf16 compile nothing that has it
                 dtype = self.dtype
-        if is_block_matrix and self.base_precision != "auto":
-            weight: Any = quantized.KINDS[self.base_precision](values.to(device).float())
+        if not isinstance(getattr(model.get_submodule(owner), attribute), nn.Parameter):
+            weight: Any = nn.Buffer(values.to(device, torch.float32))
+        elif is_block_matrix and self.base_precision != "auto":
+            weight = quantized.KINDS[self.base_precision](values.to(device).float())
         else:
             weight = nn.Parameter(values.to(device, dtype), requires_grad=not self.frozen)
         delattr(model.get_submodule(owner), attribute)
@@ -92,7 +109,7 @@ def load_model(
     model = on_meta(spec)
     model.compute_dtype = storage.dtype
     layout, entries = model_layout(model, spec.family), weight_entries(folder, spec)
-    shapes, no_rows = dict(model.named_parameters()), dict.fromkeys(deferred, range(0))
+    shapes, no_rows = stored_tensors(model), dict.fromkeys(deferred, range(0))
     for name, values in tensor_files.read(entries, layout, shapes, spec.origin, no_rows):
         if name in deferred:
             storage.put(model, name, shapes[name].detach().to(values.dtype), torch.device("meta"))
@@ -101,9 +118,26 @@ def load_model(
     return model
 
 
-def writer(model: Decoder, spec: Spec, generation: dict[str, Any], dtype: torch.dtype = torch.float32) -> FolderWriter:
-    """For all of a model's weights."""
-    config = spec.json | {"torch_dtype": str(dtype).removeprefix("torch.")}
-    records = {"config.json": config, "generation_config.json": generation}
-    layout = model_layout(model, spec.family)
-    return FolderWriter(weights_file=hub.MODEL_FILE, layout=layout, json_files=records, dtype=dtype)
+def writer(
+    model: Decoder,
+    spec: Spec,
+    generation: dict[str, Any],
+    dtype: torch.dtype = torch.float32,
+    source: Path | None = None,
+) -> FolderWriter:
+    """For all of a model's weights. They keep the names that they have in `source`, and all else that it holds."""
+    dtype_name = str(dtype).removeprefix("torch.")
+    records = {"config.json": spec.whole_json | {"torch_dtype": dtype_name}, "generation_config.json": generation}
+    layout, copied = model_layout(model, spec.family), dict[str, Entry]()
+    if source:
+        own, copied = _own_and_other_entries(source, spec)
+        layout = {own[name].name if name in own else name: place for name, place in layout.items()}
+        records |= {name: files.read_json(source / name) for name in hub.PROCESSOR_FILES if (source / name).is_file()}
+    return FolderWriter(
+        weights_file=hub.MODEL_FILE,
+        layout=layout,
+        json_files=records,
+        dtype=dtype,
+        frozen=model.constants(),
+        copied=copied,
+    )

@@ -95,8 +95,13 @@ class Pretrained:
         """An adapter may change the size of the vocabulary, which only its tensors show, and untie the head."""
         self.folder = hub.fetch(self.name, self.revision)
         family, base = self.base_spec.family, self.base_spec.config
-        entries = adapter.read_entries(self.folder, self.name)
+        entries = adapter.read_entries(self.folder, self.name, family)
         self.adapter = config = adapter.with_current_names(config, entries)
+        if adapter.adapts_other_parts(self.folder, family):
+            console.say(
+                f"warning: {self.name} also adapts parts for images or sound. Text gives the same results without "
+                "those, but whatever is trained or exported from here lacks them."
+            )
         tables = adapter.table_entries(entries, family)
         size = adapter.stored_vocab_size(entries, family) or base.vocab_size
         if not tables and any(id_ >= size for ids in config.listed_rows(family).values() for id_ in ids):
@@ -134,7 +139,8 @@ class Pretrained:
     @property
     def end_tokens(self) -> list[int]:
         declared = [self.tokenizer.end]
-        for value in (self.generation.get("eos_token_id"), self.spec.json.get("eos_token_id")):
+        for record in (self.generation, self.spec.wrapper or {}, self.spec.json):
+            value = record.get("eos_token_id")
             declared += [id_ for id_ in (value if isinstance(value, list) else [value]) if type(id_) is int]
         return list(dict.fromkeys(declared))
 
@@ -173,7 +179,8 @@ class Pretrained:
         """The "embedding" or "head" that the adapter stores, or else its base, without loading the rest."""
         self._download()
         if self.adapter:
-            own = adapter.table_entries(adapter.read_entries(self.folder, self.name), self.spec.family)
+            family = self.spec.family
+            own = adapter.table_entries(adapter.read_entries(self.folder, self.name, family), family)
             if table in own:
                 return _read_table(own[table], self.spec, self.name)
         name = self.spec.family.modules["embedding" if self.base_spec.config.tied else table]

@@ -9,8 +9,9 @@ from nanotrain.common import UserError, console, did_you_mean, files
 from nanotrain.config import recipes, settings
 from nanotrain.data import Source, Tokenizer, bpe
 from nanotrain.data.corpus import Corpus, tokenizer_of_token_files
-from nanotrain.formats import hub, pretrained
+from nanotrain.formats import config_keys, hub, pretrained
 from nanotrain.formats.spec import Spec, parse_spec
+from nanotrain.model.families.wrappers import WRAPPERS
 
 _OTHER_KEYS = (
     *("model_type", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers"),
@@ -34,6 +35,9 @@ class Shape:
 
 def _new_spec(raw: dict[str, Any], origin: str) -> Spec:
     """Where a Qwen shape names no key heads, transformers would assume 32, whatever the number of query heads."""
+    if str(raw.get("model_type")) in WRAPPERS:
+        console.note(f"{origin} is multimodal, and only its text decoder is built")
+        raw = parse_spec(raw, origin).json
     heads = {"num_key_value_heads": raw.get("num_attention_heads")} if "qwen" in str(raw.get("model_type")) else {}
     return parse_spec(heads | raw, origin)
 
@@ -43,7 +47,7 @@ def recipe_shape(name: str) -> Spec:
     if not isinstance(table, dict):
         raise UserError(f"the recipe {name} has no [model] table, so it gives no shape to pretrain.")
     spec = _new_spec(table, f"the [model] of {name}")
-    known = [*spec.family.keys, *_OTHER_KEYS]
+    known = list(dict.fromkeys([*spec.family.keys, *sorted(config_keys.read_by(spec.family)), *_OTHER_KEYS]))
     for key in table.keys() - set(known):
         cure = did_you_mean(key, known) or f"Its keys are: {', '.join(known)}."
         if key.replace("-", "_") in settings.Pretrain.flags():
@@ -55,7 +59,7 @@ def recipe_shape(name: str) -> Spec:
 def config_shape(name: str) -> Spec:
     raw = files.read_json(Path(name))
     spec = _new_spec(raw, name)
-    for key in raw.keys() - {*spec.family.keys, *_OTHER_KEYS}:
+    for key in raw.keys() - {*config_keys.known(spec.family), *_OTHER_KEYS, "text_config"}:
         if hint := did_you_mean(key, spec.family.keys.keys() - raw.keys(), cutoff=0.85):
             console.say(f"warning: {name} has the key '{key:.60}', which is not used. {hint}")
     return spec
@@ -71,6 +75,11 @@ def _fit_for_qwen2(tokenizer: Tokenizer, sources: Sequence[Source]) -> Tokenizer
     return adapted
 
 
+def _with_vocabulary(spec: Spec, size: int) -> Spec:
+    tables = [name for name, key in spec.family.keys.items() if key.options in ("vocab_size", "layer_vocab_size")]
+    return spec.changed(**dict.fromkeys(tables, size))
+
+
 def from_scratch(
     spec: Spec, sources: Sequence[Source], tokenizer_name: str | None, vocab_size: int | None, may_grow: bool
 ) -> Shape:
@@ -79,7 +88,7 @@ def from_scratch(
     else:
         tokenizer = tokenizer_of_token_files(sources)
     if not tokenizer:
-        return Shape(spec.changed(vocab_size=vocab_size or spec.config.vocab_size), None, None)
+        return Shape(_with_vocabulary(spec, vocab_size or spec.config.vocab_size), None, None)
     if spec.model_type == "qwen2":
         tokenizer = _fit_for_qwen2(tokenizer, sources)
     size = vocab_size or tokenizer.size
@@ -87,7 +96,7 @@ def from_scratch(
         raise UserError(f"--vocab-size {size:,} cannot hold the {tokenizer.size:,} tokens of {tokenizer.origin}.")
     if size > tokenizer.size:
         console.note(f"{tokenizer.origin} has {tokenizer.size:,} tokens, so the rest of the {size:,} are never seen")
-    return Shape(spec.changed(vocab_size=max(size, tokenizer.size)), None, tokenizer)
+    return Shape(_with_vocabulary(spec, max(size, tokenizer.size)), None, tokenizer)
 
 
 def from_weights(start: pretrained.Pretrained, changes_tokenizer: bool) -> Shape:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,7 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for what is not a plain float
+    type_name: str = "F32"  # as in the file
 
 
 def read_headers(*paths: Path) -> dict[str, Entry]:
@@ -44,7 +46,8 @@ def read_headers(*paths: Path) -> dict[str, Entry]:
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 header = file.get_slice(name)
-                entries[name] = Entry(path, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
+                shape, kind = tuple(header.get_shape()), header.get_dtype()
+                entries[name] = Entry(path, name, shape, _DTYPES.get(kind), kind)
     return entries
 
 
@@ -106,39 +109,53 @@ def read(
         wanted = (only_rows or {}).get(ours, range(like.shape[0]))
         values = torch.empty(len(wanted), *like.shape[1:], dtype=dtype)
         for name in parts:
-            entry = entries[name]
+            entry, place = entries[name], layout[name]
             with _opened(entry.path) as file:  # anew, as in read_tensor
-                for rows, stored in layout[name].spans(entry.shape[0], wanted):
-                    values.narrow(0, rows.start - wanted.start, len(rows)).copy_(file.get_slice(entry.name)[stored])
+                source = file.get_tensor(entry.name).T if place.transposed else file.get_slice(entry.name)
+                for rows, stored in place.spans(entry.shape[-1 if place.transposed else 0], wanted):
+                    values.narrow(0, rows.start - wanted.start, len(rows)).copy_(source[stored])
         yield ours, values
 
 
+def _itemsize(type_name: str) -> int:
+    bits = re.search(r"\d+", type_name)
+    return int(bits[0]) // 8 if bits else 1
+
+
 def _content(
-    tensors: Mapping[str, RowSource], layout: Layout, dtype: torch.dtype | None
+    tensors: Mapping[str, RowSource], layout: Layout, dtype: torch.dtype | None, copied: Mapping[str, Entry]
 ) -> Iterator[bytes | memoryview]:
     """A safetensors file, piece by piece. The library's own writer needs all tensors in memory at once."""
-    dtypes = {name: dtype or tensors[place.parameter].dtype for name, place in layout.items()}
-    names = sorted(layout, key=lambda name: (-dtypes[name].itemsize, name))  # widest first, so that all are aligned
+    types = {name: _DTYPE_NAMES[dtype or tensors[place.parameter].dtype] for name, place in layout.items()}
+    types |= {name: entry.type_name for name, entry in copied.items()}
+    names = sorted(types, key=lambda name: (-_itemsize(types[name]), name))  # widest first, so that all are aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
-        shape = layout[name].shape(tensors)
-        start, end = end, end + math.prod(shape) * dtypes[name].itemsize
-        header[name] = {"dtype": _DTYPE_NAMES[dtypes[name]], "shape": shape, "data_offsets": [start, end]}
+        shape = copied[name].shape if name in copied else layout[name].shape(tensors)
+        start, end = end, end + math.prod(shape) * _itemsize(types[name])
+        header[name] = {"dtype": types[name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in names:
-        yield layout[name].get(tensors).to("cpu", dtype).contiguous().view(torch.uint8).numpy().data
+        values = read_tensor(copied[name]) if name in copied else layout[name].get(tensors).to("cpu", dtype)
+        yield values.contiguous().view(-1).view(torch.uint8).numpy().data
+        del values
 
 
 def write(
-    path: Path, tensors: Mapping[str, RowSource], layout: Layout, dtype: torch.dtype | None = None, digest: Any = None
+    path: Path,
+    tensors: Mapping[str, RowSource],
+    layout: Layout,
+    dtype: torch.dtype | None = None,
+    digest: Any = None,
+    copied: Mapping[str, Entry] | None = None,
 ) -> None:
     """`digest`, from hashlib, is given what is written, which spares reading a large file back."""
     try:
         with path.open("wb") as file:
-            for piece in _content(tensors, layout, dtype):
+            for piece in _content(tensors, layout, dtype, copied or {}):
                 file.write(piece)
                 if digest:
                     digest.update(piece)
@@ -156,12 +173,13 @@ class FolderWriter:
     json_files: dict[str, Any]  # by name
     dtype: torch.dtype | None = None  # None stores the weights as they are
     frozen: Mapping[str, Tensor] = field(default_factory=dict)  # written beside the weights that `save` is given
+    copied: Mapping[str, Entry] = field(default_factory=dict)  # from other files, as they are
     save_extras: Callable[[Path], None] | None = None  # such as the tokenizer
 
     def save(self, folder: Path, weights: Mapping[str, RowSource], digest: Any = None) -> None:
         """`digest` is for the weights' file."""
         for name, content in self.json_files.items():
             files.write_json(folder / name, content)
-        write(folder / self.weights_file, {**self.frozen, **weights}, self.layout, self.dtype, digest)
+        write(folder / self.weights_file, {**self.frozen, **weights}, self.layout, self.dtype, digest, self.copied)
         if self.save_extras:
             self.save_extras(folder)

@@ -42,6 +42,8 @@ class _Unscored(NamedTuple):
 class Choice:
     """A request for the engine."""
 
+    branches = True
+
     def __init__(self, prompt: list[int], choices: Choices) -> None:
         self.prompt, self.most_tokens, self._choices = prompt, len(choices.children), choices
         self._asked: dict[Tokens, float] = {(): 0.0}  # log-probabilities, here and below

@@ -2,6 +2,7 @@
 that take the place of those which have finished."""
 
 import itertools
+import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,6 +34,7 @@ class Request(Protocol):
 
     prompt: list[int]
     most_tokens: int  # that `advance` ever asks for, in all
+    branches: bool  # whether it may go on from one branch more than once
 
     def advance(self, branch: Branch, logits: Tensor) -> Iterable[tuple[Branch, int]]:
         """Gets the logits that follow a branch. Returns branches to go on with, each by a token."""
@@ -41,6 +43,7 @@ class Request(Protocol):
 @dataclass
 class _Running:
     request: Request
+    shared: list[int]  # the start of its prompt that is in the trie
     own_slots: list[int] = field(default_factory=list)
     waits_for: int = 1
 
@@ -64,11 +67,15 @@ class Engine:
         """Ids from `known_tokens` up only pad the head."""
         self.model, self.known_tokens, self.most_sequences = model, known_tokens, most_sequences
         weights = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
-        capacity = (cache_bytes or max(_LEAST_CACHE_BYTES, weights // 2)) // max(1, kv_cache.bytes_per_slot(model))
-        self.cache = KVCache(capacity, model.device)
+        state_bytes = kv_cache.bytes_per_state(model)
+        slot_bytes = kv_cache.bytes_per_slot(model) or 1
+        capacity = (cache_bytes or max(_LEAST_CACHE_BYTES, weights // 2)) // slot_bytes
+        self.cache = KVCache(capacity, model.device, has_states=state_bytes > 0)
+        self._state_size = math.ceil(state_bytes / slot_bytes)  # in slots
+        self._restart_length = min(block.mixer.restart_length or math.inf for block in model.blocks)
         self.computed_tokens = 0
         self._start: list[int] = []  # what the latest prompts all began with
-        self._running = self._reserved = 0
+        self._running = self._reserved = self._reserved_states = 0
 
     @torch.inference_mode()
     def _logits(self, singles: Sequence[Line], prompts: Sequence[Line]) -> Tensor:
@@ -81,54 +88,84 @@ class Engine:
         """Computed by itself and from its first token, it has the same bits whatever was asked before."""
         starts = [request.prompt[:-1] for request in requests] if len(requests) > 1 else [[]]
         start = list(os.path.commonprefix(starts))  # noqa: RUF071 (these are no paths)
+        start = start if len(start) < self._restart_length else []
         if start != self._start:
             self.cache.release(self._start)
             self._start, line = start, self.cache.share(start)
             if start:
                 self._logits([], [line])
 
-    def _has_room_for(self, request: Request) -> bool:
-        needed = len(request.prompt) - len(self.cache.known(request.prompt[:-1])) + request.most_tokens
-        return self.cache.shared_slots + self._reserved + needed <= self.cache.capacity
+    def _shared_start(self, prompt: list[int]) -> list[int]:
+        """The last token has a slot of its own, because its logits are not kept. Within a prompt there is no state to
+        go on from, so a recurrent model shares only the start that is held."""
+        if len(prompt) > self._restart_length:
+            return []
+        return self._start if self.cache.has_states else prompt[:-1]
 
-    def _extended(self, running: _Running, path: np.ndarray) -> np.ndarray:
-        running.own_slots.append(self.cache.take())
-        return np.append(path, running.own_slots[-1])
+    def _own_needs(self, request: Request, shared: list[int]) -> tuple[int, int]:
+        """The most slots that it takes outside the trie, and the most states."""
+        longest = len(request.prompt) + request.most_tokens
+        restarts = len(request.prompt) <= self._restart_length < longest
+        return longest - len(shared) + restarts * longest, 1 + request.branches * request.most_tokens
+
+    def _has_room_for(self, request: Request, shared: list[int]) -> bool:
+        slots, states = self._own_needs(request, shared)
+        slots += len(shared) - len(self.cache.known(shared)) + (self._reserved_states + states) * self._state_size
+        return self.cache.shared_slots + self._reserved + slots <= self.cache.capacity
+
+    def _reserve(self, running: _Running, sign: int) -> None:
+        slots, states = self._own_needs(running.request, running.shared)
+        self._running += sign
+        self._reserved += sign * slots
+        self._reserved_states += sign * states
+
+    def _extended(self, running: _Running, path: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
+        slots = [self.cache.take() for _ in range(count)]
+        running.own_slots += slots
+        return np.concatenate([np.asarray(path, np.int64), slots])
 
     def _admit(self, waiting: deque[Request], places: int) -> list[_Work]:
-        """A prompt's last token has a slot of its own, because its logits are not kept."""
         admitted, tokens = list[_Work](), 0
         while waiting and len(admitted) < places and tokens < _PROMPT_TOKENS:
-            if self._running and not self._has_room_for(waiting[0]):
+            running = _Running(request := waiting[0], shared := self._shared_start(request.prompt))
+            if self._running and not self._has_room_for(request, shared):
                 break
-            running = _Running(request := waiting.popleft())
-            path, new = self.cache.share(request.prompt[:-1])
-            admitted.append(_Work(running, Line(self._extended(running, path), [*new, request.prompt[-1]]), ()))
-            tokens += len(new) + 1
-            self._running += 1
-            self._reserved += 1 + request.most_tokens
+            (path, new), own = self.cache.share(shared), waiting.popleft().prompt[len(shared) :]
+            admitted.append(_Work(running, Line(self._extended(running, path, len(own)), [*new, *own]), ()))
+            tokens += len(new) + len(own)
+            self._reserve(running, 1)
         self.cache.plan_for(self.cache.shared_slots + self._reserved)
         return admitted
 
+    def _continued(self, running: _Running, branch: Branch, token: int) -> _Work:
+        tokens = (*branch.tokens, token)
+        if len(branch.path) == self._restart_length:
+            whole = [*running.request.prompt, *tokens]
+            return _Work(running, Line(self._extended(running, (), len(whole)), whole), tokens)
+        path = self._extended(running, branch.path, 1)
+        if not running.request.branches:
+            self.cache.move_state(int(path[-2]), int(path[-1]))
+        return _Work(running, Line(path, [token]), tokens)
+
     def _finish(self, running: _Running) -> None:
-        self.cache.release(running.request.prompt[:-1])
+        self.cache.release(running.shared)
         self.cache.give_back(running.own_slots)
-        self._running -= 1
-        self._reserved -= 1 + running.request.most_tokens
+        self._reserve(running, -1)
 
     def passes(self, requests: Sequence[Request]) -> Iterator[int]:
         """Works until all have finished. After each pass it yields how many did in that one."""
         self._hold_common_start(requests)
         waiting, queue = deque(requests), deque[_Work]()
         while waiting or queue:
-            singles = [queue.popleft() for _ in range(min(len(queue), self.most_sequences))]
-            prompts = self._admit(waiting, self.most_sequences - len(singles))
+            singles, prompts = list[_Work](), list[_Work]()
+            while queue and len(singles) < self.most_sequences and not prompts:  # one restart is enough work
+                (singles if len(queue[0].line.new) == 1 else prompts).append(queue.popleft())
+            prompts += self._admit(waiting, self.most_sequences - len(singles + prompts))
             all_logits, finished = self._logits([work.line for work in singles], [work.line for work in prompts]), 0
             for (running, line, tokens), logits in zip(singles + prompts, all_logits, strict=True):
                 running.waits_for -= 1
                 for branch, token in running.request.advance(Branch(line.path, tokens), logits):
-                    longer = Line(self._extended(running, branch.path), [token])
-                    queue.append(_Work(running, longer, (*branch.tokens, token)))
+                    queue.append(self._continued(running, branch, token))
                     running.waits_for += 1
                 if not running.waits_for:
                     self._finish(running)

@@ -1,6 +1,7 @@
 """The keys and values of many sequences. Each token has a slot: the same row in every layer's table.
 
-A sequence is a path of slots. Prompts form a trie, so a start that they share has its slots once.
+A sequence is a path of slots. Prompts form a trie, so a start that they share has its slots once. Recurrent
+layers have a state instead, which is too large to keep for every token: only the slots that end a line get one.
 """
 
 from collections import Counter
@@ -14,10 +15,10 @@ from torch import Tensor
 from nanotrain import ops
 from nanotrain.data import Example, Group, forest
 from nanotrain.model import Decoder
-from nanotrain.model.mixers.attention import Attention
-from nanotrain.ops import Batch, Heads, Paths, Segments
+from nanotrain.ops import Batch, Heads, Lines, Paths, Scoring, Segments
 
 _ROOT = -1
+_NO_STATE = 0  # a row of zeros
 
 
 class Line(NamedTuple):
@@ -36,7 +37,11 @@ class _Prefill(NamedTuple):
 
 
 def bytes_per_slot(model: Decoder) -> int:
-    return sum(8 * mixer.heads.kv * mixer.heads.size for mixer in model.modules() if isinstance(mixer, Attention))
+    return sum(4 * block.mixer.slot_floats for block in model.blocks)
+
+
+def bytes_per_state(model: Decoder) -> int:
+    return sum(4 * block.mixer.state_floats for block in model.blocks)
 
 
 def _forest_of(lines: Sequence[Line]) -> tuple[Segments, np.ndarray]:
@@ -52,14 +57,17 @@ class KVCache:
     The tables grow with use, and pass `capacity` slots only when more are planned for.
     """
 
-    def __init__(self, capacity: int, device: torch.device) -> None:
-        self.capacity, self.device = capacity, device
+    def __init__(self, capacity: int, device: torch.device, has_states: bool = False) -> None:
+        """With states, a line's new tokens must be its own, and follow a slot that ended a line."""
+        self.capacity, self.device, self.has_states = capacity, device, has_states
         self._tables: dict[str, Tensor] = {}
         self._size = 0  # slots that were ever taken
         self._planned = 0
         self._free: list[int] = []
         self._children: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._users: Counter[int] = Counter()  # prompts, by slot
+        self._states: dict[int, int] = {}  # rows of the states' tables, by slot
+        self._state_count, self._free_states = _NO_STATE + 1, list[int]()
 
     @property
     def shared_slots(self) -> int:
@@ -77,7 +85,15 @@ class KVCache:
         return self._free.pop()
 
     def give_back(self, slots: Iterable[int]) -> None:
-        self._free += slots
+        for slot in slots:
+            self._free.append(slot)
+            if slot in self._states:
+                self._free_states.append(self._states.pop(slot))
+
+    def move_state(self, slot: int, following: int) -> None:
+        """For a slot that nothing else will follow, so that its state is updated in place."""
+        if slot in self._states:
+            self._states[following] = self._states.pop(slot)
 
     def known(self, tokens: Sequence[int]) -> list[int]:
         """The slots of the longest start that is there already."""
@@ -105,17 +121,32 @@ class KVCache:
         for parent, token, slot in zip([_ROOT, *path], tokens, path, strict=False):
             if not self._users[slot]:
                 del self._children[parent, token], self._users[slot]
-                self._free.append(slot)
+                self.give_back([slot])
+
+    def _lines(self, lines: Sequence[Line]) -> Lines:
+        reads, writes = [], []
+        for path, new in lines:
+            last, before = int(path[-1]), int(path[-len(new) - 1]) if len(new) < len(path) else None
+            if last in self._states:
+                reads.append(self._states[last])
+            else:
+                reads.append(_NO_STATE if before is None else self._states[before])
+                if not self._free_states:
+                    self._free_states.append(self._state_count)
+                    self._state_count += 1
+                self._states[last] = self._free_states.pop()
+            writes.append(self._states[last])
+        return Lines.of([len(line.new) for line in lines], reads, writes).to(self.device)
 
     def begin_pass(self, singles: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor]:
         """The batch of all new tokens, and the place in it of each line's last. A single has one new token."""
-        found: dict[int, tuple[int, int, int]] = {}  # by slot: the token, its position, and the slot before it
+        found: dict[int, tuple[int, int, int]] = {}  # by slot: the token, its position, and its line's length
         for path, new in (*singles, *prompts):
             for position, token in enumerate(new, len(path) - len(new)):
-                found[int(path[position])] = token, position, int(path[max(0, position - 1)])
+                found[int(path[position])] = token, position, len(path)
         order = [int(line.path[-1]) for line in singles]
-        self._paths = Paths.of([line.path for line in singles]).to(self.device) if singles else None
-        self._singles, self._prefill = len(singles), None
+        self._singles, self._prefill = singles, None
+        self._paths: dict[int | None, Paths] = {}  # of the singles, by window
         if prompts:
             segments, slots = _forest_of(prompts)
             distinct, places = np.unique(slots, return_index=True)  # a forest repeats a very short start
@@ -123,9 +154,11 @@ class KVCache:
             order += slots[wanted].tolist()
             tensors = (torch.from_numpy(x).to(self.device) for x in (slots, wanted))
             self._prefill = _Prefill(segments.to(self.device), *tensors)
-        tokens, positions, previous = zip(*map(found.__getitem__, order), strict=True)
-        self._slots, self.previous = torch.tensor([order, previous], device=self.device)
+        tokens, positions, lengths = zip(*map(found.__getitem__, order), strict=True)
+        self._slots, self.lengths = torch.tensor([order, lengths], device=self.device)
         place_of = {slot: place for place, slot in enumerate(order)}
+        if self.has_states:
+            self.lines = self._lines(sorted((*singles, *prompts), key=lambda line: place_of[line.path[-1]]))
         lasts = torch.tensor([place_of[line.path[-1]] for line in (*singles, *prompts)], device=self.device)
         return Batch.unscored(tokens, positions).to(self.device), lasts
 
@@ -137,13 +170,22 @@ class KVCache:
             self._tables[layer] = table = grown
         return table.index_copy_(0, self._slots, rows)
 
-    def attend(self, layer: str, qkv: Tensor, heads: Heads) -> Tensor:
-        width = heads.query * heads.size
-        queries, table, parts = qkv[:, :width], self.keep(layer, qkv[:, width:]), []
-        if self._paths:
-            parts.append(ops.cached_attention(queries[: self._singles], table, self._paths, heads))
+    def states(self, layer: str, shape: tuple[int, ...]) -> Tensor:
+        table = self._tables.get(layer)
+        if table is None or len(table) < self._state_count:
+            old = torch.zeros(_NO_STATE + 1, *shape, device=self.device) if table is None else table
+            self._tables[layer] = table = old.new_empty(max(self._state_count, len(old) * 5 // 4), *shape)
+            table[: len(old)] = old
+        return table
+
+    def attend(self, queries: Tensor, table: Tensor, heads: Heads, scoring: Scoring) -> Tensor:
+        singles, window, parts = len(self._singles), scoring.window, []
+        if singles:
+            if window not in self._paths:
+                self._paths[window] = Paths.of([path[-(window or 0) :] for path, _ in self._singles]).to(self.device)
+            parts.append(ops.cached_attention(queries[:singles], table, self._paths[window], heads, scoring))
         if self._prefill:
             segments, slots, wanted = self._prefill
-            placed = qkv.new_zeros(len(slots), width).index_copy_(0, wanted, queries[self._singles :])
-            parts.append(ops.attention(torch.cat([placed, table[slots]], dim=1), segments, heads, wanted))
+            placed = queries.new_zeros(len(slots), queries.shape[1]).index_copy_(0, wanted, queries[singles:])
+            parts.append(ops.attention(torch.cat([placed, table[slots]], dim=1), segments, heads, wanted, scoring))
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -43,6 +43,8 @@ class Completion:
     Its random numbers follow from the sampler's seed, the prompt and `repeat`, which tells equal prompts apart.
     """
 
+    branches = False
+
     def __init__(
         self, prompt: list[int], max_new_tokens: int, stop: Collection[int], sampler: Sampler, repeat: int = 0
     ) -> None:

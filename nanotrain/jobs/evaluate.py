@@ -18,6 +18,7 @@ from nanotrain.jobs.check_answers import AnswerCheck
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
 from nanotrain.run import audit
+from nanotrain.train import sharing
 from nanotrain.train.engine import Engine, Machine
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.step import evaluate
@@ -29,7 +30,8 @@ def _loss(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> tuple[flo
     """And the tokens that it is a mean over."""
     longest = max(int(table.lengths.max()) for table in tables)
     pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
-    engine, examples = Engine(model, SFT(), machine, pass_tokens, shares_starts=True), splits.every_row(tables)
+    shares = not sharing.obstacle(model, machine, longest)
+    engine, examples = Engine(model, SFT(), machine, pass_tokens, shares_starts=shares), splits.every_row(tables)
     with console.progress("Scoring", examples.count) as bar:
         metrics, tokens = evaluate(engine, examples, bar.update)
     return metrics["loss"], tokens

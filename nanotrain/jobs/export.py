@@ -54,7 +54,8 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
     if start.adapter:  # peft saves no generation_config.json, so a new end token may be in the tokenizer alone
         ends = start.end_tokens
         generation = generation | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
-    model_folder.writer(model, start.spec, generation, DTYPES[dtype]).save(path, dict(model.named_parameters()))
+    writer = model_folder.writer(model, start.spec, generation, DTYPES[dtype], start.base_folder)
+    writer.save(path, dict(model.named_parameters()))
     tokenizer.save(path, start.spec.max_length, system=start.notes.system)
     dataclasses.replace(start.notes, base=None).save(path)
     merged_into = start.base_name if start.adapter else None

@@ -121,8 +121,9 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
             "content.has_start": bool(shape.start),
             "content.tokenizer": shape.given_tokenizer and shape.given_tokenizer.fingerprint,
         }
-        keys = ("model_type", *shape.spec.family.keys, "rope_scaling")
-        model = {f"model.{key}": shape.spec.json[key] for key in keys}
+        keys = ("model_type", *shape.spec.family.keys, "rope_scaling", "rope_parameters")
+        stated = {key: shape.spec.json.get(key) for key in keys} | shape.spec.layer_settings(seq_len)
+        model = {f"model.{key}": value for key, value in stated.items()}
         folder.expect(session.identity(choices) | contents | model, settings.extend, settings.allow_new_data)
         folder.chosen["shape"] = name
         if not folder.stored and not settings.dry_run:

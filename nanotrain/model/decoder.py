@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from nanotrain import ops
 from nanotrain.model.dropout import Dropout
-from nanotrain.model.layers import Branches, Linear, Norm, NormConfig, TokenTable
+from nanotrain.model.layer_embeddings import EmbeddingBranch, LayerEmbeddings, LayerEmbeddingsConfig
+from nanotrain.model.layers import Branches, BranchNorm, Linear, NoNorm, Norm, NormConfig, TokenTable
 from nanotrain.model.mixers import Cache, Context, MixerConfig
 from nanotrain.ops import Activation, Batch, DropoutSeed, reference
+from nanotrain.ops.arguments import GATED_ACTIVATIONS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,12 @@ class LayerConfig:
     mlp_bias: bool = False
     parallel_residual: bool = False  # mixer and MLP both read the block's input
     shared_norm: bool = False  # ... through one norm
-    dropout: float = 0.0  # of both branches
+    norms_inputs: bool = True  # of both branches, here and below
+    norms_outputs: bool = False
+    branch_scale: float = 1.0
+    dropout: float = 0.0
+    scales_stream: bool = False  # at the block's end, by a stored number that is not trained
+    borrows_from: int | None = None  # the layer whose mixer lends to this one's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +43,10 @@ class DecoderConfig:
     final_norm: NormConfig
     tied: bool = False
     head_bias: bool = False
+    logit_cap: float | None = None
+    embedding_scale: float = 1.0
+    learned_positions: bool = False
+    layer_embeddings: LayerEmbeddingsConfig | None = None
     embedding_dropout: float = 0.0
     init_std: float = 0.02
 
@@ -44,7 +55,7 @@ class MLP(nn.Module):
     def __init__(self, config: LayerConfig, hidden_size: int) -> None:
         super().__init__()
         self.activation = config.activation
-        projections = 2 if config.activation == "swiglu" else 1  # a gate, and up
+        projections = 2 if config.activation in GATED_ACTIVATIONS else 1  # a gate, and up
         self.up = Linear(hidden_size, [config.mlp_size] * projections, config.mlp_bias)
         self.down = Linear(config.mlp_size, [hidden_size], config.mlp_bias)
 
@@ -56,43 +67,67 @@ class MLP(nn.Module):
 class Block(nn.Module):
     """Takes and returns the stream beside branches that are still to be added: the next norm does both at once."""
 
-    def __init__(self, config: LayerConfig, hidden_size: int, name: str) -> None:
+    def __init__(self, config: LayerConfig, model: DecoderConfig, name: str) -> None:
         super().__init__()
-        self.parallel, self.hidden_size = config.parallel_residual, hidden_size
-        self.mixer_norm = Norm(hidden_size, config.norm)
-        self.mixer = config.mixer.build(hidden_size, name)
-        self.mlp_norm = None if config.shared_norm else Norm(hidden_size, config.norm)
-        self.mlp = MLP(config, hidden_size)
+        width, own = model.hidden_size, model.layer_embeddings
+        self.parallel, self.branch_scale, self.hidden_size = config.parallel_residual, config.branch_scale, width
+
+        def input_norm() -> Norm | NoNorm:
+            return Norm(width, config.norm) if config.norms_inputs else NoNorm()
+
+        self.mixer_norm = input_norm()
+        self.mixer = config.mixer.build(width, name)
+        self.mlp_norm = None if config.shared_norm else input_norm()
+        self.mlp = MLP(config, width)
+        self.mixer_out_norm = BranchNorm(width, config.norm) if config.norms_outputs else None
+        self.mlp_out_norm = BranchNorm(width, config.norm) if config.norms_outputs else None
         self.mixer_dropout = Dropout(config.dropout, f"{name}.attention")
         self.mlp_dropout = Dropout(config.dropout, f"{name}.mlp")
+        self.embedding_branch = EmbeddingBranch(own, width) if own else None
+        self.stream_scale = nn.Buffer(torch.ones(1, device="cpu")) if config.scales_stream else None
+
+    @property
+    def branch_count(self) -> int:
+        """Of those that it returns."""
+        return 0 if self.stream_scale is not None else 2 if self.parallel and not self.embedding_branch else 1
+
+    def _finished(self, branch: Tensor, norm: BranchNorm | None, dropout: Dropout, context: Context) -> Tensor:
+        branch = dropout(norm(branch) if norm else branch, context.seed)
+        return branch if self.branch_scale == 1 else branch * self.branch_scale
 
     def forward(
         self, stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None
-    ) -> tuple[Tensor, Branches]:
-        """Given `wanted`, it computes and returns the rows of those tokens alone."""
+    ) -> tuple[Tensor, Branches, Tensor | None]:
+        """Given `wanted`, it computes and returns the rows of those tokens alone. Last comes what its mixer lends."""
         stream, x = self.mixer_norm(stream, branches, context.dtype)
-        if wanted is None:
-            mixed = self.mixer(x, context)
-        else:
-            mixed = self.mixer.forward_at(x, context, wanted)
+        mixed, lent = self.mixer(x, context, wanted)
+        if wanted is not None:
             stream, x, context = stream.index_select(0, wanted), x.index_select(0, wanted), context.at(wanted)
-        mixed = self.mixer_dropout(mixed, context.seed)
+        mixed = self._finished(mixed, self.mixer_out_norm, self.mixer_dropout, context)
         if self.mlp_norm:
             stream, x = self.mlp_norm(stream, () if self.parallel else (mixed,), context.dtype)
-        out = self.mlp_dropout(self.mlp(x, context), context.seed)
-        return stream, (mixed, out) if self.parallel else (out,)
+        out = self._finished(self.mlp(x, context), self.mlp_out_norm, self.mlp_dropout, context)
+        branches = (mixed, out) if self.parallel else (out,)
+        if self.embedding_branch:
+            stream = sum(branches, stream)
+            branches = (self.embedding_branch(stream.to(context.dtype), context),)
+        if self.stream_scale is not None:
+            stream, branches = sum(branches, stream) * self.stream_scale, ()
+        return stream, branches, lent
 
     def saved_bytes(self, itemsize: int) -> int:
         """What `forward` keeps of each token for the backward pass."""
-        streams = 1 if self.parallel else 2
+        streams = 0 if isinstance(self.mixer_norm, NoNorm) else 1 if self.parallel else 2
         values = self.hidden_size + sum(self.mlp.up.widths)  # the inputs of the mixer and of the activation
         if any(parameter.requires_grad for parameter in self.mlp.parameters()):  # a frozen linear keeps no input
             values += self.mlp.up.widths[0] + (self.hidden_size if self.mlp_norm else 0)
-        return 4 * streams * self.hidden_size + itemsize * values + self.mixer.saved_bytes(itemsize)
+        values += 2 * self.hidden_size if self.mlp_out_norm else 0
+        parts = sum(part.saved_bytes(itemsize) for part in (self.mixer, self.embedding_branch) if part)
+        return 4 * streams * self.hidden_size + itemsize * values + parts
 
     def output_bytes(self, itemsize: int) -> int:
         """For each token. Where blocks are recomputed, this is all that is kept."""
-        return self.hidden_size * (4 + itemsize * (2 if self.parallel else 1))
+        return self.hidden_size * (4 + itemsize * self.branch_count)
 
 
 class Decoder(nn.Module):
@@ -105,12 +140,15 @@ class Decoder(nn.Module):
         self.recompute = False  # keep only each block's input, and run the block again in the backward pass
         self.checkpoint = reference.checkpoint  # how that is done
         self.skips_unscored = True  # in the last block, whose shapes then differ from the others'
-        self.embedding = TokenTable(config.vocab_size, width, config.head_bias and config.tied)
+        self.embedding = TokenTable(config.vocab_size, width, config.head_bias and config.tied, config.logit_cap)
+        self.positions = TokenTable(config.max_positions, width, False) if config.learned_positions else None
+        own = config.layer_embeddings
+        self.layer_embeddings = LayerEmbeddings(own, width, len(config.layers)) if own else None
         self.embedding_dropout = Dropout(config.embedding_dropout, "embedding")
-        blocks = [Block(layer, width, f"blocks.{index}") for index, layer in enumerate(config.layers)]
+        blocks = [Block(layer, config, f"blocks.{index}") for index, layer in enumerate(config.layers)]
         self.blocks: list[Block] = nn.ModuleList(blocks)  # type: ignore[assignment]
         self.norm = Norm(width, config.final_norm)
-        self.head = None if config.tied else TokenTable(config.vocab_size, width, config.head_bias)
+        self.head = None if config.tied else TokenTable(config.vocab_size, width, config.head_bias, config.logit_cap)
         mixers = [layer.mixer for layer in config.layers]
         self._first_alike = [mixers.index(mixer) for mixer in mixers]
 
@@ -127,6 +165,10 @@ class Decoder(nn.Module):
         trained = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
         return trained, sum(parameter.numel() for parameter in self.parameters()) - trained
 
+    def constants(self) -> dict[str, Tensor]:
+        """What is stored with the parameters, and never trained."""
+        return {name: tensor for name, tensor in self.named_buffers() if name.endswith(".stream_scale")}
+
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -134,10 +176,14 @@ class Decoder(nn.Module):
             self.initialize_tensor(name, parameter, generator)
 
     def initialize_tensor(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
-        if tensor.dim() == 2:
+        """A module with `draw` knows its own first values."""
+        owner, _, attribute = name.rpartition(".")
+        if draw := getattr(self.get_submodule(owner), "draw", None):
+            draw(attribute, tensor, generator)
+        elif tensor.dim() == 2:
             tensor.normal_(std=self.config.init_std, generator=generator)
         else:
-            tensor.fill_(0.0 if name.endswith("bias") else 1.0)
+            tensor.zero_()
 
     def forward(self, batch: Batch, seed: DropoutSeed | None = None) -> Tensor:
         """(targets, hidden): the hidden states for `lm_head`, one for each of the batch's targets."""
@@ -155,19 +201,29 @@ class Decoder(nn.Module):
         _, hidden = self.norm(sum(branches, stream), (), torch.bfloat16 if is_bf16 else torch.float32)
         return self.lm_head.logits(hidden)
 
+    def _embed(self, batch: Batch, seed: DropoutSeed | None) -> Tensor:
+        stream = self.embedding.embed(batch.tokens)
+        if self.config.embedding_scale != 1:
+            stream = stream * self.config.embedding_scale
+        if self.positions:
+            stream = stream + self.positions.embed(batch.segments.positions)
+        return self.embedding_dropout(stream, seed)
+
     def _run_blocks(
         self, batch: Batch, seed: DropoutSeed | None, cache: Cache | None, wanted: Tensor | None
     ) -> tuple[Tensor, Branches]:
-        stream = self.embedding_dropout(self.embedding.embed(batch.tokens), seed)
+        stream, dtype = self._embed(batch, seed), self.compute_dtype
+        embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else None
         branches: Branches = ()
-        shared = {}
-        for block, first_alike in zip(self.blocks, self._first_alike, strict=True):
-            if first_alike not in shared:
-                shared[first_alike] = block.mixer.shared_inputs(batch.segments)
-            context = Context(batch.segments, shared[first_alike], self.compute_dtype, seed, cache)
+        shared, lent = {}, dict[int | None, Tensor]()
+        for index, (block, layer) in enumerate(zip(self.blocks, self.config.layers, strict=True)):
+            if (alike := self._first_alike[index]) not in shared:
+                shared[alike] = block.mixer.shared_inputs(batch.segments, cache)
+            borrowed, embedding = lent.get(layer.borrows_from), embeddings and embeddings[index]
+            context = Context(batch.segments, shared[alike], dtype, seed, cache, borrowed, embedding)
             inputs = stream, branches, context, wanted if block is self.blocks[-1] else None
             if self.recompute and torch.is_grad_enabled():
-                stream, branches = self.checkpoint(block, *inputs)
+                stream, branches, lent[index] = self.checkpoint(block, *inputs)
             else:
-                stream, branches = block(*inputs)
+                stream, branches, lent[index] = block(*inputs)
         return stream, branches

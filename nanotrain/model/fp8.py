@@ -96,7 +96,7 @@ def _fits(linear: Linear) -> bool:
 def check_fits(model: Decoder) -> None:
     """Names the kinds of layer that FP8 cannot take, and refuses a model that has no others."""
     linears = layers.linears_in(model)
-    unfit = [f"{name.split('.', 2)[2]} {tuple(m.weight.shape)}" for name, m in linears.items() if not _fits(m)]
+    unfit = [f"{name.split('.', 2)[-1]} {tuple(m.weight.shape)}" for name, m in linears.items() if not _fits(m)]
     kinds = ", ".join(dict.fromkeys(unfit))
     if len(unfit) == len(linears):
         raise UserError(f"FP8 needs sides that are multiples of 16, unlike {kinds}. Use --precision bf16.")

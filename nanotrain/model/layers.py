@@ -1,12 +1,12 @@
 """The modules that hold weights. LoRA and FP8 replace some of them."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.ops import DropoutSeed, TrainedRows
+from nanotrain.ops import DropoutSeed, TrainedRows, reference
 
 Branches = tuple[Tensor, ...]  # outputs that are still to be added to the residual stream
 
@@ -31,8 +31,9 @@ def linears_in(model: nn.Module) -> dict[str, Linear]:
 class TokenTable(nn.Module):
     """A row for each token: the embedding, the head, or both."""
 
-    def __init__(self, vocab_size: int, width: int, bias: bool) -> None:
+    def __init__(self, vocab_size: int, width: int, bias: bool, cap: float | None = None) -> None:
         super().__init__()
+        self.cap = cap  # logits become cap * tanh(logits / cap)
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
         self.bias = nn.Parameter(torch.empty(vocab_size)) if bias else None
 
@@ -43,21 +44,23 @@ class TokenTable(nn.Module):
         return ops.embed(self.weight, tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.weight, self.bias, (), torch.float32)
+        return reference.soft_cap(ops.linear(hidden, self.weight, self.bias, (), torch.float32), self.cap)
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each target's. All logits never exist at once."""
-        return ops.head_log_probs(hidden, self.weight, self.bias, self.trained_rows(), targets)
+        return ops.head_log_probs(hidden, self.weight, self.bias, self.trained_rows(), targets, self.cap)
 
     def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
         """-(log_probs(...) * counts).sum(), in one pass over the head."""
-        return ops.head_loss(hidden, self.weight, self.bias, self.trained_rows(), targets, counts)
+        return ops.head_loss(hidden, self.weight, self.bias, self.trained_rows(), targets, counts, self.cap)
 
 
 @dataclass(frozen=True)
 class NormConfig:
     eps: float
     layer_norm: bool = False  # else RMSNorm
+    adds_one: bool = False  # to the stored weight
+    scale: float = 1.0  # of an RMSNorm's result
 
 
 class Norm(nn.Module):
@@ -65,10 +68,39 @@ class Norm(nn.Module):
 
     def __init__(self, width: int, config: NormConfig) -> None:
         super().__init__()
-        self.eps, self.layer_norm = config.eps, config.layer_norm
+        self.eps, self.layer_norm, self.adds_one, self.scale = astuple(config)
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if config.layer_norm else None
 
+    def draw(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
+        tensor.fill_(0.0 if name == "bias" or self.adds_one else 1.0)
+
+    def factors(self) -> Tensor:
+        """What the normalised values are multiplied by, in fp32."""
+        factors = self.weight.float() + 1 if self.adds_one else self.weight.float()
+        return factors if self.scale == 1 else factors * self.scale
+
     def forward(self, stream: Tensor, branches: Branches, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         bias = None if self.bias is None else self.bias.float()
-        return ops.add_norm(stream, branches, self.weight.float(), bias, self.eps, self.layer_norm, dtype)
+        return ops.add_norm(stream, branches, self.factors(), bias, self.eps, self.layer_norm, dtype)
+
+    def of_groups(self, x: Tensor, gate: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """The RMSNorm of each run of columns that is as wide as the weight, times silu(gate)."""
+        size, factors = len(self.weight), self.factors()
+        factors = factors if size == x.shape[1] else factors.repeat(x.shape[1] // size)
+        return ops.group_norm(x, factors, size, self.eps, gate, dtype or x.dtype)
+
+
+class NoNorm(nn.Module):
+    """In place of a Norm, where branches read the stream as it is."""
+
+    def forward(self, stream: Tensor, branches: Branches, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        stream = sum(branches, stream)
+        return stream, stream.to(dtype)
+
+
+class BranchNorm(Norm):
+    """Of a branch's output. Its weights can be so large that the result is past the range of fp16."""
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self.of_groups(x, dtype=torch.float32 if x.dtype == torch.float16 else x.dtype)

@@ -12,7 +12,7 @@ from nanotrain import ops
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.dropout import Dropout
 from nanotrain.model.layers import Linear, TokenTable
-from nanotrain.ops import DropoutSeed, LoraFactors, TrainedRows
+from nanotrain.ops import DropoutSeed, LoraFactors, TrainedRows, reference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class PartlyTrainedTable(TokenTable):
 
     def __init__(self, base: TokenTable, ids: Sequence[int]) -> None:
         nn.Module.__init__(self)
-        self.weight, self.bias = base.weight, base.bias
+        self.weight, self.bias, self.cap = base.weight, base.bias, base.cap
         self.ids = nn.Buffer(torch.tensor(ids, device=base.weight.device))
         self.values = nn.Parameter(base.weight[self.ids].float())
 
@@ -74,7 +74,7 @@ class PartlyTrainedTable(TokenTable):
 
     def logits(self, hidden: Tensor) -> Tensor:
         trained = hidden.float() @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
-        return super().logits(hidden).index_copy(1, self.ids, trained)
+        return super().logits(hidden).index_copy(1, self.ids, reference.soft_cap(trained, self.cap))
 
     def merged_weight(self) -> Tensor:
         return self.weight.float().index_copy(0, self.ids, self.values)
@@ -119,7 +119,11 @@ def merge(model: Decoder, dtype: torch.dtype) -> None:
     """Leaves a plain decoder. Each sum is taken in fp32 and rounded once."""
     for name, module in list(model.named_modules()):
         if isinstance(module, LoraLinear | PartlyTrainedTable):
-            plain = Linear(0, module.widths, False) if isinstance(module, Linear) else TokenTable(0, 0, False)
+            plain: Linear | TokenTable
+            if isinstance(module, Linear):
+                plain = Linear(0, module.widths, False)
+            else:
+                plain = TokenTable(0, 0, False, module.cap)
             plain.weight = nn.Parameter(module.merged_weight().to(dtype), requires_grad=False)
             plain.bias = module.bias
             model.set_submodule(name, plain)

@@ -26,7 +26,7 @@ def resize(model: Decoder, vocab_size: int) -> None:
 
 def untie(model: Decoder) -> None:
     """The head becomes a copy of the embedding."""
-    model.head = TokenTable(0, 0, False)
+    model.head = TokenTable(0, 0, False, model.config.logit_cap)
     model.head.weight = nn.Parameter(model.embedding.weight.detach().clone(), requires_grad=False)
     model.head.bias, model.embedding.bias = model.embedding.bias, None
     model.config = dataclasses.replace(model.config, tied=False)

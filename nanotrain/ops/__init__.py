@@ -1,6 +1,7 @@
 """The operations that the decoder and the optimizer are written in.
 
-reference.py specifies each. A back end is a table of the ops that it replaces, and this is the one place that looks.
+reference.py and recurrent.py specify them. A back end is a table of the ops that it replaces, and this is the one
+place that looks.
 """
 
 import functools
@@ -10,9 +11,19 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nanotrain.ops import cpu, cuda, reference
-from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
-from nanotrain.ops.batch import Batch, Paths, Segments
+from nanotrain.ops import cpu, cuda, recurrent, reference
+from nanotrain.ops.arguments import (
+    Activation,
+    AdamWState,
+    AdamWStep,
+    DeltaHeads,
+    DropoutSeed,
+    Heads,
+    LoraFactors,
+    Scoring,
+    TrainedRows,
+)
+from nanotrain.ops.batch import Batch, Lines, Paths, Segments
 from nanotrain.ops.cpu import library
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
@@ -42,9 +53,13 @@ finish_linear = _op(reference.finish_linear)
 to_fp8 = _op(reference.to_fp8)
 weight_to_fp8 = _op(reference.weight_to_fp8)
 add_norm = _op(reference.add_norm)
+group_norm = _op(reference.group_norm)
 rope = _op(reference.rope)
 attention = _op(reference.attention)
 cached_attention = _op(reference.cached_attention)
+convolve = _op(recurrent.convolve)
+delta_rule = _op(recurrent.delta_rule)
+cached_delta_rule = _op(recurrent.cached_delta_rule)
 activate = _op(reference.activate)
 dropout = _op(reference.dropout)
 head_loss = _op(reference.head_loss)

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-Activation = Literal["swiglu", "gelu", "gelu_tanh"]
+Activation = Literal["swiglu", "gelu", "gelu_tanh", "geglu"]
+GATED_ACTIVATIONS = ("swiglu", "geglu")
+MOST_TAPS = 16  # of a convolution
 
 
 class Heads(NamedTuple):
@@ -23,6 +25,37 @@ class Heads(NamedTuple):
     @property
     def widths(self) -> list[int]:
         return [count * self.size for count in self.counts]
+
+
+class Scoring(NamedTuple):
+    """How attention gets from the products of queries and keys to its scores."""
+
+    scale: float | None = None  # None is 1 / sqrt(head size)
+    window: int | None = None  # the tokens that each sees, itself included
+    cap: float | None = None  # scores become cap * tanh(scores / cap)
+
+    def scale_for(self, heads: Heads) -> float:
+        return self.scale or 1 / math.sqrt(heads.size)
+
+
+PLAIN_SCORING = Scoring()
+
+
+class DeltaHeads(NamedTuple):
+    """How a row of the delta rule's qkv divides: `key` query heads, as many key heads, then `value` value heads."""
+
+    key: int
+    value: int
+    key_size: int
+    value_size: int
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.key * self.key_size, self.key * self.key_size, self.value * self.value_size]
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value, self.key_size, self.value_size
 
 
 class AdamWState(NamedTuple):

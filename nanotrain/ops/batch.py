@@ -55,6 +55,18 @@ class Segments(NamedTuple):
             path_tokens=int(paths.sum()),
         )
 
+    def previous(self) -> Tensor:
+        """(tokens,): the token before each in its row, or -1."""
+        previous = torch.arange(-1, len(self.positions), device=self.positions.device)  # one more, for empty segments
+        if self.parents is not None:
+            edges = self.boundaries.long()
+            previous = previous.index_put((edges[:-1],), edges[self.parents + 1] - 1)
+        return torch.where(self.positions > 0, previous[:-1], -1)
+
+    def tree_lengths(self) -> Tensor:
+        """(tokens,): the longest path in each one's tree."""
+        return torch.zeros_like(self.roots).scatter_reduce(0, self.roots, self.positions + 1, "amax")[self.roots]
+
     def to(self, device: torch.device) -> "Segments":
         return Segments(*_moved(self, device))
 
@@ -78,6 +90,24 @@ class Paths(NamedTuple):
 
     def to(self, device: torch.device) -> "Paths":
         return Paths(*_moved(self, device))
+
+
+class Lines(NamedTuple):
+    """A pass's tokens as runs, each of which goes on from a stored state and leaves one. No run writes a row that
+    another reads."""
+
+    boundaries: Tensor  # (lines + 1,) int32
+    reads: Tensor  # (lines,) int64: rows of a table of states
+    writes: Tensor
+    max_row: int  # which the host knows without reading the device
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], reads: Sequence[int], writes: Sequence[int]) -> "Lines":
+        boundaries = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+        return cls(boundaries, torch.tensor(reads), torch.tensor(writes), max(*reads, *writes))
+
+    def to(self, device: torch.device) -> "Lines":
+        return Lines(*_moved(self, device))
 
 
 class Targets(NamedTuple):

@@ -14,7 +14,17 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from nanotrain.ops import arguments, quantized
-from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
+from nanotrain.ops.arguments import (
+    PLAIN_SCORING,
+    Activation,
+    AdamWState,
+    AdamWStep,
+    DropoutSeed,
+    Heads,
+    LoraFactors,
+    Scoring,
+    TrainedRows,
+)
 from nanotrain.ops.batch import Paths, Segments
 
 FP8_VALUES, FP8_GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range
@@ -23,7 +33,7 @@ _NEWTON_SCHULZ_STEPS = 5
 _A, _B, _C = 3.4445, -4.775, 2.0315  # a step is x -> (A + B g + C g g) x, where g = x x'
 
 
-def _wide(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
@@ -122,6 +132,18 @@ def add_norm(
     return stream, (normed if bias is None else normed + bias).to(dtype)
 
 
+def group_norm(x: Tensor, weight: Tensor, size: int, eps: float, gate: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """RMSNorm of each `size` columns apart, times `weight` and silu(gate). Columns past the weight's are kept."""
+    groups, rest = widened(x).split([len(weight), x.shape[1] - len(weight)], dim=1)
+    normed = F.rms_norm(groups.unflatten(1, (-1, size)), [size], eps=eps).flatten(1) * weight
+    normed = normed if gate is None else normed * F.silu(widened(gate))
+    return (torch.cat([normed, rest], dim=1) if rest.shape[1] else normed).to(dtype)
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x
+
+
 def rope(qkv: Tensor, cos: Tensor, sin: Tensor, roots: Tensor | None, heads: Heads, dtype: torch.dtype) -> Tensor:
     """Turns channels i and i + pairs of each query and key head; cos and sin are (tokens, pairs).
 
@@ -129,7 +151,7 @@ def rope(qkv: Tensor, cos: Tensor, sin: Tensor, roots: Tensor | None, heads: Hea
     that some models' keys share is gone before they are rounded to `dtype`.
     """
     pairs = cos.shape[1]
-    turned, values = _wide(qkv).unflatten(1, (-1, heads.size)).split([heads.query + heads.kv, heads.kv], dim=1)
+    turned, values = widened(qkv).unflatten(1, (-1, heads.size)).split([heads.query + heads.kv, heads.kv], dim=1)
     low, high, rest = turned.split([pairs, pairs, heads.size - 2 * pairs], dim=2)
     cos, sin = cos[:, None], sin[:, None]
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
@@ -139,33 +161,49 @@ def rope(qkv: Tensor, cos: Tensor, sin: Tensor, roots: Tensor | None, heads: Hea
     return torch.cat([queries, keys, values], dim=1).flatten(1).to(dtype)
 
 
-def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scoring: Scoring) -> Tensor:
+    """Each is (rows, heads, tokens, size). Without `visible`, which must hold any window, it is causal."""
+    if not scoring.cap:
+        options: Any = {"is_causal": visible is None, "scale": scoring.scale, "enable_gqa": q.shape[1] != k.shape[1]}
+        return F.scaled_dot_product_attention(q, k, v, visible, **options)
+    if visible is None:
+        visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = soft_cap(widened(q @ k.mT) * (scoring.scale or q.shape[3] ** -0.5), scoring.cap)
+    return torch.where(visible, scores, -torch.inf).softmax(3).to(v.dtype) @ v
+
+
+def attention(
+    qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None, scoring: Scoring = PLAIN_SCORING
+) -> Tensor:
     """Each segment attends to its ancestors, and causally to itself. Returns the rows of the `wanted` tokens, whose
     indices never fall, or of all."""
 
-    def attend(rows: Tensor, count: int) -> Tensor:  # (rows, length, width), of which the last `count` are queries
+    def of_rows(rows: Tensor, count: int) -> Tensor:  # (rows, length, width), of which the last `count` are queries
         q, k, v = rows.to(qkv.dtype).unflatten(2, (-1, heads.size)).transpose(1, 2).split(heads.counts, dim=1)
-        earlier = rows.shape[1] - count
-        visible = torch.ones(count, earlier + count, dtype=torch.bool).tril(earlier) if earlier else None
-        out = F.scaled_dot_product_attention(
-            q[:, :, earlier:], k, v, visible, is_causal=not earlier, enable_gqa=heads.kv != heads.query
-        )
-        return out.transpose(1, 2).flatten(2).flatten(0, 1)
+        length, visible = rows.shape[1], None
+        earlier, window = length - count, scoring.window or length
+        if earlier or window < length:
+            visible = torch.ones(count, length, dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
+        return attend(q[:, :, earlier:], k, v, visible, scoring).transpose(1, 2).flatten(2).flatten(0, 1)
 
     if segments.uniform:
-        out = attend(qkv.unflatten(0, (-1, segments.max_length)), segments.max_length)
+        out = of_rows(qkv.unflatten(0, (-1, segments.max_length)), segments.max_length)
     else:
-        parts = _wide(qkv).split(segments.boundaries.diff().tolist())  # so that a shared key's gradients add in fp32
+        parts = widened(qkv).split(segments.boundaries.diff().tolist())  # so that a shared key's gradients add in fp32
         parents = [-1] * len(parts) if segments.parents is None else segments.parents.tolist()
         paths: list[Tensor] = []
         for part, parent in zip(parts, parents, strict=True):
             paths.append(part if parent < 0 else torch.cat([paths[parent], part]))
-        out = torch.cat([attend(path[None], len(part)) for part, path in zip(parts, paths, strict=True) if len(part)])
+        out = torch.cat([of_rows(path[None], len(part)) for part, path in zip(parts, paths, strict=True) if len(part)])
     return out if wanted is None else out.index_select(0, wanted)
 
 
-def cached_attention(queries: Tensor, cache: Tensor, paths: Paths, heads: Heads) -> Tensor:
-    """Each token attends to the rows of `cache` on its path. A row holds the key heads, then the value heads."""
+def cached_attention(
+    queries: Tensor, cache: Tensor, paths: Paths, heads: Heads, scoring: Scoring = PLAIN_SCORING
+) -> Tensor:
+    """Each token attends to all rows of `cache` on its path, so a window is the paths' affair. A row holds the key
+    heads, then the value heads."""
     steps = paths.boundaries[:-1, None] + torch.arange(paths.max_length, device=cache.device)
     ends = paths.boundaries[1:, None]
     slots, visible = paths.slots[torch.minimum(steps, ends - 1)], steps < ends  # (tokens, max_length)
@@ -173,34 +211,39 @@ def cached_attention(queries: Tensor, cache: Tensor, paths: Paths, heads: Heads)
     tokens, outs = max(1, _GATHERED_VALUES // (paths.max_length * cache.shape[1])), []
     for q, own, mask in zip(grouped.split(tokens), slots.split(tokens), visible.split(tokens), strict=True):
         k, v = cache[own].unflatten(2, (-1, heads.size)).transpose(1, 2).chunk(2, dim=1)
-        outs.append(F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).flatten(1))
+        outs.append(attend(q, k, v, mask[:, None, None], scoring).flatten(1))
     return torch.cat(outs)
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
-    """For "swiglu", a row of x holds the gate, then the up projection."""
-    if kind == "swiglu":
+    """For a gated kind, a row of x holds the gate, then the up projection."""
+    if kind in arguments.GATED_ACTIVATIONS:
         gate, up = x.chunk(2, dim=1)
-        return F.silu(gate) * up
+        return (F.silu(gate) if kind == "swiglu" else F.gelu(gate, approximate="tanh")) * up
     return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
 def head_log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    trained: TrainedRows | None,
+    targets: Tensor,
+    cap: float | None = None,
 ) -> Tensor:
     """(tokens,): each target's log-probability under hidden @ weight.T + bias, holding a chunk of logits at a time.
 
-    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see.
+    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see, but a `cap` would.
     """
     if trained:
-        weight = _wide(weight).index_copy(0, *trained)
-    if hidden.element_size() == 2:
-        weight = _wide(weight) - _wide(weight.detach()).mean(dim=0)
+        weight = widened(weight).index_copy(0, *trained)
+    if hidden.element_size() == 2 and not cap:
+        weight = widened(weight) - widened(weight.detach()).mean(dim=0)
     weight = weight.to(hidden.dtype)
 
     def of_chunk(rows: Tensor, row_targets: Tensor) -> Tensor:
         logits = linear(rows, weight, bias, (), torch.promote_types(rows.dtype, torch.float32))
-        return -F.cross_entropy(logits, row_targets, reduction="none")
+        return -F.cross_entropy(soft_cap(logits, cap), row_targets, reduction="none")
 
     rows = arguments.head_chunk_rows(len(hidden), len(weight), hidden.is_cpu)
     if rows >= len(hidden):
@@ -210,10 +253,16 @@ def head_log_probs(
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor, counts: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    trained: TrainedRows | None,
+    targets: Tensor,
+    counts: Tensor,
+    cap: float | None = None,
 ) -> Tensor:
     """The sum of each cross-entropy times its count. With those known, a back end can find gradients as it goes."""
-    return -(head_log_probs(hidden, weight, bias, trained, targets) * counts).sum()
+    return -(head_log_probs(hidden, weight, bias, trained, targets, cap) * counts).sum()
 
 
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -128,7 +128,8 @@ class Checkpoints:
 
     def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
         rows = distributed.own_rows(tensors, self.trainer.processes)
-        for name, values in tensor_files.read(tensor_files.read_headers(path), layout, tensors, str(path), rows):
+        entries = {name: e for name, e in tensor_files.read_headers(path).items() if name not in self.writer.copied}
+        for name, values in tensor_files.read(entries, layout, tensors, str(path), rows):
             distributed.local(tensors[name]).copy_(values)
 
     def load_weights(self, step: int) -> None:

@@ -117,6 +117,9 @@ class Session:
             console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
             results.repeat_warnings(folder)
             return
+        if task.shares_starts and (reason := sharing.obstacle(task.meta_model, self.machine, task.choices.seq_len)):
+            console.note(f"rows do not share their starts: {reason}")
+            task = dataclasses.replace(task, shares_starts=False)
         examples = math.ceil(self.step_size / self.processes.size)
         step = StepShape(examples=examples, max_length=task.choices.seq_len, uniform=task.uniform)
         pass_tokens, estimate = self._audit(folder, task, step, plan if is_planned else None)

@@ -76,7 +76,8 @@ class Task:
             with_tables = bool(self.start and self.start.replaces_tables)
             writer = adapter.writer(model, self.spec.family, self.adapter_config, self.generation, with_tables)
         else:
-            writer = model_folder.writer(model, self.spec, self.generation, dtype)
+            source = self.start.base_folder if self.start else None
+            writer = model_folder.writer(model, self.spec, self.generation, dtype, source)
         return dataclasses.replace(writer, save_extras=self._save_tokenizer_and_notes)
 
     def _save_tokenizer_and_notes(self, folder: Path) -> None:

@@ -13,6 +13,7 @@ from nanotrain.model.mixers import Context
 
 # A norm's backward pass then reads its input once, for its own gradient and its weight's.
 _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
+_MOST_TRACES = 16  # of a block: one for each kind of layer
 
 
 @functools.cache
@@ -22,11 +23,13 @@ def warn_uncompiled(reason: str) -> None:
 
 def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **options: Any) -> Callable[..., Any]:
     """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
+    from torch._dynamo import config as dynamo_config
     from torch._dynamo.eval_frame import remove_from_cache
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
     from torch._functorch import config
 
     config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
+    dynamo_config.recompile_limit = max(dynamo_config.recompile_limit, _MOST_TRACES)
     remove_from_cache(function)  # earlier runs in this process would count towards the limit of traces
     chosen = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS, **options)
 

@@ -129,7 +129,7 @@ class Engine:
         module.metrics = compiled(module.metrics, self._give_up_graphs, fullgraph=True)
         first = model.blocks[0]
         if any(parameter.requires_grad for parameter in first.parameters()):
-            first.forward = like_the_others(first.forward, 2 if first.parallel else 1)
+            first.forward = like_the_others(first.forward, first.branch_count)
         can_repeat = machine.processes.size == 1 and not machine.te and not self.objective.reads_groups
         if can_repeat and graphs.run_on(machine.device):
             self.graphs = graphs.Graphs(machine.device)

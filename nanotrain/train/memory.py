@@ -10,8 +10,9 @@ import torch
 from nanotrain.common import UserError
 from nanotrain.model import Decoder
 from nanotrain.model.layers import linears_in
+from nanotrain.model.mixers.attention import AttentionConfig
 from nanotrain.ops import arguments, quantized
-from nanotrain.ops.cuda.attention import has_flash
+from nanotrain.ops.cuda.attention import LARGEST_FLASH_HEAD, has_flash
 from nanotrain.train.engine import Machine, StepShape
 
 _PROCESS, _GPU_WORKSPACE = 320e6, 100e6  # Python, torch and the tokenizer; and cuBLAS
@@ -58,7 +59,9 @@ class MemoryEstimate:
 
     @property
     def _has_flash(self) -> bool:
-        return has_flash(self.machine.device, self.machine.dtype)
+        mixers = [layer.mixer for layer in self.model.config.layers if isinstance(layer.mixer, AttentionConfig)]
+        fits = all(m.heads.size <= LARGEST_FLASH_HEAD and (self.machine.compiles or not m.scoring.cap) for m in mixers)
+        return fits and has_flash(self.machine.device, self.machine.dtype)
 
     @property
     def _uses_masks(self) -> bool:

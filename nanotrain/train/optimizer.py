@@ -38,8 +38,9 @@ def muon_momentum(number: Tensor) -> Tensor:
 @torch.no_grad()
 def rescale_for_muon(model: Decoder) -> None:
     """Each block starts by adding nothing to the stream, and its other matrices halve the size of their input."""
+    can_be_zero = not model.config.layers[0].norms_outputs  # a norm of zeros has no useful gradient
     for name, linear in linears_in(model).items():
-        std = 0 if name.endswith((".out", ".down")) else 0.5 / math.sqrt(linear.weight.shape[1])
+        std = 0 if can_be_zero and name.endswith((".out", ".down")) else 0.5 / math.sqrt(linear.weight.shape[1])
         linear.weight.mul_(std / model.config.init_std)
 
 

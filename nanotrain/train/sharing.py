@@ -1,9 +1,21 @@
-"""How much of a run's rows will be computed, judged by its first steps."""
+"""Whether rows can share their starts, and how much of them is then computed, judged by a run's first steps."""
 
 from nanotrain.data import Group, Loader, packing
+from nanotrain.model import Decoder
+from nanotrain.train.engine import Machine
 from nanotrain.train.objectives import Objective
 
 _SAMPLE_EXAMPLES = 256
+
+
+def obstacle(model: Decoder, machine: Machine, max_length: int) -> str | None:
+    """Why each row must be computed whole."""
+    for mixer in (block.mixer for block in model.blocks):
+        if mixer.restart_length and mixer.restart_length < max_length:
+            return f"this model gives all tokens other positions in rows longer than {mixer.restart_length:,}"
+        if not mixer.branches_on_gpu and (machine.device.type != "cpu" or machine.compiles):
+            return "on a GPU, this model's recurrent layers take whole rows only"
+    return None
 
 
 def first_steps(loader: Loader, objective: Objective, per_step: int, examples: int | None) -> list[list[Group]]:

@@ -9,15 +9,25 @@ import pytest
 import torch
 import transformers
 from commands import run
-from shared_data import shared
-from tiny import load_ours, load_theirs, packed, random_documents, random_model, save_ours, their_logits
+from tiny import (
+    FULL,
+    SLIDING,
+    VARIANTS,
+    config_of,
+    load_ours,
+    load_theirs,
+    packed,
+    random_documents,
+    random_model,
+    save_ours,
+    their_logits,
+)
 
 from nanotrain.common import UserError
 from nanotrain.formats import config_keys, model_folder
 from nanotrain.formats.spec import parse_spec
 from nanotrain.model.families import FAMILIES
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 16}
 
 
@@ -32,36 +42,54 @@ def saved_with(folder, variant, change):
 def test_every_key_that_transformers_reads_is_on_a_list(model_type):
     family = FAMILIES[model_type]
     model = getattr(transformers, family.architecture)
-    source = inspect.getsource(inspect.getmodule(model))
+    with torch.device("meta"):
+        variant = next(name for name, (kind, _) in VARIANTS.items() if kind == model_type)
+        classes = {type(module) for module in model(config_of(variant)).modules()}
+    source = "".join(inspect.getsource(each) for each in classes if each.__module__ == model.__module__)
     read = set(re.findall(r'\bconfig(?:\.|, ")(\w+)', source))
     read |= {field.name for field in dataclasses.fields(model.config_class)}
-    assert {"hidden_size", "rope_parameters"} <= read
-    assert read - config_keys.known(family) == set()
+    assert "vocab_size" in read
+    never_used = {"gemma3_text": {"attn_logit_softcapping"}, "phi3": {"embd_pdrop"}}  # so a note names them
+    assert read - config_keys.known(family) == never_used.get(model_type, set())
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+SPELLED_FOR_4 = {"rope_parameters": None, "layer_types": None}
 
 
 @pytest.mark.parametrize(
-    "variant,change,length",
+    "variant,change",
     [
-        ("qwen2", QWEN_WINDOW | {"layer_types": [SLIDING, FULL]}, 16),
-        ("qwen3", QWEN_WINDOW | {"layer_types": [FULL, FULL], "max_window_layers": 0}, 256),
-        ("qwen2", QWEN_WINDOW | {"layer_types": None, "max_window_layers": 1}, 16),
-        ("mistral", {"sliding_window": 16, "layer_types": [FULL, SLIDING]}, 16),
-        ("mistral", {"sliding_window": 16, "layer_types": [FULL, FULL]}, 256),
-        ("llama", {"sliding_window": 16, "partial_rotary_factor": 0.5, "logit_scale": 3, "pretraining_tp": 2}, 256),
-        ("llama3", {"original_max_position_embeddings": 128}, 256),
-        ("gpt_neox", {"rope_theta": 5.0, "partial_rotary_factor": 1.0, "head_dim": 24, "is_causal": True}, 256),
+        ("qwen2", QWEN_WINDOW | {"layer_types": [SLIDING, FULL]}),
+        ("qwen3", QWEN_WINDOW | {"layer_types": [FULL, FULL], "max_window_layers": 0}),
+        ("qwen2", QWEN_WINDOW | {"layer_types": None, "max_window_layers": 1}),
+        ("mistral", {"sliding_window": 16, "layer_types": [FULL, SLIDING]}),
+        ("mistral", {"sliding_window": 16, "layer_types": [FULL, FULL]}),
+        ("mistral", {"sliding_window": 1}),
+        ("llama", {"sliding_window": 16, "partial_rotary_factor": 0.5, "logit_scale": 3, "pretraining_tp": 2}),
+        ("llama3", {"original_max_position_embeddings": 128}),
+        ("llama", {"rope_scaling": YARN | {"factor": None}}),
+        ("gpt_neox", {"rope_theta": 5.0, "partial_rotary_factor": 1.0, "head_dim": 24, "is_causal": True}),
+        ("gemma2", {"layer_types": None, "attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        ("gemma3", SPELLED_FOR_4 | {"rope_theta": 70, "rope_local_base_freq": 30, "sliding_window_pattern": 2}),
+        ("gemma3", {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("gemma4", {"rope_parameters": None, "use_bidirectional_attention": "vision"}),
+        ("olmo3", {"rope_parameters": None, "rope_theta": 70, "rope_scaling": YARN}),
+        ("ministral3", {"rope_parameters": None, "sliding_window": None}),
+        ("smollm3", {"no_rope_layers": None, "layer_types": None, "no_rope_layer_interval": 2}),
+        ("phi3", {"rope_parameters": None, "original_max_position_embeddings": 128, "embd_pdrop": 0.5}),
+        ("lfm2", {"layer_types": None, "block_ff_dim": 136, "intermediate_size": 7, "tie_embedding": False}),
+        ("qwen3_5", {"layer_types": None, "full_attention_interval": 2, "rope_parameters": None}),
+        ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu_new", "hidden_size": 96}),
     ],
 )
-def test_a_key_gives_transformers_logits_and_survives_saving(tmp_path, variant, change, length):
+def test_a_key_gives_transformers_logits_and_survives_saving(tmp_path, variant, change):
     folder = saved_with(tmp_path / "theirs", variant, change)
-    (ours, spec), theirs = load_ours(folder), load_theirs(folder)
-    assert spec.max_length == length
-    within, long = random_documents([min(length, 70) + 1]), random_documents([70])
-    torch.testing.assert_close(ours.logits(packed(within)), their_logits(theirs, within), atol=1e-4, rtol=0)
+    (ours, spec), theirs, documents = load_ours(folder), load_theirs(folder), random_documents([70])
+    torch.testing.assert_close(ours.logits(packed(documents)), their_logits(theirs, documents), atol=1e-4, rtol=0)
     save_ours(model_folder.writer(ours, spec, {}), ours, tmp_path)
-    torch.testing.assert_close(their_logits(load_theirs(tmp_path), long), their_logits(theirs, long))
-    assert spec.changed(vocab_size=400).max_length == length
-    assert spec.json.get("layer_types") == change.get("layer_types")
+    torch.testing.assert_close(their_logits(load_theirs(tmp_path), documents), their_logits(theirs, documents))
+    assert spec.changed(initializer_range=0.5).config == dataclasses.replace(spec.config, init_std=0.5)
 
 
 def test_gpt_neox_is_saved_with_one_theta_under_both_names():
@@ -84,16 +112,25 @@ def test_gpt_neox_is_saved_with_one_theta_under_both_names():
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("gpt_neox", {"head_dim": 12}, "head_dim"),
         ("phi", {"head_dim": 40}, "head_dim"),
+        ("phi3", {"partial_rotary_factor": 1.0, "rope_scaling": {"type": "su"}}, "short_factor"),
+        ("gemma3", {"use_bidirectional_attention": True}, "attention to later tokens"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters under"),
+        ("gemma4", {"enable_moe_block": True}, "mixture of experts"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "attention to later tokens"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("gemma4", {"vocab_size": 400}, "vocab_size_per_layer_input"),
+        ("granite4", {"num_local_experts": 4}, "mixture of experts"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "'mamba' in its layer_types"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("lfm2", {"conv_L_cache": 40}, "conv_L_cache is 40, and must be from 2 to 16"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )
 def test_a_key_that_is_not_implemented_is_refused_by_name(variant, change, message):
     with pytest.raises(UserError, match=message):
-        parse_spec(random_model(variant).config.to_dict() | change, "model")
-
-
-@pytest.mark.parametrize("name", ["Llama-2-7b-hf", "Mistral-7B-v0.1", "Qwen2.5-0.5B", "Qwen3-0.6B", "phi-2"])
-def test_real_configs_have_no_unknown_key(name):
-    assert model_folder.read_spec(shared(f"configs/{name}"), name).unknown_keys == ()
+        parse_spec(config_of(variant).to_dict() | change, "model")
 
 
 def test_an_unknown_key_is_named_and_kept(tmp_path, base_model, capsys):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
-from shared_data import real_model, shared
+from shared_data import real_model
 from tiny import (
     VARIANTS,
     assert_same_gradient,
@@ -22,7 +22,6 @@ from tiny import (
 from nanotrain.common import UserError
 from nanotrain.formats import model_folder
 from nanotrain.formats.layout import model_layout
-from nanotrain.formats.spec import parse_spec
 from nanotrain.ops.arguments import DropoutSeed
 
 
@@ -34,8 +33,8 @@ def assert_same_logits_and_gradients(ours, spec, theirs, documents):
     gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
     wanted = dict(theirs.named_parameters(remove_duplicate=False))
     for name, place in model_layout(ours, spec.family).items():
-        parameter = wanted[name if name in wanted else name.replace("embed_out", "lm_head")]
-        assert_same_gradient(place.get(gradients), parameter.grad, name)
+        if place.parameter not in ours.constants():
+            assert_same_gradient(place.get(gradients), wanted[name.replace("embed_out", "lm_head")].grad, name)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -50,7 +49,8 @@ def test_every_family_matches_transformers_in_both_directions(tmp_path, either_b
     torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(their_logits(reloaded, documents), their_logits(theirs, documents))
     written = json.loads((tmp_path / "config.json").read_text())
-    assert "rope_parameters" not in written  # transformers 4 would ignore it silently
+    if not spec.family.rope_by_kind and variant != "qwen3_5":  # which transformers 4 lacks
+        assert "rope_parameters" not in written  # it would ignore that silently
     assert load_ours(tmp_path)[1].config == spec.config
 
 
@@ -75,32 +75,6 @@ def test_real_checkpoints_are_as_close_to_fp64_as_transformers_is(name):
         assert (value - exact).norm() <= max(3 * (plain - exact).norm(), 1e-5 * exact.norm()), key
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Llama-2-7b-hf",
-        "Llama-3-8B",
-        "Llama-3.2-1B-Instruct",
-        "Mistral-7B-v0.1",
-        "Qwen2.5-0.5B",
-        "Qwen2.5-7B-Instruct",
-        "Qwen3-14B",
-        "phi-2",
-    ],
-)
-def test_real_configs_have_the_right_size(name):
-    path = shared(f"configs/{name}")
-    with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(path))
-    ours = model_folder.on_meta(model_folder.read_spec(path, name))
-    assert sum(parameter.numel() for parameter in ours.parameters()) == theirs.num_parameters()
-
-
-def test_the_real_mixture_of_experts_is_refused():
-    with pytest.raises(UserError, match="mixture of experts"):
-        model_folder.read_spec(shared("configs/Qwen3-30B-A3B"), "Qwen3-30B-A3B")
-
-
 @pytest.fixture
 def saved(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
@@ -111,7 +85,7 @@ def saved(tmp_path):
     "change,message",
     [
         ({"model_type": "gemma"}, "'gemma'.*not implemented"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "RoPE type 'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"num_attention_heads": 5, "head_dim": None}, r"\(5\) must divide hidden_size \(96\)"),
@@ -132,16 +106,6 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(saved, change, messag
         load_ours(saved)
 
 
-def test_a_sliding_window_limits_the_length_only_where_it_is_on():
-    mistral = parse_spec(random_model("mistral").config.to_dict(), "mistral")
-    mistral.check_length(128)
-    with pytest.raises(UserError, match="sliding window of 128"):
-        mistral.check_length(129)
-    qwen = parse_spec(random_model("qwen2").config.to_dict(), "qwen").changed(sliding_window=16, max_window_layers=1)
-    assert qwen.max_length == 256
-    assert qwen.changed(use_sliding_window=True).max_length == 16
-
-
 def test_bad_weight_files_are_refused(saved):
     weights = saved / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
@@ -159,8 +123,10 @@ def test_bad_weight_files_are_refused(saved):
         load_ours(saved)
 
 
-def test_editing_a_packed_row_leaves_its_neighbours_unchanged(saved, either_backend):
-    model, documents = load_ours(saved)[0], random_documents([21, 31, 41])
+@pytest.mark.parametrize("variant", ["llama", "gemma4", "lfm2", "qwen3_5"])
+def test_editing_a_packed_row_leaves_its_neighbours_unchanged(tmp_path, either_backend, variant):
+    random_model(variant).save_pretrained(tmp_path)
+    model, documents = load_ours(tmp_path)[0], random_documents([21, 31, 41])
     before = model.logits(packed(documents))
     documents[1] = (documents[1] + 1) % 301
     changed = (model.logits(packed(documents)) != before).any(dim=1)

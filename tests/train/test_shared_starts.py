@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from commands import assert_close_metrics, assert_same_run, run, sentences, summary, write_rows
 from forests import KINDS, random_rows, rows_of_kind
-from tiny import VARIANTS, load_ours, random_model, trainer_for
+from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for
 
 from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.formats.layout import model_layout
 from nanotrain.ops.cpu import library
+from nanotrain.train import sharing
+from nanotrain.train.engine import Machine
 from nanotrain.train.step import evaluate
 
 
@@ -40,6 +42,7 @@ def by_their_names(gradients, ours, spec, wanted):
     return {
         name if name in wanted else name.replace("embed_out", "lm_head"): place.get(gradients)
         for name, place in model_layout(ours, spec.family).items()
+        if place.parameter in gradients
     }
 
 
@@ -59,10 +62,12 @@ def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant)
     seed = list(VARIANTS).index(variant)
     for rows in [*(rows_of_kind(kind, seed) for kind in KINDS), random_rows(seed)]:
         expected = their_results(theirs, rows)
+        shares = not sharing.obstacle(ours, Machine(device=CPU), max(row.length for row in rows))
+        assert shares or variant == "phi3"
         for ours.recompute, pass_tokens in ((False, 10_000), (True, 90)):
-            loss, gradients = our_results(ours, rows, pass_tokens)
+            loss, gradients = our_results(ours, rows, pass_tokens, shares)
             assert_equal((loss, by_their_names(gradients, ours, spec, expected[1])), expected)
-        held_out, _ = evaluate(trainer_for(ours, 90, shares=True).engine, rows)
+        held_out, _ = evaluate(trainer_for(ours, 90, shares=shares).engine, rows)
         assert held_out["loss"] == pytest.approx(expected[0], rel=1e-5)
 
 

@@ -1,14 +1,16 @@
-"""Llama, and the families that keep its tensor names."""
+"""Llama, Mistral and Qwen, and the tables on which most other families build."""
 
 from dataclasses import replace
+from typing import Any
 
 from nanotrain.common.validation import PositiveFloat
-from nanotrain.model.families.base import Family, Key, Size, SmallSize, common_keys
+from nanotrain.model.families.base import FULL, SLIDING, Family, Key, Options, Size, SmallSize, common_keys, window_keys
 
-_ATTENTION_BIAS = {"attention_bias": Key("qkv_bias out_bias", bool, False)}
+ATTENTION_BIAS = {"attention_bias": Key("qkv_bias out_bias", bool, False)}
+BIASES = ATTENTION_BIAS | {"mlp_bias": Key("mlp_bias", bool, False)}
 
 
-def _keys(positions: int, kv_heads: int | None, head_size: int | None = None) -> dict[str, Key]:
+def llama_keys(positions: int, kv_heads: int | None, head_size: int | None = None) -> dict[str, Key]:
     return common_keys(positions) | {
         "num_key_value_heads": Key("kv_heads", Size | None, kv_heads),
         "head_dim": Key("head_size", SmallSize | None, head_size),
@@ -18,9 +20,19 @@ def _keys(positions: int, kv_heads: int | None, head_size: int | None = None) ->
     }
 
 
+def all_slide(options: Options) -> list[str]:
+    """Where there is a window at all."""
+    return [FULL if options["window"] is None else SLIDING] * options["layers"]
+
+
+def _later_ones_slide(options: Options) -> list[str]:
+    first = options["first_sliding"] if options["uses_window"] and options["window"] is not None else options["layers"]
+    return [SLIDING if index >= first else FULL for index in range(options["layers"])]
+
+
 LLAMA = Family(
     architecture="LlamaForCausalLM",
-    keys=_keys(2048, None) | _ATTENTION_BIAS | {"mlp_bias": Key("mlp_bias", bool, False)},
+    keys=llama_keys(2048, None) | BIASES,
     activations={"silu": "swiglu", "swish": "swiglu"},
     modules={"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
     block="model.layers",
@@ -35,10 +47,24 @@ LLAMA = Family(
         "mlp.down": "mlp.down_proj",
     },
 )
-MISTRAL = replace(LLAMA, architecture="MistralForCausalLM", keys=_keys(131_072, 8), window_default=4096)
+MISTRAL = replace(
+    LLAMA,
+    architecture="MistralForCausalLM",
+    keys=llama_keys(131_072, 8),
+    layer_keys=window_keys(4096),
+    implied_kinds=all_slide,
+)
 
-_QWEN = replace(LLAMA, window_default=4096, window_switch="use_sliding_window")
-QWEN2 = replace(_QWEN, architecture="Qwen2ForCausalLM", keys=_keys(32_768, 32), fixed={"qkv_bias": True})
+WINDOW_SWITCH = {"use_sliding_window": Key("uses_window", Any, False)}
+_QWEN = replace(
+    LLAMA,
+    layer_keys=window_keys(4096) | WINDOW_SWITCH | {"max_window_layers": Key("first_sliding", int, 28)},
+    implied_kinds=_later_ones_slide,
+)
+QWEN2 = replace(_QWEN, architecture="Qwen2ForCausalLM", keys=llama_keys(32_768, 32), fixed={"qkv_bias": True})
 QWEN3 = replace(
-    _QWEN, architecture="Qwen3ForCausalLM", keys=_keys(32_768, 32, 128) | _ATTENTION_BIAS, fixed={"qk_norm": True}
+    _QWEN,
+    architecture="Qwen3ForCausalLM",
+    keys=llama_keys(32_768, 32, 128) | ATTENTION_BIAS,
+    fixed={"norms_queries_and_keys": True},
 )

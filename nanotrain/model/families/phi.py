@@ -1,7 +1,10 @@
-"""Phi 1 and 2."""
+"""Phi 1 and 2; and Phi 3, whose code also runs Phi-4 and Phi-4-mini."""
+
+from dataclasses import replace
 
 from nanotrain.common.validation import Fraction, PositiveFloat
-from nanotrain.model.families.base import GELUS, Family, Key, Size, common_keys
+from nanotrain.model.families import base, llama
+from nanotrain.model.families.base import GELUS, Family, Key, Length, Size, common_keys
 
 _ALWAYS_ON = ("layer_norm", "parallel_residual", "shared_norm", "qkv_bias", "out_bias", "mlp_bias", "head_bias")
 
@@ -28,4 +31,20 @@ PHI = Family(
         "mlp.up": "mlp.fc1",
         "mlp.down": "mlp.fc2",
     },
+)
+
+PHI3 = replace(
+    llama.LLAMA,
+    architecture="Phi3ForCausalLM",
+    keys={
+        **base.with_defaults(llama.llama_keys(4096, None), rms_norm_eps=1e-5),
+        "original_max_position_embeddings": Key("original_length", Length, 4096),
+        "partial_rotary_factor": Key("rotary_fraction", PositiveFloat, 1.0),
+        "resid_pdrop": Key("dropout", Fraction, 0.0),
+    },
+    harmless=("full_attn_mod", "interpolate_factor"),
+    rope_types={"su": "longrope", "yarn": "longrope"},
+    layer_keys={"sliding_window": base.window_keys(None)["sliding_window"]},
+    implied_kinds=llama.all_slide,
+    block_modules=llama.LLAMA.block_modules | {"mixer.qkv": "self_attn.qkv_proj", "mlp.up": "mlp.gate_up_proj"},
 )

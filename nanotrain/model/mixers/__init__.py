@@ -5,18 +5,23 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from nanotrain.ops import DropoutSeed, Heads, Segments
+from nanotrain.ops import DropoutSeed, Heads, Lines, Scoring, Segments
 
 
 class Cache(Protocol):
-    """What generation keeps of earlier tokens. Each has a slot."""
+    """What generation keeps of earlier tokens: a slot for each token, and a state for each sequence."""
 
-    previous: Tensor  # for each token of the pass, the slot of the one before it; its own, if it is a first one
+    lengths: Tensor  # for each token of the pass, how long its sequence is after the pass
+    lines: Lines  # the sequences, in a model that has states
 
     def keep(self, layer: str, rows: Tensor) -> Tensor:
         """Stores a row for each token of the pass, and returns the layer's rows by slot."""
 
-    def attend(self, layer: str, qkv: Tensor, heads: Heads) -> Tensor: ...
+    def attend(self, queries: Tensor, table: Tensor, heads: Heads, scoring: Scoring) -> Tensor:
+        """`table` is from `keep`, and holds keys and values."""
+
+    def states(self, layer: str, shape: tuple[int, ...]) -> Tensor:
+        """The layer's table, whose rows `lines` names. A new sequence reads zeros."""
 
 
 class Context(NamedTuple):
@@ -27,28 +32,42 @@ class Context(NamedTuple):
     dtype: torch.dtype
     seed: DropoutSeed | None  # None switches dropout off
     cache: Cache | None
+    borrowed: Tensor | None = None  # what an earlier layer's mixer lent
+    embedding: Tensor | None = None  # (tokens, size): the layer's own, in a model that has such
 
     def at(self, wanted: Tensor) -> "Context":
         """For layers that take each token by itself, and get only these."""
-        return self._replace(seed=self.seed and self.seed._replace(token_keys=self.seed.token_keys[wanted]))
+        seed = self.seed and self.seed._replace(token_keys=self.seed.token_keys[wanted])
+        return self._replace(seed=seed, embedding=None if self.embedding is None else self.embedding[wanted])
 
 
 class Mixer(nn.Module):
-    def shared_inputs(self, segments: Segments) -> Any:
+    slot_floats = 0  # what it keeps in the cache for each token
+    state_floats = 0  # and for each sequence
+    restart_length: int | None = None  # a sequence that grows past this has all its tokens computed differently
+    branches_on_gpu = True  # whether its ops take a forest there
+
+    def shared_inputs(self, segments: Segments, cache: Cache | None) -> Any:
         """Computed once in a pass, for all mixers that have the same config."""
         return None
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        """(tokens, hidden) to the same shape and dtype. A segment continues its parent, and sees no other."""
-        raise NotImplementedError
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """From (tokens, hidden) to the same for the `wanted` tokens or all, and anything that it lends to later layers.
 
-    def forward_at(self, x: Tensor, context: Context, wanted: Tensor) -> Tensor:
-        """Some rows of `forward`. A mixer that can skip the others does so here."""
-        return self(x, context).index_select(0, wanted)
+        A segment continues its parent, and sees no other.
+        """
+        raise NotImplementedError
 
     def saved_bytes(self, itemsize: int) -> int:
         """What `forward` keeps of each token for the backward pass, beside its input."""
         raise NotImplementedError
+
+
+def project_out(out: nn.Module, mixed: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+    """A mixer's last linear layer, for the wanted tokens alone."""
+    if wanted is not None:
+        mixed, context = mixed.index_select(0, wanted), context.at(wanted)
+    return out(mixed, context.seed, mixed.dtype)
 
 
 class MixerConfig(Protocol):

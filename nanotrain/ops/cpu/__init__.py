@@ -4,15 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nanotrain.ops.cpu import functions, kernels, linear, loss
+from nanotrain.ops.cpu import functions, kernels, linear, loss, recurrent
 
 OPS: dict[str, Callable[..., Any]] = {
     "embed": linear.embed,
     "linear": linear.linear,
     "add_norm": functions.add_norm,
+    "group_norm": partial(kernels.apply, functions.GroupNorm),
     "rope": partial(kernels.apply, functions.Rope),
     "attention": functions.attention,
     "cached_attention": functions.cached_attention,
+    "convolve": partial(kernels.apply, recurrent.Convolve),
+    "delta_rule": partial(kernels.apply, recurrent.DeltaRule),
+    "cached_delta_rule": recurrent.cached_delta_rule,
     "activate": partial(kernels.apply, functions.Activate),
     "dropout": partial(kernels.apply, functions.Dropout),
     "head_loss": loss.head_loss,

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from nanotrain.ops.arguments import Activation, AdamWState, AdamWStep, DropoutSeed, Heads
+from nanotrain.ops.arguments import (
+    GATED_ACTIVATIONS,
+    PLAIN_SCORING,
+    Activation,
+    AdamWState,
+    AdamWStep,
+    DropoutSeed,
+    Heads,
+    Scoring,
+)
 from nanotrain.ops.batch import Paths, Segments
 from nanotrain.ops.cpu import kernels
 from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
@@ -65,6 +74,30 @@ def add_norm(stream: Tensor, branches: Sequence[Tensor], weight: Tensor, bias: T
     return apply(_AddNorm, stream, weight, bias, options, *branches)
 
 
+class GroupNorm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, size: int, eps: float, gate: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        rows, width = x.shape
+        check(x.dtype, (rows, width), x, gate)
+        check(FP32, (min(len(weight), width) // size * size if gate is None else width,), weight)
+        out = kernels.empty(rows, width, dtype=dtype)
+        ctx.types, ctx.sizes = (code(x.dtype), code(dtype)), (rows, width, len(weight), size, eps)
+        call("group_norm", *ctx.types, x, weight, gate, out, None, None, None, *ctx.sizes)
+        ctx.save_for_backward(x, weight, gate)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        x, weight, gate = ctx.saved_tensors
+        d_x = kernels.empty(*x.shape, dtype=x.dtype)
+        d_weight = kernels.empty(len(weight)) if ctx.needs_input_grad[1] else None
+        d_gate = None if gate is None else kernels.empty(*x.shape, dtype=x.dtype)
+        call("group_norm", *ctx.types, x, weight, gate, d_out.contiguous(), d_x, d_weight, d_gate, *ctx.sizes)
+        return d_x, d_weight, None, None, d_gate, None
+
+
 class Rope(Function):
     @staticmethod
     def forward(
@@ -96,17 +129,23 @@ class _Attention(Function):
         return qkv if wanted is None else qkv[:, : heads.widths[0]].index_select(0, wanted)
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None, scoring: Scoring
+    ) -> Tensor:
         q = _Attention._queries(qkv, heads, wanted)
         check(qkv.dtype, (len(qkv), sum(heads.widths)), qkv)
         check(torch.int32, (len(qkv),), segments.ends)
+        check(torch.int64, (len(qkv),), segments.positions)
         check(torch.int64, (len(q),), wanted)
         if wanted is not None and (wanted.diff() < 0).any():
             raise ValueError("the wanted tokens must be in order")
         if min(heads) < 1 or heads.query % heads.kv:
             raise ValueError(f"query heads must be a multiple of key heads: {heads}")
         out, log_sums = kernels.empty(len(q), heads.widths[0], dtype=qkv.dtype), kernels.empty(heads.query, len(q))
-        ctx.heads, ctx.wanted, ctx.layout = heads, wanted, (segments.ends, wanted, len(qkv), len(q), *heads)
+        window = scoring.window if scoring.window and scoring.window < segments.max_length else 0
+        scores = window, scoring.scale_for(heads), scoring.cap or 0.0
+        ctx.heads, ctx.wanted = heads, wanted
+        ctx.layout = segments.ends, segments.positions, wanted, len(qkv), len(q), *heads, *scores
         call("attention_forward", code(qkv.dtype), q, qkv, out, log_sums, *ctx.layout)
         ctx.save_for_backward(qkv, out, log_sums)
         return out
@@ -119,27 +158,32 @@ class _Attention(Function):
         call("attention_backward", code(qkv.dtype), q, qkv, out, log_sums, d_out.contiguous(), d_q, d_qkv, *ctx.layout)
         if wanted is not None:
             d_qkv[:, : q.shape[1]].zero_().index_add_(0, wanted, d_q)
-        return d_qkv, None, None, None
+        return d_qkv, None, None, None, None
 
 
-def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
-    return apply(_Attention, qkv, segments, heads, wanted)
+def attention(
+    qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None, scoring: Scoring = PLAIN_SCORING
+) -> Tensor:
+    return apply(_Attention, qkv, segments, heads, wanted, scoring)
 
 
-def cached_attention(queries: Tensor, cache: Tensor, paths: Paths, heads: Heads) -> Tensor:
+def cached_attention(
+    queries: Tensor, cache: Tensor, paths: Paths, heads: Heads, scoring: Scoring = PLAIN_SCORING
+) -> Tensor:
     tokens, (width, *kv_widths) = len(queries), heads.widths
     check(FP32, (width,), queries[0])
     check(FP32, (max(len(cache), paths.max_slot + 1), sum(kv_widths)), cache)
     check(torch.int64, (tokens + 1,), paths.boundaries)
     out = kernels.empty(tokens, width)
-    call("attention_cached", queries, cache, paths.slots, paths.boundaries, out, queries.stride(0), tokens, *heads)
+    sizes = queries.stride(0), tokens, *heads, scoring.scale_for(heads), scoring.cap or 0.0
+    call("attention_cached", queries, cache, paths.slots, paths.boundaries, out, *sizes)
     return out
 
 
 class Activate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kind: Activation) -> Tensor:
-        parts = 2 if kind == "swiglu" else 1
+        parts = 2 if kind in GATED_ACTIVATIONS else 1
         rows, width = len(x), x.shape[1] // parts
         check(x.dtype, (rows, width * parts), x)
         out = kernels.empty(rows, width, dtype=x.dtype)

@@ -11,10 +11,12 @@ from nanotrain.ops.cpu import kernels, products
 from nanotrain.ops.cpu.kernels import FP32, Gradients, call, check, code
 
 
-def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtype) -> Tensor:
+def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtype, cap: float | None) -> Tensor:
     """The weight with its trained rows in place and, if it is to be rounded, without its mean row."""
     if dtype == FP32:
         return weight.float().index_copy(0, *trained) if trained else weight
+    if cap:
+        return weight.to(dtype).index_copy(0, trained.ids, trained.values.to(dtype)) if trained else weight.to(dtype)
     check(weight.dtype, weight.shape[:2], weight)
     operand, mean = kernels.empty(*weight.shape, dtype=torch.bfloat16), kernels.empty(weight.shape[1])
     call("center_rows", code(weight.dtype, is_weight=True), weight, operand, mean, *weight.shape)
@@ -27,14 +29,14 @@ class _HeadLoss(Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, _: Any, options: Any) -> Tensor:
         """The fourth input is trained.values again, where autograd can see it."""
-        trained, targets, counts, train = options
+        trained, targets, counts, cap, train = options
         want_hidden, want_weight, want_bias, want_rows = (train and want for want in ctx.needs_input_grad[:4])
         dtype, (tokens, width), vocabulary = hidden.dtype, hidden.shape, len(weight)
         check(torch.int64, (tokens,), targets)
         check(FP32, (tokens,), counts)
         if tokens and not 0 <= targets.min() <= targets.max() < vocabulary:
             raise IndexError(f"a target is outside the vocabulary of {vocabulary}")
-        operand = _head_operand(weight, trained, dtype)
+        operand = _head_operand(weight, trained, dtype, cap)
         d_hidden = kernels.empty(tokens, width, dtype=dtype) if want_hidden else None
         d_weight = kernels.empty(vocabulary, width) if want_weight else None
         d_bias = torch.zeros(vocabulary) if want_bias else None
@@ -46,7 +48,7 @@ class _HeadLoss(Function):
             x = hidden[chunk]
             logits = products.matmul(dtype, x, operand.T, buffer[: len(x)], bias)
             tensors = logits, targets[chunk], counts[chunk], losses[chunk]
-            call("cross_entropy", code(dtype), *tensors, len(x), vocabulary, train)
+            call("cross_entropy", code(dtype), *tensors, len(x), vocabulary, cap or 0.0, train)
             d_logits = logits.view(dtype)[:, :vocabulary]  # the gradient takes the logits' memory
             if d_hidden is not None:
                 products.matmul(dtype, d_logits, operand, d_hidden[chunk])
@@ -69,8 +71,14 @@ class _HeadLoss(Function):
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor, counts: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    trained: TrainedRows | None,
+    targets: Tensor,
+    counts: Tensor,
+    cap: float | None = None,
 ) -> Tensor:
     row_values = trained.values if trained else None
     bias = None if bias is None else bias.float()
-    return _HeadLoss.apply(hidden, weight, bias, row_values, (trained, targets, counts, torch.is_grad_enabled()))
+    return _HeadLoss.apply(hidden, weight, bias, row_values, (trained, targets, counts, cap, torch.is_grad_enabled()))

@@ -1,8 +1,10 @@
 """What GPUs run instead of the reference ops, where those would wait for the device, or move or launch too much."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from nanotrain.ops import recurrent, reference
 from nanotrain.ops.cuda import adamw, attention, fp8, linear, loss, rope
 
 OPS: dict[str, Callable[..., Any]] = {
@@ -12,6 +14,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "weight_to_fp8": fp8.weight_to_fp8,
     "rope": rope.rope,
     "attention": attention.attention,
+    "delta_rule": partial(reference.checkpoint, recurrent.delta_rule),  # its chunks would outweigh all else kept
     "head_loss": loss.head_loss,
     "adamw": adamw.adamw,
     "adamw_bf16": adamw.adamw_bf16,

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanotrain.ops import reference
-from nanotrain.ops.arguments import Heads
+from nanotrain.ops.arguments import PLAIN_SCORING, Heads, Scoring
 from nanotrain.ops.batch import Segments
 
+LARGEST_FLASH_HEAD = 256
 _FLEX_BLOCK = 128
 
 
@@ -18,7 +19,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def has_varlen(qkv: Tensor, heads: Heads) -> bool:
-    return heads.size % 8 == 0 and heads.size <= 256 and has_flash(qkv.device, qkv.dtype)
+    return heads.size % 8 == 0 and heads.size <= LARGEST_FLASH_HEAD and has_flash(qkv.device, qkv.dtype)
 
 
 def _split(qkv: Tensor, heads: Heads) -> list[Tensor]:
@@ -31,25 +32,27 @@ def _ungrouped(x: Tensor, heads: Heads) -> Tensor:
     return x.repeat_interleave(heads.query // heads.kv, dim=1) if heads.kv < heads.query else x
 
 
-def dense(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
-    """Windows as a batch, and anything else under a (tokens, tokens) mask."""
+def dense(qkv: Tensor, segments: Segments, heads: Heads, scoring: Scoring = PLAIN_SCORING) -> Tensor:
+    """Rows of one length as a batch, and anything else under a (tokens, tokens) mask."""
     q, k, v = _split(qkv, heads)
-    visible, length = None, segments.max_length
-    if not segments.uniform:
-        index, length = torch.arange(len(qkv), device=qkv.device), len(qkv)
-        visible = (index <= index[:, None]) & (index[:, None] < segments.ends)
-    if not (segments.uniform and has_varlen(qkv, heads)):
+    visible, length = None, segments.max_length if segments.uniform else len(qkv)
+    if not segments.uniform or scoring.window:
+        index, positions = torch.arange(length, device=qkv.device), segments.positions[:length]
+        visible = (index <= index[:, None]) & (index[:, None] < segments.ends[:length])
+        visible = visible & (positions[:, None] < positions + scoring.window) if scoring.window else visible
+    if visible is not None or not has_varlen(qkv, heads):
         k, v = _ungrouped(k, heads), _ungrouped(v, heads)
     q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=segments.uniform, enable_gqa=q.shape != k.shape)
-    return out.transpose(1, 2).flatten(2).flatten(0, 1)
+    return reference.attend(q, k, v, visible, scoring).transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, key_boundaries: Tensor, segments: Segments, heads: Heads) -> Tensor:
+def _varlen(
+    q: Tensor, k: Tensor, v: Tensor, key_boundaries: Tensor, segments: Segments, heads: Heads, scoring: Scoring
+) -> Tensor:
     """Causal, with each segment's last query on its last key."""
     from torch.nn.attention.varlen import varlen_attn  # brings torch's compiler along: a second, and 80 MB
 
-    options: dict[str, Any] = {"window_size": (-1, 0)}
+    options: dict[str, Any] = {"window_size": ((scoring.window or 0) - 1, 0), "scale": scoring.scale}
     if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):  # torch 2.11 takes grouped queries without being told
         options["enable_gqa"] = heads.kv < heads.query
     out = varlen_attn(q, k, v, segments.boundaries, key_boundaries, segments.max_length, segments.max_length, **options)
@@ -57,14 +60,14 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, key_boundaries: Tensor, segments: S
     return out.flatten(1)
 
 
-def gathered(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+def gathered(qkv: Tensor, segments: Segments, heads: Heads, scoring: Scoring = PLAIN_SCORING) -> Tensor:
     """Gives each segment a copy of its ancestors' keys and values. Their gradients add up in fp32."""
     q, k, v = _split(qkv, heads)
     starts, ends = segments.boundaries[:-1, None], segments.boundaries[1:, None]
     on_path = (torch.arange(len(qkv), device=qkv.device) < ends) & (starts < segments.ends)  # (segments, tokens)
     path = torch.nonzero_static(on_path, size=segments.path_tokens)[:, 1]
     k, v = (x.float().index_select(0, path).to(x.dtype) for x in (k, v))
-    return _varlen(q, k, v, F.pad(on_path.sum(1).cumsum(0), (1, 0)).int(), segments, heads)
+    return _varlen(q, k, v, F.pad(on_path.sum(1).cumsum(0), (1, 0)).int(), segments, heads, scoring)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,45 +76,66 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(1, dtype=torch.int32)[None, None], order.int().contiguous()[None, None]
 
 
-def _visible_blocks(ends: Tensor) -> list[Tensor]:
+def _visible_blocks(segments: Segments, window: int | None) -> list[Tensor]:
     """A BlockMask's lists, from each block's ends rather than from all pairs of tokens."""
-    by_block = F.pad(ends, (0, -len(ends) % _FLEX_BLOCK)).view(-1, _FLEX_BLOCK)
+    ends, padding = segments.ends, (0, -len(segments.ends) % _FLEX_BLOCK)
+    by_block = F.pad(ends, padding).view(-1, _FLEX_BLOCK)
     key = torch.arange(len(by_block), device=ends.device)
     query = key[:, None]
     whole = (key < query) & ((query + 1) * _FLEX_BLOCK <= by_block.amin(1))
-    partial = (key <= query) & (query * _FLEX_BLOCK < by_block.amax(1)) & ~whole
+    touched = (key <= query) & (query * _FLEX_BLOCK < by_block.amax(1))
+    if window:
+        positions = F.pad(segments.positions, padding).view(-1, _FLEX_BLOCK)
+        least, most = positions.amin(1), positions.amax(1)
+        whole, touched = whole & (most[:, None] < least + window), touched & (least[:, None] < most + window)
+    partial = touched & ~whole
     return [*_listed(partial), *_listed(whole), *_listed(partial.T), *_listed(whole.T)]
 
 
-def flex(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
+def flex(qkv: Tensor, segments: Segments, heads: Heads, scoring: Scoring = PLAIN_SCORING) -> Tensor:
     """No shape depends on the forest, and nothing is copied, but it is fast only when compiled."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-    ends = segments.ends
+    ends, positions, window = segments.ends, segments.positions, scoring.window
+    horizons = positions + (window or 0)
 
     def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key])
+        is_on_path = (key <= query) & (query < ends[key])
+        return is_on_path & (positions[query] < horizons[key]) if window else is_on_path
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return reference.soft_cap(score, scoring.cap)
 
     q, k, v = (x.transpose(0, 1)[None] for x in _split(qkv, heads))
-    fields: Any = (len(qkv), len(qkv)), *_visible_blocks(ends)
+    fields: Any = (len(qkv), len(qkv)), *_visible_blocks(segments, window)
     options: Any = {"BLOCK_SIZE": (_FLEX_BLOCK, _FLEX_BLOCK), "mask_mod": is_visible}
     blocks = BlockMask(*fields, **options)
-    out = flex_attention(q, k, v, block_mask=blocks, enable_gqa=heads.kv < heads.query)
+    out = flex_attention(
+        q, k, v, capped if scoring.cap else None, blocks, scoring.scale, enable_gqa=heads.kv < heads.query
+    )
     assert isinstance(out, Tensor)
     return out[0].transpose(0, 1).flatten(1)
 
 
-def _at_every_token(qkv: Tensor, segments: Segments, heads: Heads) -> Tensor:
-    if segments.uniform or not has_varlen(qkv, heads):
-        return dense(qkv, segments, heads)
+def _at_every_token(qkv: Tensor, segments: Segments, heads: Heads, scoring: Scoring) -> Tensor:
+    arguments = qkv, segments, heads, scoring
+    can_flex = has_varlen(qkv, heads) and heads.size >= 16 and torch.compiler.is_compiling()
+    if scoring.cap:  # which the flash kernels lack, so all scores exist for a moment
+        return flex(*arguments) if can_flex else reference.checkpoint(dense, *arguments)
+    if (segments.uniform and not scoring.window) or not has_varlen(qkv, heads):
+        return dense(*arguments)
     if segments.parents is None:
         q, k, v = _split(qkv, heads)
-        return _varlen(q, k, v, segments.boundaries, segments, heads)
+        return _varlen(q, k, v, segments.boundaries, segments, heads, scoring)
     if torch.compiler.is_compiling():
-        return (flex if heads.size >= 16 else dense)(qkv, segments, heads)
-    return reference.checkpoint(gathered, qkv, segments, heads)  # the copies would outweigh all else that is kept
+        return (flex if can_flex else dense)(*arguments)
+    return reference.checkpoint(gathered, *arguments)  # the copies would outweigh all else that is kept
 
 
-def attention(qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None) -> Tensor:
-    out = _at_every_token(qkv, segments, heads)
+def attention(
+    qkv: Tensor, segments: Segments, heads: Heads, wanted: Tensor | None = None, scoring: Scoring = PLAIN_SCORING
+) -> Tensor:
+    if scoring.window and scoring.window >= segments.max_length:
+        scoring = Scoring(scoring.scale, None, scoring.cap)
+    out = _at_every_token(qkv, segments, heads, scoring)
     return out if wanted is None else out.index_select(0, wanted)

@@ -1,0 +1,39 @@
+"""Multimodal models, of which we run the text decoder. Their other tensors are carried along as they are."""
+
+from dataclasses import dataclass, replace
+
+from nanotrain.model.families.base import HEAD, Family
+
+DECODER = "model.language_model."
+OTHER_MODULES = r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\.|mtp\."
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    architecture: str
+    text_types: tuple[str, ...]  # the first is the default
+    tied: bool  # by default. The text_config's own setting does not count
+    unused_keys: tuple[str, ...] = ()  # of the text_config
+
+    def around(self, family: Family) -> Family:
+        """Files also name the decoder as transformers 4 did, and adapters as if it stood alone."""
+
+        def inside(name: str) -> str:
+            return name.replace("model.", DECODER, 1)
+
+        earlier = {"language_model.model.": DECODER, f"language_model.{HEAD}.": f"{HEAD}."}
+        return replace(
+            family,
+            modules={ours: inside(name) for ours, name in family.modules.items()},
+            block=inside(family.block),
+            stored_prefixes={DECODER: DECODER, "model.": DECODER, **earlier},
+            other_tensors=OTHER_MODULES,
+        )
+
+
+WRAPPERS = {
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), True, ("final_logit_softcapping",)),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",), True),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3"), True),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",), False),
+}
