@@ -44,6 +44,22 @@ LENGTH, ROWS = 64, 6
 _SHAPE = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 LLAMA = _SHAPE | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
 _PHI = _SHAPE | {"model_type": "phi", "num_attention_heads": 2, "vocab_size": 317}
+_KINDS = ["sliding_attention", "full_attention"]
+_WINDOWS = {"head_dim": 32, "sliding_window": 20, "layer_types": _KINDS}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
+_OTHER_LAYERS: dict[str, tuple[dict[str, Any], int]] = {  # a model with each, and the traces that its blocks take
+    "gemma2": (_WINDOWS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, 2),
+    "gemma4_text": (
+        _WINDOWS
+        | {"num_hidden_layers": 4, "layer_types": _KINDS * 2, "num_kv_shared_layers": 2}
+        | {"global_head_dim": 64, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 16},
+        4,
+    ),
+    "smollm3": ({"no_rope_layers": [0, 1]}, 2),
+    "phi3": ({"original_max_position_embeddings": 40, "rope_scaling": _LONG_ROPE}, 1),
+    "lfm2": ({"full_attn_idxs": [1]}, 2),
+    "qwen3_5_text": ({"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}, 2),
+}
 _TOLERANCE = {"fp32": 2e-3, "bf16": 2e-2, "fp16": 5e-3, "fp8": 6e-2}  # relative; fp32 is TF32 on a GPU
 
 
@@ -175,6 +191,15 @@ def parity(on: str) -> None:
             _compare(on, rows=False, shape=shape, precision=precision)
 
 
+def other_layers(on: str) -> None:
+    """Windows, caps, borrowed keys and the recurrent mixers: on rows and, where they can be, on forests."""
+    for model_type, (keys, _) in _OTHER_LAYERS.items():
+        shape = LLAMA | keys | {"model_type": model_type}
+        _compare(on, shape=shape, precision=_usual(on), recompute=True)
+        if model_type not in ("phi3", "qwen3_5_text"):
+            _compare(on, shape=shape, precision=_usual(on), shares=True)
+
+
 def packing(on: str) -> None:
     """fp32 takes the masked attention, and 16 bits the variable-length kernel where the card has it."""
     for precision in {"fp32", _usual(on)}:
@@ -234,8 +259,8 @@ def fp8_te(on: str) -> None:
 
 
 @contextlib.contextmanager
-def compiling(on: str) -> Iterator[None]:
-    """One trace each of a block, the last norm and the head must serve all layers and steps."""
+def compiling(on: str, kinds: int = 1) -> Iterator[None]:
+    """One trace each of a kind of block, the last norm and the head must serve all layers and steps."""
     if not hardware.compiles(torch.device(on)):
         raise Skipped("only CUDA is compiled")
     from torch._dynamo.utils import counters
@@ -243,7 +268,7 @@ def compiling(on: str) -> Iterator[None]:
     counters.clear()
     yield
     assert not warn_uncompiled.cache_info().currsize, "compiling failed"
-    assert counters["stats"]["unique_graphs"] == 3, dict(counters["stats"])
+    assert counters["stats"]["unique_graphs"] == kinds + 2, dict(counters["stats"])
 
 
 def cuda_graphs(on: str) -> None:
@@ -261,6 +286,13 @@ def compiled_forest(on: str) -> None:
     """In 16 bits this is FlexAttention."""
     with compiling(on):
         _compare(on, steps=20, precision=_usual(on), compile=True, lora=True, shares=True)
+
+
+def compiled_other_layers(on: str) -> None:
+    for model_type, (keys, kinds) in _OTHER_LAYERS.items():
+        with compiling(on, kinds):
+            shape, shares = LLAMA | keys | {"model_type": model_type}, model_type not in ("phi3", "qwen3_5_text")
+            _compare(on, steps=3, shape=shape, precision=_usual(on), compile=True, shares=shares)
 
 
 def compiled_fp8(on: str) -> None:
@@ -304,7 +336,8 @@ def resume(on: str) -> None:
 
 _COMPILED = (compiled_forest, cuda_graphs, compiled_blocks, compiled_int4, compiled_fp8, compiled_fp16, fp8_te)
 _OTHERS = (resume, generation, parity, packing, shared_starts, quantised, fp16, optimizers, fp8_torch, no_waiting)
-CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in (kernels, *_COMPILED, *_OTHERS)}
+_ALL = (kernels, compiled_other_layers, *_COMPILED, other_layers, *_OTHERS)
+CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in _ALL}
 
 if __name__ == "__main__":
     try:

@@ -31,8 +31,9 @@ Step = Callable[[], float]  # returns the loss
 def _random_model(shape: Shape, storage: model_folder.Storage, device: torch.device) -> Decoder:
     model, generator = model_folder.on_meta(shape.spec), torch.Generator(device).manual_seed(0)
     for name, like in list(model.named_parameters()):
-        values = torch.full(like.shape, float(not name.endswith("bias")), dtype=DTYPES[shape.stored_as], device=device)
-        storage.put(model, name, values.normal_(std=0.02, generator=generator) if like.dim() == 2 else values, device)
+        values = torch.empty(like.shape, dtype=DTYPES[shape.stored_as], device=device)
+        model.initialize_tensor(name, values, generator)
+        storage.put(model, name, values, device)
     return model
 
 

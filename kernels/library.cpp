@@ -179,7 +179,7 @@ NT_EXPORT int nt_convolve(Dtype dtype, i64 gated, const void* x, const float* ta
   });
 }
 
-// Given states, root i starts from row reads[i] of them, unless that is -1, and leaves its own in row writes[i].
+// Given states, root i starts from row reads[i] of them, and leaves its own in row writes[i].
 NT_EXPORT int nt_delta_rule_forward(Dtype dtype, const void* qkv, const float* log_decays, const float* rates,
                                     void* out, float* states, const i64* reads, const i64* writes,
                                     const int32_t* boundaries, const i64* parents, i64 segments, i64 key_heads,

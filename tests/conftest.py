@@ -6,12 +6,13 @@ import functools
 
 import commands
 import hub_server
+import kernel_checks
 import other_builds
 import pytest
 import torch
 from processes import Process
 
-from nanotrain.ops.cpu import library
+from nanotrain.ops.cpu import kernels, library
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -109,3 +110,13 @@ def saved(tmp_path):
         return tmp_path / name
 
     return save
+
+
+@pytest.fixture
+def guards(monkeypatch, instruction_set):
+    guards = kernel_checks.Guards()
+    monkeypatch.setattr(kernels, "empty", guards.empty)
+    yield guards
+    assert guards.buffers, "no kernel ran"
+    for buffer in guards.buffers:
+        assert (buffer[: kernel_checks.GUARD] == 0xFF).all() and (buffer[-kernel_checks.GUARD :] == 0xFF).all()

@@ -38,8 +38,13 @@ def check(root):
 
     for path in sorted(root.glob("*/expected.json")):
         (ids, logits), folder = json.loads(path.read_text()), path.with_name("final")
+        model_type = json.loads((folder / "config.json").read_text())["model_type"]
+        if model_type not in transformers.CONFIG_MAPPING:
+            print(f"{path.parent.name}: transformers {transformers.__version__} lacks {model_type}")
+            continue
+        options = {"attn_implementation": "eager"} if model_type == "gemma2" else {}  # SDPA has no cap
         assert transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids == ids, folder
-        found = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0]
+        found = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)(torch.tensor([ids])).logits[0]
         torch.testing.assert_close(found, torch.tensor(logits), atol=1e-4, rtol=0)
         print(f"{path.parent.name}: the same ids and logits in transformers {transformers.__version__}")
 

@@ -55,14 +55,15 @@ struct Convolution {
   // A task takes some channels of all tokens, the last first: by a token's turn, all that follow it have added
   // their part of its gradient. d_taps and d_bias may be null.
   void backward(const T* d_y, T* d_x, float* d_taps, float* d_bias) const {
-    constexpr i64 kLeastChannels = 64, kMostChannels = 256, kAhead = 4;
+    constexpr i64 kLeastChannels = 64, kMostChannels = 256, kAhead = 4, kRun = 16;
     i64 span = std::clamp(round_down(width / (2 * thread_count()), kLeastChannels), kLeastChannels, kMostChannels);
     parallel(ceil_div(width, span), [&](i64 task) {
       i64 first = task * span, channels = std::min(span, width - first);
-      float *d_inputs, *d_weights;  // (tokens, span); and the taps' rows, then the bias's
-      task_scratch.divide({{d_inputs, tokens * span}, {d_weights, (tap_count + 1) * span}});
-      std::fill_n(d_inputs, tokens * span, 0.f);
-      std::fill_n(d_weights, (tap_count + 1) * span, 0.f);
+      // d_inputs is (tokens, span). The others have the taps' rows, then the bias's: for a run of tokens, and for all.
+      i64 weights = (tap_count + 1) * span;
+      float *d_inputs, *d_weights, *totals;
+      task_scratch.divide({{d_inputs, tokens * span}, {d_weights, weights}, {totals, weights}});
+      std::fill_n(d_inputs, tokens * span + 2 * weights, 0.f);
       auto add = [](float* to, Vec value) NT_LAMBDA { store(to, load(to) + value); };
       for (i64 token = tokens - 1; token >= 0; token--) {
         History history = history_of(token);
@@ -85,11 +86,14 @@ struct Convolution {
           store(d_x + at + width, d_out * sum, n);
           store(d_x + at + 2 * width, d_input * load(x + at, n), n);
         });
+        if (token % kRun || !(d_taps || d_bias)) continue;
+        for (i64 i = 0; i < weights; i += kLanes) add(totals + i, load(d_weights + i));
+        std::fill_n(d_weights, weights, 0.f);
       }
       for (i64 tap = 0; d_taps && tap < tap_count; tap++) {
-        std::copy_n(d_weights + tap * span, channels, d_taps + tap * width + first);
+        std::copy_n(totals + tap * span, channels, d_taps + tap * width + first);
       }
-      if (d_bias) std::copy_n(d_weights + tap_count * span, channels, d_bias + first);
+      if (d_bias) std::copy_n(totals + tap_count * span, channels, d_bias + first);
     });
   }
 };

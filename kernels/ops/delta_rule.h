@@ -246,7 +246,7 @@ void forward(const Shape& shape, Inputs<T> inputs, T* out, States stored) {
     Chunk chunk(shape, chunk_memory);
     auto state = [&](i64 level) { return Rows{states + level * shape.state_floats, shape.value_pitch}; };
     auto kept = [&](i64 row) { return stored.table + (row * shape.value_heads + head) * shape.key_size * size; };
-    if (stored.table && stored.reads[tree.root] >= 0) {
+    if (stored.table) {
       pack_rows<Fp32Kernel>(kept(stored.reads[tree.root]), size, shape.key_size, size, states, shape.value_pitch);
     } else {
       std::fill_n(states, shape.state_floats, 0.f);

@@ -194,4 +194,6 @@ def writer(
     kept = _frozen_tables_layout(model, family) if with_tables else {}
     frozen = {place.parameter: model.get_parameter(place.parameter).detach() for place in kept.values()}
     layout = adapter_layout(model, family) | kept
+    if alias := family.adapter_alias:  # given names that it does not expect, peft only warns, and adapts nothing
+        layout |= {name.replace(*alias): place for name, place in layout.items()}
     return FolderWriter(weights_file=ADAPTER_FILE, layout=layout, json_files=records, frozen=frozen)

@@ -58,7 +58,11 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
     rank = given.get("lora_rank", defaults.LORA_RANK)
     alpha = given.get("lora_alpha", 2 * rank)
     wanted = [name for names in flags["lora_targets"] for name in names.split(",") if name]
-    family = start.spec.family
+    family, for_peft = start.spec.family, dict[str, Any]()
+    if family.transposed:
+        for_peft["fan_in_fan_out"] = True
+    if start.spec.wrapper and not family.adapter_alias:  # its other parts have layers of the same names
+        for_peft["exclude_modules"] = f"({family.other_tensors}).*"
     return AdapterConfig.new(
         start.reference,
         start.revision,
@@ -67,6 +71,5 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
         lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
         lora_dropout=given.get("lora_dropout"),
         use_rslora=flags["rslora"],
-        **({"fan_in_fan_out": True} if family.transposed else {}),
-        **({"exclude_modules": f"({family.other_tensors}).*"} if start.spec.wrapper else {}),
+        **for_peft,
     )

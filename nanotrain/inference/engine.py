@@ -75,7 +75,8 @@ class Engine:
         self._restart_length = min(block.mixer.restart_length or math.inf for block in model.blocks)
         self.computed_tokens = 0
         self._start: list[int] = []  # what the latest prompts all began with
-        self._running = self._reserved = self._reserved_states = 0
+        self._running = self._reserved = 0
+        self._reserved_states = 2  # that of no tokens, and that of the start
 
     @torch.inference_mode()
     def _logits(self, singles: Sequence[Line], prompts: Sequence[Line]) -> Tensor:
@@ -134,7 +135,7 @@ class Engine:
             admitted.append(_Work(running, Line(self._extended(running, path, len(own)), [*new, *own]), ()))
             tokens += len(new) + len(own)
             self._reserve(running, 1)
-        self.cache.plan_for(self.cache.shared_slots + self._reserved)
+        self.cache.plan_for(self.cache.shared_slots + self._reserved, self._reserved_states)
         return admitted
 
     def _continued(self, running: _Running, branch: Branch, token: int) -> _Work:

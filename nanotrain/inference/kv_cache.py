@@ -62,7 +62,7 @@ class KVCache:
         self.capacity, self.device, self.has_states = capacity, device, has_states
         self._tables: dict[str, Tensor] = {}
         self._size = 0  # slots that were ever taken
-        self._planned = 0
+        self._planned = self._planned_states = 0
         self._free: list[int] = []
         self._children: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._users: Counter[int] = Counter()  # prompts, by slot
@@ -73,10 +73,11 @@ class KVCache:
     def shared_slots(self) -> int:
         return len(self._children)
 
-    def plan_for(self, slots: int) -> None:
+    def plan_for(self, slots: int, states: int) -> None:
         """Tables that must grow take room for this many, so that they seldom do."""
         if slots > self._planned:
-            self._planned = max(slots, min(2 * self._planned, self.capacity))
+            self._planned = slots if self.has_states else max(slots, min(2 * self._planned, self.capacity))
+        self._planned_states = states
 
     def take(self) -> int:
         if not self._free:
@@ -174,7 +175,7 @@ class KVCache:
         table = self._tables.get(layer)
         if table is None or len(table) < self._state_count:
             old = torch.zeros(_NO_STATE + 1, *shape, device=self.device) if table is None else table
-            self._tables[layer] = table = old.new_empty(max(self._state_count, len(old) * 5 // 4), *shape)
+            self._tables[layer] = table = old.new_empty(max(self._state_count, self._planned_states), *shape)
             table[: len(old)] = old
         return table
 

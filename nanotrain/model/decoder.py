@@ -174,6 +174,8 @@ class Decoder(nn.Module):
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in self.named_parameters():
             self.initialize_tensor(name, parameter, generator)
+        for constant in self.constants().values():
+            constant.fill_(1)
 
     def initialize_tensor(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
         """A module with `draw` knows its own first values."""

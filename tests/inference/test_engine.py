@@ -58,9 +58,38 @@ def test_greedy_answers_equal_those_of_transformers_and_peft_at_any_batch_size(t
         assert completed(Engine(ours, VOCABULARY, most_sequences), prompts, 12, stop) == expected
 
 
+class Recording(Completion):
+    def advance(self, branch, logits):
+        self.logits = [*getattr(self, "logits", []), logits]
+        return super().advance(branch, logits)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cached_logits_are_those_of_the_whole_sequence(tmp_path, variant):
+    random_model(variant).save_pretrained(tmp_path)
+    model, start = load_ours(tmp_path)[0], list(range(1, 31))
+    requests = [Recording(start + prompt[:20], 9, (), Sampler(1.0)) for prompt in uneven_prompts(5)]
+    Engine(model, VOCABULARY, most_sequences=3).run(requests)
+    for request in requests:  # each by itself, because LongRoPE goes by the length
+        rows = [torch.tensor(request.prompt + request.tokens[: count + 1]) for count in range(9)]
+        lasts = torch.tensor([len(row) - 1 for row in rows]).cumsum(0) - 1
+        torch.testing.assert_close(torch.stack(request.logits), model.logits(packed(rows))[lasts], atol=1e-4, rtol=0)
+
+
+def test_a_recurrent_model_shares_the_common_start_and_keeps_to_its_budget(tmp_path):
+    random_model("qwen3_5").save_pretrained(tmp_path)
+    model, prompts = load_ours(tmp_path)[0], [[*range(1, 41), 50 + number, 7] for number in range(30)]
+    budget = 8 * kv_cache.bytes_per_state(model)
+    engine = Engine(model, VOCABULARY, cache_bytes=budget)
+    assert completed(engine, prompts, 3) == [completed(Engine(model, VOCABULARY), [each], 3)[0] for each in prompts]
+    assert engine.computed_tokens == 40 + 30 * (2 + 2)
+    assert budget / 2 < sum(table.nbytes for table in engine.cache._tables.values()) <= budget
+
+
+@pytest.mark.parametrize("variant", ["llama3", "gemma4", "qwen3_5", "gpt2"])
 @pytest.mark.parametrize("base_precision", ["int8", "int4"])
-def test_a_quantised_base_decodes_as_it_scores(tmp_path, base_precision):
-    random_model("llama3").save_pretrained(tmp_path)
+def test_a_quantised_base_decodes_as_it_scores(tmp_path, base_precision, variant):
+    random_model(variant).save_pretrained(tmp_path)
     model, prompts = load_ours(tmp_path, torch.float32, base_precision)[0], uneven_prompts(12)
     for most_sequences in (1, 3, 7, 128):
         for prompt, new in zip(prompts, completed(Engine(model, VOCABULARY, most_sequences), prompts, 4), strict=True):
@@ -117,9 +146,11 @@ def test_it_generates_with_weights_that_are_being_trained(model):
     assert completed(Engine(model, VOCABULARY), [[5, 9]], 1) == [[(before[0][0] + 1) % VOCABULARY]]
 
 
-@pytest.mark.parametrize("sharpness", [0.05, 1, 8])
-def test_the_choice_has_the_highest_summed_log_probability(tmp_path, sharpness):
-    theirs, draw = random_model("llama"), random.Random(1)
+@pytest.mark.parametrize(
+    "variant,sharpness", [("llama", 0.05), ("llama", 1), ("llama", 8), ("lfm2", 1), ("qwen3_5", 1)]
+)
+def test_the_choice_has_the_highest_summed_log_probability(tmp_path, variant, sharpness):
+    theirs, draw = random_model(variant), random.Random(1)
     theirs.lm_head.weight.data *= sharpness
     theirs.save_pretrained(tmp_path)
     length = (3, 3) if sharpness < 8 else (1, 4)  # where all tokens are about as likely, the shortest would win

@@ -1,86 +1,28 @@
-"""Every kernel on every instruction set, against textbook formulas in fp64.
-
-A result or gradient may be off by FACTOR times plain torch's own error at the same precision, or by one rounding
-of its dtype where torch happens to be exact. Errors are norms over a tensor: the ratio of two single rounding
-errors would be luck.
-"""
+"""The kernels, but those of attention and the recurrent layers."""
 
 import itertools
 import math
 import random
 import types
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from forests import random_segments, visible_in
+from kernel_checks import BF16, FP32, FP64, assert_as_good, both_precisions, check, check_attention
 
 from nanotrain import ops
 from nanotrain.ops import reference
-from nanotrain.ops.arguments import AdamWState, AdamWStep, DropoutSeed, Heads, LoraFactors, TrainedRows
-from nanotrain.ops.batch import Paths, Segments
-from nanotrain.ops.cpu import kernels, products
+from nanotrain.ops.arguments import (
+    AdamWState,
+    AdamWStep,
+    DropoutSeed,
+    Heads,
+    LoraFactors,
+    TrainedRows,
+)
+from nanotrain.ops.batch import Segments
+from nanotrain.ops.cpu import products
 from nanotrain.ops.quantized import Int4
-
-FACTOR = 3
-FP32, BF16, FP64 = torch.float32, torch.bfloat16, torch.float64
-GUARD = 256
-both_precisions = pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
-
-
-class Guards:
-    """Surrounds tensors with 0xFF bytes: a stray write changes them, and a stray read brings NaN."""
-
-    def __init__(self):
-        self.buffers = []
-
-    def empty(self, *shape, dtype=FP32):
-        buffer = torch.full((math.prod(shape) * dtype.itemsize + 2 * GUARD,), 0xFF, dtype=torch.uint8)
-        self.buffers.append(buffer)
-        return torch.empty(0, dtype=dtype).set_(buffer.untyped_storage(), GUARD // dtype.itemsize, shape)
-
-    def copy(self, x):
-        return self.empty(*x.shape, dtype=x.dtype).copy_(x)
-
-
-@pytest.fixture(autouse=True)
-def guards(monkeypatch, instruction_set):
-    guards = Guards()
-    monkeypatch.setattr(kernels, "empty", guards.empty)
-    yield guards
-    assert guards.buffers, "no kernel ran"
-    for buffer in guards.buffers:
-        assert (buffer[:GUARD] == 0xFF).all() and (buffer[-GUARD:] == 0xFF).all()
-
-
-def assert_as_good(ours, plain, exact, dtype, what=""):
-    assert ours.dtype == plain.dtype and ours.shape == exact.shape
-    scale = exact.norm().item()
-    ours_off, plain_off = (ours.double() - exact).norm().item(), (plain.double() - exact).norm().item()
-    assert ours_off <= max(FACTOR * plain_off, torch.finfo(dtype).eps * scale), (what, ours_off, plain_off, scale)
-
-
-def check(guards, dtype, call, formula, *inputs):
-    """call(module, *inputs) runs the op from `ops` or `reference`; formula(*inputs) is the truth."""
-
-    def results(function, leaves):
-        leaves = [x.requires_grad_() for x in leaves]
-        outputs = function(*leaves)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        generator = torch.Generator().manual_seed(1)
-        upstream = [guards.copy(torch.randn(y.shape, generator=generator).to(dtype).to(y.dtype)) for y in outputs]
-        return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, upstream)]
-
-    ours = results(lambda *x: call(ops, *x), [guards.copy(x) for x in inputs])
-    plain = results(lambda *x: call(reference, *x), [x.clone() for x in inputs])
-    exact = results(formula, [x.double() for x in inputs])
-    for index, triple in enumerate(zip(ours, plain, exact, strict=True)):
-        assert_as_good(*triple, dtype, index)
-        # The reference ops are the yardstick, so they must be right as well.
-        assert (triple[1].double() - triple[2]).norm() <= 100 * torch.finfo(FP32).eps * (1 + triple[2].norm()) + (
-            0.02 * triple[2].norm() if dtype == BF16 else 0
-        )
 
 
 @both_precisions
@@ -196,37 +138,6 @@ def test_generating_on_a_matrix_unit_leaves_no_shapes_with_torch(guards, instruc
     assert torch.equal(out.double(), a.double() @ weight.double().T + 1)
 
 
-@pytest.mark.parametrize("heads", [Heads(1, 1, 1), Heads(9, 3, 64), Heads(4, 4, 24), Heads(4, 1, 130)], ids=str)
-def test_cached_attention(guards, heads):
-    width, draw = heads.widths[0], np.random.default_rng(0)
-    slots = [draw.permutation(200)[:length] for length in (1, 7, 16, 33, 150)]
-    cache = torch.full((230, 2 * heads.widths[1]), torch.nan).index_copy_(
-        0, torch.arange(200), 3 * torch.randn(200, 2 * heads.widths[1])
-    )
-    queries = guards.copy(torch.randn(len(slots), width + 5))[:, :width]
-
-    def exact(query, path):
-        keys, values = (
-            cache[path]
-            .double()
-            .view(len(path), 2, heads.kv, heads.size)
-            .repeat_interleave(heads.query // heads.kv, 2)
-            .unbind(1)
-        )
-        weights = (torch.einsum("hd,thd->ht", query.double().view(-1, heads.size), keys) / heads.size**0.5).softmax(1)
-        return torch.einsum("ht,thd->hd", weights, values).flatten()
-
-    ours = ops.cached_attention(queries, guards.copy(cache), Paths.of(slots), heads)
-    plain, wanted = (
-        reference.cached_attention(queries, cache, Paths.of(slots), heads),
-        torch.stack(list(map(exact, queries, slots))),
-    )
-    assert_as_good(ours, plain, wanted, FP32)
-    torch.testing.assert_close(plain.double(), wanted, atol=1e-4, rtol=0)
-    with pytest.raises(ValueError, match="a kernel needs"):
-        ops.cached_attention(queries, cache[:100], Paths.of(slots), heads)
-
-
 @pytest.mark.parametrize("stored", [BF16, torch.float16])
 def test_16_bit_weights_are_exact_operands_in_fp32(guards, instruction_set, monkeypatch, stored):
     monkeypatch.setattr(instruction_set, "own_matmul", True)
@@ -301,9 +212,37 @@ def test_add_norm(guards, dtype, centered, rows, width):
 
 
 @both_precisions
+@pytest.mark.parametrize("rows,groups,size,rest", [(1, 1, 7, 0), (300, 3, 32, 40), (70, 5, 21, 0), (40, 1, 1031, 3)])
+def test_group_norm(guards, dtype, rows, groups, size, rest):
+    def formula(x, weight):
+        parts = [part / (part.square().mean(1, keepdim=True) + 1e-3).sqrt() for part in x.split(size, dim=1)[:groups]]
+        return torch.cat([torch.cat(parts, dim=1) * weight, x[:, groups * size :]], dim=1)
+
+    x, weight = torch.randn(rows, groups * size + rest).to(dtype), torch.randn(groups * size)
+    for out in {dtype, FP32}:
+        check(guards, dtype, lambda m, x, w, out=out: m.group_norm(x, w, size, 1e-3, None, out), formula, x, weight)
+    if not rest:
+        check(
+            guards,
+            dtype,
+            lambda m, x, w, gate: m.group_norm(x, w, size, 1e-3, gate, dtype),
+            lambda x, w, gate: formula(x, w) * gate * gate.sigmoid(),
+            *(x, weight, 2 * torch.randn_like(x)),
+        )
+
+
+@both_precisions
 @pytest.mark.parametrize("shifted", [False, True])
 @pytest.mark.parametrize(
-    "heads,pairs", [(Heads(1, 1, 2), 1), (Heads(6, 2, 64), 32), (Heads(3, 3, 80), 16), (Heads(4, 1, 24), 3)]
+    "heads,pairs",
+    [
+        (Heads(1, 1, 2), 1),
+        (Heads(6, 2, 64), 32),
+        (Heads(3, 3, 80), 16),
+        (Heads(4, 1, 24), 3),
+        (Heads(2, 1, 9), 0),
+        (Heads(3, 0, 32), 16),
+    ],
 )
 def test_rope(guards, dtype, shifted, heads, pairs):
     segments = Segments.of_lengths([5, 1, 30, 25, 15], [-1, -1, -1, 2, 2])
@@ -324,67 +263,31 @@ def test_rope(guards, dtype, shifted, heads, pairs):
     check(guards, dtype, lambda m, x: m.rope(x, cos, sin, roots if shifted else None, heads, dtype), formula, qkv)
 
 
-def check_attention(guards, dtype, heads, lengths, parents=(), wanted=None, spread=1.0):
-    segments, visible = Segments.of_lengths(lengths, parents), visible_in(lengths, parents)
-    segments = segments._replace(ends=guards.copy(segments.ends))
-    wanted = None if wanted is None else guards.copy(wanted)
-
-    def formula(qkv):
-        q, k, v = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1).split(heads.counts)
-        k, v = (x.repeat_interleave(heads.query // heads.kv, dim=0) for x in (k, v))
-        scores = (q @ k.mT / heads.size**0.5).masked_fill(~visible, -math.inf)
-        out = (scores.softmax(2) @ v).transpose(0, 1).flatten(1)
-        return out if wanted is None else out[wanted]
-
-    qkv = (torch.randn(sum(lengths), sum(heads.widths)) * spread).to(dtype)
-    check(guards, dtype, lambda m, x: m.attention(x, segments, heads, wanted), formula, qkv)
-
-
-@both_precisions
-@pytest.mark.parametrize(
-    "lengths", [[2] * 30, [64, 64], [1, 17, 65, 2, 130], [301]], ids=["short", "blocks", "ragged", "long"]
-)
-@pytest.mark.parametrize("heads", [(1, 1, 7), (4, 4, 24), (6, 2, 64), (2, 2, 80), (3, 1, 128)], ids=str)
-def test_attention(guards, dtype, heads, lengths):
-    check_attention(guards, dtype, Heads(*heads), lengths)
-
-
-@both_precisions
-@pytest.mark.parametrize("seed", range(24))
-def test_attention_on_a_random_forest_at_some_tokens_or_all(guards, dtype, seed):
-    draw = random.Random(seed)
-    lengths, parents = random_segments(draw)
-    heads, tokens = Heads(*draw.choice([(1, 1, 7), (4, 4, 24), (6, 2, 64)])), sum(lengths)
-    torch.set_num_threads(draw.choice([1, 2, 16]))
-    check_attention(guards, dtype, heads, lengths, parents)
-    wanted = sorted(draw.choices(range(tokens), k=draw.choice([3, 1 + tokens // 5, 2 * tokens])))
-    check_attention(guards, dtype, heads, lengths, parents, torch.tensor(wanted))
-
-
-@both_precisions
-def test_attention_with_sharp_scores(guards, dtype):
-    check_attention(guards, dtype, Heads(2, 1, 32), [200, 31], spread=4)
-    check_attention(guards, dtype, Heads(2, 1, 32), [3, 200, 31], [-1, 0, 0], spread=4)
-
-
 @both_precisions
 @pytest.mark.parametrize("rows,width", [(1, 9), (3, 33), (200, 192)])
-@pytest.mark.parametrize("kind", ["swiglu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("kind", ["swiglu", "gelu", "gelu_tanh", "geglu"])
 def test_activate(guards, dtype, kind, rows, width):
+    def gelu_tanh(x):
+        return x * (1 + ((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2
+
     formula = {
+        "geglu": lambda x: gelu_tanh(x[:, :width]) * x[:, width:],
         "swiglu": lambda x: x[:, :width] * x[:, :width].sigmoid() * x[:, width:],
         "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
-        "gelu_tanh": lambda x: x * (1 + ((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+        "gelu_tanh": gelu_tanh,
     }[kind]
-    x = torch.randn(rows, width * (2 if kind == "swiglu" else 1)) * 3
+    x = torch.randn(rows, width * (2 if kind.endswith("glu") else 1)) * 3
     check(guards, dtype, lambda m, x: m.activate(x, kind), formula, x.to(dtype))
     extremes = torch.tensor([[-1e4, -100, 0, 100, 1e4] * 2], dtype=dtype)
     torch.testing.assert_close(ops.activate(extremes, kind), reference.activate(extremes, kind))
 
 
 @both_precisions
-@pytest.mark.parametrize("tokens,width,vocabulary", [(25, 8, 7), (37, 33, 501), (300, 16, 33_001)])
-def test_head_loss(guards, dtype, tokens, width, vocabulary):
+@pytest.mark.parametrize(
+    "tokens,width,vocabulary,cap",
+    [(25, 8, 7, None), (37, 33, 501, None), (300, 16, 33_001, None), (25, 8, 7, 30.0), (37, 33, 2501, 2.0)],
+)
+def test_head_loss(guards, dtype, tokens, width, vocabulary, cap):
     targets, ids = torch.randint(vocabulary, (tokens,)), torch.tensor([2, 0])
     targets[:2] = torch.tensor([vocabulary - 1, 2])
     hidden, bias = torch.randn(tokens, width).to(dtype), torch.randn(vocabulary)
@@ -392,10 +295,12 @@ def test_head_loss(guards, dtype, tokens, width, vocabulary):
     weight, values = (torch.randn(n, width) * 0.3 + 0.1 for n in (vocabulary, 2))
 
     def formula(h, w, b, v):
-        return -((h @ w.index_copy(0, ids, v).T + b).log_softmax(1)[torch.arange(tokens), targets] * counts).sum()
+        logits = h @ w.index_copy(0, ids, v).T + b
+        logits = cap * (logits / cap).tanh() if cap else logits
+        return -(logits.log_softmax(1)[torch.arange(tokens), targets] * counts).sum()
 
     def call(m, h, w, b, v):
-        return m.head_loss(h, w, b, TrainedRows(ids, v), targets, counts)
+        return m.head_loss(h, w, b, TrainedRows(ids, v), targets, counts, cap)
 
     check(guards, dtype, call, formula, hidden, weight, bias, values)
 

@@ -116,15 +116,19 @@ def test_a_linear_with_adapters_is_the_reference(either_way, dtype, tokens, inpu
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
-@pytest.mark.parametrize("vocabulary,chunk,has_rows", [(3, 99, False), (301, 5, True), (8200, 7, False)])
-def test_the_head_in_one_go_is_the_reference(either_way, monkeypatch, dtype, vocabulary, chunk, has_rows):
+@pytest.mark.parametrize(
+    "vocabulary,chunk,has_rows,cap",
+    [(3, 99, False, None), (301, 5, True, None), (8200, 7, False, None), (301, 7, True, 2.0)],
+)
+def test_the_head_in_one_go_is_the_reference(either_way, monkeypatch, dtype, vocabulary, chunk, has_rows, cap):
     monkeypatch.setattr(cuda.loss, "head_chunk_rows", lambda *_, **__: chunk)
     hidden, bias = (torch.randn(13, 24) / 3).to(dtype).requires_grad_(), leaf(vocabulary)
-    weight = (torch.randn(vocabulary, 24) + 50 * (dtype == torch.float16)).requires_grad_()  # an offset, as Pythia's
+    offset = 50 * (dtype == torch.float16 and not cap)  # as Pythia's
+    weight = (torch.randn(vocabulary, 24) + offset).requires_grad_()
     targets, counts = torch.randint(vocabulary, (13,)), torch.randint(300, (13,)).float()
     rows = TrainedRows(torch.tensor([7, 2]), weight[:2].detach().requires_grad_()) if has_rows else None
-    found = cuda.loss.head_loss(hidden, weight, bias, rows, targets, counts)
-    expected = reference.head_loss(hidden.double(), weight, bias, rows, targets, counts)
+    found = cuda.loss.head_loss(hidden, weight, bias, rows, targets, counts, cap)
+    expected = reference.head_loss(hidden.double(), weight, bias, rows, targets, counts, cap)
     trained = [hidden, weight, bias, *([rows.values] if rows else [])]
     assert_same_with_gradients(found, expected, trained, ROUNDING[dtype])
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from commands import assert_close_metrics, refused, run, summary, weights
 from shared_data import ROOT
-from tiny import example, load_ours, random_model, trainer_for
+from tiny import config_of, example, load_ours, random_model, trainer_for
 
 from bench import gpu_checks
 from bench.shapes import SHAPES
@@ -19,9 +19,10 @@ from nanotrain.common import UserError
 from nanotrain.config.settings import Pretrain
 from nanotrain.formats import model_folder
 from nanotrain.formats.adapter import AdapterConfig
+from nanotrain.formats.spec import parse_spec
 from nanotrain.ops import cuda, hardware
 from nanotrain.run import setup
-from nanotrain.train import engine
+from nanotrain.train import engine, sharing
 from nanotrain.train.compiling import warn_uncompiled
 from nanotrain.train.engine import Machine, StepShape
 from nanotrain.train.optimizer import OptimizerConfig
@@ -41,7 +42,18 @@ def compiling(monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["parity", "packing", "shared_starts", "quantised", "generation", "fp16", "optimizers", "fp8_torch", "resume"],
+    [
+        "parity",
+        "other_layers",
+        "packing",
+        "shared_starts",
+        "quantised",
+        "generation",
+        "fp16",
+        "optimizers",
+        "fp8_torch",
+        "resume",
+    ],
 )
 def test_the_gpu_checks_hold_on_the_cpu(name):
     gpu_checks.CHECKS[name]("cpu")
@@ -107,6 +119,16 @@ def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
     assert trainer.state.tokens == 2 * 63
     with pytest.raises(NotImplementedError, match="meta"):
         trainer.read()
+
+
+@pytest.mark.parametrize("variant", ["gemma2", "gemma4", "phi3", "ministral3", "gpt2", "lfm2", "qwen3_5"])
+def test_no_family_reads_the_device_in_a_step(monkeypatch, variant):
+    monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
+    model = model_folder.on_meta(parse_spec(config_of(variant).to_dict(), variant)).to(META)
+    shares = not sharing.obstacle(model, Machine(device=META), 40)
+    trainer = trainer_for(model, 100, shares=shares, device=META, precision="bf16")
+    trainer.launch(trainer.prepare([example(torch.arange(n), 3) for n in (20, 8, 38)]), 1e-3)
+    assert trainer.state.computed_tokens == (63 if variant == "qwen3_5" else 37)
 
 
 def test_bf16_state_follows_fp32_at_a_rate_that_plain_rounding_would_lose(tmp_path):

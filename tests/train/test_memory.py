@@ -41,7 +41,9 @@ def test_a_quantised_base_saves_what_is_estimated(tmp_path, kind):
     assert saved == pytest.approx(plain - quantised, rel=0.05)
 
 
-@pytest.mark.parametrize("variant", ["llama3", "qwen3", "gpt_neox", "phi"])
+@pytest.mark.parametrize(
+    "variant", ["llama3", "qwen3", "gpt_neox", "phi", "gemma2", "gemma4", "olmo2", "gpt2", "lfm2", "qwen3_5"]
+)
 def test_a_block_keeps_what_it_says_for_the_backward_pass(tmp_path, variant):
     def kept(model, tokens):
         storages = {}
@@ -54,12 +56,12 @@ def test_a_block_keeps_what_it_says_for_the_backward_pass(tmp_path, variant):
             model(packed(random_documents([tokens + 1])))
         return sum(storage.nbytes() for storage in storages.values())
 
-    by_token = []
-    for layers in (1, 2):
-        random_model(variant, num_hidden_layers=layers).save_pretrained(tmp_path)
-        model = load_ours(tmp_path)[0]
-        by_token.append((kept(model, 128) - kept(model, 64)) / 64)
-    assert model.blocks[1].saved_bytes(4) == pytest.approx(by_token[1] - by_token[0], rel=0.05)
+    random_model(variant).save_pretrained(tmp_path)
+    model = load_ours(tmp_path)[0]
+    model.skips_unscored = False
+    outside = 4 * model.config.hidden_size  # the last norm's input
+    by_token = (kept(model, 128) - kept(model, 64)) / 64 - outside
+    assert sum(block.saved_bytes(4) for block in model.blocks) == pytest.approx(by_token, rel=0.05)
 
 
 @pytest.mark.parametrize(

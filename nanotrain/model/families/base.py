@@ -119,6 +119,7 @@ class Family:
     transposed: bool = False  # the blocks' matrices are stored as (inputs, outputs)
     stored_prefixes: dict[str, str] = field(default_factory=dict)  # as files may have them -> the modules'
     other_tensors: str | None = None  # a pattern for the start of those that text has no use for, and that are kept
+    adapter_alias: tuple[str, str] | None = None  # a prefix, and one under which an adapter is stored once more
     untargeted: tuple[str, ...] = ()  # linear layers that get no LoRA by default
 
     def has_no_use_for(self, stored: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from nanotrain.model.families.base import HEAD, Family
 
 DECODER = "model.language_model."
-OTHER_MODULES = r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\.|mtp\."
+_OTHER_MODULES = r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\.|mtp\."
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Wrapper:
     text_types: tuple[str, ...]  # the first is the default
     tied: bool  # by default. The text_config's own setting does not count
     unused_keys: tuple[str, ...] = ()  # of the text_config
+    loads_bare: bool = False  # whether AutoModelForCausalLM builds the decoder alone, under other names
 
     def around(self, family: Family) -> Family:
         """Files also name the decoder as transformers 4 did, and adapters as if it stood alone."""
@@ -27,7 +28,8 @@ class Wrapper:
             modules={ours: inside(name) for ours, name in family.modules.items()},
             block=inside(family.block),
             stored_prefixes={DECODER: DECODER, "model.": DECODER, **earlier},
-            other_tensors=OTHER_MODULES,
+            other_tensors=_OTHER_MODULES,
+            adapter_alias=(DECODER, "model.") if self.loads_bare else None,
         )
 
 
@@ -35,5 +37,5 @@ WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), True, ("final_logit_softcapping",)),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",), True),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3"), True),
-    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",), False),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",), False, loads_bare=True),
 }
