@@ -209,7 +209,7 @@ def packed(documents):
 
 
 def their_logits(model, documents):
-    return torch.cat([model(document[None, :-1]).logits[0] for document in documents])
+    return torch.cat([model(document[None, :-1], use_cache=False).logits[0] for document in documents])
 
 
 def random_documents(lengths=(70, 2, 19)):

@@ -66,14 +66,15 @@ class NormConfig:
 class Norm(nn.Module):
     """Adds the last branches to the residual stream, and returns the stream and its norm."""
 
-    def __init__(self, width: int, config: NormConfig) -> None:
+    def __init__(self, width: int, config: NormConfig, first_factor: float = 1.0) -> None:
         super().__init__()
+        self.first_factor = first_factor  # of a new model
         self.eps, self.layer_norm, self.adds_one, self.scale = astuple(config)
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if config.layer_norm else None
 
     def draw(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
-        tensor.fill_(0.0 if name == "bias" or self.adds_one else 1.0)
+        tensor.fill_(0.0 if name == "bias" else self.first_factor - self.adds_one)
 
     def factors(self) -> Tensor:
         """What the normalised values are multiplied by, in fp32."""

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
-from shared_data import real_model
+from shared_data import real_model, shared
 from tiny import (
     VARIANTS,
     assert_same_gradient,
@@ -73,6 +73,19 @@ def test_real_checkpoints_are_as_close_to_fp64_as_transformers_is(name):
     for key, value in {"logits": ours.logits(batch), **got}.items():
         plain, exact = (result[key] for result in results)
         assert (value - exact).norm() <= max(3 * (plain - exact).norm(), 1e-5 * exact.norm()), key
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "ibm-granite/granite-4.0-350m"])
+@torch.no_grad()
+def test_real_weights_give_transformers_loss_on_dolly_rows(name):
+    path, lines = real_model(name), shared("finetune/databricks-dolly-15k.jsonl").read_text().splitlines()
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(path), map(json.loads, lines[:4])
+    documents = [torch.tensor(tokenizer(f"{row['instruction']}\n{row['response']}").input_ids) for row in rows]
+    theirs, batch = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), packed(documents)
+    expected = F.cross_entropy(their_logits(theirs, documents), batch.targets.tokens).item()
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 0.01)):
+        loss = summed_loss(load_ours(path, dtype)[0], batch).item() / len(batch.tokens)
+        assert loss == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.fixture

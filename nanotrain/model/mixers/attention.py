@@ -51,7 +51,9 @@ class Attention(Mixer):
         self.out = Linear(queries, [hidden_size], config.out_bias)
         q_size, k_size = (queries, keys) if config.norm_spans_heads else (self.heads.size, self.heads.size)
         self.q_norm = Norm(q_size, config.qk_norm) if config.qk_norm else None
-        self.k_norm = Norm(k_size, config.qk_norm) if config.qk_norm and not self.borrows else None
+        # Where scores are hardly scaled, the keys' norm begins with the usual scale: else training starts in chaos.
+        usual = PLAIN_SCORING.scale_for(self.heads) / config.scoring.scale_for(self.heads)
+        self.k_norm = Norm(k_size, config.qk_norm, usual) if config.qk_norm and not self.borrows else None
         self.slot_floats = 0 if self.borrows else keys + values
         self._divisors: dict[torch.device, Tensor] = {}  # a recorded CUDA graph cannot copy them from the host
         if isinstance(config.rotary.scaling, LongScaling):
