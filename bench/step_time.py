@@ -16,7 +16,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from bench.contestant import Contestant
 
 LARGE_SHAPES = ("llama2-7b", "llama2-7b-lora", "llama3-8b")
-SHAPES = ("qwen2-19m", "llama-465k", "smollm2-lora", "pythia-lora", *LARGE_SHAPES)
+SHAPES = (
+    "qwen2-19m",
+    "llama-465k",
+    "smollm2-lora",
+    "pythia-lora",
+    "gemma3-270m-lora",
+    "lfm2-350m-lora",
+    "qwen3.5-0.8b-lora",
+    *LARGE_SHAPES,
+)
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 PEERS = {"stock": {}, "compiled": {}, "tuned": KEEP_MEMORY, "litgpt": KEEP_MEMORY}  # each with its environment
 VARIANTS = {  # of our own step
