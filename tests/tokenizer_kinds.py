@@ -1,5 +1,7 @@
 """Small tokenizers built the way those of real families are."""
 
+import json
+
 import tokenizers
 from commands import sentences
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -19,6 +21,39 @@ def byte_level(special=(), begin=None, end="<|endoftext|>"):
     if begin:
         _with_begin(tokenizer, begin)
     return Tokenizer(tokenizer.to_str(), {"bos_token": begin, "eos_token": end}, "a test")
+
+
+def split_by(pattern, texts, removed=False, nfc=False, ignore_merges=False, trained_on_words=True):
+    """A byte-level BPE. Unless `trained_on_words`, its merges cross every boundary, so that any other split shows."""
+    tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "removed" if removed else "isolated", invert=removed)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    splitting = pre_tokenizers.Sequence([split, as_bytes])
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitting if trained_on_words else as_bytes, decoders.ByteLevel()
+    tokenizer.normalizer = normalizers.NFC() if nfc else None
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<|endoftext|>"], initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.pre_tokenizer = splitting
+    return Tokenizer(tokenizer.to_str(), {"eos_token": "<|endoftext|>"}, "a test")
+
+
+def gemma_like(texts):
+    """No space in front of the text, and runs of spaces and of newlines among the added tokens."""
+    tokenizer = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("▁▁+|▁?[^▁\n]+"), "isolated")
+    as_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.BpeTrainer(special_tokens=as_bytes, show_progress=False)
+    tokenizer.train_from_iterator([*sentences(20), *texts, "a  b"], trainer)
+    definition = json.loads(tokenizer.to_str()) | {"added_tokens": []}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_tokens([tokenizers.AddedToken(run, normalized=False) for run in ("▁▁", "\n\n")])
+    tokenizer.add_special_tokens(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<start_of_turn>", "<end_of_turn>"])
+    _with_begin(tokenizer, "<bos>")
+    return Tokenizer(tokenizer.to_str(), {"bos_token": "<bos>", "eos_token": "<eos>"}, "a test")
 
 
 def sentencepiece_like(kind, special=()):

@@ -14,12 +14,22 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "LlamaTokenizer")
-_CLASS_BY_MODEL_TYPE = {
+QWEN3_5_SPLIT = QWEN_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_QWEN_SPLITS = {"Qwen2Tokenizer": QWEN_SPLIT, "Qwen3_5Tokenizer": QWEN3_5_SPLIT}
+_WITH_BYTE_FALLBACK = ("LlamaTokenizer", "GemmaTokenizer")
+_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "GPTNeoXTokenizer", *_QWEN_SPLITS, *_WITH_BYTE_FALLBACK)
+_IMPOSED_BY_MODEL_TYPE = {  # whatever the settings say
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "granite", "granitemoehybrid", "olmo2", "olmo3", "phi3")),
+}
+_CLASS_BY_MODEL_TYPE = {  # where the settings name none
     "gpt2": "GPT2Tokenizer",
     "gpt_neox": "GPTNeoXTokenizer",
     "phi": "GPT2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 _PROBES = (
     "The cat sat on the mat.",
@@ -36,10 +46,8 @@ _PROBES = (
 def rebuilding_class(definition: dict[str, Any], config: dict[str, Any], model_config: dict[str, Any]) -> str | None:
     """The class that AutoTokenizer chooses, or None where it takes tokenizer.json as it is."""
     model_type = str(model_config.get("model_type"))
-    if model_type == "qwen2":  # whatever the settings say
-        return "Qwen2Tokenizer"
-    if model_type == "mistral":
-        return None
+    if model_type in _IMPOSED_BY_MODEL_TYPE:
+        return _IMPOSED_BY_MODEL_TYPE[model_type]
     declared = config.get("tokenizer_class") or model_config.get("tokenizer_class")
     name = str(declared).removesuffix("Fast") if declared else _CLASS_BY_MODEL_TYPE.get(model_type)
     if name == "LlamaTokenizer" and '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]]):
@@ -48,21 +56,24 @@ def rebuilding_class(definition: dict[str, Any], config: dict[str, Any], model_c
 
 
 def _rebuilt(name: str, definition: dict[str, Any], config: dict[str, Any]) -> tokenizers.Tokenizer:
-    is_llama = name == "LlamaTokenizer"
+    is_llama, falls_back = name == "LlamaTokenizer", name in _WITH_BYTE_FALLBACK
     model = {"type": "BPE", "vocab": definition["model"]["vocab"], "merges": definition["model"]["merges"]}
-    model |= {"byte_fallback": is_llama, "fuse_unk": is_llama}
+    model |= {"byte_fallback": falls_back, "fuse_unk": falls_back}
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": model, "normalizer": None}))
     prefix_space = bool(config.get("add_prefix_space", is_llama))
     if is_llama:
         scheme = "never" if not prefix_space else "always" if config.get("legacy") else "first"
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    elif name == "Qwen2Tokenizer":
-        split = pre_tokenizers.Split(Regex(QWEN_SPLIT), "isolated")
+    elif name == "GemmaTokenizer":
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    elif name in _QWEN_SPLITS:
+        split = pre_tokenizers.Split(Regex(_QWEN_SPLITS[name]), "isolated")
         byte_level = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-    if name in ("Qwen2Tokenizer", "GPTNeoXTokenizer"):
+    if name in (*_QWEN_SPLITS, "GPTNeoXTokenizer"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
@@ -87,7 +98,8 @@ def differing_text(
 
     # Loading a large vocabulary again takes a second, which is not needed where both split text alike.
     steps = _rebuilt(name, definition | {"model": {"vocab": {}, "merges": []}, "added_tokens": []}, config)
-    same_model = not model["ignore_merges"] and not model["end_of_word_suffix"] and not model["byte_fallback"]
+    same_model = not model["ignore_merges"] and not model["end_of_word_suffix"]
+    same_model = same_model and model["byte_fallback"] == (name in _WITH_BYTE_FALLBACK)
     if same_model and not is_llama and all(_pieces(steps, text) == _pieces(ours, text) for text in _PROBES):
         return None
 

@@ -15,6 +15,7 @@ from nanotrain.data.jinja import compile_template
 from nanotrain.formats.pretrained import Pretrained
 
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # of Phi 3's special tokens
 
 
 class Prompting(NamedTuple):
@@ -34,6 +35,12 @@ def trained_template(start: Pretrained) -> Template | None:
         return None
 
 
+def strips_as_phi3(tokenizer: Tokenizer) -> bool:
+    """Whether added tokens swallow the white space after them. llama.cpp can do that only for such a vocabulary."""
+    has_tokens = all(tokenizer.id_of(name) is not None for name in (*_KEEP_SPACES, "</s>"))
+    return has_tokens and any(token["rstrip"] for token in tokenizer.definition["added_tokens"])
+
+
 def _our_ids(template: Template, messages: list[Message]) -> list[int]:
     (runs,) = template.tokenizer.encode_parts([template.prompt(Conversation(messages))], [True])
     return template.begin + [id_ for run in runs for id_ in run]
@@ -43,11 +50,12 @@ def _their_ids(prompting: Prompting, tokenizer: Tokenizer, messages: list[Messag
     jinja = compile_template(prompting.chat_template or "", tokenizer.origin, datetime.date.today())
     variables = {"bos_token": "", **tokenizer.named, "tools": None, "documents": None}
     text = jinja.render(messages=messages, add_generation_prompt=True, **variables)
-    ids = []
+    ids, strips, previous = [], strips_as_phi3(tokenizer), _KEEP_SPACES[0]
     for part in filter(None, tokenizer.special_pattern.split(text)):
         if part in tokenizer.special:
             ids.append(tokenizer.special[part])
-        else:
+            previous = part
+        elif part := part.lstrip() if strips and previous not in _KEEP_SPACES else part:
             ids += tokenizer.encode([" " * prompting.adds_space + part], [False])[0]
     begin = tokenizer.begin[:1] if prompting.adds_begin else []
     return ids if ids[: len(begin)] == begin else begin + ids

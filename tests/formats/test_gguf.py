@@ -30,7 +30,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def llama_cpp(path):
+def llama_cpp(path, *more_flags):
     if not shutil.which("llama-server"):
         pytest.skip("needs llama.cpp's llama-server")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -42,14 +42,14 @@ def llama_cpp(path):
             return json.load(answer)
 
     flags = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -ctk f32 -ctv f32 -fa off".split()
-    with subprocess.Popen(["llama-server", "-m", path, *flags]) as server:
+    with subprocess.Popen(["llama-server", "-m", path, *flags, *more_flags]) as server:
         try:
-            for _ in range(600):
+            for _ in range(3000):
                 assert server.poll() is None, "llama.cpp did not load the file"
                 with contextlib.suppress(OSError):
                     ask("health")
                     break
-                time.sleep(0.1)
+                time.sleep(0.02)
             yield ask
         finally:
             server.kill()
@@ -117,8 +117,8 @@ def test_the_gguf_package_reads_the_weights_back(tmp_path, base_model, dtype, mo
 
 
 def test_what_llama_cpp_would_run_differently_is_refused(tmp_path, base_model, capsys):
-    random_model("phi").save_pretrained(tmp_path / "phi")
-    assert "is phi" in refused(capsys, "export", "--model", tmp_path / "phi", "--gguf")
+    random_model("qwen3").save_pretrained(tmp_path / "biased")
+    assert "attention biases" in refused(capsys, "export", "--model", tmp_path / "biased", "--gguf")
     assert "Add --gguf" in refused(capsys, "export", "--model", base_model, "--dtype", "q8_0")
     path = shutil.copytree(base_model, tmp_path / "odd") / "tokenizer.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}}))
