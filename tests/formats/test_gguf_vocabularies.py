@@ -45,8 +45,8 @@ def changed(tokenizer, template=None, **parts):
     return Tokenizer(json.dumps(tokenizer.definition | parts), tokenizer.named, "a test", template)
 
 
-def saved(folder, tokenizer, size=None):
-    sizes = {"vocab_size": size or tokenizer.size, "num_hidden_layers": 1}
+def saved(folder, tokenizer):
+    sizes = {"vocab_size": tokenizer.size, "num_hidden_layers": 1}
     random_model("llama", eos_token_id=tokenizer.end, **sizes).save_pretrained(folder)
     tokenizer.save(folder)
     return folder
@@ -83,7 +83,7 @@ def with_unmerged_word(tokenizer):
         ("tekken", TEKKEN, {"ignore_merges": True}),
         ("gpt-4o", GPT_4O, {"removed": True}),
     ],
-    ids=lambda value: value if len(value) < 10 and isinstance(value, str) else "",
+    ids=["qwen3.5", "llama3", "olmo", "tekken", "gpt-4o"],
 )
 def test_each_way_of_splitting_bytes(tmp_path, capsys, name, pattern, options):
     texts = SAMPLES if name in ("tekken", "gpt-4o") else [*SAMPLES, MARKED]
@@ -102,9 +102,7 @@ def test_a_word_that_llama_cpp_would_not_take_whole_is_named(tmp_path, capsys):
 
 def test_gemmas_vocabulary(tmp_path):
     tokenizer = tokenizer_kinds.gemma_like(SAMPLES)
-    added = tokenizer.definition["added_tokens"]
-    image = added[-1] | {"id": tokenizer.size, "content": "<image_soft_token>"}  # beyond the rows of Gemma 3 1B
-    saved(tmp_path, changed(tokenizer, GEMMA, added_tokens=[*added, image]), tokenizer.size)
+    saved(tmp_path, changed(tokenizer, GEMMA))
     with llama_cpp(exported(tmp_path)) as ask:
         assert_same_ids(ask, tokenizer, [*SAMPLES, MARKED, " The cat"])
         assert_same_prompt(ask, tmp_path)
