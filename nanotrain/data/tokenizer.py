@@ -83,7 +83,14 @@ class Tokenizer:
         self.end = self.special[self.named["eos_token"]]
         self._strip_left = {token["id"] for token in special if token["lstrip"]}
         self._strip_right = {token["id"] for token in special if token["rstrip"]}
-        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True)))})")
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True)))})")
+
+    def leave_out(self, token: str) -> None:
+        """For its last token, a special one. That then stays text wherever it is found, but is still saved."""
+        self.size = self.special.pop(token)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -22,6 +22,7 @@ from nanotrain.formats.spec import Spec
 from nanotrain.model import Decoder
 
 NOTES_VERSION = 2
+_IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's models for text have it in their tokenizer, and no row for it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +128,8 @@ class Pretrained:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._stored_tokenizer
+        if tokenizer.special.get(_IMAGE_TOKEN) == self.spec.config.vocab_size == tokenizer.size - 1:
+            tokenizer.leave_out(_IMAGE_TOKEN)
         if tokenizer.size > self.spec.config.vocab_size:
             saving = "save_pretrained(folder, save_embedding_layers=True)" if self.adapter else "save_pretrained"
             raise UserError(

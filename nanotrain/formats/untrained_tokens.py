@@ -43,7 +43,7 @@ def by_tokenizer(start: Pretrained, template: Template | None, used: set[int], k
         own_template = ""
     met = {*start.end_tokens, *tokenizer.begin}
     if own_template:  # which may name these by a variable
-        met |= {tokenizer.special[text] for key, text in tokenizer.named.items() if key != "pad_token"}
+        met |= {tokenizer.special.get(text, end) for key, text in tokenizer.named.items() if key != "pad_token"}
     added = _added(tokenizer)
     return {id_ for id_ in used & added.keys() - met if added[id_].strip() and added[id_] not in own_template}
 

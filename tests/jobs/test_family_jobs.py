@@ -1,8 +1,11 @@
 """The commands, from an empty shape to answers, on each kind of layer."""
 
+import json
+
 import pytest
 import torch
-from commands import assert_same_run, metrics, refused, run, summary, write_examples, write_text
+import transformers
+from commands import assert_same_run, metrics, refused, run, summary, write_examples, write_rows, write_text
 from tiny import CPU, config_of, load_theirs, packed, random_documents, their_logits
 
 from nanotrain.formats.model_folder import Storage
@@ -49,3 +52,22 @@ def test_longrope_shares_starts_only_among_short_rows(tmp_path, capsys, length, 
     flags = ["--data", write_examples(tmp_path / "rows.jsonl"), "--template", "none", "--seq-len", length, "--dry-run"]
     run("finetune", "--model", tmp_path / "base", *flags, "--allow-cuts", "--out", tmp_path / "out")
     assert ("do not share their starts" not in capsys.readouterr().err) == shares
+
+
+def test_gemmas_image_token_may_lack_a_row(tmp_path, capsys):
+    run("pretrain", *pretraining_of(tmp_path, "gemma3"), "--steps", 1, "--out", tmp_path / "base")
+    base = tmp_path / "base/final"
+    definition = json.loads((base / "tokenizer.json").read_text())
+    beyond = {"id": Pretrained(str(base)).spec.config.vocab_size, "content": "<image_soft_token>"}
+    definition["model"]["vocab"] |= {
+        f"<unused{id_}>": id_ for id_ in range(len(definition["model"]["vocab"]), beyond["id"])
+    }
+    definition["added_tokens"].append(definition["added_tokens"][0] | beyond)
+    (base / "tokenizer.json").write_text(json.dumps(definition))
+    data = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": f"{n} <image_soft_token>", "response": "a"} for n in range(9)]
+    )
+    flags = ["--lora", "--data", data, "--template", "none", "--parse-special-tokens", "--steps", 1]
+    run("finetune", "--model", base, *flags, "--out", tmp_path / "out")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "out/final")
+    assert saved.convert_tokens_to_ids("<image_soft_token>") == beyond["id"]
