@@ -1,7 +1,6 @@
 """Where a step's time goes, kernel by kernel, with the work that each one did."""
 
 import contextlib
-import functools
 import math
 import time
 from collections import Counter, defaultdict
@@ -12,7 +11,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from nanotrain import ops
 from nanotrain.ops.cpu import library, products
 
 Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes, and our own bookkeeping in nanoseconds
@@ -20,7 +18,7 @@ Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes, and 
 
 def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
     """The name in the profile and the FLOPs, from the arguments of kernels/library.cpp."""
-    if op == "matmul_int8":
+    if op in ("matmul_int8", "matmul_expanding_int8"):
         return op, 2 * math.prod(arguments[-3:])
     if op.startswith("attention"):
         ends, _, wanted, tokens, _, query_heads, _, head_size, window = arguments[-11:-2]
@@ -41,7 +39,7 @@ def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
 @contextlib.contextmanager
 def recording() -> Iterator[Totals]:
     totals: Totals = defaultdict(Counter)
-    real_call, real_matmul, real_orthogonalize = library.Library.call, products.matmul, ops.orthogonalize
+    real_call, real_matmul = library.Library.call, products.matmul
 
     def timed(op: str, flops: int, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         started = time.perf_counter_ns()
@@ -60,11 +58,7 @@ def recording() -> Iterator[Totals]:
     def matmul(operands: Any, a: Tensor, b: Tensor, *rest: Any, **named: Any) -> Tensor:
         return timed("matmul", 2 * a.numel() * b.shape[1], real_matmul, operands, a, b, *rest, **named)
 
-    with (
-        mock.patch.object(library.Library, "call", call),
-        mock.patch.object(products, "matmul", matmul),
-        mock.patch.object(ops, "orthogonalize", functools.partial(timed, "orthogonalize", 0, real_orthogonalize)),
-    ):
+    with mock.patch.object(library.Library, "call", call), mock.patch.object(products, "matmul", matmul):
         yield totals
 
 

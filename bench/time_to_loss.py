@@ -30,6 +30,7 @@ def _by_turns(arguments: argparse.Namespace, runs: dict[str, Run]) -> dict[str, 
     contestants = {}
     for name, (steps, lr) in runs.items():
         task = paths | {"shape": shape, "batch_size": arguments.batch_size, "steps": steps, "baseline_lr": lr}
+        task["seed"] = arguments.seed
         contestants[name] = Contestant(name, task, {}, "time_to_loss_worker")
     curves: dict[str, list[dict[str, Any]]] = {name: [] for name in runs}
     turns = [((step - 0.5) / steps, name, step) for name, (steps, _) in runs.items() for step in range(1, steps + 1)]
@@ -68,6 +69,7 @@ def main() -> None:
     add("--steps", type=int, default=200, help="of the transformers loop")
     add("--lr", type=float, nargs="*", default=[6e-4, 1.5e-3, 3e-3], help="for it to try; the best counts")
     add("--our-steps", type=int, nargs="*", default=[60], help="each is a whole run, with its own schedule")
+    add("--seed", type=int, default=0, help="of the first weights and the order of the windows")
     add("--points", type=int, default=4, help="times that each run is scored")
     arguments = parser.parse_args()
     if recipes.built_in_path(recipes.of_size(arguments.shape)):

@@ -91,13 +91,13 @@ def answers(task: dict[str, Any]) -> Iterator[Any]:
     assert tokenizer
     corpus = Corpus(Path(task["data"]), None, False)
     parts = [corpus.tokenized(source, tokenizer, None, Tally()) for source in sources]
-    loader = window_loader(parts, [], length, tokenizer.size, eval_fraction=0, seed=0)
+    loader = window_loader(parts, [], length, tokenizer.size, eval_fraction=0, seed=task["seed"])
     text = Path(task["held_out"]).read_text(encoding="utf-8")
     ids = np.array([tokenizer.end, *tokenizer.encode([text], [True])[0]])
     cuts = (ids[first : first + length + 1] for first in range(0, len(ids) - 1, length))
     windows = [Example(cut, np.ones(len(cut), bool)) for cut in cuts]
 
-    flags = {"steps": task["steps"], "batch_size": task["batch_size"]}
+    flags = {"steps": task["steps"], "batch_size": task["batch_size"], "seed": task["seed"]}
     if task["baseline_lr"]:
         step, score = _transformers(spec, loader, Pretrain(**flags, lr=task["baseline_lr"]))
     else:

@@ -41,6 +41,27 @@ NT_INLINE void prefetch(const T* base, i64 offset, i64 count) {
   for (uintptr_t at = first; at < end; at += kLineBytes) __builtin_prefetch((const void*)at, 0, 2);
 }
 
+// Asks for the cache lines of a strided piece of memory, a few at a time.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const void* first, i64 row_bytes, i64 stride_bytes, i64 rows, i64 turns)
+      : row_(uintptr_t(first)), row_bytes_(row_bytes), stride_(stride_bytes), rows_(rows),
+        lines_(ceil_div(rows * ceil_div(row_bytes, kLineBytes), turns)) {}
+
+  NT_INLINE void take_turn() {
+    for (i64 i = 0; i < lines_ && rows_ > 0; i++) {
+      __builtin_prefetch((const void*)(row_ + offset_), 0, 2);
+      offset_ += kLineBytes;
+      if (offset_ >= row_bytes_) offset_ = 0, row_ += stride_, rows_--;
+    }
+  }
+
+ private:
+  uintptr_t row_ = 0;
+  i64 row_bytes_ = 0, stride_ = 0, rows_ = 0, lines_ = 0, offset_ = 0;
+};
+
 // Calls body(i, n) for each vector of a row. In all but the last, n is a constant and costs no branch.
 template <i64 kCount = kLanes, class Body>
 NT_INLINE void each_vector(i64 width, Body body) {

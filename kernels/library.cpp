@@ -18,6 +18,7 @@
 #include "ops/group_norm.h"
 #include "ops/int4.h"
 #include "ops/lora.h"
+#include "ops/muon.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
 
@@ -42,13 +43,26 @@ int typed(Dtype dtype, Body body) {
   return guarded([&] { with_type(dtype, body); });
 }
 
+// Also gives body the kernel that multiplies such activations.
+template <class Body>
+int with_products(Dtype dtype, Body body) {
+  return typed(dtype, [&](auto type) { with_kernel<decltype(type)>([&](auto kernel) { body(type, kernel); }); });
+}
+
 }  // namespace
 
 NT_EXPORT uint64_t nt_source_hash() { return NT_SOURCE_HASH; }
 
 NT_EXPORT int nt_cpu_features() { return cpu_features(); }
 
-NT_EXPORT int nt_has_matrix_unit() { return has_matrix_unit(); }
+NT_EXPORT int nt_has_matrix_unit() { return uses_matrix_unit; }
+
+// So that tests can reach the kernels of processors without one.
+NT_EXPORT int nt_use_matrix_unit(int wanted) {
+  static const bool is_usable = uses_matrix_unit;
+  uses_matrix_unit = is_usable && wanted;
+  return 0;
+}
 
 NT_EXPORT void nt_init(decltype(torch_parallel_for) parallel_for, decltype(torch_get_num_threads) get_num_threads) {
   torch_parallel_for = parallel_for;
@@ -59,8 +73,8 @@ NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_
                         i64 b_row, i64 b_column, void* c, Dtype c_type, i64 c_row, const float* bias, i64 accumulate,
                         i64 rows, i64 columns, i64 depth) {
   Matrix left{a, a_type, a_row, a_column}, right{b, b_type, b_row, b_column}, out{c, c_type, c_row, 1};
-  return typed(operands, [&](auto type) {
-    matmul<KernelFor<decltype(type)>>(left, right, out, bias, accumulate, rows, columns, depth);
+  return with_products(operands, [&](auto, auto kernel) {
+    matmul<decltype(kernel)>(left, right, out, bias, accumulate, rows, columns, depth);
   });
 }
 
@@ -73,6 +87,20 @@ NT_EXPORT int nt_matmul_int8(Dtype a_type, Dtype c_type, const void* a, const fl
       using C = decltype(out);
       Int8Matmul<Int8Kernel> product(w, transposed, rows, columns, depth);
       product.run((const A*)a, depth_scales, column_scales, Output<C>{(C*)c, columns, false, bias});
+    });
+  });
+}
+
+// The same product in floating point, so that a is not rounded to int8.
+NT_EXPORT int nt_matmul_expanding_int8(Dtype operands, Dtype a_type, Dtype c_type, void* a, const float* depth_scales,
+                                       const int8_t* w, const float* column_scales, void* c, const float* bias,
+                                       i64 transposed, i64 rows, i64 columns, i64 depth) {
+  ScaledInt8 weight = transposed ? ScaledInt8{w, column_scales, depth_scales, depth, true}
+                                 : ScaledInt8{w, depth_scales, column_scales, columns, false};
+  return with_products(operands, [&](auto, auto kernel) {
+    with_type(c_type, [&](auto out) {
+      Matmul<decltype(kernel), ScaledInt8> product({a, a_type, depth, 1}, weight, rows, columns, depth);
+      product.run(Output<decltype(out)>{(decltype(out)*)c, columns, false, bias});
     });
   });
 }
@@ -107,9 +135,9 @@ NT_EXPORT int nt_attention_forward(Dtype dtype, const void* q, const void* qkv, 
                                    double cap) {
   attention::Shape shape{ends, positions, wanted, tokens, queries, heads, kv_heads, size, window,
                          float(scale), float(cap)};
-  return typed(dtype, [&](auto type) {
+  return with_products(dtype, [&](auto type, auto kernel) {
     using T = decltype(type);
-    attention::Forward<KernelFor<T>, T> pass(shape, (const T*)q, (const T*)qkv, (T*)out, log_sums);
+    attention::Forward<decltype(kernel), T> pass(shape, (const T*)q, (const T*)qkv, (T*)out, log_sums);
     pass.run();
   });
 }
@@ -120,10 +148,10 @@ NT_EXPORT int nt_attention_backward(Dtype dtype, const void* q, const void* qkv,
                                     i64 kv_heads, i64 size, i64 window, double scale, double cap) {
   attention::Shape shape{ends, positions, wanted, tokens, queries, heads, kv_heads, size, window,
                          float(scale), float(cap)};
-  return typed(dtype, [&](auto type) {
+  return with_products(dtype, [&](auto type, auto kernel) {
     using T = decltype(type);
-    attention::Backward<KernelFor<T>, T> pass(shape, (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
-                                              (T*)d_qkv);
+    attention::Backward<decltype(kernel), T> pass(shape, (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
+                                                  (T*)d_qkv);
     pass.run((const T*)out);
   });
 }
@@ -235,20 +263,28 @@ NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a,
                       void* y, void* d_x, float* d_a, float* d_b, i64 y_stride, i64 tokens, i64 inputs, i64 outputs,
                       i64 rank, double scale, double rate, i64 seed, const i64* token_keys) {
   Adapter adapter{a, b, inputs, outputs, rank, float(scale / (1 - rate)), {rate, seed, token_keys}};
-  return typed(x_type, [&](auto in) {
+  return with_products(x_type, [&](auto in, auto kernel) {
     with_type(y_type, [&](auto out) {
       using T = decltype(in);
       using Y = decltype(out);
-      Lora<KernelFor<T>, T, Y> lora(adapter, (const T*)x, tokens);
+      Lora<decltype(kernel), T, Y> lora(adapter, (const T*)x, tokens);
       if (d_a) lora.backward(hidden, (const Y*)y, y_stride, (T*)d_x, d_a, d_b);
       else lora.forward(hidden, (Y*)y, y_stride);
     });
   });
 }
 
-NT_EXPORT int nt_center_rows(Dtype dtype, const void* weight, bf16* out, float* mean, i64 rows, i64 width) {
+NT_EXPORT int nt_shift_rows(Dtype dtype, const void* weight, const float* mean, bf16* out, i64 rows, i64 width) {
   return guarded([&] {
-    with_weight_type(dtype, [&](auto type) { center_rows((const decltype(type)*)weight, out, mean, rows, width); });
+    with_weight_type(dtype, [&](auto type) { shift_rows((const decltype(type)*)weight, mean, out, rows, width); });
+  });
+}
+
+NT_EXPORT int nt_odds_against_targets(Dtype dtype, float* logits, const i64* targets, const float* own, double* odds,
+                                      i64 rows, i64 columns, i64 first, double cap) {
+  return typed(dtype, [&](auto type) {
+    auto run = cap ? odds_against_targets<true, decltype(type)> : odds_against_targets<false, decltype(type)>;
+    run(logits, targets, own, odds, rows, columns, first, cap);
   });
 }
 
@@ -267,4 +303,12 @@ NT_EXPORT int nt_adamw(float* weight, const float* grad, float* mean, float* squ
                        double beta2, double eps, double weight_decay, double grad_scale, i64 number) {
   AdamWStep step{lr, beta1, beta2, eps, weight_decay, grad_scale, number};
   return guarded([&] { adamw(weight, grad, mean, square, count, step); });
+}
+
+NT_EXPORT int nt_muon(Dtype dtype, float* weight, const float* grad, float* mean, i64 rows, i64 columns,
+                      double grad_scale, double momentum, double rate, double weight_decay) {
+  MuonStep step{float(grad_scale), float(momentum), float(rate), float(weight_decay)};
+  return with_products(dtype, [&](auto type, auto kernel) {
+    Muon<decltype(kernel), decltype(type)>(rows, columns).run(weight, grad, mean, step);
+  });
 }

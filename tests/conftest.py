@@ -2,7 +2,9 @@ import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch starts: test processes share the cores
 
+import ctypes
 import functools
+import shutil
 
 import commands
 import hub_server
@@ -18,9 +20,21 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
-@pytest.fixture(scope="session", params=[*library.runnable(), *other_builds.WANTED])
+_WITHOUT_UNIT = ["vectors"] if library.load(library.runnable()[0]).has_matrix_unit else []
+
+
+@pytest.fixture(scope="session", params=[*library.runnable(), *_WITHOUT_UNIT, *other_builds.WANTED])
 def kernel_library(request, tmp_path_factory):
-    if request.param in library.runnable():
+    if request.param == "vectors":  # a second copy, as a processor with bf16 and no matrix unit runs it
+        name = library.runnable()[0]
+        path = shutil.copy(library._folder() / f"libnanotrain_{name}.so", tmp_path_factory.mktemp("vectors"))
+        handle, torch_cpu = ctypes.CDLL(path), ctypes.CDLL(torch._C.__file__)
+        handle.nt_init(torch_cpu.torch_parallel_for, torch_cpu.torch_get_num_threads)
+        handle.nt_use_matrix_unit(0)
+        copy = library.Library(name, handle)
+        copy.own_matmul = True
+        yield copy
+    elif request.param in library.runnable():
         yield library.load(request.param)
     else:
         remote = other_builds.RemoteLibrary(request.param, tmp_path_factory.mktemp("build"))

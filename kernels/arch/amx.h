@@ -9,7 +9,7 @@
 
 namespace nt {
 
-// Eight tiles of 16 x 16 words: 0 to 3 hold sums, 4 and 5 the left operand, 6 and 7 the right one.
+// Eight tiles of 16 x 16 words. Strides count words.
 struct Amx {
   static bool is_usable() {
     constexpr long kRequestPermission = 0x1023, kTileData = 18;
@@ -30,26 +30,25 @@ struct Amx {
     ~InUse() { asm volatile("tilerelease"); }
   };
 
-  static NT_INLINE void clear() { asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3"); }
+  template <int kTile>
+  static NT_INLINE void clear() { asm volatile("tilezero %%tmm%c0" ::"i"(kTile)); }
 
-  // Adds a (32, 16 words) x b (16 words, 32) to the sums. b passes through the L1 cache without pushing a out.
-  static NT_INLINE void multiply_add(const float* a, i64 a_stride, const float* b, i64 b_stride) {
-    asm volatile(
-        "tileloadd (%0,%2), %%tmm4; tileloaddt1 (%3,%5), %%tmm6; tdpbf16ps %%tmm6, %%tmm4, %%tmm0;"
-        "tileloaddt1 (%4,%5), %%tmm7; tdpbf16ps %%tmm7, %%tmm4, %%tmm1;"
-        "tileloadd (%1,%2), %%tmm5; tdpbf16ps %%tmm6, %%tmm5, %%tmm2; tdpbf16ps %%tmm7, %%tmm5, %%tmm3"
-        :
-        : "r"(a), "r"(a + 16 * a_stride), "r"(4 * a_stride), "r"(b), "r"(b + 16), "r"(4 * b_stride)
-        : "memory");
+  // If kOnce, the words pass through the L1 cache without pushing others out.
+  template <int kTile, bool kOnce = false>
+  static NT_INLINE void load(const float* p, i64 stride) {
+    if (kOnce) asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(p), "r"(stride), "i"(kTile) : "memory");
+    else asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(p), "r"(stride), "i"(kTile) : "memory");
   }
 
-  static NT_INLINE void store_sums(float* out, i64 stride) {
-    asm volatile(
-        "tilestored %%tmm0, (%0,%2); tilestored %%tmm1, 64(%0,%2);"
-        "tilestored %%tmm2, (%1,%2); tilestored %%tmm3, 64(%1,%2)"
-        :
-        : "r"(out), "r"(out + 16 * stride), "r"(4 * stride)
-        : "memory");
+  template <int kTile>
+  static NT_INLINE void store(float* p, i64 stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(p), "r"(stride), "i"(kTile) : "memory");
+  }
+
+  // sum += left x right, whose words are pairs of bf16 values.
+  template <int kSum, int kLeft, int kRight>
+  static NT_INLINE void multiply_add() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSum), "i"(kLeft), "i"(kRight));
   }
 };
 

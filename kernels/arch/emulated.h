@@ -45,28 +45,32 @@ struct Emulated : Generic<16> {
 // As in amx.h.
 struct EmulatedUnit {
   using Vec = Emulated::Vec;
-  static inline thread_local Vec sums[32][2];
+  static inline thread_local Vec tiles[8][16];
 
   static bool is_usable() { return true; }
   struct InUse {};
 
-  static void clear() { std::memset(sums, 0, sizeof sums); }
+  template <int kTile>
+  static void clear() { std::memset(tiles[kTile], 0, sizeof tiles[kTile]); }
 
-  static void multiply_add(const float* a, i64 a_stride, const float* b, i64 b_stride) {
-    for (int word = 0; word < 16; word++) {
-      Vec columns[2];
-      std::memcpy(columns, b + word * b_stride, sizeof columns);
-      for (int row = 0; row < 32; row++) {
-        uint32_t pair;
-        std::memcpy(&pair, a + row * a_stride + word, sizeof pair);
-        Vec left = (Vec)(Emulated::Bits{} + pair);
-        for (int v = 0; v < 2; v++) sums[row][v] = Emulated::Bf16Kernel::multiply_add(sums[row][v], left, columns[v]);
-      }
-    }
+  template <int kTile, bool kOnce = false>
+  static void load(const float* p, i64 stride) {
+    for (int row = 0; row < 16; row++) std::memcpy(&tiles[kTile][row], p + row * stride, sizeof(Vec));
   }
 
-  static void store_sums(float* out, i64 stride) {
-    for (int row = 0; row < 32; row++) std::memcpy(out + row * stride, sums[row], sizeof sums[row]);
+  template <int kTile>
+  static void store(float* p, i64 stride) {
+    for (int row = 0; row < 16; row++) std::memcpy(p + row * stride, &tiles[kTile][row], sizeof(Vec));
+  }
+
+  template <int kSum, int kLeft, int kRight>
+  static void multiply_add() {
+    for (int row = 0; row < 16; row++) {
+      for (int word = 0; word < 16; word++) {
+        Vec left = (Vec)(Emulated::Bits{} + ((Emulated::Bits)tiles[kLeft][row])[word]);
+        tiles[kSum][row] = Emulated::Bf16Kernel::multiply_add(tiles[kSum][row], left, tiles[kRight][word]);
+      }
+    }
   }
 };
 #define NT_MATRIX_UNIT EmulatedUnit

@@ -148,6 +148,12 @@ struct Generic {
     static constexpr int kTileRows = kRows;
     static constexpr int kTileVectors = kVectors;
     static constexpr int kTileColumns = kVectors * kLanes;
+
+    // What a matrix unit changes: see gemm/unit_tile.h.
+    static constexpr bool kIsUnit = false;
+    static constexpr i64 kWordStep = 1;     // words that are multiplied at once
+    static constexpr i64 kCacheShares = 1;  // of kCacheFloats, for a block of a matmul
+    struct InUse {};                        // lives as long as a task multiplies
   };
 
   // Also serves bf16, widened, where no instruction multiplies it.

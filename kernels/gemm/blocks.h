@@ -13,11 +13,11 @@ class Blocks {
   // A block's columns, `words` deep, fit the L2 cache.
   Blocks(i64 rows, i64 columns, i64 depth, i64 words, i64 max_splits) : rows_(rows), columns_(columns) {
     i64 panels = ceil_div(columns, kTileColumns);
-    i64 panels_in_cache = std::max<i64>(1, kCacheFloats / (words * kTileColumns));
+    i64 panels_in_cache = std::max<i64>(1, Kernel::kCacheShares * kCacheFloats / (words * kTileColumns));
     column_blocks_ = ceil_div(panels, panels_in_cache);
 
     i64 threads = rows * columns * depth < kMinParallelProducts ? 1 : thread_count();
-    i64 wanted = threads == 1 ? 1 : 2 * threads;
+    i64 wanted = threads == 1 || Kernel::kIsUnit ? threads : 2 * threads;  // for a unit, packing is dear
     // Cuts until each thread has two tasks or more, and if possible as many as the others. A cut makes
     // tasks read an operand again, and costs least along the longest side.
     while (tasks() < 4 * wanted && (tasks() < wanted || tasks() % threads)) {
@@ -33,14 +33,14 @@ class Blocks {
 
   i64 splits() const { return splits_; }
 
+  i64 tasks() const { return row_blocks_ * column_blocks_ * splits_; }
+  Range rows(i64 task) const { return share(rows_, kTileRows, task / column_blocks_ % row_blocks_, row_blocks_); }
+  Range columns(i64 task) const { return share(columns_, kTileColumns, task % column_blocks_, column_blocks_); }
+
   // Calls body(rows, columns, split) for each block.
   template <class Body>
   void each(Body body) const {
-    parallel(tasks(), [&](i64 task) {
-      Range rows = share(rows_, kTileRows, task / column_blocks_ % row_blocks_, row_blocks_);
-      Range columns = share(columns_, kTileColumns, task % column_blocks_, column_blocks_);
-      body(rows, columns, task / column_blocks_ / row_blocks_);
-    });
+    parallel(tasks(), [&](i64 task) { body(rows(task), columns(task), task / column_blocks_ / row_blocks_); });
   }
 
  private:
@@ -48,8 +48,6 @@ class Blocks {
   static constexpr i64 kMinParallelProducts = 1 << 18;  // fewer are not worth waking threads for
   static constexpr i64 kMinBlockRows = 4 * kTileRows;
   static constexpr i64 kDepthCutCost = 8;  // beside other cuts: partial results are written, then read again
-
-  i64 tasks() const { return row_blocks_ * column_blocks_ * splits_; }
 
   i64 rows_, columns_;
   i64 row_blocks_ = 1, column_blocks_ = 1, splits_ = 1;

@@ -4,46 +4,59 @@
 // A task packs one block of b into its L2 cache and streams rows of a past it.
 #pragma once
 
+#include <vector>
+
 #include "blocks.h"
 #include "few_rows.h"
 #include "matrix_unit.h"
+#include "unit_strips.h"
 
 namespace nt {
 
-// One of the two strides is 1; for c, column_stride is.
-struct Matrix {
-  void* data;
-  Dtype dtype;
-  i64 row_stride, column_stride;
+// An int8 weight as b, which becomes floating point as it is packed: row_scales[:, None] * values * column_scales.
+struct ScaledInt8 {
+  const int8_t* values;
+  const float *row_scales, *column_scales;
+  i64 stride;
+  bool transposed;  // whether b is the weight's transpose
 
-  bool is_transposed() const { return column_stride != 1; }
+  bool is_transposed() const { return transposed; }
 
-  // Calls body with a typed pointer to an element.
-  template <class Body>
-  NT_INLINE void visit(i64 row, i64 column, Body body) const {
-    i64 offset = row * row_stride + column * column_stride;
-    with_weight_type(dtype, [&](auto type) { body(static_cast<const decltype(type)*>(data) + offset); });
+  template <class T>
+  NT_INLINE void expand(i64 first_row, i64 first_column, i64 rows, i64 columns, T* out, i64 out_stride) const {
+    for (i64 row = first_row; row < first_row + rows; row++, out += out_stride) {
+      prefetch(values, row * stride + first_column + (transposed ? 2 * columns : rows * stride), columns);
+      each_vector(columns, [&](i64 i, i64 n) NT_LAMBDA {
+        Vec scales = load(column_scales + first_column + i, n) * row_scales[row];
+        store(out + i, to_float(load(values + row * stride + first_column + i, n)) * scales);
+      });
+    }
   }
 };
 
-template <class Kernel>
+template <class Kernel, class B = Matrix>
 class Matmul {
  public:
-  Matmul(Matrix a, Matrix b, i64 rows, i64 columns, i64 depth)
+  Matmul(Matrix a, B b, i64 rows, i64 columns, i64 depth)
       : a_(a), b_(b), rows_(rows), columns_(columns), depth_(depth) {
     // A transposed a is packed again for each block of b, so those blocks are shallow and wide.
     // So are those in fp32, where one long chain of additions would be the largest error.
-    bool shallow = a.is_transposed() || kIsOperand<Kernel, float>;
+    bool shallow = (a.is_transposed() && !Kernel::kIsUnit) || kIsOperand<Kernel, float>;
     i64 words = words_in<Kernel>(depth);
     i64 depth_blocks = ceil_div(words, shallow ? kShallowWords : kDeepWords);
-    block_words_ = ceil_div(words, depth_blocks);
+    block_words_ = round_up(ceil_div(words, depth_blocks), Kernel::kWordStep);
     block_depth_ = block_words_ * kPerWord;
   }
+
+  bool only_upper_half = false;  // of c. What lies below the blocks on the diagonal may then be garbage
 
   template <class T>
   void run(Output<T> c) const {
     Blocks<Kernel> blocks(rows_, columns_, depth_, block_words_, depth_ / kMinSplitDepth);
     i64 splits = blocks.splits();
+    if constexpr (Kernel::kIsUnit) {
+      if (splits == 1 && blocks.tasks() > 1 && blocks.tasks() <= 4 * thread_count()) return run_together(c, blocks);
+    }
     if (splits == 1) {
       return blocks.each([&](Range rows, Range columns, i64) { run_block(c, rows, columns, {0, depth_}); });
     }
@@ -61,11 +74,12 @@ class Matmul {
 
  private:
   static constexpr i64 kPerWord = Kernel::kPerWord, kTileRows = Kernel::kTileRows, kTileColumns = Kernel::kTileColumns;
-  static constexpr i64 kShallowWords = 256, kDeepWords = 1024;  // the most in a block of b
+  static constexpr i64 kShallowWords = 256, kDeepWords = Kernel::kIsUnit ? 384 : 1024;  // the most in a block of b
   static constexpr i64 kMinSplitDepth = 256;                    // a thinner split does not pay for its partial result
   static constexpr i64 kSplitUnit = 32;                         // splits begin on cache lines
   static constexpr i64 kStripRows = 16 * kTileRows;             // rows of a that are packed at once
   static constexpr i64 kRowsAhead = 8;  // of a strided operand, which no hardware prefetcher follows
+  static constexpr i64 kExpandedDepth = 64;
 
   // One row of c from fp32 partial sums.
   template <class T>
@@ -77,6 +91,44 @@ class Matmul {
     });
   }
 
+  // A matrix unit runs at a quarter of its speed while the core's other thread is busy, and blocks are too few to even
+  // that out. So a thread that has finished its own packs another's block too, and they share its remaining strips.
+  template <class T>
+  void run_together(Output<T> c, const Blocks<Kernel>& blocks) const {
+    constexpr i64 kRowsWorthPacking = 4 * kTileRows;
+    i64 count = blocks.tasks(), threads = std::min(count, thread_count());
+    i64 stride = pitch(round_up(columns_, kTileColumns));
+    bool is_staged = !std::is_same_v<T, float> && depth_ > block_depth_;
+    Output<float> stage{shared_scratch.floats(is_staged ? rows_ * stride : 0), stride};
+    for (i64 k = 0; k < depth_; k += block_depth_) {
+      Range depth{k, std::min(block_depth_, depth_ - k)};
+      std::vector<Strips> all_strips(count);
+      std::vector<std::atomic<bool>> is_taken(count);
+      for (i64 i = 0; i < count; i++) all_strips[i].set(blocks.rows(i), blocks.columns(i), only_upper_half);
+      auto work_on = [&](Strips& strips) {
+        float *panels, *strip;
+        task_scratch.divide({{panels, panel_floats(strips.columns)}, {strip, strip_floats()}});
+        pack_b(depth, strips.columns, panels);
+        i64 row = strips.rows.first, column = strips.columns.first;
+        Output<float> own_stage = is_staged ? stage.at(row, column) : stage;
+        multiply_on_unit(c.at(row, column), own_stage, strips, depth, {0, depth_}, panels, strip);
+      };
+      parallel(threads, [&](i64 thread) {
+        for (i64 turn = 0; turn < 2 * count; turn++) {  // first those that nobody has begun
+          i64 i = (thread * count / threads + turn) % count;
+          if (turn < count ? !is_taken[i].exchange(true) : all_strips[i].rows_left() > kRowsWorthPacking) {
+            work_on(all_strips[i]);
+          }
+        }
+      });
+    }
+  }
+
+  i64 panel_floats(Range columns) const { return block_words_ * round_up(columns.count, kTileColumns); }
+  i64 strip_floats() const {
+    return Kernel::kIsUnit ? kTileRows * pitch(block_words_) : kStripRows / kTileRows * tile_pitch();
+  }
+
   template <class T>
   void run_block(Output<T> whole, Range rows, Range columns, Range split) const {
     Output<T> c = whole.at(rows.first, columns.first);
@@ -84,40 +136,62 @@ class Matmul {
     bool staged = !std::is_same_v<T, float> && split.count > block_depth_;
     i64 padded = round_up(columns.count, kTileColumns);
     float *panels, *strip, *stage;
-    task_scratch.divide({{panels, block_words_ * padded},
-                         {strip, kStripRows / kTileRows * tile_pitch()},
+    task_scratch.divide({{panels, panel_floats(columns)}, {strip, strip_floats()},
                          {stage, staged ? rows.count * padded : 0}});
     for (i64 k = 0; k < split.count; k += block_depth_) {
       Range depth{split.first + k, std::min(block_depth_, split.count - k)};
       const float* bias = k == 0 ? c.bias : nullptr;
       pack_b(depth, columns, panels);
-      if (staged) {
-        multiply_panels(Output<float>{stage, padded, k > 0, bias}, rows, columns.count, depth, panels, strip);
+      if constexpr (Kernel::kIsUnit) {
+        Strips strips;
+        strips.set(rows, columns, only_upper_half);
+        multiply_on_unit(c, {stage, padded}, strips, depth, split, panels, strip);
+      } else if (staged) {
+        multiply_panels(Output<float>{stage, padded, k > 0, bias}, rows, columns, depth, panels, strip);
       } else {
         Output<T> out{c.data, c.stride, c.accumulate || k > 0, bias};
-        multiply_panels(out, rows, columns.count, depth, panels, strip);
+        multiply_panels(out, rows, columns, depth, panels, strip);
       }
     }
-    if (!staged) return;
+    if (!staged || Kernel::kIsUnit) return;
     for (i64 row = 0; row < rows.count; row++) reduce_row(stage + row * padded, 1, 0, c.at(row, 0), columns.count);
   }
 
   // A block of b as panels of (words, kTileColumns), one after another.
   void pack_b(Range depth, Range columns, float* panels) const {
-    i64 words = words_in<Kernel>(depth.count);
+    i64 words = padded_words<Kernel>(depth.count);
+    for (i64 column = 0; column < columns.count; column += kTileColumns) {
+      pad_words<Kernel>(panels + column * words, kTileColumns, depth.count);
+    }
     // Rows of b are read a few at a time across all panels, in the order they lie in memory.
-    i64 step = b_.is_transposed() ? depth.count : kRowsAhead;
+    i64 step = !b_.is_transposed() ? kRowsAhead : std::is_same_v<B, Matrix> ? depth.count : kExpandedDepth;
     for (i64 k = 0; k < depth.count; k += step) {
       for (i64 column = 0; column < columns.count; column += kTileColumns) {
         i64 width = std::min(kTileColumns, columns.count - column);
         i64 height = std::min(step, depth.count - k);
         float* out = panels + column * words + k / kPerWord * kTileColumns;
-        b_.visit(depth.first + k, columns.first + column, [&](auto* b) {
-          if (b_.is_transposed()) return pack_transposed<Kernel>(b, b_.column_stride, width, height, out, kTileColumns);
-          for (i64 row = 0; row < height; row++) prefetch(b, (step + row) * b_.row_stride, width);
-          pack_columns<Kernel>(b, b_.row_stride, height, width, out, kTileColumns);
-        });
+        pack_piece(b_, {depth.first + k, height}, {columns.first + column, width}, out);
       }
+    }
+  }
+
+  static NT_INLINE void pack_piece(const Matrix& b, Range depth, Range columns, float* out) {
+    b.visit(depth.first, columns.first, [&](auto* p) {
+      i64 height = depth.count, width = columns.count;
+      if (b.is_transposed()) return pack_transposed<Kernel>(p, b.column_stride, width, height, out, kTileColumns);
+      for (i64 row = 0; row < height; row++) prefetch(p, (kRowsAhead + row) * b.row_stride, width);
+      pack_columns<Kernel>(p, b.row_stride, height, width, out, kTileColumns);
+    });
+  }
+
+  static NT_INLINE void pack_piece(const ScaledInt8& b, Range depth, Range columns, float* out) {
+    alignas(kLineBytes) typename Kernel::Operand piece[kTileColumns * kExpandedDepth];
+    if (b.is_transposed()) {
+      b.expand(columns.first, depth.first, columns.count, depth.count, piece, kExpandedDepth);
+      pack_transposed<Kernel>(piece, kExpandedDepth, columns.count, depth.count, out, kTileColumns);
+    } else {
+      b.expand(depth.first, columns.first, depth.count, columns.count, piece, kTileColumns);
+      pack_columns<Kernel>(piece, kTileColumns, depth.count, columns.count, out, kTileColumns);
     }
   }
 
@@ -145,9 +219,21 @@ class Matmul {
 
   i64 tile_pitch() const { return pitch(block_words_ * kTileRows + kLanes); }
 
+  // One block of the `whole` depth. Sums for a c that is not fp32 wait in the stage until the last.
+  template <class T>
+  void multiply_on_unit(Output<T> c, Output<float> stage, Strips& strips, Range depth, Range whole, const float* panels,
+                        float* strip) const {
+    bool is_first = depth.first == whole.first, is_last = depth.end() == whole.end();
+    Output<float> earlier = is_first || std::is_same_v<T, float> ? Output<float>{} : stage;
+    if (std::is_same_v<T, float> && !is_first) c = {c.data, c.stride, true};
+    if (std::is_same_v<T, float> || is_last) multiply_strips<Kernel>(a_, c, earlier, strips, depth, panels, strip);
+    else multiply_strips<Kernel>(a_, stage, earlier, strips, depth, panels, strip);
+  }
+
   // c = some rows of a x the packed block of b.
   template <class T>
-  void multiply_panels(Output<T> c, Range rows, i64 columns, Range depth, const float* panels, float* strip) const {
+  void multiply_panels(Output<T> c, Range rows, Range block, Range depth, const float* panels, float* strip) const {
+    i64 columns = block.count;
     i64 words = words_in<Kernel>(depth.count);
     bool transposed = a_.is_transposed();
     for (i64 row = 0; row < rows.count; row += kTileRows) {
@@ -160,7 +246,8 @@ class Matmul {
       } else if (row % kStripRows == 0) {
         pack_transposed_a({first, std::min(kStripRows, remaining)}, depth, strip);
       }
-      for (i64 column = 0, next = kTileRows; column < columns; column += kTileColumns, next++) {
+      i64 skipped = only_upper_half ? round_down(std::max<i64>(0, first - block.first - kLanes), kTileColumns) : 0;
+      for (i64 column = skipped, next = kTileRows; column < columns; column += kTileColumns, next++) {
         if (!transposed && next < 2 * kTileRows) {  // with each tile, one of the next rows of a
           a_.visit(first, depth.first, [&](auto* a) { prefetch(a, next * a_.row_stride, depth.count); });
         }
@@ -170,15 +257,26 @@ class Matmul {
     }
   }
 
-  Matrix a_, b_;
+  Matrix a_;
+  B b_;
   i64 rows_, columns_, depth_, block_words_, block_depth_;
 };
 
-#if defined(NT_MATRIX_UNIT)
-inline bool has_matrix_unit() { return NT_MATRIX_UNIT::is_usable(); }
-#else
-inline bool has_matrix_unit() { return false; }
-#endif
+// For an a of few rows and a weight that is read as it lies. Returns whether it took the product.
+template <class Kernel, class A, class B, class C>
+bool short_matmul(const A* a, i64 a_stride, const B* w, i64 w_stride, Output<C> c, i64 rows, i64 columns, i64 depth) {
+  if (rows > kMostSwappedRows) return false;
+  if (rows <= kFewRows) {
+    dot_matmul(a, a_stride, DenseWeight<B>{w, w_stride}, c, rows, columns, depth);
+  } else if constexpr (Kernel::kIsUnit) {
+    UnitMatmul<typename Kernel::Unit>(rows, columns, depth).run(a, a_stride, w, w_stride, c);
+  } else {
+    SwappedMatmul<Kernel> swapped(rows, columns, depth);
+    if (!swapped.fits_cache()) return false;
+    swapped.run(a, a_stride, w, w_stride, c);
+  }
+  return true;
+}
 
 // c (rows, columns) = a (rows, depth) x b (depth, columns) + bias; all three sizes are positive.
 template <class Kernel>
@@ -186,25 +284,16 @@ void matmul(Matrix a, Matrix b, Matrix c, const float* bias, bool accumulate, i6
   with_type(c.dtype, [&](auto type) {
     using T = decltype(type);
     Output<T> output{static_cast<T*>(c.data), c.row_stride, accumulate, bias};
-    SwappedMatmul<Kernel> swapped(rows, columns, depth);
-    bool is_for_unit = kIsOperand<Kernel, bf16> && has_matrix_unit();
-    bool is_short = rows <= kFewRows || (rows <= kMostSwappedRows && (is_for_unit || swapped.fits_cache()));
-    if (!is_short || a.column_stride != 1 || b.row_stride != 1 || a.dtype == kFp16) {
-      return Matmul<Kernel>(a, b, rows, columns, depth).run(output);
-    }
-    with_type(a.dtype, [&](auto a_type) {
-      auto* x = static_cast<const decltype(a_type)*>(a.data);
-      b.visit(0, 0, [&](auto* w) {
-#if defined(NT_MATRIX_UNIT)
-        if (is_for_unit && rows > kFewRows) {
-          return UnitMatmul<NT_MATRIX_UNIT>(rows, columns, depth).run(x, a.row_stride, w, b.column_stride, output);
-        }
-#endif
-        if (rows > kFewRows) return swapped.run(x, a.row_stride, w, b.column_stride, output);
-        DenseWeight<std::decay_t<decltype(*w)>> weight{w, b.column_stride};
-        dot_matmul(x, a.row_stride, weight, output, rows, columns, depth);
+    bool is_done = false;
+    if (a.column_stride == 1 && b.row_stride == 1 && a.dtype != kFp16) {
+      with_type(a.dtype, [&](auto a_type) {
+        auto* x = static_cast<const decltype(a_type)*>(a.data);
+        b.visit(0, 0, [&](auto* w) {
+          is_done = short_matmul<Kernel>(x, a.row_stride, w, b.column_stride, output, rows, columns, depth);
+        });
       });
-    });
+    }
+    if (!is_done) Matmul<Kernel>(a, b, rows, columns, depth).run(output);
   });
 }
 

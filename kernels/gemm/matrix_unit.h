@@ -48,12 +48,12 @@ class UnitMatmul {
     i64 fetched = 0, part = ceil_div(kSide * stride, panels_ * words_ / kStepWords);
     [[maybe_unused]] typename Unit::InUse in_use;
     for (i64 panel = 0; panel < panels_; panel++) {
-      Unit::clear();
+      UnitSums<Unit>::clear();
       for (i64 word = 0; word < words_; word += kStepWords, packed += kStepWords * kSide, fetched += part) {
-        Unit::multiply_add(left.words + word, left.row_stride, packed, kSide);
+        UnitSums<Unit>::template add_product<true>(left.words + word, left.row_stride, packed, kSide);
         prefetch(w, kSide * stride + fetched, part);
       }
-      Unit::store_sums(sums + panel * kSide, panels_ * kSide);
+      UnitSums<Unit>::store(sums + panel * kSide, panels_ * kSide);
     }
   }
 

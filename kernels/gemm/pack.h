@@ -17,8 +17,28 @@ constexpr bool kIsOperand = std::is_same_v<T, typename Kernel::Operand>;
 template <class Kernel>
 constexpr i64 words_in(i64 depth) { return ceil_div(depth, Kernel::kPerWord); }
 
+// The same, and zeros up to the kernel's next whole step.
+template <class Kernel>
+constexpr i64 padded_words(i64 depth) { return round_up(words_in<Kernel>(depth), Kernel::kWordStep); }
+
 // An odd number of cache lines, so that rows this far apart fall in different sets.
 constexpr i64 pitch(i64 words) { return round_up(words, kLineFloats) | kLineFloats; }
+
+// One of the two strides is 1; for c, column_stride is.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  i64 row_stride, column_stride;
+
+  bool is_transposed() const { return column_stride != 1; }
+
+  // Calls body with a typed pointer to an element.
+  template <class Body>
+  NT_INLINE void visit(i64 row, i64 column, Body body) const {
+    i64 offset = row * row_stride + column * column_stride;
+    with_weight_type(dtype, [&](auto type) { body(static_cast<const decltype(type)*>(data) + offset); });
+  }
+};
 
 // Word w of row r is words[r * row_stride + w * word_stride].
 struct LeftOperand {
@@ -36,6 +56,19 @@ struct RightOperand {
   i64 stride;
 
   RightOperand at(i64 word, i64 column) const { return {words + word * stride + column, stride}; }
+};
+
+// Where a product goes: data = product + bias, added to what is there if accumulate.
+template <class T>
+struct Output {
+  T* data;
+  i64 stride;
+  bool accumulate = false;
+  const float* bias = nullptr;
+
+  Output at(i64 row, i64 column) const {
+    return {data + row * stride + column, stride, accumulate, bias ? bias + column : nullptr};
+  }
 };
 
 // A vector of words from the n elements at p.
@@ -112,10 +145,34 @@ void pack_columns(const T* source, i64 stride, i64 depth, i64 columns, float* ou
   });
 }
 
-// source (rows, depth) as a left operand: in place where its rows are whole words, else in buffer.
+// source (depth, rows) -> out (rows, words), with whole vectors of rows too
+template <class Kernel, class T>
+void pack_columns_transposed(const T* source, i64 stride, i64 depth, i64 rows, float* out, i64 out_stride) {
+  constexpr i64 kPerWord = Kernel::kPerWord;
+  each_vector<kLanes * kPerWord>(depth, [=](i64 k, i64 height) NT_LAMBDA {
+    each_vector(rows, [=](i64 row, i64 n) NT_LAMBDA {
+      Vec block[kLanes];
+      NT_UNROLL for (int i = 0; i < kLanes; i++) {
+        i64 left = height - i * kPerWord;
+        block[i] = left > 0 ? words_across<Kernel>(source + (k + i * kPerWord) * stride + row, stride, left, n) : Vec{};
+      }
+      transpose(block);
+      NT_UNROLL for (int i = 0; i < kLanes; i++) store(out + (row + i) * out_stride + k / kPerWord, block[i]);
+    });
+  });
+}
+
+// Zeros after the words of a right operand that is `depth` deep.
+template <class Kernel>
+void pad_words(float* words, i64 stride, i64 depth) {
+  std::fill(words + words_in<Kernel>(depth) * stride, words + padded_words<Kernel>(depth) * stride, 0.f);
+}
+
+// source (rows, depth) as a left operand of padded words: in place where its rows are those, else in buffer.
 template <class Kernel, class T>
 LeftOperand left_operand(const T* source, i64 stride, i64 rows, i64 depth, float* buffer) {
-  if (kIsOperand<Kernel, T> && (depth | stride) % Kernel::kPerWord == 0) {
+  bool is_whole = depth == padded_words<Kernel>(depth) * Kernel::kPerWord && stride % Kernel::kPerWord == 0;
+  if (kIsOperand<Kernel, T> && is_whole) {
     return {reinterpret_cast<const float*>(source), stride / Kernel::kPerWord, 1};
   }
   i64 row_stride = round_up(words_in<Kernel>(depth), kLanes);
@@ -123,12 +180,17 @@ LeftOperand left_operand(const T* source, i64 stride, i64 rows, i64 depth, float
   return {buffer, row_stride, 1};
 }
 
-// The transpose of source (depth, rows) as a left operand, in buffer.
+// The transpose of source (depth, rows) as a left operand, in a buffer of pitch(depth) x pitch(rows).
 template <class Kernel, class T>
 LeftOperand transposed_left_operand(const T* source, i64 stride, i64 depth, i64 rows, float* buffer) {
-  i64 word_stride = round_up(rows, kLanes);
-  pack_columns<Kernel>(source, stride, depth, rows, buffer, word_stride);
-  return {buffer, 1, word_stride};
+  if constexpr (Kernel::kIsUnit) {
+    i64 row_stride = pitch(words_in<Kernel>(depth));
+    pack_columns_transposed<Kernel>(source, stride, depth, rows, buffer, row_stride);
+    return {buffer, row_stride, 1};
+  } else {
+    pack_columns<Kernel>(source, stride, depth, rows, buffer, pitch(rows));
+    return {buffer, 1, pitch(rows)};
+  }
 }
 
 }  // namespace nt

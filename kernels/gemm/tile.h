@@ -1,22 +1,9 @@
 // The register tile under every matrix product: a micro-kernel's multiply_add, looped over packed operands.
 #pragma once
 
-#include "pack.h"
+#include "unit_tile.h"
 
 namespace nt {
-
-// Where a product goes: data = product + bias, added to what is there if accumulate.
-template <class T>
-struct Output {
-  T* data;
-  i64 stride;
-  bool accumulate = false;
-  const float* bias = nullptr;
-
-  Output at(i64 row, i64 column) const {
-    return {data + row * stride + column, stride, accumulate, bias ? bias + column : nullptr};
-  }
-};
 
 // Adds the outer product of a's and b's first words to sum, and moves both on by a word.
 template <class Kernel, int kRows, int kVectors>
@@ -121,9 +108,8 @@ NT_NOINLINE void whole_tiles(LeftOperand a, RightOperand b, T* out, i64 stride, 
   }
 }
 
-// c (rows, columns) = a (rows, words) x b (words, columns), for operands in cache; words > 0, and no bias.
 template <class Kernel, class T>
-void multiply(LeftOperand a, RightOperand b, Output<T> c, i64 rows, i64 columns, i64 words) {
+void multiply_in_registers(LeftOperand a, RightOperand b, Output<T> c, i64 rows, i64 columns, i64 words) {
   i64 whole_rows = round_down(rows, Kernel::kTileRows);
   i64 whole_columns = round_down(columns, kLanes);
   auto interior = c.accumulate ? whole_tiles<Kernel, true, T> : whole_tiles<Kernel, false, T>;
@@ -137,6 +123,13 @@ void multiply(LeftOperand a, RightOperand b, Output<T> c, i64 rows, i64 columns,
       fitted_tile<Kernel>(a.at(row, 0), b.at(0, column), c.at(row, column), rows - row, columns - column, words);
     }
   }
+}
+
+// c (rows, columns) = a (rows, words) x b (words, columns), for operands in cache; words > 0, and no bias.
+template <class Kernel, class T>
+NT_INLINE void multiply(LeftOperand a, RightOperand b, Output<T> c, i64 rows, i64 columns, i64 words) {
+  if constexpr (Kernel::kIsUnit) unit_multiply<typename Kernel::Unit>(a, b, c, rows, columns, words);
+  else multiply_in_registers<Kernel>(a, b, c, rows, columns, words);
 }
 
 }  // namespace nt

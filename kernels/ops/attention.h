@@ -51,8 +51,9 @@ struct Layout : Shape {
   i64 qkv_stride = (heads + 2 * kv_heads) * head_size;
   i64 out_stride = heads * head_size;
   i64 q_stride = wanted ? out_stride : qkv_stride;
-  i64 head_words = words_in<Kernel>(head_size);
+  i64 head_words = padded_words<Kernel>(head_size);
   i64 padded_size = round_up(head_size, kLanes);
+  i64 head_rows = Kernel::kIsUnit ? padded_size : head_size;  // of a product that has a row for each channel
   i64 strip_floats = kStrip * pitch(head_size);
   float unscaled_cap = cap / scale;
 
@@ -72,6 +73,7 @@ struct Layout : Shape {
   template <class T>
   void pack_block(const T* source, i64 stride, i64 count, float* buffer) const {
     pack_transposed<Kernel>(source, stride, count, head_size, buffer, kBlock);
+    pad_words<Kernel>(buffer, kBlock, head_size);
   }
 
   // One head of a strip as a left operand (count, head_size).
@@ -85,8 +87,7 @@ struct Layout : Shape {
   // The same as (head_size, count).
   template <class T>
   LeftOperand pack_strip_transposed(const T* source, i64 stride, i64 count, float* buffer) const {
-    pack_columns<Kernel>(source, stride, count, head_size, buffer, pitch(head_size));
-    return {buffer, 1, pitch(head_size)};
+    return transposed_left_operand<Kernel>(source, stride, count, head_size, buffer);
   }
 
   // source (head_size, kBlock) -> count rows of qkv or out, each lane times its factor.

@@ -12,7 +12,7 @@ class Backward {
   Backward(Shape shape, const T* q, const T* qkv, const float* log_sums, const T* d_out, T* d_q, T* d_qkv)
       : layout_(shape), forest_(shape.forest()), q_(q), qkv_(qkv), d_out_(d_out), log_sums_(log_sums),
         d_q_(d_q), d_qkv_(d_qkv),
-        block_floats_((2 * layout_.head_words + 2 * layout_.head_size + key_rows_height()) * kBlock) {}
+        block_floats_((2 * layout_.head_words + 2 * layout_.head_rows + key_rows_height()) * kBlock) {}
 
   void run(const T* out) {
     std::vector<Division> divisions = divide(forest_, layout_.kv_heads, layout_.group);
@@ -156,6 +156,7 @@ class Backward {
     each_strip(task, tree.first_query, tree.end_query, [&](i64 head, i64 first, i64 end) {
       std::fill_n(d_query(division, task.key_part, head, first), (end - first) * layout_.padded_size, 0.f);
     });
+    [[maybe_unused]] typename Kernel::InUse in_use;
     Block blocks[kMaxBlocks];
     i64 count = 0;
     for (i64 round = 0;; round++) {
@@ -197,7 +198,7 @@ class Backward {
         i64 row = round_down(std::max<i64>(0, block->queries.first - first), Kernel::kPerWord);
         i64 end_row = std::min(end, block->queries.end()) - first;
         while (row < end_row) {
-          bool on_diagonal = !layout_.wanted && first + row == block->first;
+          bool on_diagonal = !Kernel::kIsUnit && !layout_.wanted && first + row == block->first;
           i64 rows = std::min(on_diagonal ? kBlock : kStrip, end_row - row);
           add_gradients(*block, strip.from(row), rows, on_diagonal, scores, d_queries.at(row, 0));
           row += rows;
@@ -214,10 +215,10 @@ class Backward {
     block.keys = take_rows(memory, layout_.head_words);
     block.values = take_rows(memory, layout_.head_words);
     block.key_rows = take_rows(memory, key_rows_height());
-    block.d_keys = take_rows(memory, layout_.head_size);
-    block.d_values = take_rows(memory, layout_.head_size);
-    std::fill_n(block.d_keys, layout_.head_size * kBlock, 0.f);
-    std::fill_n(block.d_values, layout_.head_size * kBlock, 0.f);
+    block.d_keys = take_rows(memory, layout_.head_rows);
+    block.d_values = take_rows(memory, layout_.head_rows);
+    std::fill_n(block.d_keys, layout_.head_rows * kBlock, 0.f);
+    std::fill_n(block.d_values, layout_.head_rows * kBlock, 0.f);
     const T* k = qkv_ + layout_.key(block.first, task.kv_head);
     const T* v = qkv_ + layout_.value(block.first, task.kv_head);
     layout_.pack_block(k, layout_.qkv_stride, block.count, block.keys);
@@ -262,7 +263,7 @@ class Backward {
   }
 
   // What a block and the first rows of a strip add to the gradients of keys, values and queries.
-  // On the diagonal, those rows are the block's own tokens.
+  // On the diagonal, those rows are the block's own tokens. A matrix unit gains nothing by the small steps there.
   void add_gradients(const Block& block, const Strip& strip, i64 rows, bool on_diagonal, Scores scores,
                      Output<float> d_queries) const {
     i64 keys = block.count;  // without the last chunks, if their branches have ended
@@ -330,8 +331,8 @@ class Backward {
     if (row < rows) softmax_backward(strip, row, rows - row, lanes, scores);
 
     i64 row_words = words_in<Kernel>(rows);
-    product(strip.d_out_transposed, scores.weights, block.d_values + first_lane, true, layout_.head_size, row_words);
-    product(strip.queries_transposed, scores.d_scores, block.d_keys + first_lane, true, layout_.head_size, row_words);
+    product(strip.d_out_transposed, scores.weights, block.d_values + first_lane, true, layout_.head_rows, row_words);
+    product(strip.queries_transposed, scores.d_scores, block.d_keys + first_lane, true, layout_.head_rows, row_words);
   }
 
   // Scores become weights, and the weights' gradients those of the scores, as the words of right operands.

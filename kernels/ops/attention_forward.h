@@ -11,7 +11,7 @@ class Forward {
   // out (queries, heads * head_size); log_sums (heads, queries), in base 2, for backward.
   Forward(Shape shape, const T* q, const T* qkv, T* out, float* log_sums)
       : layout_(shape), forest_(shape.forest()), q_(q), qkv_(qkv), out_(out), log_sums_(log_sums),
-        block_floats_((layout_.head_words + layout_.head_size + 2) * kBlock) {}
+        block_floats_((layout_.head_words + layout_.head_rows + 2) * kBlock) {}
 
   void run() const {
     constexpr i64 kTasksPerThread = 8;
@@ -65,6 +65,7 @@ class Forward {
                          {key_buffer, layout_.strip_floats},
                          {value_buffer, layout_.strip_floats},
                          {scores, kStrip * kBlock}});
+    [[maybe_unused]] typename Kernel::InUse in_use;
     Block blocks[kMaxBlocks];
     for (i64 i = 0; i < count; i++) start_block(blocks[i], task, task.first_block + i, memory + i * block_floats_);
 
@@ -89,7 +90,7 @@ class Forward {
     block.first = task.tree->first_query + number / layout_.group * kBlock;
     block.count = std::min(kBlock, task.tree->end_query - block.first);
     block.queries = take_rows(memory, layout_.head_words);
-    block.outputs = take_rows(memory, layout_.head_size);
+    block.outputs = take_rows(memory, layout_.head_rows);
     block.maxima = take_rows(memory, 1);
     block.sums = take_rows(memory, 1);
     for (i64 i = 0; i < kBlock; i++) {
@@ -98,7 +99,7 @@ class Forward {
       block.positions[i] = forest_.query_positions[query];
     }
     if (layout_.window) {  // the first keys that it meets may all be hidden
-      std::fill_n(block.outputs, layout_.head_size * kBlock, 0.f);
+      std::fill_n(block.outputs, layout_.head_rows * kBlock, 0.f);
       std::fill_n(block.maxima, kBlock, -1e30f);
       std::fill_n(block.sums, kBlock, 0.f);
     }
@@ -128,10 +129,11 @@ class Forward {
     }
 
     // The diagonal: a few lanes at a time, each from the first chunk that they see up to their own last token.
-    for (i64 lane = 0; lane < lanes; lane += kChunk) {
-      i64 row = before, end = std::min(strip.count, block.tokens[lane + kChunk - 1] + 1 - strip.first);
+    constexpr i64 kStep = Kernel::kIsUnit ? 2 * kChunk : kChunk;
+    for (i64 lane = 0; lane < lanes; lane += kStep) {
+      i64 row = before, end = std::min(strip.count, block.tokens[lane + kStep - 1] + 1 - strip.first);
       while (row < end && reach[row / kChunk].any <= block.tokens[lane]) row += kChunk;
-      if (end > row) attend(block, strip.part(row, end - row), lane, std::min(kChunk, lanes - lane), scores);
+      if (end > row) attend(block, strip.part(row, end - row), lane, std::min(kStep, lanes - lane), scores);
     }
   }
 
@@ -178,7 +180,8 @@ class Forward {
     }
 
     Output<float> outputs{block.outputs + first_lane, kBlock, !is_first};
-    multiply<Kernel>(strip.values, {scores + first_lane, kBlock}, outputs, head_size, lanes, words_in<Kernel>(rows));
+    multiply<Kernel>(strip.values, {scores + first_lane, kBlock}, outputs, layout_.head_rows, lanes,
+                     words_in<Kernel>(rows));
   }
 
   static NT_INLINE Vec column_max(const float* column, i64 rows) {

@@ -7,27 +7,35 @@ namespace nt {
 
 constexpr i64 kRun = 64 * kLanes;  // short fp32 sums stay accurate in any vocabulary
 
-// out = weight - its mean row, so that an offset common to all rows costs no bf16 digits.
+// out = weight - mean, so that an offset common to all rows costs no bf16 digits.
 template <class T>
-void center_rows(const T* weight, bf16* out, float* mean, i64 rows, i64 width) {
-  constexpr i64 kTaskRows = 512;
-  i64 tasks = ceil_div(rows, kTaskRows);
-  i64 padded = round_up(width, kLineFloats);
-  float* partials = shared_scratch.floats(tasks * padded);
-  parallel(tasks, [=](i64 task) {
-    float* sum = partials + task * padded;
-    std::fill_n(sum, padded, 0.f);
-    for (i64 row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); row++) {
-      for (i64 i = 0; i < width; i += kLanes) store(sum + i, load(sum + i) + load(weight + row * width + i, width - i));
-    }
-  });
-  for (i64 i = 0; i < width; i += kLanes) {
-    store(mean + i, sum_parts(partials + i, tasks, padded) / float(rows), width - i);
-  }
+void shift_rows(const T* weight, const float* mean, bf16* out, i64 rows, i64 width) {
   parallel_rows(rows, width, [=](i64 row) {
     each_vector(width, [=](i64 i, i64 n) NT_LAMBDA {
       store(out + row * width + i, load(weight + row * width + i, n) - load(mean + i, n), n);
     });
+  });
+}
+
+// The logits are those of the vocabulary from `first` on, and `own` has each row's target's. Adds to `odds` how much
+// likelier than the target these tokens are. Each one's part, times the slope of any cap, takes the start of its row.
+template <bool kCapped, class T>
+void odds_against_targets(float* logits, const i64* targets, const float* own, double* odds, i64 rows, i64 columns,
+                          i64 first, float cap) {
+  constexpr float kLeast = -60, kMost = 100;  // powers of two; less would only bring denormal numbers
+  parallel_rows(rows, columns, [=](i64 row) {
+    float* x = logits + row * columns;
+    float target_logit = own[row];
+    int32_t target = targets[row] - first;
+    Vec sums{};
+    each_vector(columns, [=, &sums](i64 i, i64 n) NT_LAMBDA {
+      Vec logit = kCapped ? soft_cap(load(x + i, n), cap) : load(x + i, n), power = (logit - target_logit) * kLog2E;
+      Ints is_void = (lane_index() == int32_t(target - i)) | (lane_index() >= int32_t(n)) | (power < kLeast);
+      Vec weight = select(is_void, Vec{}, exp2(select(power > kMost, splat(kMost), power)));
+      sums += weight;
+      store(reinterpret_cast<T*>(x) + i, kCapped ? weight * soft_cap_slope(logit, cap) : weight, n);
+    });
+    odds[row] += sum_lanes(sums);
   });
 }
 

@@ -27,7 +27,7 @@ class Lora {
     input_pitch_ = pitch(inputs_);
     output_pitch_ = pitch(outputs_);
     rank_pitch_ = round_up(rank_, kLanes);
-    rank_words_ = words_in<Kernel>(rank_);
+    rank_words_ = padded_words<Kernel>(rank_);
     i64 tokens_per_thread = round_up(ceil_div(tokens, threads_), kTileRows);
     strip_ = std::clamp(tokens_per_thread, kTileRows, kMaxStrip);
   }
@@ -39,13 +39,15 @@ class Lora {
     shared_scratch.divide({{a, input_words * rank_pitch_}, {b, rank_words_ * output_pitch_}});
     pack_transposed<Kernel>(adapter_.a, inputs_, rank_, inputs_, a, rank_pitch_);
     pack_transposed<Kernel>(adapter_.b, rank_, outputs_, rank_, b, output_pitch_);
+    pad_words<Kernel>(b, output_pitch_, rank_);
     parallel(ceil_div(tokens_, strip_), [&](i64 task) {
       i64 first = task * strip_;
       i64 rows = std::min(strip_, tokens_ - first);
       float* buffer = task_scratch.floats(strip_ * std::max(input_pitch_, rank_pitch_));
       float* h = hidden + first * rank_;
+      [[maybe_unused]] typename Kernel::InUse in_use;
 
-      LeftOperand dropped = dropped_rows(first, rows, buffer);
+      LeftOperand dropped = dropped_rows(first, rows, buffer, fetching(y, y_stride, outputs_, first, rows));
       multiply<Kernel>(dropped, {a, rank_pitch_}, Output<float>{h, rank_}, rows, rank_, input_words);
       for (i64 i = 0; i < rows * rank_; i++) h[i] *= adapter_.scale;
 
@@ -64,10 +66,12 @@ class Lora {
                            {b, words_in<Kernel>(outputs_) * rank_pitch_},
                            {partials, tasks * partial_size()}});
     pack_columns<Kernel>(adapter_.a, inputs_, rank_, inputs_, a, input_pitch_);
+    pad_words<Kernel>(a, input_pitch_, rank_);
     pack_columns<Kernel>(adapter_.b, rank_, outputs_, rank_, b, rank_pitch_);
     parallel(tasks, [&](i64 task) {
       float* partial = partials + task * partial_size();
       std::fill_n(partial, partial_size(), 0.f);
+      [[maybe_unused]] typename Kernel::InUse in_use;
       Range tokens = share(tokens_, strip_, task, tasks);
       for (i64 first = tokens.first; first < tokens.end(); first += strip_) {
         i64 rows = std::min(strip_, tokens.end() - first);
@@ -79,21 +83,32 @@ class Lora {
 
  private:
   static constexpr i64 kPerWord = Kernel::kPerWord, kTileRows = Kernel::kTileRows;
-  static constexpr i64 kMaxStrip = 8 * kTileRows;
+  static constexpr i64 kMaxStrip = (Kernel::kIsUnit ? 2 : 8) * kTileRows;
   static_assert(kTileRows % kPerWord == 0, "a tile of tokens is packed as whole words");
 
   // A task's d_a (rank, input_pitch), then its d_b' (rank, output_pitch).
   i64 partial_size() const { return rank_ * (input_pitch_ + output_pitch_); }
 
+  // Of the strip from `first` on, a part for each vector of words in `turn_rows` rows of x. Drawing masks is the one
+  // part that does not wait for memory, so what comes next is fetched meanwhile.
+  template <class V>
+  Prefetcher fetching(const V* matrix, i64 stride, i64 width, i64 first, i64 turn_rows) const {
+    i64 rows = std::clamp<i64>(tokens_ - first, 0, strip_), size = sizeof(V);
+    i64 turns = ceil_div(turn_rows * inputs_, kPerWord * kLanes);
+    return {rows ? matrix + first * stride : matrix, width * size, stride * size, rows, turns};
+  }
+
   // dropout(x) for a strip, unscaled.
-  LeftOperand dropped_rows(i64 first, i64 rows, float* buffer) const {
+  LeftOperand dropped_rows(i64 first, i64 rows, float* buffer, Prefetcher ahead) const {
     if (!adapter_.mask.threshold) return left_operand<Kernel>(x_ + first * inputs_, inputs_, rows, inputs_, buffer);
     const DropoutMask mask = adapter_.mask;
     for (i64 row = 0; row < rows; row++) {
       uint32_t key = mask.row_key(first + row);
       const T* x = x_ + (first + row) * inputs_;
       float* out = buffer + row * input_pitch_;
-      each_vector<kPerWord * kLanes>(inputs_, [=](i64 i, i64 n) NT_LAMBDA {
+      each_vector<kPerWord * kLanes>(inputs_, [=, &ahead](i64 i, i64 n) NT_LAMBDA {
+        ahead.take_turn();
+        prefetch(x, 2 * inputs_ + i, 1);
         Vec kept[kPerWord];
         NT_UNROLL for (int part = 0; part < kPerWord; part++) {
           i64 column = i + part * kLanes, count = n - part * kLanes;
@@ -110,23 +125,24 @@ class Lora {
     float *wide, *d_h, *thin, *d_dropped;  // wide and thin hold each packed operand in turn
     task_scratch.divide({{wide, strip_ * std::max(input_pitch_, output_pitch_)},
                          {d_h, strip_ * rank_},
-                         {thin, strip_ * rank_pitch_},
+                         {thin, pitch(strip_) * pitch(rank_)},
                          {d_dropped, kTileRows * input_pitch_}});
     Output<float> d_a{partial, input_pitch_, true};
     Output<float> d_b{partial + rank_ * input_pitch_, output_pitch_, true};
     i64 row_words = words_in<Kernel>(rows);
-
-    // d_h = scale * d_y b
-    LeftOperand d_y_rows = left_operand<Kernel>(d_y, y_stride, rows, outputs_, wide);
-    multiply<Kernel>(d_y_rows, {b, rank_pitch_}, Output<float>{d_h, rank_}, rows, rank_, words_in<Kernel>(outputs_));
-    for (i64 i = 0; i < rows * rank_; i++) d_h[i] *= adapter_.scale;
 
     // d_b' += h' d_y
     pack_columns<Kernel>(d_y, y_stride, rows, outputs_, wide, output_pitch_);
     LeftOperand h_columns = transposed_left_operand<Kernel>(h, rank_, rows, rank_, thin);
     multiply<Kernel>(h_columns, {wide, output_pitch_}, d_b, rank_, outputs_, row_words);
 
+    // d_h = scale * d_y b
+    LeftOperand d_y_rows = left_operand<Kernel>(d_y, y_stride, rows, outputs_, wide);
+    multiply<Kernel>(d_y_rows, {b, rank_pitch_}, Output<float>{d_h, rank_}, rows, rank_, words_in<Kernel>(outputs_));
+    for (i64 i = 0; i < rows * rank_; i++) d_h[i] *= adapter_.scale;
+
     // d_x += dropout(d_h a), and wide = dropout(x)
+    Prefetcher ahead = fetching(d_y - first * y_stride, y_stride, outputs_, first + rows, rows);
     for (i64 row = 0; row < rows; row += kTileRows) {
       i64 count = std::min(kTileRows, rows - row);
       if (d_x) {
@@ -134,7 +150,7 @@ class Lora {
         Output<float> out{d_dropped, input_pitch_};
         multiply<Kernel>(d_h_rows, {a, input_pitch_}, out, count, inputs_, rank_words_);
       }
-      apply_mask(first + row, count, d_dropped, d_x, wide + row / kPerWord * input_pitch_);
+      apply_mask(first + row, count, d_dropped, d_x, wide + row / kPerWord * input_pitch_, ahead);
     }
 
     // d_a += d_h' dropout(x)
@@ -144,7 +160,8 @@ class Lora {
 
   // One draw of the mask serves both x, which becomes the right operand `dropped`, and the gradient
   // that goes back through it into d_x.
-  NT_INLINE void apply_mask(i64 first, i64 rows, const float* d_dropped, T* d_x, float* dropped) const {
+  NT_INLINE void apply_mask(i64 first, i64 rows, const float* d_dropped, T* d_x, float* dropped,
+                            Prefetcher& ahead) const {
     const DropoutMask mask = adapter_.mask;
     const i64 inputs = inputs_, stride = input_pitch_;
     each_vector<kPerWord>(rows, [&](i64 row, i64 height) NT_LAMBDA {
@@ -153,10 +170,14 @@ class Lora {
       uint32_t keys[kPerWord];
       NT_UNROLL for (int j = 0; j < kPerWord; j++) keys[j] = j < height ? mask.row_key(token + j) : 0;
       each_vector(inputs, [&](i64 i, i64 n) NT_LAMBDA {
+        ahead.take_turn();
+        i64 later = (token + 2 * kPerWord) * inputs + kPerWord * i;  // the rows after the next, in the order of memory
+        prefetch(x_, later, 1);
+        if (d_x) prefetch(d_x, later, 1);
         Vec kept[kPerWord] = {};
         NT_UNROLL for (int j = 0; j < kPerWord; j++) {
           if (j == height) break;
-          Ints keep = mask.keeps(keys[j], i);
+          Ints keep = mask.threshold ? mask.keeps(keys[j], i) : ~Ints{};
           kept[j] = select(keep, load(x + j * inputs + i, n), Vec{});
           if (!d_x) continue;
           T* out = d_x + (token + j) * inputs + i;

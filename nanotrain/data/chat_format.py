@@ -1,5 +1,6 @@
 """One chat template, and what rendering made-up conversations shows about it: what it reads, and how turns end."""
 
+import contextlib
 import datetime
 import functools
 import json
@@ -79,10 +80,17 @@ class ChatFormat:
         try:
             return self._render([self._as_read(message) for message in messages], conversation.tools, for_generation)
         except Exception as error:  # a template can raise anything
+            cure = "Change it, or name another --template"
+            if messages and messages[0]["role"] == "system" and self._takes(messages[1:], conversation.tools):
+                cure = "It takes no system message, in a row or from --system: put that text into --prompt-format"
             raise UserError(
-                f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). Change it, or name "
-                "another --template."
+                f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). {cure}."
             ) from None
+
+    def _takes(self, messages: list[Message], tools: Any) -> bool:
+        with contextlib.suppress(Exception):
+            return bool(self._render([self._as_read(message) for message in messages], tools))
+        return False
 
     def _render(self, messages: list[Message], tools: Any, for_generation: bool = False, **more: str) -> str:
         variables = {"bos_token": "", **self.tokenizer.named, "tools": tools, "documents": None, **more}

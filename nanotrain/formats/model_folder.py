@@ -70,6 +70,15 @@ class Storage:
     dtype: torch.dtype = torch.float32  # of trained weights, or what a frozen model will compute in
     frozen: bool = True
     base_precision: str = "auto"  # of the blocks' matrices of a frozen model, or "int8" or "int4"
+    input_squares: Mapping[str, Tensor] | None = None  # of each, to which int4 is fitted
+
+    def _quantized(self, model: Decoder, name: str, values: Tensor) -> quantized.Quantized:
+        if self.base_precision == "int4":
+            return quantized.Int4(values, self.input_squares[name].to(values.device) if self.input_squares else None)
+        weight = quantized.Int8(values)
+        # Pythia's keys are small differences of huge values, which rounded inputs would swamp.
+        weight.needs_exact_inputs = model.config.final_norm.layer_norm and name.endswith(".qkv.weight")
+        return weight
 
     def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
         """Replaces a stored tensor of a model on the meta device."""
@@ -85,7 +94,7 @@ class Storage:
         if not isinstance(getattr(model.get_submodule(owner), attribute), nn.Parameter):
             weight: Any = nn.Buffer(values.to(device, torch.float32))
         elif is_block_matrix and self.base_precision != "auto":
-            weight = quantized.KINDS[self.base_precision](values.to(device).float())
+            weight = self._quantized(model, name, values.to(device).float())
         else:
             weight = nn.Parameter(values.to(device, dtype), requires_grad=not self.frozen)
         delattr(model.get_submodule(owner), attribute)

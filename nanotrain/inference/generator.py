@@ -1,7 +1,7 @@
 """From a prompt or a conversation to a model's text."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
@@ -9,7 +9,7 @@ from nanotrain.common import UserError, console
 from nanotrain.data import Tally, Template, Tokenizer
 from nanotrain.data.fields import Conversation
 from nanotrain.data.turns import as_text
-from nanotrain.formats import model_folder, pretrained
+from nanotrain.formats import calibration, model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
@@ -55,9 +55,10 @@ class Generator:
         self.template, self.parse_special = template, parse_special
         self._model: Decoder | None = None
 
-    def load(self) -> Decoder:
+    def load(self, rows: Iterable[calibration.Row] | None = None) -> Decoder:
+        """`rows` are for fitting an int4 base."""
         if not self._model:
-            self._model = self.start.load(self.device, self.storage)
+            self._model = self.start.load(self.device, calibration.fitted(self.storage, self.start, self.device, rows))
             hardware.keep_freed_memory()
         return self._model
 

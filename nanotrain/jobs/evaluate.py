@@ -57,7 +57,8 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, settings.parse_special_tokens)
     check = AnswerCheck(settings, generator, sources) if settings.answers or settings.choices or settings.out else None
-    loss, tokens = _loss(generator.load(), Machine(device=device, precision=precision), tables)
+    model = generator.load(example.tokens for example in splits.every_row(tables))
+    loss, tokens = _loss(model, Machine(device=device, precision=precision), tables)
     if not math.isfinite(loss):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
     result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(min(700, loss))}

@@ -1,7 +1,7 @@
 """The operations that the decoder and the optimizer are written in.
 
-reference.py and recurrent.py specify them. A back end is a table of the ops that it replaces, and this is the one
-place that looks.
+reference.py, recurrent.py and orthogonal.py specify them. A back end is a table of the ops that it replaces, and this
+is the one place that looks.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nanotrain.ops import cpu, cuda, recurrent, reference
+from nanotrain.ops import cpu, cuda, orthogonal, recurrent, reference
 from nanotrain.ops.arguments import (
     Activation,
     AdamWState,
@@ -20,6 +20,7 @@ from nanotrain.ops.arguments import (
     DropoutSeed,
     Heads,
     LoraFactors,
+    MuonStep,
     Scoring,
     TrainedRows,
 )
@@ -68,4 +69,4 @@ global_norm = _op(reference.global_norm)
 adamw = _op(reference.adamw)
 adamw_bf16 = _op(reference.adamw_bf16)
 adamw_bf16_and_cast = _op(reference.adamw_bf16_and_cast)
-orthogonalize = _op(reference.orthogonalize)
+muon = _op(orthogonal.muon)

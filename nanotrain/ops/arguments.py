@@ -4,6 +4,7 @@ import hashlib
 import math
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Activation = Literal["swiglu", "gelu", "gelu_tanh", "geglu"]
@@ -77,11 +78,27 @@ class AdamWStep(NamedTuple):
     applies: Tensor  # bool; where it is false, nothing changes
 
 
+class MuonStep(NamedTuple):
+    """As AdamWStep."""
+
+    lr: Any
+    weight_decay: float
+    grad_scale: Tensor
+    momentum: Tensor
+    applies: Tensor
+    dtype: torch.dtype  # of the products
+
+
 def head_chunk_rows(tokens: int, vocabulary: int, on_cpu: bool = True) -> int:
     """Tokens whose logits exist at once: 32 MB of them, or 1 GB on a GPU, but enough to repay reading the head."""
     most = max(256, (8 << 20 if on_cpu else 256 << 20) // vocabulary)
     chunks = max(1, math.ceil(tokens / most))
     return max(1, math.ceil(tokens / chunks))
+
+
+def head_tile(tokens: int, vocabulary: int, threads: int) -> tuple[int, int]:
+    """The tokens, and the rows of a frozen head, whose logits exist at once on a CPU."""
+    return max(1, math.ceil(tokens / math.ceil(max(1, tokens) / 2048))), min(vocabulary, 512 * max(2, threads), 8192)
 
 
 def derived_key(key: int, name: str) -> int:

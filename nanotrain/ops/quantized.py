@@ -38,6 +38,7 @@ class Int8(Quantized):
     """weight = row_scales[:, None] * values * column_scales, which a product can take in either direction."""
 
     bits = 8
+    needs_exact_inputs = False  # else a back end may round them to int8
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
@@ -54,23 +55,61 @@ class Int8(Quantized):
         return from_int8(self.values, self.row_scales, self.column_scales)
 
 
+def _levels(x: Tensor, step: Tensor, minimum: Tensor) -> Tensor:
+    return (x - minimum).div_(step.clamp(min=1e-20)).round_().clamp_(0, 15)
+
+
+def _plain_ranges(x: Tensor) -> Tensor:
+    """For groups (rows, groups, GROUP): each one's step and minimum, from its least value to its greatest."""
+    least = x.amin(2)
+    return torch.stack([(x.amax(2) - least) / 15, least], dim=2)
+
+
+def _fitted_ranges(x: Tensor, shares: Tensor) -> Tensor:
+    """The same with the least squared error, in which each value has its share. From each of three first guesses,
+    rounding to levels and fitting a line through them take turns."""
+    plain, mean = _plain_ranges(x), (x * shares).sum(2, keepdim=True)
+    centered, best, least_error = x - mean, plain, torch.tensor(torch.inf, device=x.device)
+    for more_steps in (0.0, -0.7, 0.7):
+        step = plain[..., :1] * (15 / (15 + more_steps))
+        minimum = plain[..., 1:] + step * more_steps / 2
+        for _ in range(2):
+            levels = _levels(x, step, minimum)
+            weighted = levels * shares
+            mean_level = weighted.sum(2, keepdim=True)
+            variance = (weighted * levels).sum(2, keepdim=True) - mean_level.square()
+            step = torch.where(variance > 1e-4, (weighted * centered).sum(2, keepdim=True) / variance, step)
+            minimum = mean - step * mean_level
+        ranges = torch.cat([step, minimum], dim=2).half().float()
+        step, minimum = ranges.split(1, dim=2)
+        error = ((_levels(x, step, minimum) * step + minimum - x).square() * shares).sum(2, keepdim=True)
+        best, least_error = torch.where(error < least_error, ranges, best), least_error.fmin(error)
+    return best
+
+
 class Int4(Quantized):
-    """Each GROUP inputs of a row have 16 even levels from their least value to their greatest (kernels/ops/int4.h)."""
+    """Each GROUP inputs of a row have 16 even levels (kernels/ops/int4.h), as in GGUF's Q4_1.
+
+    Given the mean square of each input, they are fitted so that the outputs change least. Stored runs rest on both
+    ways of rounding, so neither may change.
+    """
 
     bits = 4 + 32 / GROUP
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, input_squares: Tensor | None = None) -> None:
         super().__init__(weight)
-        groups = -(-weight.shape[1] // GROUP)
+        groups, shares = -(-weight.shape[1] // GROUP), None
+        padding = (0, groups * GROUP - weight.shape[1])
+        if input_squares is not None:  # the floor is for inputs that the sample happened to leave quiet
+            shares = F.pad(input_squares + 0.1 * input_squares.median() + 1e-30, padding).view(groups, GROUP)
+            shares = shares / shares.sum(1, keepdim=True)
         self.values = nn.Buffer(weight.new_empty(len(weight), groups, GROUP // 2, dtype=torch.uint8))
         self.ranges = nn.Buffer(weight.new_empty(len(weight), groups, 2, dtype=torch.float16))  # step, minimum
-        for rows, values, ranges in zip(*(x.split(128) for x in (weight, self.values, self.ranges)), strict=True):
-            x = F.pad(rows, (0, groups * GROUP - rows.shape[1])).unflatten(1, (groups, GROUP))
-            least = x.amin(2)
-            ranges.copy_(torch.stack([(x.amax(2) - least) / 15, least], dim=2))
-            step, minimum = ranges.float().split(1, dim=2)
-            levels = x.sub_(minimum).div_(step.clamp(min=1e-20)).round_().clamp_(0, 15)
-            low, high = levels.chunk(2, dim=2)
+        count = max(16, (1 << 17 if weight.is_cpu else 1 << 24) // weight.shape[1])  # rows that stay in a CPU's cache
+        for rows, values, ranges in zip(*(x.split(count) for x in (weight, self.values, self.ranges)), strict=True):
+            x = F.pad(rows, padding).unflatten(1, (groups, GROUP))
+            ranges.copy_(_plain_ranges(x) if shares is None else _fitted_ranges(x, shares))
+            low, high = _levels(x, *ranges.float().split(1, dim=2)).chunk(2, dim=2)
             values.copy_(low.add(high, alpha=16))
 
     def expanded(self) -> Tensor:

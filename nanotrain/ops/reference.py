@@ -4,7 +4,6 @@ Activations are (tokens, width) with no batch dimension. An op's matmul operands
 everything else is computed in fp32.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,8 +28,6 @@ from nanotrain.ops.batch import Paths, Segments
 
 FP8_VALUES, FP8_GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range
 _GATHERED_VALUES = 1 << 26  # of a cache, at once
-_NEWTON_SCHULZ_STEPS = 5
-_A, _B, _C = 3.4445, -4.775, 2.0315  # a step is x -> (A + B g + C g g) x, where g = x x'
 
 
 def widened(x: Tensor) -> Tensor:
@@ -305,31 +302,3 @@ def adamw_bf16_and_cast(weight: Tensor, state: AdamWState, step: AdamWStep, key:
     adamw_bf16(weight, state, step, key)
     for old, new in zip(cast, weight_to_fp8(weight), strict=True):
         old.copy_(new)
-
-
-def _newton_schulz(x: Tensor) -> Tensor:
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return x
-
-
-def _newton_schulz_on_gram(x: Tensor) -> Tensor:
-    """The same in half the work for a wide x. It squares the condition number, which bf16 and TF32 cannot afford."""
-    gram, factors = x @ x.mT, list[Tensor]()
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        if factors:
-            gram = factors[-1] @ gram @ factors[-1]
-        factors.append(torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C))
-        factors[-1].diagonal(dim1=1, dim2=2).add_(_A)
-    return functools.reduce(torch.matmul, [*reversed(factors), x])
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """(count, rows, columns), with every singular value brought near 1 by Keller Jordan's Newton-Schulz quintic."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT.contiguous() if is_tall else matrices
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    has_digits = x.is_cpu and x.element_size() > 2
-    x = _newton_schulz_on_gram(x) if has_digits and x.shape[2] >= 2 * x.shape[1] else _newton_schulz(x)
-    return x.mT if is_tall else x

@@ -14,6 +14,7 @@ from torch import Tensor
 from nanotrain.common import UserError, console, files, validation
 from nanotrain.config.run_record import RunRecord, checkpoint_path, saved_steps
 from nanotrain.formats import tensor_files
+from nanotrain.formats.hub import ADAPTER_CONFIG_FILE
 from nanotrain.formats.layout import Layout, RowSource
 from nanotrain.formats.tensor_files import FolderWriter
 from nanotrain.train import distributed, streaming
@@ -71,6 +72,12 @@ def newest_verified(out: Path) -> Path | None:
             verified(checkpoint_path(out, step))
             return checkpoint_path(out, step)
     return None
+
+
+def saved_adapter(out: Path, final: Path) -> Path | None:
+    """The latest that a LoRA run has written."""
+    path = newest_verified(out) or final
+    return path if (path / ADAPTER_CONFIG_FILE).is_file() else None
 
 
 def _damage(path: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import tempfile
@@ -22,6 +23,7 @@ from nanotrain.model import fp8
 from nanotrain.run import (
     audit,
     free_memory,
+    int4_fit,
     overwrite,
     results,
     setup,
@@ -139,6 +141,9 @@ class Session:
     ) -> None:
         settings, machine = self.settings, estimate.machine
         storage = setup.storage_for(settings, machine)
+        if storage.base_precision == "int4":
+            squares = self.processes.on_main(functools.partial(int4_fit.input_squares, task, folder, machine, storage))
+            task = dataclasses.replace(task, input_squares=squares)
         if machine.shards:
             model = sharded_start.build(task, storage, settings.seed)
         else:

@@ -11,7 +11,7 @@ import torch
 
 from nanotrain.config.defaults import Choices
 from nanotrain.data import Loader, Tally, Template, Tokenizer
-from nanotrain.formats import adapter, model_folder, pretrained, tensor_files
+from nanotrain.formats import adapter, calibration, model_folder, pretrained, tensor_files
 from nanotrain.formats.spec import Spec
 from nanotrain.model import Decoder, lora
 from nanotrain.train import objectives, optimizer
@@ -33,6 +33,7 @@ class Task:
     uniform: bool = False  # whether the examples are windows, all of one length
     shares_starts: bool = False  # whether what rows begin with alike is computed once
     keeps_best: bool = False  # the model is measured before training too, and the best checkpoint is the result
+    input_squares: calibration.Squares | None = None  # what its int4 base is fitted to
     sample: Callable[[Decoder], str] | None
 
     lengths: np.ndarray  # of the rows or documents
@@ -63,6 +64,8 @@ class Task:
             if for_muon:
                 optimizer.rescale_for_muon(model)
             return model.to(device, storage.dtype)
+        if self.input_squares:
+            storage = calibration.applied(storage, self.start, self.input_squares)
         model, config = self.start.load(device, storage, deferred), self.adapter_config
         if config and self.start.adapter:
             lora.train_rows(model, config.rows(model, self.spec.family))
@@ -87,5 +90,7 @@ class Task:
             notes = dataclasses.replace(start.notes, columns=notes.columns or start.notes.columns)
         templates = template.to_save if template else (None, None)
         self.tokenizer.save(folder, self.spec.max_length, *templates, notes.system)
+        if self.input_squares:
+            calibration.write(folder, self.input_squares)
         base = start.base_weights if start and self.adapter_config else None
         dataclasses.replace(notes, seq_len=self.choices.seq_len, base=base).save(folder)

@@ -1,16 +1,15 @@
 """Which rows of the embedding and head a LoRA run trains."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from nanotrain.common import console
 from nanotrain.data import Template, Tokenizer
 from nanotrain.data.row_table import Rows
-from nanotrain.formats import hub, model_folder, untrained_tokens
+from nanotrain.formats import model_folder, untrained_tokens
 from nanotrain.formats.adapter_config import AdapterConfig
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.run import free_memory, setup
-from nanotrain.run.checkpoints import newest_verified
+from nanotrain.run.checkpoints import saved_adapter
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.session import Session
 from nanotrain.train import memory
@@ -22,11 +21,6 @@ def _named(tokenizer: Tokenizer, ids: set[int]) -> str:
     names = [tokenizer.decode([id_]) for id_ in sorted(ids)[:_MOST_NAMED]]
     more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
     return console.printable(" ".join(name if name.strip() else repr(name) for name in names)) + more
-
-
-def _saved_adapter(folder: RunFolder) -> Path | None:
-    path = newest_verified(folder.path) or folder.final
-    return path if (path / hub.ADAPTER_CONFIG_FILE).is_file() else None
 
 
 def _check_could_fit(session: Session, config: AdapterConfig, start: Pretrained, length: int) -> None:
@@ -47,7 +41,7 @@ def with_untrained_tokens(
     length: int,
 ) -> AdapterConfig:
     """A run that has saved keeps its rows, whichever release chose them. A dry run asks the tokenizer alone."""
-    family, saved = start.spec.family, _saved_adapter(folder)
+    family, saved = start.spec.family, saved_adapter(folder.path, folder.final)
     if saved:
         listed = AdapterConfig.read(saved, str(saved)).json.get("trainable_token_indices")
         config = config.changed(trainable_token_indices=listed) if listed else config

@@ -94,6 +94,9 @@ class MemoryEstimate:
         logits = (4 if on_cpu else itemsize) * arguments.head_chunk_rows(pass_tokens, vocab_size, on_cpu) * vocab_size
         shifted_head = itemsize * head if itemsize == 2 or not on_cpu else 0
         head_gradient = 0 if self.frozen else 4 * head
+        if on_cpu and not self.model.lm_head.weight.requires_grad:  # a tile of logits, and three sums for each token
+            tokens, rows = arguments.head_tile(pass_tokens, vocab_size, torch.get_num_threads())
+            logits, shifted_head = 4 * tokens * (rows + 3 * self.model.config.hidden_size), 0
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
         if on_cpu:
             return int(_PROCESS + needed)

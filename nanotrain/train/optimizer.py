@@ -12,12 +12,11 @@ from torch import Tensor
 from nanotrain import ops
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.layers import linears_in
-from nanotrain.ops import AdamWState, AdamWStep
+from nanotrain.ops import AdamWState, AdamWStep, MuonStep
 from nanotrain.train import distributed
 
 _EPS = 1e-8
 _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 26  # of a bf16 tensor, whose update takes fp32 room
-_CPU_MUON_BATCH, _GPU_MUON_BATCH = 1 << 18, 1 << 26  # values that are orthogonalised at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +74,8 @@ class Optimizer:
                 each = [self._tensors(name) for name in names]
                 ops.adamw([tensors[0] for tensors in each], [AdamWState(*tensors[1:]) for tensors in each], step)
         if self._muon_widths:
-            self._update_muon(lr, grad_scale, muon_momentum(number), applies)
+            decay = self.config.weight_decay
+            self._update_muon(MuonStep(lr, decay, grad_scale, muon_momentum(number), applies, self._muon_dtype))
 
     def _update_bf16(self, names: Sequence[str], step: AdamWStep) -> None:
         device = step.number.device
@@ -93,25 +93,13 @@ class Optimizer:
                 key = zlib.crc32(f"{self.config.seed}/{site}/{index}".encode())
                 ops.adamw_bf16(weight, AdamWState(*state), step, key)
 
-    def _update_muon(self, lr: Tensor | float, grad_scale: Tensor, momentum: Tensor, applies: Tensor) -> None:
-        """Nesterov momentum, orthogonalised for each projection apart, and sized as an AdamW step at `lr` is."""
-        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for name, widths in self._muon_widths.items():
-            weight, grad, mean = self._tensors(name)
-            torch.where(applies, grad.mul_(grad_scale), mean, out=grad)  # a skipped step leaves the mean as it is
-            mean.lerp_(grad, 1 - momentum)
-            grad.lerp_(mean, momentum)
-            for part, direction in zip(weight.split(widths), grad.split(widths), strict=True):
-                by_shape[part.shape].append((part, direction))
-        rate = lr * applies
-        for shape, pairs in by_shape.items():
-            at_once = max(1, (_CPU_MUON_BATCH if applies.is_cpu else _GPU_MUON_BATCH) // shape.numel())
-            for first in range(0, len(pairs), at_once):
-                weights, directions = zip(*pairs[first : first + at_once], strict=True)
-                changes = ops.orthogonalize(torch.stack(directions).to(self._muon_dtype)).float()
-                changes = changes * (rate * 0.2 * max(shape) ** 0.5)
-                torch._foreach_mul_(weights, 1 - rate * self.config.weight_decay)
-                torch._foreach_sub_(weights, changes.contiguous().unbind())
+    def _update_muon(self, step: MuonStep) -> None:
+        """Each projection apart."""
+        weights, grads, means = (
+            [part for name, widths in self._muon_widths.items() for part in self._tensors(name)[kind].split(widths)]
+            for kind in range(3)
+        )
+        ops.muon(weights, grads, means, step)
 
     def reset(self) -> None:
         for named in self.moments.values():

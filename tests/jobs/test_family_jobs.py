@@ -71,3 +71,13 @@ def test_gemmas_image_token_may_lack_a_row(tmp_path, capsys):
     run("finetune", "--model", base, *flags, "--out", tmp_path / "out")
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "out/final")
     assert saved.convert_tokens_to_ids("<image_soft_token>") == beyond["id"]
+
+
+def test_a_template_without_a_system_role_blames_the_flag(tmp_path, finetuning, capsys):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No such role') }}{% endif %}"
+        "{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    flags = ["--template", template, "--system", "Be brief.", "--out", tmp_path / "out"]
+    assert "--system" in refused(capsys, "finetune", *finetuning, *flags)

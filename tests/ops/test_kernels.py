@@ -11,18 +11,19 @@ import torch.nn.functional as F
 from kernel_checks import BF16, FP32, FP64, assert_as_good, both_precisions, check, check_attention
 
 from nanotrain import ops
-from nanotrain.ops import reference
+from nanotrain.ops import orthogonal, reference
 from nanotrain.ops.arguments import (
     AdamWState,
     AdamWStep,
     DropoutSeed,
     Heads,
     LoraFactors,
+    MuonStep,
     TrainedRows,
 )
 from nanotrain.ops.batch import Segments
 from nanotrain.ops.cpu import products
-from nanotrain.ops.quantized import Int4
+from nanotrain.ops.quantized import Int4, Int8
 
 
 @both_precisions
@@ -128,14 +129,32 @@ def test_decoding_takes_a_shorter_way_to_the_same_result(guards, dtype, rows, in
     assert torch.equal(found, ops.linear(*arguments))
 
 
-def test_generating_on_a_matrix_unit_leaves_no_shapes_with_torch(guards, instruction_set, monkeypatch):
-    monkeypatch.setattr(instruction_set, "has_matrix_unit", True)
-    monkeypatch.setattr(instruction_set, "own_matmul", False)
-    monkeypatch.setattr(torch, "addmm", None)
-    a, weight = (guards.empty(rows, 64, dtype=BF16).random_(-1, 2) for rows in (300, 40))
-    with torch.inference_mode():
-        out = products.matmul(BF16, a, weight.T, guards.empty(300, 40, dtype=BF16), torch.ones(40))
-    assert torch.equal(out.double(), a.double() @ weight.double().T + 1)
+@both_precisions
+@pytest.mark.parametrize("transposed", [True, False], ids=["forward", "backward"])
+@pytest.mark.parametrize("rows,inputs,outputs", [(1, 3, 1), (40, 200, 75), (70, 1700, 33), (33, 64, 2300)])
+def test_an_int8_weight_that_is_expanded_as_it_is_packed(guards, dtype, transposed, rows, inputs, outputs):
+    weight = Int8(torch.randn(outputs, inputs) * torch.rand(inputs))
+    for name, tensor in list(weight.named_buffers()):
+        setattr(weight, name, guards.copy(tensor))
+    b = weight.expanded().T if transposed else weight.expanded()
+    a, bias = guards.copy(torch.randn(rows, len(b)).to(dtype)), guards.copy(torch.randn(b.shape[1]))
+    ours = products._int8_matmul(a, weight, transposed, guards.empty(rows, b.shape[1]), bias, dtype)
+    assert_as_good(ours, (a @ b.to(dtype)).float() + bias, a.double() @ b.double() + bias, dtype)
+
+
+@both_precisions
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("rows,depth,columns", [(700, 1700, 90), (300, 70, 1300)])
+def test_threads_that_share_a_block_leave_no_strip_out(guards, dtype, threads, rows, depth, columns):
+    torch.set_num_threads(threads)
+    a, b = (
+        guards.empty(rows, depth, dtype=dtype).random_(-1, 2),
+        guards.empty(depth, columns, dtype=dtype).random_(-1, 2),
+    )
+    for out_dtype in {dtype, FP32}:
+        out, bias = guards.empty(rows, columns, dtype=out_dtype).fill_(2), guards.empty(columns).random_(-3, 3)
+        products.matmul(dtype, a, b, out, bias, accumulate=True)
+        assert torch.equal(out, (a.double() @ b.double() + bias + 2).to(out_dtype))
 
 
 @pytest.mark.parametrize("stored", [BF16, torch.float16])
@@ -303,6 +322,58 @@ def test_head_loss(guards, dtype, tokens, width, vocabulary, cap):
         return m.head_loss(h, w, b, TrainedRows(ids, v), targets, counts, cap)
 
     check(guards, dtype, call, formula, hidden, weight, bias, values)
+
+
+@both_precisions
+@pytest.mark.parametrize("stored", [FP32, BF16, torch.float16])
+@pytest.mark.parametrize("tokens,width,vocabulary,cap", [(25, 8, 7, None), (70, 33, 2501, None), (37, 64, 1100, 2.0)])
+def test_log_probs_under_a_frozen_head(guards, dtype, stored, tokens, width, vocabulary, cap):
+    targets, ids = torch.randint(vocabulary, (tokens,)), torch.tensor([vocabulary - 2, 0])
+    targets[:2] = torch.tensor([vocabulary - 1, 0])
+    weight, bias = guards.copy((torch.randn(vocabulary, width) * 0.3 + 0.1).to(stored)), torch.randn(vocabulary)
+
+    def formula(hidden, values):
+        logits = hidden @ weight.double().index_copy(0, ids, values).T + bias
+        return (cap * (logits / cap).tanh() if cap else logits).log_softmax(1)[torch.arange(tokens), targets]
+
+    def call(m, hidden, values):
+        return m.head_log_probs(hidden, weight, bias, TrainedRows(ids, values), targets, cap)
+
+    check(guards, dtype, call, formula, torch.randn(tokens, width).to(dtype), torch.randn(2, width) * 0.3)
+
+
+def test_a_frozen_head_keeps_a_tiny_loss_and_a_huge_one(guards):
+    weight = torch.tensor([[1.0], [0.0], [-1.0]])
+    for hidden, target, loss in ((30.0, 0, math.exp(-30)), (30.0, 2, 60.0), (500.0, 2, 1000.0)):
+        assert plain_head_loss(torch.tensor([[hidden]]), weight, [target]).item() == pytest.approx(
+            loss, rel=1e-5, abs=0
+        )
+
+
+@both_precisions
+@pytest.mark.parametrize("shape", [(7, 9), (40, 40), (33, 150), (200, 70), (130, 190)], ids=str)
+def test_muon(guards, instruction_set, monkeypatch, dtype, shape):
+    """Real gradients have a few directions that are a thousand times the others."""
+    monkeypatch.setattr(instruction_set, "own_matmul", True)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    grad = left * torch.logspace(0, -3, len(right)) @ right
+    start, mean, scale, momentum = torch.randn(shape) / 100, 0.3 * grad, torch.tensor(0.7), torch.tensor(0.9)
+
+    def after(muon, tensors, applies=True):
+        muon(*([x] for x in tensors), MuonStep(0.1, 0.2, scale, momentum, torch.tensor(applies), dtype))
+        return tensors[0], tensors[2]
+
+    moved = 0.9 * mean.double() + 0.1 * 0.7 * grad.double()
+    x = 0.1 * 0.7 * grad.double() + 0.9 * moved
+    x = x / x.norm()
+    for _ in range(5):
+        x = 3.4445 * x + (-4.775 * x @ x.T + 2.0315 * x @ x.T @ x @ x.T) @ x
+    exact = start.double() * (1 - 0.1 * 0.2) - 0.1 * 0.2 * max(shape) ** 0.5 * x, moved
+    ours = after(ops.muon, [guards.copy(x) for x in (start, grad, mean)])
+    plain = after(orthogonal.muon, [x.clone() for x in (start, grad, mean)])
+    for triple, precision in zip(zip(ours, plain, exact, strict=True), (dtype, FP32), strict=True):
+        assert_as_good(*triple, precision)
+    assert all(map(torch.equal, after(ops.muon, [start.clone(), grad * torch.nan, mean.clone()], False), (start, mean)))
 
 
 def plain_head_loss(hidden, weight, targets):

@@ -5,10 +5,12 @@ import json
 import peft
 import pytest
 import torch
-from commands import assert_same_run, metrics, refused, run
+from commands import assert_same_run, metrics, refused, run, summary, write_rows
 from tiny import load_ours, load_theirs, packed, random_documents, random_model, their_logits
 
 from nanotrain import ops
+from nanotrain.formats import calibration
+from nanotrain.ops.cpu import library
 from nanotrain.ops.quantized import KINDS, Int4, Int8
 
 
@@ -28,8 +30,41 @@ def test_int4_is_within_half_a_step_of_each_group():
     assert sum(buffer.nbytes for buffer in found.buffers()) == weight.numel() * Int4.bits / 8
 
 
+@pytest.mark.parametrize("inputs", [96, 100])
+def test_fitted_int4_changes_the_outputs_less_and_is_the_same_on_any_number_of_threads(inputs):
+    weight, x = torch.randn(300, inputs), torch.randn(500, inputs) * torch.randn(inputs).exp()
+    weight[0], weight[1, :32] = 0, 3
+    plain, fitted = Int4(weight.clone()), Int4(weight.clone(), x.square().mean(0))
+    errors = [(x @ (each.expanded() - weight).T).norm() for each in (plain, fitted)]
+    assert errors[1] < 0.7 * errors[0] and torch.equal(fitted.expanded()[:2, :32], weight[:2, :32])
+    torch.set_num_threads(1 + torch.get_num_threads() % 3)
+    assert torch.equal(Int4(weight.clone(), x.square().mean(0)).expanded(), fitted.expanded())
+
+
+def test_an_adapter_keeps_its_fit_and_a_run_without_one_its_plain_rounding(tmp_path, finetuning, capsys, monkeypatch):
+    def loss_of(model, data):
+        run("evaluate", "--model", model, "--data", data, "--base-precision", "int4", "--precision", "fp32", "--json")
+        return json.loads(capsys.readouterr().out)["loss"]
+
+    held_out = write_rows(tmp_path / "held.jsonl", [{"instruction": "A cat?", "response": "The old dog ran."}])
+    arguments = [*finetuning, "--base-precision", "int4", "--precision", "fp32", "--eval-data", held_out]
+    run("finetune", *arguments, "--out", tmp_path / "fitted")
+    assert loss_of(tmp_path / "fitted", held_out) == pytest.approx(summary(tmp_path / "fitted")["best_eval_loss"], 1e-5)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(calibration, "measure", lambda *_: None)
+        run("finetune", *arguments, "--out", tmp_path / "whole")
+        run("finetune", *arguments, "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")
+    run("finetune", *arguments, "--out", tmp_path / "out")
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+    assert metrics(tmp_path / "out")[0]["loss"] != metrics(tmp_path / "fitted")[0]["loss"]
+    (tmp_path / "fitted/final/calibration.json").write_text('{"version": 1, "input_squares": {"a": [1]}}')
+    flags = ["--model", tmp_path / "fitted", "--base-precision", "int4", "--prompt", "A"]
+    assert "calibration.json" in refused(capsys, "generate", *flags)
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gradient_in_fp32_is_not_rounded_to_bf16_on_its_way_back(kind):
+def test_a_gradient_in_fp32_is_not_rounded_to_bf16_on_its_way_back(kind, monkeypatch):
+    monkeypatch.setattr(library.selected(), "has_matrix_unit", False)  # which takes int8 as any matrix in bf16
     weight, upstream = KINDS[kind](torch.randn(96, 64)), torch.randn(20, 96)
     gradients = []
     for dtype in (torch.float32, torch.bfloat16):

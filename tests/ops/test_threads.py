@@ -85,7 +85,8 @@ def test_passes_grow_with_the_threads_where_memory_is_plentiful(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
         return estimate.pass_tokens(StepShape(examples=step_tokens // 512, max_length=512, uniform=True), 512, free)
 
-    assert usual(2, 64e9) == usual(THREADS, estimate.peak(1024)) == 1024
-    assert usual(THREADS, 64e9) == 8192 and usual(THREADS, 64e9, 2048) == 2048
+    assert usual(2, 64e9) == 1024 and usual(THREADS, 64e9) == 8192  # the estimates below are for as many threads
+    assert usual(THREADS, estimate.peak(1024)) == 1024
+    assert usual(THREADS, 64e9, 2048) == 2048
     assert usual(THREADS, 2 * estimate.peak(4096)) == 4096
     assert usual(THREADS, estimate.peak(1000)) == 512

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from commands import assert_same_run, metrics, refused, run, summary
 from tiny import example, load_ours, load_theirs, random_model, trainer_for
 
-from nanotrain import ops
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Pretrain
 from nanotrain.formats import model_folder
 from nanotrain.formats.layout import model_layout
 from nanotrain.formats.shape import recipe_shape
+from nanotrain.ops import orthogonal
 from nanotrain.train.optimizer import OptimizerConfig, muon_momentum
 from nanotrain.train.step import Trainer
 
@@ -24,7 +24,7 @@ from nanotrain.train.step import Trainer
 def test_orthogonalizing_keeps_singular_vectors_and_levels_the_values(shape):
     matrices = torch.randn(shape)
     left, _, right = torch.linalg.svd(matrices.double(), full_matrices=False)
-    middle = left.mT @ ops.orthogonalize(matrices).double() @ right.mT
+    middle = left.mT @ orthogonal.orthogonalize(matrices).double() @ right.mT
     values = middle.diagonal(dim1=1, dim2=2)
     assert values.min() > 0.65 and values.max() < 1.25 and (middle - values.diag_embed()).abs().max() < 1e-4
 

@@ -20,6 +20,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "activate": partial(kernels.apply, functions.Activate),
     "dropout": partial(kernels.apply, functions.Dropout),
     "head_loss": loss.head_loss,
+    "head_log_probs": loss.head_log_probs,
     "global_norm": functions.global_norm,
     "adamw": functions.adamw,
+    "muon": functions.muon,
 }

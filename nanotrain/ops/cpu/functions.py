@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from nanotrain.ops import orthogonal
 from nanotrain.ops.arguments import (
     GATED_ACTIVATIONS,
     PLAIN_SCORING,
@@ -17,10 +18,11 @@ from nanotrain.ops.arguments import (
     AdamWStep,
     DropoutSeed,
     Heads,
+    MuonStep,
     Scoring,
 )
 from nanotrain.ops.batch import Paths, Segments
-from nanotrain.ops.cpu import kernels
+from nanotrain.ops.cpu import kernels, library
 from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
 
 
@@ -214,3 +216,13 @@ def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWSt
     for weight, state in zip(weights, states, strict=True):
         check(FP32, weight.shape, weight, *state)
         call("adamw", weight, *state, weight.numel(), *numbers)
+
+
+def muon(weights: Sequence[Tensor], grads: Sequence[Tensor], means: Sequence[Tensor], step: MuonStep) -> None:
+    if not library.selected().own_matmul:
+        return orthogonal.muon(weights, grads, means, step)
+    numbers = float(step.grad_scale), float(step.momentum), float(step.lr), step.weight_decay
+    for weight, grad, mean in zip(weights, grads, means, strict=True) if step.applies else ():
+        check(FP32, weight.shape[:2], weight, grad, mean)
+        call("muon", code(step.dtype), weight, grad, mean, *weight.shape, *numbers)
+    return None

@@ -18,6 +18,7 @@ _BUILD_SCRIPT = Path(__file__).resolve().parents[3] / "kernels" / "build.py"  # 
 _SIGNATURES = {
     "matmul": "i piii piii pii p i iii",
     "matmul_int8": "ii pppppp iiii",
+    "matmul_expanding_int8": "iii pppppp iiii",
     "expand_int4": "i ppp iii",
     "matmul_int4": "ii ppppp iii",
     "attention_cached": "ppppp iiiii dd",
@@ -33,9 +34,11 @@ _SIGNATURES = {
     "activate": "ii ppp ii",
     "dropout": "i pp ii d ip",
     "lora": "ii pppppppp iiiii dd ip",
-    "center_rows": "i ppp ii",
+    "shift_rows": "i ppp ii",
+    "odds_against_targets": "i pppp iii d",
     "cross_entropy": "i pppp ii d i",
     "sum_of_squares": "p i p",
+    "muon": "i ppp ii dddd",
     "adamw": "pppp i dddddd i",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
@@ -63,8 +66,9 @@ class Library:
         for op, function in self._functions.items():
             function.argtypes = [_C_TYPES[code] for code in _SIGNATURES[op].replace(" ", "")]
         self.has_matrix_unit = bool(handle.nt_has_matrix_unit())
-        # Large products reach AMX, and the matrix units of Arm processors, through torch's matmul.
-        self.own_matmul = name != "portable" and not (name == "avx512bf16" and Feature.AMX in cpu_features())
+        # Large products reach the matrix units of Arm processors through torch's matmul; and AMX, if we cannot.
+        lacks_amx = name == "avx512bf16" and Feature.AMX in cpu_features() and not self.has_matrix_unit
+        self.own_matmul = name != "portable" and not lacks_amx
 
     def call(self, op: str, *arguments: Any) -> None:
         if self._functions[op](*[a if type(a) in _PLAIN else a.data_ptr() for a in arguments]):

@@ -1,13 +1,15 @@
-"""Head and cross-entropy as one op, a chunk of tokens at a time."""
+"""Head and cross-entropy as one op. A head that is trained goes a chunk of tokens at a time."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from nanotrain.ops import reference
 from nanotrain.ops.arguments import TrainedRows, head_chunk_rows
-from nanotrain.ops.cpu import kernels, products
+from nanotrain.ops.cpu import frozen_head, kernels, products
 from nanotrain.ops.cpu.kernels import FP32, Gradients, call, check, code
 
 
@@ -18,8 +20,8 @@ def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtyp
     if cap:
         return weight.to(dtype).index_copy(0, trained.ids, trained.values.to(dtype)) if trained else weight.to(dtype)
     check(weight.dtype, weight.shape[:2], weight)
-    operand, mean = kernels.empty(*weight.shape, dtype=torch.bfloat16), kernels.empty(weight.shape[1])
-    call("center_rows", code(weight.dtype, is_weight=True), weight, operand, mean, *weight.shape)
+    operand, mean = kernels.empty(*weight.shape, dtype=torch.bfloat16), frozen_head.mean_row(weight)
+    call("shift_rows", code(weight.dtype, is_weight=True), weight, mean, operand, *weight.shape)
     return operand.index_copy_(0, trained.ids, (trained.values - mean).to(dtype)) if trained else operand
 
 
@@ -34,8 +36,6 @@ class _HeadLoss(Function):
         dtype, (tokens, width), vocabulary = hidden.dtype, hidden.shape, len(weight)
         check(torch.int64, (tokens,), targets)
         check(FP32, (tokens,), counts)
-        if tokens and not 0 <= targets.min() <= targets.max() < vocabulary:
-            raise IndexError(f"a target is outside the vocabulary of {vocabulary}")
         operand = _head_operand(weight, trained, dtype, cap)
         d_hidden = kernels.empty(tokens, width, dtype=dtype) if want_hidden else None
         d_weight = kernels.empty(vocabulary, width) if want_weight else None
@@ -70,6 +70,30 @@ class _HeadLoss(Function):
         return *gradients, None
 
 
+def _if_frozen(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TrainedRows | None, targets: Tensor, cap: float | None
+) -> Tensor | None:
+    """The log-probabilities, where frozen_head.py can give them."""
+    if len(targets) and not 0 <= targets.min() <= targets.max() < len(weight):
+        raise IndexError(f"a target is outside the vocabulary of {len(weight)}")
+    if not (torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))):
+        with contextlib.suppress(frozen_head.Unlikely):
+            return frozen_head.log_probs(hidden, weight, None if bias is None else bias.float(), trained, targets, cap)
+    return None
+
+
+def head_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    trained: TrainedRows | None,
+    targets: Tensor,
+    cap: float | None = None,
+) -> Tensor:
+    log_probs = _if_frozen(hidden, weight, bias, trained, targets, cap)
+    return reference.head_log_probs(hidden, weight, bias, trained, targets, cap) if log_probs is None else log_probs
+
+
 def head_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -79,6 +103,8 @@ def head_loss(
     counts: Tensor,
     cap: float | None = None,
 ) -> Tensor:
+    if (log_probs := _if_frozen(hidden, weight, bias, trained, targets, cap)) is not None:
+        return -(log_probs * counts).sum(dtype=torch.float64).float()
     row_values = trained.values if trained else None
     bias = None if bias is None else bias.float()
     return _HeadLoss.apply(hidden, weight, bias, row_values, (trained, targets, counts, cap, torch.is_grad_enabled()))

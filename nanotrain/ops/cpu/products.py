@@ -38,14 +38,7 @@ def matmul(
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
     check(FP32, (columns,), bias)
     chosen = library.selected()
-    is_for_unit, is_weight = chosen.has_matrix_unit and operands != FP32, a.stride(1) == b.stride(0) == 1
-    few = _few_rows(operands)
-    if is_for_unit and is_weight and rows > few and torch.is_inference_mode_enabled():
-        # torch keeps code for each shape that it meets, which came to 760 MB over 10,000 prompts.
-        for some, their_out in zip(a.split(few), out.split(few), strict=True):
-            matmul(operands, some, b, their_out, bias, accumulate)
-        return out
-    is_few = rows <= few and is_weight
+    is_few = rows <= _few_rows(operands) and a.stride(1) == b.stride(0) == 1
     if (is_few or chosen.own_matmul) and rows and columns and depth:
         target = out, code(out.dtype), out.stride(0)
         call("matmul", code(operands), *_operand(a), *_operand(b), *target, bias, accumulate, rows, columns, depth)
@@ -63,8 +56,10 @@ def matmul(
     return out if bias is None else out.add_(bias)
 
 
-def _int8_matmul(a: Tensor, weight: Int8, transposed: bool, out: Tensor, bias: Tensor | None) -> Tensor:
-    """(a * before) @ values * after + bias, in which the first factor is rounded to int8 too."""
+def _int8_matmul(
+    a: Tensor, weight: Int8, transposed: bool, out: Tensor, bias: Tensor | None, operands: torch.dtype | None = None
+) -> Tensor:
+    """(a * before) @ values * after + bias. Without `operands`, the first factor is rounded to int8 too."""
     (rows, depth), columns = a.shape, out.shape[1]
     before = weight.column_scales if transposed else weight.row_scales
     after = weight.row_scales if transposed else weight.column_scales
@@ -73,8 +68,9 @@ def _int8_matmul(a: Tensor, weight: Int8, transposed: bool, out: Tensor, bias: T
     check(FP32, (depth,), before)
     check(FP32, (columns,), after, bias)
     if rows:
+        op = ("matmul_expanding_int8", code(operands)) if operands else ("matmul_int8",)
         tensors = a, before, weight.values, after, out, bias
-        call("matmul_int8", code(a.dtype), code(out.dtype), *tensors, transposed, rows, columns, depth)
+        call(*op, code(a.dtype), code(out.dtype), *tensors, transposed, rows, columns, depth)
     return out
 
 
@@ -124,7 +120,10 @@ def product(
     if isinstance(b, Int4):
         return _int4_matmul(a, b, transposed, out, bias)
     if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
-        return _int8_matmul(a.contiguous(), b, transposed, out, bias)
+        # A matrix unit is faster in bf16 than integer vectors are, and its own integer sums are too long to be exact.
+        is_for_unit = chosen.has_matrix_unit and operands != FP32 and len(a) > _FEW_ROWS
+        expands = is_for_unit or (transposed and b.needs_exact_inputs)
+        return _int8_matmul(a.contiguous(), b, transposed, out, bias, operands if expands else None)
     if isinstance(b, Quantized):
         b, operands = b.expanded(), a.dtype
     return matmul(operands, a, b.T if transposed else b, out, bias)

@@ -1,0 +1,21 @@
+"""What a run's int4 base is fitted to."""
+
+from nanotrain.common import console
+from nanotrain.formats import calibration
+from nanotrain.formats.model_folder import Storage
+from nanotrain.run.checkpoints import saved_adapter
+from nanotrain.run.folder import RunFolder
+from nanotrain.run.task import Task
+from nanotrain.train.engine import Machine
+
+
+def input_squares(task: Task, folder: RunFolder, machine: Machine, storage: Storage) -> calibration.Squares | None:
+    """A run that has saved keeps its base. None is plain rounding, which runs before release 0.7 have."""
+    assert task.start
+    if saved := saved_adapter(folder.path, folder.final):
+        return calibration.read(saved)
+    if squares := calibration.read(task.start.folder):
+        return squares
+    console.say("Fitting the int4 base to the first rows")
+    rows = (task.loader.at(index).tokens for index in range(task.loader.epoch))
+    return calibration.measure(task.start, machine.device, storage, rows)
