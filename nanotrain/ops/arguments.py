@@ -98,7 +98,7 @@ def head_chunk_rows(tokens: int, vocabulary: int, on_cpu: bool = True) -> int:
 
 def head_tile(tokens: int, vocabulary: int, threads: int) -> tuple[int, int]:
     """The tokens, and the rows of a frozen head, whose logits exist at once on a CPU."""
-    return max(1, math.ceil(tokens / math.ceil(max(1, tokens) / 2048))), min(vocabulary, 512 * max(2, threads), 8192)
+    return max(1, math.ceil(tokens / math.ceil(max(1, tokens) / 2048))), min(vocabulary, 2304 * max(2, threads), 9216)
 
 
 def derived_key(key: int, name: str) -> int:
