@@ -144,6 +144,7 @@ def main() -> None:
     parser.add_argument("--job", choices=JOBS, default="dolly", help="banking77 has its labels in the system message")
     parser.add_argument("--model", help="by default SmolLM2-135M, and for banking77 its Instruct version")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="TRL takes bf16 as autocast")
+    parser.add_argument("--int8", action="store_true", help="also time our run on an int8 base")
     parser.add_argument("--rows", type=int, default=256, help="to train on, from the first")
     parser.add_argument("--score-from", type=int, help="the first of the 100 rows that are scored")
     arguments = parser.parse_args()
@@ -160,16 +161,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data, precision = f"{scratch}/rows.jsonl", arguments.precision
         Path(data).write_text("\n".join(map(json.dumps, rows[: arguments.rows])))
-        ours = ["--model", model, "--data", data, "--out", f"{scratch}/nanotrain", "--precision", precision]
-        ours += ["--template", job.template]
+        ours = [sys.executable, "-m", "nanotrain.finetune", "--model", model, "--data", data, *FLAGS.split()]
+        ours += ["--precision", precision, "--template", job.template]
+        bases = {"nanotrain": "auto"} | ({"nanotrain-int8": "int8"} if arguments.int8 else {})
+        commands = {
+            name: [*ours, "--base-precision", base, "--out", f"{scratch}/{name}"] for name, base in bases.items()
+        }
         theirs = "import sys; from bench.finetune_time import train_with_trl; train_with_trl(*sys.argv[1:])"
-        results = _by_turns(
-            {
-                "nanotrain": [sys.executable, "-m", "nanotrain.finetune", *ours, *FLAGS.split()],
-                "TRL": [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision, str(job.trl_batch)],
-            },
-            {"nanotrain": 1, "TRL": job.trl_turn},
-        )
+        commands["TRL"] = [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision, str(job.trl_batch)]
+        turn = job.trl_turn * (2 if precision == "bf16" else 1)
+        results = _by_turns(commands, dict.fromkeys(bases, 1) | {"TRL": turn})
         for name, result in results.items():
             result["loss"] = _response_loss(model, Path(scratch, name, "final"), scored)
     print(json.dumps(results))

@@ -312,3 +312,22 @@ NT_EXPORT int nt_muon(Dtype dtype, float* weight, const float* grad, float* mean
     Muon<decltype(kernel), decltype(type)>(rows, columns).run(weight, grad, mean, step);
   });
 }
+
+// For many small matrices, of which each thread takes whole ones.
+struct MuonMatrix {
+  float *weight, *grad, *mean;
+  i64 rows, columns;
+};
+
+NT_EXPORT int nt_muon_each(Dtype dtype, const MuonMatrix* matrices, i64 count, double grad_scale, double momentum,
+                           double rate, double weight_decay) {
+  return guarded([&] {
+    parallel(count, [&](i64 i) {
+      Alone alone;
+      auto [weight, grad, mean, rows, columns] = matrices[i];
+      if (nt_muon(dtype, weight, grad, mean, rows, columns, grad_scale, momentum, rate, weight_decay)) {
+        throw std::bad_alloc();
+      }
+    });
+  });
+}

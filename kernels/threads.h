@@ -13,9 +13,17 @@ namespace nt {
 inline int32_t (*torch_parallel_for)(i64, i64, i64, void (*)(i64, i64, void*), void*);
 inline int32_t (*torch_get_num_threads)(uint32_t*);
 
+// While one lives, its thread does whole ops by itself.
+struct Alone {
+  static inline thread_local bool is_on = false;
+
+  Alone() { is_on = true; }
+  ~Alone() { is_on = false; }
+};
+
 inline i64 thread_count() {
   uint32_t count = 1;
-  torch_get_num_threads(&count);
+  if (!Alone::is_on) torch_get_num_threads(&count);
   return count;
 }
 

@@ -61,6 +61,7 @@ SINCE_0_2 = {
     "default-lora": f"finetune {EXAMPLES} --device cpu --lora --steps 4",
     "int8-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int8",
 }
+SINCE_0_7 = {"int4-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int4"}
 SINCE_0_5 = {  # stored twice, as JOBS are
     "prompted": f"finetune {TUNING} --lora --template chatml --system Brief --prompt-format 'Q: {{instruction}}'",
 }
@@ -190,6 +191,7 @@ def write_release(release):
     jobs = JOBS | (SINCE_0_5 if tuple(map(int, release.split("."))) >= (0, 5) else {})
     finished = {name: write_finished(name, line) for name, line in jobs.items()}
     lines = jobs | RECIPES | ({} if release == "0.1" else SINCE_0_2)
+    lines |= SINCE_0_7 if tuple(map(int, release.split("."))) >= (0, 7) else {}
     stopped = {name: write_stopped(name, line) for name, line in lines.items()}
     write_json("commands.json", {"prepared": prepare, "finished": finished, "stopped": stopped})
 

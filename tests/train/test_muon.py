@@ -1,5 +1,6 @@
 """Muon, its tuned settings, --size and --minutes."""
 
+import copy
 import itertools
 import re
 import time
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from commands import assert_same_run, metrics, refused, run, summary
 from tiny import example, load_ours, load_theirs, random_model, trainer_for
 
+from nanotrain import ops
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Pretrain
 from nanotrain.formats import model_folder
@@ -117,3 +119,16 @@ def test_minutes_plan_the_run_once_and_measuring_leaves_no_trace(tmp_path, pretr
     assert_same_run(tmp_path / "out", tmp_path / "counted")
     run("pretrain", *arguments, "--minutes", 2, "--extend", "--out", tmp_path / "out")
     assert summary(tmp_path / "out")["steps"] > 2 * steps
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_threads_that_take_whole_matrices_give_what_one_thread_does(dtype):
+    tensors = [[torch.randn(20 + 9 * index, 70) for index in range(12)] for _ in range(3)]
+    step = ops.MuonStep(0.1, 0.2, torch.tensor(0.7), torch.tensor(0.9), torch.tensor(True), dtype)
+    singly = copy.deepcopy(tensors)
+    torch.set_num_threads(3)
+    ops.muon(*tensors, step)
+    torch.set_num_threads(1)
+    for weight, grad, mean in zip(*singly, strict=True):
+        ops.muon([weight], [grad], [mean], step)
+    assert all(map(torch.equal, tensors[0] + tensors[2], singly[0] + singly[2]))

@@ -25,6 +25,8 @@ from nanotrain.ops.batch import Paths, Segments
 from nanotrain.ops.cpu import kernels, library
 from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
 
+_SMALL_MATRIX = 1 << 21  # values, for which each thread may take scratch memory
+
 
 class Dropout(Function):
     @staticmethod
@@ -222,7 +224,12 @@ def muon(weights: Sequence[Tensor], grads: Sequence[Tensor], means: Sequence[Ten
     if not library.selected().own_matmul:
         return orthogonal.muon(weights, grads, means, step)
     numbers = float(step.grad_scale), float(step.momentum), float(step.lr), step.weight_decay
-    for weight, grad, mean in zip(weights, grads, means, strict=True) if step.applies else ():
+    matrices = list(zip(weights, grads, means, strict=True)) if step.applies else []
+    for weight, grad, mean in matrices:
         check(FP32, weight.shape[:2], weight, grad, mean)
+    if len(matrices) >= 4 * torch.get_num_threads() and max(map(Tensor.numel, weights)) <= _SMALL_MATRIX:
+        table = torch.tensor([[*(x.data_ptr() for x in tensors), *tensors[0].shape] for tensors in matrices])
+        return call("muon_each", code(step.dtype), table, len(table), *numbers)
+    for weight, grad, mean in matrices:
         call("muon", code(step.dtype), weight, grad, mean, *weight.shape, *numbers)
     return None

@@ -39,6 +39,7 @@ _SIGNATURES = {
     "cross_entropy": "i pppp ii d i",
     "sum_of_squares": "p i p",
     "muon": "i ppp ii dddd",
+    "muon_each": "i p i dddd",
     "adamw": "pppp i dddddd i",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}

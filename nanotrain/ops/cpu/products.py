@@ -120,7 +120,7 @@ def product(
     if isinstance(b, Int4):
         return _int4_matmul(a, b, transposed, out, bias)
     if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
-        # A matrix unit is faster in bf16 than integer vectors are, and its own integer sums are too long to be exact.
+        # A matrix unit outruns integer vectors. Its own integer sums need one scale a row, which costs SmolLM2 0.08.
         is_for_unit = chosen.has_matrix_unit and operands != FP32 and len(a) > _FEW_ROWS
         expands = is_for_unit or (transposed and b.needs_exact_inputs)
         return _int8_matmul(a.contiguous(), b, transposed, out, bias, operands if expands else None)
