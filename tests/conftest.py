@@ -20,6 +20,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest folders go first, so that both processes end together."""
+    slow = ("train", "run", "released", "bench", "jobs", "ops", "model")
+    items.sort(key=lambda item: (*slow, item.path.parent.name).index(item.path.parent.name))
+
+
 _WITHOUT_UNIT = ["vectors"] if library.load(library.runnable()[0]).has_matrix_unit else []
 
 

@@ -1,14 +1,17 @@
 """Tiny random transformers models, with settings that differ from every default."""
 
 import copy
+import re
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
 from nanotrain.data.example import Example, Group
 from nanotrain.data.packing import collate
 from nanotrain.formats import model_folder
+from nanotrain.ops.cpu import library
 from nanotrain.train.engine import Engine, Machine
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.optimizer import OptimizerConfig
@@ -145,6 +148,13 @@ VARIANTS = {
 }
 
 
+def with_backends(test):
+    """Every variant on the kernels, and one of each kind of layer on the reference ops too."""
+    both = ("llama3", "qwen3", "gpt_neox", "phi", "gemma2", "lfm2", "qwen3_5")
+    cases = [(name, library.runnable()[0]) for name in VARIANTS] + [(name, "reference") for name in both]
+    return pytest.mark.parametrize("variant,either_backend", cases, indirect=["either_backend"])(test)
+
+
 def config_of(variant, **changes):
     model_type, settings = VARIANTS[variant]
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_SHAPE | settings | changes))
@@ -161,8 +171,8 @@ def shaken(model):
     for name, tensor in (dict(model.named_buffers()) | dict(model.named_parameters())).items():
         if tensor.requires_grad or name.endswith("layer_scalar"):
             tensor.add_(torch.randn_like(tensor) * 0.08)
-        if name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
-            tensor.mul_(0.4)  # nothing else scales its scores
+        if "gemma4" in model.config.model_type and name.endswith("norm.weight") and re.search("k_norm|post_", name):
+            tensor.mul_(0.3)  # else its unscaled scores and its 15 branches magnify rounding, transformers' too
         if name.endswith("A_log"):
             tensor.copy_(torch.linspace(-5, 1, len(tensor)))
     return model.eval()

@@ -82,7 +82,7 @@ class ChatFormat:
         except Exception as error:  # a template can raise anything
             cure = "Change it, or name another --template"
             if messages and messages[0]["role"] == "system" and self._takes(messages[1:], conversation.tools):
-                cure = "It takes no system message, in a row or from --system: put that text into --prompt-format"
+                cure = "Move the system message or --system into --prompt-format, or name another --template"
             raise UserError(
                 f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). {cure}."
             ) from None

@@ -3,7 +3,7 @@ import random
 import peft
 import pytest
 import torch
-from tiny import CPU, VARIANTS, load_ours, packed, random_model
+from tiny import CPU, VARIANTS, load_ours, packed, random_model, with_backends
 
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
@@ -39,7 +39,7 @@ def model(tmp_path):
     return load_ours(tmp_path)[0]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@with_backends
 def test_greedy_answers_equal_those_of_transformers_and_peft_at_any_batch_size(tmp_path, variant, either_backend):
     base = random_model(variant, eos_token_id=None)
     base.save_pretrained(tmp_path / "base")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from commands import assert_close_metrics, assert_same_run, run, sentences, summary, write_rows
 from forests import KINDS, random_rows, rows_of_kind
-from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for
+from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for, with_backends
 
 from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.formats.layout import model_layout
@@ -54,7 +54,7 @@ def assert_equal(found, expected):
         assert (gradient - expected[1][name]).norm() <= 1e-5 * max(expected[1][name].norm(), floor), name
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@with_backends
 def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant):
     theirs = random_model(variant)
     theirs.save_pretrained(tmp_path)
