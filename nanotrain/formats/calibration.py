@@ -100,9 +100,19 @@ def applied(storage: Storage, start: Pretrained, squares: Squares) -> Storage:
     return dataclasses.replace(storage, input_squares=found)
 
 
+def _was_trained_on_int4(start: Pretrained) -> bool:
+    """Only the run that an adapter lies in can say."""
+    record = start.folder.parent / "run.json"
+    identity = files.read_json(record).get("identity") if start.adapter and record.is_file() else None
+    return isinstance(identity, dict) and identity.get("base_precision") == "int4"
+
+
 def fitted(storage: Storage, start: Pretrained, device: torch.device, rows: Iterable[Row] | None) -> Storage:
     """For using a model: by its adapter's own measurements, or else by these rows."""
     if storage.base_precision != "int4":
         return storage
-    squares = read(start.folder) or measure(start, device, storage, rows or built_in_rows(start))
+    if (squares := read(start.folder)) is None:
+        if _was_trained_on_int4(start):  # so with plain rounding
+            return storage
+        squares = measure(start, device, storage, rows or built_in_rows(start))
     return applied(storage, start, squares)

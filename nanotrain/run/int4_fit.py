@@ -12,9 +12,9 @@ from nanotrain.train.engine import Machine
 def input_squares(task: Task, folder: RunFolder, machine: Machine, storage: Storage) -> calibration.Squares | None:
     """A run that has saved keeps its base. None is plain rounding, which runs before release 0.7 have."""
     assert task.start
-    if saved := saved_adapter(folder.path, folder.final):
+    if folder.stored and (saved := saved_adapter(folder.path, folder.final)):  # not one that --overwrite replaces
         return calibration.read(saved)
-    if squares := calibration.read(task.start.folder):
+    if (squares := calibration.read(task.start.folder)) is not None:
         return squares
     console.say("Fitting the int4 base to the first rows")
     rows = (task.loader.at(index).tokens for index in range(task.loader.epoch))

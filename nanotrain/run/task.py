@@ -64,7 +64,7 @@ class Task:
             if for_muon:
                 optimizer.rescale_for_muon(model)
             return model.to(device, storage.dtype)
-        if self.input_squares:
+        if self.input_squares is not None:
             storage = calibration.applied(storage, self.start, self.input_squares)
         model, config = self.start.load(device, storage, deferred), self.adapter_config
         if config and self.start.adapter:

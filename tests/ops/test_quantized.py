@@ -57,7 +57,10 @@ def test_an_adapter_keeps_its_fit_and_a_run_without_one_its_plain_rounding(tmp_p
     run("finetune", *arguments, "--out", tmp_path / "out")
     assert_same_run(tmp_path / "out", tmp_path / "whole")
     assert metrics(tmp_path / "out")[0]["loss"] != metrics(tmp_path / "fitted")[0]["loss"]
-    (tmp_path / "fitted/final/calibration.json").write_text('{"version": 1, "input_squares": {"a": [1]}}')
+    assert loss_of(tmp_path / "out", held_out) == pytest.approx(summary(tmp_path / "out")["best_eval_loss"], 1e-5)
+    run("finetune", *arguments, "--overwrite", "--out", tmp_path / "out")
+    assert_same_run(tmp_path / "out", tmp_path / "fitted")
+    (tmp_path / "fitted/final/calibration.json").write_text('{"version": 1, "input_squares": {}}')
     flags = ["--model", tmp_path / "fitted", "--base-precision", "int4", "--prompt", "A"]
     assert "calibration.json" in refused(capsys, "generate", *flags)
 
