@@ -57,6 +57,11 @@ def _sample(rows: Iterable[Row]) -> Iterator[list[int]]:
             return
 
 
+def check_finite(sums: Iterable[Tensor], origin: str) -> None:
+    if not all(total.isfinite().all() for total in sums):
+        raise UserError(f"the output of {origin} is not finite. Check its weights, or try --precision fp32.")
+
+
 @torch.no_grad()
 def measure(start: Pretrained, device: torch.device, storage: Storage, rows: Iterable[Row]) -> Squares:
     """On the model as plain rounding leaves it, which needs no more memory than the result."""
@@ -72,8 +77,7 @@ def measure(start: Pretrained, device: torch.device, storage: Storage, rows: Ite
         ids = ids[: start.spec.max_length]
         model(Batch.unscored(ids).to(device))
         tokens += len(ids)
-    if not all(total.isfinite().all() for total in sums.values()):
-        raise UserError(f"the output of {start.name} is not finite. Check its weights, or try --precision fp32.")
+    check_finite(sums.values(), start.name)
     return {name: [float(f"{x:.3g}") for x in (total / tokens).tolist()] for name, total in sums.items()}
 
 
