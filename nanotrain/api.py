@@ -48,6 +48,10 @@ class Step:
     tokens_per_s: float
     eval_loss: float | None
     eval_accuracy: float | None = None
+    pair_accuracy: float | None = None  # with DPO
+    eval_pair_accuracy: float | None = None
+    reward: float | None = None  # with GRPO
+    eval_reward: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +82,7 @@ def _train(
     def listener(line: dict[str, Any]) -> None:
         on_step(Step(**{field.name: line[field.name] for field in dataclasses.fields(Step) if field.name in line}))
 
+    given, functions = python_data.with_named_rewards(given)
     with contextlib.ExitStack() as stack:
         sources = {
             "data": python_data.as_sources(data, "data", stack),
@@ -86,7 +91,7 @@ def _train(
         settings = resolve(kind, _flags(kind, {**given, **sources}))
         job = importlib.import_module(f"nanotrain.jobs.{kind.command()}")
         try:
-            job.run(settings, [listener] if on_step else [])
+            job.run(settings, [listener] if on_step else [], **{"reward_functions": functions} if functions else {})
             has_finished = not settings.dry_run
         except Stopped as stop:
             if stop.status == _INTERRUPTED:

@@ -1,13 +1,14 @@
 """The flags as keywords of the Python functions, for type checkers and editors. config/settings.py describes each."""
 
 import os
-from collections.abc import Sequence
-from typing import Literal, TypeAlias, TypedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
 
 Name: TypeAlias = str | os.PathLike[str]
 _Count: TypeAlias = int | float | str  # 334_000_000, 3.34e8 or "334M"
 _BasePrecision: TypeAlias = Literal["auto", "int8", "int4"]
 _Tracker: TypeAlias = Literal["tensorboard", "wandb"]
+_Reward: TypeAlias = str | Callable[..., Any]
 
 
 class _Computing(TypedDict, total=False):
@@ -86,6 +87,13 @@ class _Prompting(TypedDict, total=False):
 class FinetuneKeywords(_Training, _Prompting, total=False):
     template: Name | None
     response_column: str | None
+    objective: Literal["auto", "sft", "dpo", "grpo"] | None
+    dpo_beta: float | None
+    reward: _Reward | Sequence[_Reward] | None
+    group_size: int | None
+    max_new_tokens: int | None
+    temperature: float | None
+    kl_weight: float | None
     allow_cuts: bool | None
     share_starts: bool | None
     lora: bool | None

@@ -1,9 +1,10 @@
-"""Rows and choices that a program gives as values, turned into the files that the commands read."""
+"""Rows, choices and rewards that a program gives as values, turned into the files and names that the commands take."""
 
 import contextlib
 import decimal
 import json
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterable, Mapping
@@ -50,6 +51,21 @@ def with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> 
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="given-in-python-")), "choices")
     path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
     return {**given, "choices": path}
+
+
+def with_named_rewards(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The keywords with a name in place of each reward that is a function, and the functions by those names."""
+    if (reward := given.get("reward")) is None:
+        return given, {}
+    specs, functions = list[Any](), dict[str, Any]()
+    for item in reward if isinstance(reward, list | tuple) else [reward]:
+        if callable(item):
+            inner = getattr(item, "func", item)  # of a functools.partial
+            spec = "python:" + re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
+            spec += f"_{len(specs) + 1}" if spec in functions else ""
+            functions[spec] = item
+        specs.append(spec if callable(item) else item)
+    return {**given, "reward": specs}, functions
 
 
 def as_sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name | list[Any] | None:

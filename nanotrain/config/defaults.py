@@ -22,6 +22,15 @@ _DROPOUT_WHEN_REPEATING = 0.05
 MUON_FROM_SCRATCH: dict[str, Any] = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99), "weight_decay": 0.02}
 _MUON_LR_AT_WIDTH_128, _MUON_EMBEDDING_LR_SCALE = 8e-3, 1.75
 
+# docs/preferences.md says how these were chosen.
+_OF_OBJECTIVE: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {"dpo_beta": 0.1},
+    "grpo": {"group_size": 8, "max_new_tokens": 200, "temperature": 1.0, "kl_weight": 0.0},
+}
+DPO_BETA = _OF_OBJECTIVE["dpo"]["dpo_beta"]
+_OBJECTIVE_LR = {"dpo": (1e-4, 2e-6), "grpo": (5e-4, 5e-6)}  # with LoRA, and with all weights
+
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
@@ -33,9 +42,11 @@ class Choices:
     epochs: float | None = None
     embedding_lr: float | None = None
     lora: dict[str, Any] = field(default_factory=dict)  # by their flags' names
+    objective: dict[str, Any] = field(default_factory=dict)  # likewise
 
     def as_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "lora"} | self.lora
+        plain = {name: value for name, value in vars(self).items() if name not in ("lora", "objective")}
+        return plain | self.lora | self.objective
 
 
 def for_pretraining(settings: Pretrain, seq_len: int, width: int, from_scratch: bool) -> Choices:
@@ -60,12 +71,16 @@ class DataSize(NamedTuple):
     is_exact: bool
 
 
-def _lora_lr(data: DataSize, width: int, lora: dict[str, Any]) -> float:
+def _scaled(lr: float, width: int, lora: dict[str, Any]) -> float:
     """A wider model, or an adapter with more gain, moves further at the same rate."""
-    lr = _LORA_LR["exact" if data.is_exact else "prose"] / (2 if data.rows >= _MANY_ROWS else 1)
     gain = lora["lora_alpha"] / (1 if lora["rslora"] else math.sqrt(lora["lora_rank"]))
     lr *= min(1, _TUNED_WIDTH / width) * min(1, _TUNED_GAIN / gain)
-    return max(_LEAST_LORA_LR, float(f"{lr:.2g}"))
+    return float(f"{lr:.2g}")
+
+
+def _lora_lr(data: DataSize, width: int, lora: dict[str, Any]) -> float:
+    lr = _LORA_LR["exact" if data.is_exact else "prose"] / (2 if data.rows >= _MANY_ROWS else 1)
+    return max(_LEAST_LORA_LR, _scaled(lr, width, lora))
 
 
 def _lora_epochs(data: DataSize) -> int | None:
@@ -74,12 +89,30 @@ def _lora_epochs(data: DataSize) -> int | None:
     return math.ceil(wanted) if data.is_exact and wanted > 1 else None
 
 
+def for_objective(settings: Finetune, objective: str, seq_len: int) -> dict[str, Any]:
+    """Its flags' values."""
+    usual = dict(_OF_OBJECTIVE[objective])
+    if objective == "grpo":
+        usual["max_new_tokens"] = min(usual["max_new_tokens"], seq_len // 2)
+    return {"objective": objective} | {name: getattr(settings, name) or value for name, value in usual.items()}
+
+
 def for_finetuning(
-    settings: Finetune, seq_len: int, width: int, lora: dict[str, Any], data: DataSize, is_new: bool
+    settings: Finetune,
+    seq_len: int,
+    width: int,
+    lora: dict[str, Any],
+    data: DataSize,
+    is_new: bool,
+    objective: str = "sft",
 ) -> Choices:
     """A dropout of None in `lora` is left open. A run that is not new has its own length, even if that is None."""
     epochs, batch_size, lr = settings.epochs, BATCH_SIZE, 2e-5
-    if lora:
+    if objective != "sft":
+        with_lora, lr = _OBJECTIVE_LR[objective]
+        if lora:
+            lora, lr = lora | {"lora_dropout": 0.0}, _scaled(with_lora, width, lora)
+    elif lora:
         if is_new and not any(getattr(settings, name) for name in LENGTHS):
             epochs = _lora_epochs(data)
         if lora["lora_dropout"] is None:
@@ -92,4 +125,5 @@ def for_finetuning(
         lr=settings.lr or lr,
         embedding_lr=settings.embedding_lr,
         lora=lora,
+        objective=for_objective(settings, objective, seq_len),
     )

@@ -18,6 +18,7 @@ S = TypeVar("S", bound=Settings)
 Values = dict[str, Any]
 
 _GIVES_WAY = {"optimizer": "adamw", "state_precision": "fp32"}  # in a built-in recipe, to a flag that rules it out
+_SETTLED = ("precision", "objective")  # a run stores what auto meant
 
 
 def _overridden(values: Values, by: Values) -> Values:
@@ -81,8 +82,7 @@ def _default_out(command: str, recipe: str | None, data: tuple[str, ...]) -> str
 
 def _resumed(kind: type[Settings], record: run_record.RunRecord, new: Values, given: Values) -> Values:
     """`new` is what a new run would take, and `given` the part of it that the user asks for."""
-    if given.get("precision") == "auto":
-        given = {name: value for name, value in given.items() if name != "precision"}
+    given = {name: value for name, value in given.items() if name not in _SETTLED or value != "auto"}
     # Targets have several spellings, so they are compared once the model is known.
     asked = {name: value for name, value in given.items() if value is not None and name != "lora_targets"}
     record.check_matches(run_record.identity_in(asked), Path(new["out"]), new.get("extend", False))
@@ -116,11 +116,22 @@ def _with_stored_run(kind: type[Settings], new: Values, flags: Values, preset: V
     else:  # it starts again, and any whole command may replace it
         values = _overridden(record.values_for(kind), flags) if means_own_run else new
     usual = {name: field.default for name, field in kind.flags().items()} | new
-    taken = [name for name in kind.flags() if values.get(name) not in (None, usual[name]) and name != "precision"]
+    taken = [name for name in kind.flags() if values.get(name) not in (None, usual[name]) and name not in _SETTLED]
     if taken:
         shown = ", ".join(f"{flag(name)} {json.dumps(values[name]):.100}" for name in taken)
         console.note(f"the run keeps its own {shown}, from {out / run_record.FILE}")
     return values
+
+
+def _check_runs_only_given_code(values: Values, flags: Values) -> None:
+    """A recipe or a run's folder may come from someone else."""
+    for spec in values.get("reward", ()):
+        if ":" in spec and spec not in flags.get("reward", ()):
+            cure = "pass the function as reward=" if spec.startswith("python:") else "give it with --reward"
+            raise UserError(
+                f"the reward {spec:.200} is code, which a recipe or a stored run may name but never start. If you "
+                f"trust it, {cure}, beside any other rewards."
+            )
 
 
 def _run_values(kind: type[Settings], flags: Values) -> Values:
@@ -142,6 +153,7 @@ def _run_values(kind: type[Settings], flags: Values) -> Values:
         values = _with_stored_run(kind, values, flags | {"out": values["out"]}, preset, own_file)
     if values.get("precision") == "fp8":
         values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}
+    _check_runs_only_given_code(values, flags)
     if not values.get("data"):
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
     return values

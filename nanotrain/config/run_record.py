@@ -12,7 +12,7 @@ from typing import Any
 from nanotrain.common import UserError, files, validation
 from nanotrain.config.settings import LENGTHS, Settings, flag
 
-FILE, VERSION = "run.json", 3
+FILE, VERSION = "run.json", 4
 _FORMAT = "nanotrain run"
 
 # Of the settings, these hold for one command only, and are not stored.
@@ -25,7 +25,7 @@ _MAY_CHANGE = (
     *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
     *("data", "eval_data", "encoding", "allow_cuts", "model", "revision"),  # the identity holds their content
     *("tokenizer", "template", "size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
-    *("system", "prompt_format"),
+    *("system", "prompt_format", "reward"),
 )
 DATA = ("content.data", "content.eval_data", "content.examples", "content.tokens")  # of the identity
 READING = 2  # in `chosen`: raised by each release that turns the same files into other tokens
@@ -64,7 +64,8 @@ class RunRecord:
             raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
         record = validation.parsed(raw, cls, file, "Restore it, or choose another --out.")
         record = _from_version_1(record) if raw["version"] == 1 else record
-        return _from_version_2(record) if raw["version"] <= 2 else record
+        record = _from_version_2(record) if raw["version"] <= 2 else record
+        return _from_version_3(record) if raw["version"] <= 3 else record
 
     def to_json(self) -> dict[str, Any]:
         return files.with_checksum({"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)})
@@ -104,6 +105,7 @@ def _difference(name: str, was: Any, now: Any) -> str:
     if kind == "content":
         return f"  the {_CONTENTS.get(name, f'content of {flag(key)}')} differs"
     what = f"the model's {key}" if kind else flag(key).replace("--step-size", "--batch-size times --grad-accum")
+    what = what.replace("--reward-names", "--reward")
     return f"  {what} was {json.dumps(was)}, and is now {json.dumps(now)}".replace("null", "not given")
 
 
@@ -135,6 +137,18 @@ def _from_version_2(record: RunRecord) -> RunRecord:
     if record.command != "finetune" or not record.identity:
         return record
     return dataclasses.replace(record, identity=record.identity | {"share_starts": False})
+
+
+def _from_version_3(record: RunRecord) -> RunRecord:
+    """There was one objective."""
+    if record.command != "finetune" or not record.identity:
+        return record
+    return dataclasses.replace(record, identity=record.identity | {"objective": "sft"})
+
+
+def holding(model: Path) -> Path | None:
+    """The run in whose folder a model lies, as final/, a checkpoint or an export does."""
+    return next((run for run in model.resolve().parents[:2] if (run / FILE).is_file()), None)
 
 
 def saved_steps(out: Path) -> list[int]:

@@ -12,7 +12,9 @@ from nanotrain.common.validation import Fraction, NonNegativeFloat, NonNegativeI
 LENGTHS = ("steps", "epochs", "tokens", "minutes")
 _WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING = "What to run", "Export", "LoRA", "Data", "Length", "Sampling"
 _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING = "Optimizer and randomness", "Hardware", "Saving and reporting", "Uploading"
-GROUPS = (_WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING, _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING)  # of --help
+_OBJECTIVE = "Preferences and rewards"
+GROUPS = (_WHAT, _EXPORT, _LORA, _OBJECTIVE, _DATA, _LENGTH, _SAMPLING, _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING)
+FOR_OBJECTIVE = {"dpo": ("dpo_beta",), "grpo": ("reward", "group_size", "max_new_tokens", "temperature", "kl_weight")}
 CONFLICTS = (  # two options that do not go together, and why
     ("--optimizer muon", "--shard", "Muon needs each matrix whole"),
     ("--optimizer muon", "--state-precision bf16", "Muon's update is not rounded for bf16"),
@@ -21,6 +23,8 @@ CONFLICTS = (  # two options that do not go together, and why
     ("--lora", "--embedding-lr", "that rate is for training all weights"),
     ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
     ("--base-precision", "--shard", "sharding takes weights in floating point"),
+    ("--reward", "--shard", "sampling needs each weight whole"),
+    ("--reward", "--tokens", "how many tokens the model will write is not known"),
     ("--overwrite", "--extend", "one starts a run again, and the other goes on with it"),
     ("--overwrite", "--allow-new-data", "one starts a run again, and the other goes on with it"),
 )
@@ -40,6 +44,7 @@ Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, i
 BasePrecision = Literal["auto", "int8", "int4"]
 _ENCODING = "Of the text files, such as cp1250. By default it is detected."
 _CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
+_REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
 
 
@@ -54,7 +59,7 @@ def name_of(option: str) -> str:
 
 def is_on(option: str, values: dict[str, Any]) -> bool:
     value, wanted = values.get(name_of(option)), option.partition(" ")[2]
-    off = (1,) if option == "--top-p" else (None, False, "auto", "")
+    off = (1,) if option == "--top-p" else (None, False, "auto", "", ())
     return value == wanted if wanted else value not in off
 
 
@@ -244,12 +249,29 @@ class Finetune(Responding, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
+    objective: Literal["auto", "sft", "dpo", "grpo"] = _flag(
+        _OBJECTIVE, "auto", "auto is dpo for rows with chosen and rejected, grpo with --reward, and else sft."
+    )
+    dpo_beta: PositiveFloat | None = _flag(
+        _OBJECTIVE, None, "The higher, the nearer DPO stays to the model that it starts from. By default 0.1."
+    )
+    reward: tuple[str, ...] = _flag(_OBJECTIVE, (), f"For GRPO: {_REWARDS}. Several are summed.")
+    group_size: Annotated[int, Meta(ge=2, le=4096, description="from 2 to 4,096")] | None = _flag(
+        _OBJECTIVE, None, "Completions that GRPO samples for each prompt. By default 8."
+    )
+    max_new_tokens: PositiveInt | None = _flag(_OBJECTIVE, None, "Of a completion. By default 200.")
+    temperature: Annotated[float, Meta(ge=0.01, le=100, description="from 0.01 to 100")] | None = _flag(
+        _OBJECTIVE, None, "Of the sampling. By default 1."
+    )
+    kl_weight: NonNegativeFloat | None = _flag(
+        _OBJECTIVE, None, "Of GRPO's penalty for moving from the model that it starts from. By default 0."
+    )
     allow_cuts: bool = _flag(_DATA, False, "Train although many rows are longer than --seq-len, and are cut.")
     share_starts: bool = _flag(
         _HARDWARE, True, "Compute a start that rows share only once. It changes dropout's masks and rounding."
     )
     batch_size: BatchSize | None = _flag(  # type: ignore[assignment]
-        _LENGTH, None, "Rows in a step of one process, before --grad-accum. By default 8; for LoRA on many rows, 16."
+        _LENGTH, None, "Rows, pairs or prompts in a step of one process. By default 8; for LoRA on many rows, 16."
     )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
     lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")
@@ -262,6 +284,26 @@ class Finetune(Responding, Training):
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")
+
+    def check_objective(self, objective: str) -> None:
+        """Refuses flags that do not go with the objective that the run has."""
+        for other in FOR_OBJECTIVE.keys() - {objective}:
+            if given := [name for name in FOR_OBJECTIVE[other] if getattr(self, name) not in (None, ())]:
+                needed = "--reward" if other == "grpo" and not self.reward else f"--objective {other}"
+                cure = f"Leave it out, or train with {needed}"
+                raise UserError(
+                    f"{flag(given[0])} is for {other.upper()}, and this run is {objective.upper()}. {cure}."
+                )
+        if objective == "grpo" and not self.reward:
+            raise UserError(f"--objective grpo needs a --reward: {_REWARDS}.")
+        unfit = {
+            "--lora-dropout": "it compares log-probabilities, which dropout would make noisy",
+            "--precision fp8": "it compares log-probabilities that differ by less than FP8 rounds them",
+            "--text-column": "it learns from answers to prompts",
+        }
+        for option, reason in unfit.items():
+            if objective != "sft" and is_on(option, vars(self)):
+                raise UserError(f"{objective.upper()} does not go with {option}: {reason}. Leave that out.")
 
 
 @dataclass(frozen=True, kw_only=True)

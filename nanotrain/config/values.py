@@ -18,7 +18,8 @@ _COUNTS = ("tokens", "data_tokens")  # may be written 334M or 1e9
 _COUNT = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,12})?(?:e\+?\d\d?)?)([kmbt]?)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out", "choices")
-SOURCE_OPTIONS = ("prompt", "response", "text", "messages", "marks", "encoding", "format", "sheet")
+_COLUMNS = ("prompt", "response", "text", "messages", "chosen", "rejected")
+SOURCE_OPTIONS = (*_COLUMNS, "marks", "encoding", "format", "sheet")
 _FORMATS = ("text", "json", "csv", "tsv")
 
 

@@ -1,6 +1,6 @@
 """From sources to batches: readers, tokenizers, token files, templates, mixing and packing."""
 
-from nanotrain.data.example import Example, Group
+from nanotrain.data.example import Example, Group, Pair, Prompt
 from nanotrain.data.loader import Loader
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import Source

@@ -14,7 +14,13 @@ from nanotrain.data.turns import Message, as_text
 
 _ROLES = ("text", "messages", "prompt", "response")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_RESPONSES = ("response", "output", "completion", "answer")
+RESPONSES = ("response", "output", "completion", "answer")
+_PAIRS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _CONTEXTS = ("context", "input", "question")
 _ABOUT_A_TEXT = re.compile(  # the last word of a column that nobody would want predicted
@@ -96,13 +102,18 @@ def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[lis
     return messages, [*contexts, "history"]
 
 
+def pair_columns(names: Collection[str]) -> tuple[str, str] | None:
+    """Those of a chosen and a rejected answer."""
+    return next((pair for pair in _PAIRS if all(name in names for name in pair)), None)
+
+
 def _refuse_pair(row: Row) -> None:
     if row.fields.get("chosen") and row.fields.get("rejected"):
         has_prompt = any(name in row.fields for name in _PROMPTS + _CONVERSATIONS)
         option = "response" if has_prompt else "messages" if turns.holds_turns(row.fields["chosen"]) else "text"
         raise UserError(
-            f"{row.where} is a preference pair, of chosen and rejected, and there is no objective for pairs. To learn "
-            f"the chosen answers alone, write FILE#{option}=chosen."
+            f"{row.where} is a preference pair, of chosen and rejected, and here a row has one answer. Pairs are for "
+            f"--objective dpo, without other rows. To take the chosen answers alone, write FILE#{option}=chosen."
         )
 
 
@@ -167,7 +178,7 @@ class Columns:
                 return (conversation,)
             prompts = [*(self.prompt_format.columns[:1] if self.prompt_format else ()), *_PROMPTS, *_CONVERSATIONS]
             prompt = conversation if self.messages else self._first("prompt", prompts, names)
-            if prompt and (response := self._first("response", _RESPONSES, names)):
+            if prompt and (response := self._first("response", RESPONSES, names)):
                 return prompt, response
             if self.names:
                 return ()
@@ -189,7 +200,7 @@ class Columns:
             own = " and ".join(f"'{name}'" for name in self.trained.values())
             wanted = f"{own}, which the model was trained on"
         elif len(pair := [name for name in row.fields if name]) == 2 and not (self.names or self.text_only):
-            is_reversed = pair[0] in _RESPONSES or _LABEL.fullmatch(pair[0]) or pair[1] in _PROMPTS
+            is_reversed = pair[0] in RESPONSES or _LABEL.fullmatch(pair[0]) or pair[1] in _PROMPTS
             prompt, response = map(shlex.quote, reversed(pair) if is_reversed else pair)
             return UserError(
                 f"{row.where}: the columns found are: {found:.400}, and nothing says which is the prompt. To answer "
@@ -289,7 +300,7 @@ class Columns:
             messages = turns.as_messages(fields[names[0]], names[0], where)
             if messages and messages[-1]["role"] != "assistant":
                 _refuse_pair(row)
-                if response := first(*_RESPONSES):
+                if response := first(*RESPONSES):
                     messages = turns.answered(messages, response, where)
         is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
         if is_open and not self.response and (reasoning := turns.as_reasoning(first(*turns.REASONINGS), where)):

@@ -17,7 +17,7 @@ from torch import Tensor
 from nanotrain.data import forest
 from nanotrain.data.example import Example, Group
 from nanotrain.data.forest import Leaf
-from nanotrain.ops.batch import Batch, Segments, Targets
+from nanotrain.ops.batch import Batch, Segments, Targets, Values
 
 _COST_OF_SLACK = 1 / 8  # of room left in a pass, against that of a token which is computed twice
 _NO_ROW = 1 << 40
@@ -96,14 +96,28 @@ def _with_targets(batch: Batch, count: int) -> Batch:
     return batch._replace(targets=targets)
 
 
-def collate(groups: Sequence[Group], shares: bool, first_token: int = 0, multiple: int = 1) -> Batch:
+def _with_values(batch: Batch, groups: Sequence[Group], rows: int) -> Batch:
+    of_rows, row_of_use = np.zeros(rows + 1, np.float32), batch.targets.uses[0].numpy()
+    given = [value for group in groups for value in group.row_values]
+    of_rows[: len(given)] = given
+    of_uses = np.zeros(len(row_of_use), np.float32)
+    if by_row := [values for group in groups for values in group.token_values]:
+        in_row_order = np.concatenate(by_row)
+        of_uses[np.argsort(row_of_use, kind="stable")[: len(in_row_order)]] = in_row_order
+    return batch._replace(values=Values(torch.from_numpy(of_rows), torch.from_numpy(of_uses)))
+
+
+def collate(
+    groups: Sequence[Group], shares: bool, first_token: int = 0, multiple: int = 1, has_values: bool = False
+) -> Batch:
     """A batch of a multiple of tokens, and of targets. `first_token` is its number in the step."""
 
     def rounded(count: int) -> int:
         return math.ceil(max(1, count) / multiple) * multiple
 
     batch = _filled(groups, shares, first_token, rounded(computed_tokens(groups, shares)), multiple)
-    return _with_targets(batch, rounded(len(batch.targets.tokens)))
+    batch = _with_targets(batch, rounded(len(batch.targets.tokens)))
+    return _with_values(batch, groups, sum(len(group.rows) for group in groups)) if has_values else batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,12 +128,14 @@ class FixedShapes:
     max_length: int
     uniform: bool
     max_rows: int
+    has_values: bool = False
 
     def __call__(self, groups: Sequence[Group], shares: bool, first_token: int = 0) -> Batch:
         batch = _filled(groups, shares, first_token, self.size, self.max_length)
-        return batch._replace(
+        batch = batch._replace(
             segments=self._segments(batch.segments, shares), targets=self._targets(batch.targets, shares)
         )
+        return _with_values(batch, groups, self.max_rows) if self.has_values else batch
 
     def _segments(self, segments: Segments, shares: bool) -> Segments:
         count = (2 if shares else 1) * self.max_rows + self.size // self.max_length + 1  # a row may split a segment

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from nanotrain.common import files
 from nanotrain.data import cutting
 from nanotrain.data.cutting import LOST_EXCHANGES, LOST_PROMPT, LOST_TAIL
 from nanotrain.data.example import Example
-from nanotrain.data.readers.row import Tally
+from nanotrain.data.readers.row import Row, Tally
 from nanotrain.data.responses import Responses
 from nanotrain.data.sources import Source
 
@@ -43,6 +43,15 @@ class Rows:
     def __len__(self) -> int:
         return len(self.hashes)
 
+    def count_read(self, row: Row, names: Collection[str], used: Collection[str]) -> set[str]:
+        """`names` are the fields that it was recognised by, and `used` further ones. Returns the rest."""
+        unused = row.fields.keys() - {*names, *used}
+        self.read += 1
+        self.forms["/".join(names)] += 1
+        self.used.update(used)
+        self.unused.update(name for name in unused if name and row.fields[name])
+        return unused
+
     def add(self, tokens: list[int], scored: list[bool], key: bytes) -> None:
         packed, mask = array("I", tokens), bytes(scored)
         self.tokens += packed
@@ -58,6 +67,11 @@ class Rows:
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
+
+    @property
+    def row_lengths(self) -> np.ndarray:
+        """These differ from `lengths` where an example has several rows."""
+        return self.lengths
 
 
 def content_of(tables: Sequence[Rows]) -> str:

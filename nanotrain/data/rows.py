@@ -49,11 +49,7 @@ class RowEncoder:
         stream = source.rows(columns.usable, tally)
         for row in stream:
             names, content, used = columns.read(row)
-            unused = row.fields.keys() - {*names, *used}
-            rows.read += 1
-            rows.forms["/".join(names)] += 1
-            rows.used.update(used)
-            rows.unused.update(name for name in unused if name and row.fields[name])
+            unused = rows.count_read(row, names, used)
             if isinstance(content, str) and self.asks and rows.read == 1 and "format" not in source.options:
                 columns.check_holds_no_rows(row, content)
             if row.is_plain:

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from nanotrain.common import UserError, console, validation
 from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, sha256
 from nanotrain.config import recipes, values
 from nanotrain.data import folders, readers
-from nanotrain.data.fields import Columns
+from nanotrain.data.fields import Columns, pair_columns
 from nanotrain.data.folders import PREPARED
 from nanotrain.data.readers import decoding
 from nanotrain.data.readers.hub_rows import hub_rows
@@ -91,11 +91,25 @@ class Source:
             )
         return readers.file_rows(path, kind, usable, tally, self.options.get("encoding"), self.options.get("sheet"))
 
-    def rows(self, usable: Usable, tally: Tally) -> Iterator[Row]:
+    def rows(self, usable: Usable, tally: Tally, is_quiet: bool = False) -> Generator[Row, None, None]:
         if not self.files:
-            yield from hub_rows(self.name, lambda url: self._file_rows(url, self._format(url), usable, tally))
+            yield from hub_rows(self.name, lambda url: self._file_rows(url, self._format(url), usable, tally), is_quiet)
         for path, kind in zip(self.files, self.formats, strict=True):
             yield from self._file_rows(path, kind, usable, tally)
+
+    def holds_pairs(self, columns: Columns) -> bool:
+        """By its first row. Naming a response, chat or text column says that the row is wanted as one answer."""
+        own = columns.of(self.options)
+        if self.options.keys() & {"chosen", "rejected"}:
+            return True
+        if own.response or own.text or own.text_only or own.messages:
+            return False
+        rows = self.rows(lambda names: bool(pair_columns(names)) or own.usable(names), Tally(), is_quiet=True)
+        with contextlib.closing(rows):
+            first = next(rows, None)
+        if not first or not (pair := pair_columns(first.fields)):
+            return False
+        return not all(isinstance(first.fields[name], bool | None) for name in pair)  # those would judge one answer
 
 
 def content_of(sources: Sequence[Source]) -> str:
@@ -123,14 +137,17 @@ def _files(source: Source, columns: Columns, split: str) -> list[Path]:
 
     def holds_examples(table: Path) -> bool:
         with contextlib.suppress(UserError, StopIteration):  # reading the source reports it
-            first = next(replace(source, files=(table,)).rows(columns.usable, Tally()))
+            if (alone := replace(source, files=(table,))).holds_pairs(columns):
+                return True
+            first = next(alone.rows(columns.usable, Tally()))
             return not isinstance(columns.read(first).value, str)
         return False
 
     def holds_settings(table: Path) -> bool:
         with contextlib.suppress(UserError):
             rows = list(itertools.islice(replace(source, files=(table,)).rows(columns.usable, Tally()), 2))
-            return len(rows) == 1 and not any(c.usable(rows[0].fields) for c in (columns, Columns()))
+            readings = pair_columns, columns.usable, Columns().usable
+            return len(rows) == 1 and not any(usable(rows[0].fields) for usable in readings)
         return False
 
     if name in _BUILT_IN:

@@ -54,11 +54,16 @@ class _Work(NamedTuple):
     tokens: tuple[int, ...]
 
 
+def usual_cache_bytes(model: Decoder) -> int:
+    """1 GiB, or half of the weights' size if that is more."""
+    weights = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+    return max(_LEAST_CACHE_BYTES, weights // 2)
+
+
 class Engine:
     """It computes with the model's own weights, and keeps what they gave: make a new one after they change.
 
-    The cache stays within `cache_bytes`, unless one request needs more. By default that is 1 GiB, or half of the
-    weights' size if that is more.
+    The cache stays within `cache_bytes`, unless one request needs more.
     """
 
     def __init__(
@@ -66,10 +71,9 @@ class Engine:
     ) -> None:
         """Ids from `known_tokens` up only pad the head."""
         self.model, self.known_tokens, self.most_sequences = model, known_tokens, most_sequences
-        weights = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
         state_bytes = kv_cache.bytes_per_state(model)
         slot_bytes = kv_cache.bytes_per_slot(model) or 1
-        capacity = (cache_bytes or max(_LEAST_CACHE_BYTES, weights // 2)) // slot_bytes
+        capacity = (cache_bytes or usual_cache_bytes(model)) // slot_bytes
         self.cache = KVCache(capacity, model.device, has_states=state_bytes > 0)
         self._state_size = math.ceil(state_bytes / slot_bytes)  # in slots
         self._restart_length = min(block.mixer.restart_length or math.inf for block in model.blocks)

@@ -18,6 +18,13 @@ def _same_json(first: Any, second: Any) -> bool:
     return first == second and isinstance(first, bool) == isinstance(second, bool)  # in Python, True is 1
 
 
+def is_right(answer: str, reference: str) -> bool:
+    """Equal after stripping, or as parsed values where the reference is JSON."""
+    answer, reference = without_reasoning(answer), without_reasoning(reference)
+    wanted = parsed_json(reference)
+    return answer == reference if wanted is None else _same_json(parsed_json(answer), wanted)
+
+
 def token_f1(answer: str, reference: str) -> float:
     """Of their words in lower case, in any order."""
     given, wanted = (Counter(_WORD.findall(text.lower())) for text in (answer, reference))
@@ -36,18 +43,16 @@ class Scores:
     def add(self, answer: str | None, reference: str) -> bool:
         """Whether it is right. A row without an answer is wrong."""
         answer, reference = without_reasoning(answer or ""), without_reasoning(reference)
-        is_right = answer == reference
-        if (wanted := parsed_json(reference)) is not None:
-            given = parsed_json(answer)
-            is_right = _same_json(given, wanted)
+        right = is_right(answer, reference)
+        if parsed_json(reference) is not None:
             self._json_rows += 1
-            self._valid_json += given is not None
+            self._valid_json += parsed_json(answer) is not None
         self._rows += 1
-        self._right += is_right
-        self._token_f1 += 1 if is_right else token_f1(answer, reference)
+        self._right += right
+        self._token_f1 += 1 if right else token_f1(answer, reference)
         if self._are_labels:
-            self._pairs[reference, reference if is_right else answer] += 1
-        return is_right
+            self._pairs[reference, reference if right else answer] += 1
+        return right
 
     def _by_class(self) -> dict[str, Any]:
         """As in scikit-learn, an answer that is no label is a class too, with an F1 of 0."""

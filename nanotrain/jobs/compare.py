@@ -13,6 +13,7 @@ from nanotrain.run import plot
 _RESULTS = (
     *("steps", "tokens", "seconds", "result_step", "final_loss"),
     *("initial_eval_loss", "final_eval_loss", "best_eval_loss", "final_eval_accuracy", "best_eval_accuracy"),
+    *("final_eval_pair_accuracy", "initial_eval_reward", "final_eval_reward", "best_eval_reward"),
 )
 _WIDEST_CELL = 40
 

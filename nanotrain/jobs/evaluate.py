@@ -5,15 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate
 from nanotrain.data import Tally, cutting, row_table, splits
+from nanotrain.data.pair_rows import PairEncoder
 from nanotrain.data.row_table import Rows
 from nanotrain.data.sources import find_sources
+from nanotrain.formats import calibration
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.inference.generator import Generator
-from nanotrain.jobs import prompting
+from nanotrain.jobs import evaluate_pairs, objective, prompting
 from nanotrain.jobs.check_answers import AnswerCheck
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
@@ -26,15 +30,35 @@ from nanotrain.train.step import evaluate
 _PASS_TOKENS = 2048
 
 
-def _loss(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> tuple[float, int]:
-    """And the tokens that it is a mean over."""
-    longest = max(int(table.lengths.max()) for table in tables)
+def _engine(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> Engine:
+    longest = max(int(table.row_lengths.max()) for table in tables)
     pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
-    shares = not sharing.obstacle(model, machine, longest)
-    engine, examples = Engine(model, SFT(), machine, pass_tokens, shares_starts=shares), splits.every_row(tables)
+    return Engine(model, SFT(), machine, pass_tokens, shares_starts=not sharing.obstacle(model, machine, longest))
+
+
+def _of_rows(generator: Generator, machine: Machine, tables: Sequence[Rows]) -> dict[str, Any]:
+    examples = splits.every_row(tables)
+    engine = _engine(generator.load(example.tokens for example in examples), machine, tables)
     with console.progress("Scoring", examples.count) as bar:
         metrics, tokens = evaluate(engine, examples, bar.update)
-    return metrics["loss"], tokens
+    return {"loss": metrics["loss"], "perplexity": math.exp(min(700, metrics["loss"])), "tokens": tokens}
+
+
+def _of_pairs(generator: Generator, machine: Machine, tables: Sequence[Rows]) -> dict[str, Any]:
+    """The reference is loaded, used and freed before the model."""
+    start, pairs = generator.start, list(splits.every_row(tables))
+    rows = (row.tokens for pair in pairs for row in pair)
+    storage = calibration.fitted(generator.storage, start, machine.device, rows)
+    reference, beta = evaluate_pairs.reference_of(start)
+    if not reference:
+        console.note(f"{start.name} has no reference, so a pair counts as right where its chosen answer is likelier")
+
+    def log_probs(model: Pretrained, title: str) -> np.ndarray:
+        return evaluate_pairs.log_probs(_engine(model.load(machine.device, storage), machine, tables), pairs, title)
+
+    of_reference = log_probs(reference, "Reference") if reference else None
+    found = evaluate_pairs.results(pairs, log_probs(start, "Scoring"), of_reference, beta)
+    return found | {"reference": reference.name if reference else "none"}
 
 
 def measure(settings: Evaluate) -> dict[str, Any]:
@@ -48,7 +72,10 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
     encoder = prompting.row_encoder(settings, start, length, None)
-    tables = [encoder.encode(source, tally) for source in sources]
+    checks_answers = settings.answers or settings.choices or settings.out
+    of_pairs = not checks_answers and objective.are_pairs(sources, encoder.columns)
+    encode = PairEncoder.like(encoder).encode if of_pairs else encoder.encode
+    tables = [encode(source, tally) for source in sources]
     prompting.check_has_prompts(settings, tables)
     audit.show_tally(tally)
     cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
@@ -56,17 +83,16 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     template = encoder.template if any(table.templated for table in tables) else None
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, settings.parse_special_tokens)
-    check = AnswerCheck(settings, generator, sources) if settings.answers or settings.choices or settings.out else None
-    model = generator.load(example.tokens for example in splits.every_row(tables))
-    loss, tokens = _loss(model, Machine(device=device, precision=precision), tables)
-    if not math.isfinite(loss):
+    check = AnswerCheck(settings, generator, sources) if checks_answers else None
+    result = (_of_pairs if of_pairs else _of_rows)(generator, Machine(device=device, precision=precision), tables)
+    if not math.isfinite(result["loss"]):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
-    result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(min(700, loss))}
-    result |= {"tokens": tokens, "rows": sum(table.read for table in tables), "seq_len": length, "precision": precision}
+    result |= {"rows": sum(table.read for table in tables), "seq_len": length, "precision": precision}
     if template:
         result["template"] = template.origin
     else:
-        result["bits_per_byte"] = loss * tokens / math.log(2) / max(1, sum(table.text_bytes for table in tables))
+        bits = result["loss"] * result["tokens"] / math.log(2)
+        result["bits_per_byte"] = bits / max(1, sum(table.text_bytes for table in tables))
     return result | check.results() if check else result
 
 

@@ -1,7 +1,8 @@
 """From a model and examples to an adapter folder or a model folder."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -14,19 +15,25 @@ from nanotrain.data.fields import Conversation
 from nanotrain.data.responses import Responses
 from nanotrain.formats import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
+from nanotrain.jobs import objective as objectives
 from nanotrain.jobs import prompting
 from nanotrain.model import Decoder
 from nanotrain.run import audit, report, trained_prompts
 from nanotrain.run.session import Session
 from nanotrain.run.task import Task
 from nanotrain.run.trained_rows import with_untrained_tokens
-from nanotrain.train.objectives import Objective, sft
+from nanotrain.train import rewards
+from nanotrain.train.objectives import Objective
 
-_SHORT_RESPONSE = 5  # words on average, up to which a response may well be hit exactly
 
-
-def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective: Objective | None = None) -> None:
+def run(
+    settings: Finetune,
+    listeners: Sequence[report.Listener] = (),
+    objective: Objective | None = None,
+    reward_functions: Mapping[str, rewards.Function] | None = None,
+) -> None:
     session, tally = Session(settings, prompting.columns_of(settings), listeners), Tally()
+    functions = rewards.load(settings.reward, reward_functions or {})
     name = settings.model if settings.lora else session.starting_weights(settings.model)
     start = pretrained.Pretrained(name, settings.revision)
     start.spec.check_trainable()
@@ -39,11 +46,13 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
         encoder = prompting.row_encoder(settings, start, seq_len, today, asks=not folder.stored)
         with folder.reading_again():
-            tables = [encoder.encode(source, tally) for source in session.sources]
-            eval_tables = [encoder.encode(source, tally) for source in session.eval_sources]
+            kind = objectives.choose(settings, session.sources, encoder.columns)
+            encode = objectives.reader(defaults.for_objective(settings, kind, seq_len), encoder)
+            tables = [encode(source, tally) for source in session.sources]
+            eval_tables = [encode(source, tally) for source in session.eval_sources]
         prompting.check_has_prompts(settings, tables)
         responses = Responses.joined(table.responses for table in tables)
-        notes = prompting.notes_of(encoder, tables, responses.labels)
+        notes = prompting.notes_of(encoder, tables, responses.labels if kind == "sft" else start.notes.labels)
         is_allowed = settings.allow_cuts or bool(folder.stored)
         limits = seq_len, start.spec.max_length
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)
@@ -58,7 +67,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
         loader = splits.row_loader(tables, eval_tables, settings.eval_fraction, settings.seed, tally)
         size = defaults.DataSize(loader.epoch, sum(table.scored.count(1) for table in tables), responses.are_exact)
         width, lora = start.spec.config.hidden_size, lora_setup.as_flags(config)
-        choices = defaults.for_finetuning(settings, seq_len, width, lora, size, is_new=not folder.stored)
+        choices = defaults.for_finetuning(settings, seq_len, width, lora, size, not folder.stored, kind)
         session.settle_step(folder, choices)
         stop, trained = start.stop_tokens(template), "all weights"
         if config:
@@ -75,10 +84,14 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
             answer = generator.continuation(model, start.tokenizer, ids, most, stop, sampling.Sampler())
             return f"> {settings.sample_prompt}\n{''.join(answer)}"
 
+        all_tables = [*tables, *eval_tables]
+        built = objectives.build(choices.objective, functions, all_tables, responses, encoder, stop, settings.seed)
+        named = {"reward_names": [reward.name for reward in functions]} if functions else {}
+        if kind == "dpo":  # for evaluate
+            folder.choose("reference", str(start.folder.resolve()) if Path(start.name).is_dir() else start.name)
         task = Task(
             choices=choices,
-            objective=objective
-            or sft.SFT(measures_accuracy=responses.are_exact or 0 < responses.mean_words <= _SHORT_RESPONSE),
+            objective=objective or built,
             spec=start.spec,
             start=start,
             adapter_config=config,
@@ -91,20 +104,21 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), objective
             shares_starts=settings.share_starts,
             keeps_best=True,
             sample=sample if settings.sample_prompt else None,
-            lengths=np.concatenate([table.lengths for table in tables]),
+            lengths=np.concatenate([table.row_lengths for table in tables]),
             tally=tally,
             description={
                 "Model": f"{start.name} ({start.spec.model_type}), {trained}",
                 "Read": console.listing([audit.describe_rows(table) for table in tables]),
                 **audit.describe_files(session.sources, session.eval_sources),
                 "Loss": f"on responses, in {template.origin}" if template else "on all of the text",
+                **objectives.describe(built),
                 **audit.describe_prompts(notes),
             },
-            counts=row_table.counts(tables, tally),
+            counts=row_table.counts(tables, tally) | named,
         )
         contents = {
             "content.examples": row_table.content_of(tables),
             "content.eval_data": row_table.content_of(eval_tables),
         }
-        folder.expect(session.identity(choices) | contents, settings.extend, settings.allow_new_data)
+        folder.expect(session.identity(choices) | contents | named, settings.extend, settings.allow_new_data)
         session.train(folder, task)

@@ -46,13 +46,22 @@ class TokenTable(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return reference.soft_cap(ops.linear(hidden, self.weight, self.bias, (), torch.float32), self.cap)
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Each target's. All logits never exist at once."""
-        return ops.head_log_probs(hidden, self.weight, self.bias, self.trained_rows(), targets, self.cap)
+    def _tempered(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor | None, float | None]:
+        """The hidden states, bias and cap that give the logits divided by the temperature."""
+        if temperature == 1:
+            return hidden, self.bias, self.cap
+        bias = None if self.bias is None else self.bias.float() / temperature
+        return hidden / temperature, bias, self.cap and self.cap / temperature
 
-    def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """Each target's. All logits never exist at once."""
+        hidden, bias, cap = self._tempered(hidden, temperature)
+        return ops.head_log_probs(hidden, self.weight, bias, self.trained_rows(), targets, cap)
+
+    def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor, temperature: float = 1.0) -> Tensor:
         """-(log_probs(...) * counts).sum(), in one pass over the head."""
-        return ops.head_loss(hidden, self.weight, self.bias, self.trained_rows(), targets, counts, self.cap)
+        hidden, bias, cap = self._tempered(hidden, temperature)
+        return ops.head_loss(hidden, self.weight, bias, self.trained_rows(), targets, counts, cap)
 
 
 @dataclass(frozen=True)

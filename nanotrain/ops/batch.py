@@ -124,6 +124,13 @@ class Targets(NamedTuple):
         return values.new_zeros(rows + 1).index_add(0, row.clamp(max=rows), values.index_select(0, target))[:rows]
 
 
+class Values(NamedTuple):
+    """An objective's own numbers, such as advantages. Filler has 0."""
+
+    of_rows: Tensor  # (rows + 1,) fp32; the last is for filler
+    of_uses: Tensor  # (uses,) fp32, beside Targets.uses
+
+
 class Batch(NamedTuple):
     """One forward pass: segments laid end to end, without padding."""
 
@@ -131,6 +138,7 @@ class Batch(NamedTuple):
     segments: Segments
     targets: Targets
     token_keys: Tensor  # (tokens,) int64 below 2^32: what dropout knows each token by
+    values: Values | None = None
 
     @classmethod
     def unscored(cls, tokens: Sequence[int], positions: Sequence[int] = ()) -> "Batch":
@@ -143,4 +151,5 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         tokens, token_keys = _moved([self.tokens, self.token_keys], device)
-        return Batch(tokens, self.segments.to(device), Targets(*_moved(self.targets, device)), token_keys)
+        values = self.values and Values(*_moved(self.values, device))
+        return Batch(tokens, self.segments.to(device), Targets(*_moved(self.targets, device)), token_keys, values)

@@ -89,7 +89,7 @@ def describe_prompts(notes: Notes) -> dict[str, str]:
 
 
 def _unit(task: Task) -> str:
-    return "windows" if task.uniform else "rows"
+    return "windows" if task.uniform else task.objective.unit
 
 
 def describe_task(task: Task) -> dict[str, str]:

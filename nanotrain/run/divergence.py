@@ -11,8 +11,9 @@ from nanotrain.common import console
 from nanotrain.run import plot
 from nanotrain.run.task import Task
 from nanotrain.train import loop
+from nanotrain.train.objectives import Metrics
 from nanotrain.train.state import finite_or_none
-from nanotrain.train.step import Metrics, Trainer
+from nanotrain.train.step import Trainer
 from nanotrain.train.trend import Explosion, well_above
 
 _SUSPICIOUS_STEPS = 3
@@ -54,8 +55,8 @@ class Divergence:
     def _warn(self, explosion: Explosion) -> None:
         console.say(f"warning: {_described(explosion)}. Unless it comes back soon, start again {_CURE}.")
 
-    def step(self, loss: float, held_out: Metrics) -> None:
-        trend, was_known = self._state.trend, bool(self._state.trend.explosion)
+    def step(self, metrics: Metrics, held_out: Metrics) -> None:
+        loss, trend, was_known = metrics["loss"], self._state.trend, bool(self._state.trend.explosion)
         trend.add(self._state.step, loss)
         if not trend.explosion:
             self._compare_with_start(loss, held_out if self._uses_held_out else {})

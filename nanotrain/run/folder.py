@@ -13,7 +13,7 @@ from nanotrain.train.distributed import ProcessGroup
 
 T = TypeVar("T")
 
-_OURS = ("final", "checkpoints", "metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE)
+_OURS = ("final", "checkpoints", *overwrite.RECORDS)
 
 
 def lock(path: Path, stack: contextlib.ExitStack) -> None:
@@ -39,6 +39,8 @@ class RunFolder:
             console.note(f"{file} is missing or damaged, so the copy in the newest checkpoint is used")
         if not record or not record.steps:  # no run has begun here
             files.refuse_foreign(path, _OURS)
+        if settings.get("reward") and not (record and (record.identity | record.settings).get("reward")):
+            files.refuse_foreign(path, overwrite.OF_OBJECTIVE["grpo"])  # a name that the user's data may well have
         self._overwrites = overwrites and bool(record)
         self.stored = record if run_record.has_saved(path) and not overwrites else None
         if self.stored and self.stored.command != command:

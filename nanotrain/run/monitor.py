@@ -46,6 +46,14 @@ class Monitor:
         good = run_record.checkpoint_path(out, max(proven or saved))
         raise UserError(f"{what}. The last good checkpoint is {good}. {cure}; that checkpoint can be its --model.")
 
+    def save_before_error(self) -> str:
+        """For an error between two steps. Returns how to go on."""
+        if self._state.step and self._state.step not in run_record.saved_steps(self._checkpoints.out):
+            self._checkpoints.trainer.processes.barrier()  # all have looked before the main one writes
+            self._checkpoints.save()
+        saved = f" The run is saved at step {self._state.step:,}." if self._state.step else ""
+        return f"{saved} Repair the reward, and run {self._command} to go on."
+
     def save_if_due(self, is_last: bool) -> None:
         state, must_stop = self._state, self._status != self._stop.NONE
         if is_last or must_stop or state.best_step == state.step or (self._save_is_due and not state.skipped_in_a_row):

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nanotrain.common import UserError, console, files
+from nanotrain.config import run_record
 from nanotrain.formats import hub
-from nanotrain.run import trained_prompts
+from nanotrain.run import reference_file, reward_watch, trained_prompts
 
-_RECORDS = ("summary.json", "metrics.jsonl", "loss.png", trained_prompts.FILE)
+RECORDS = ("metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE)
+OF_OBJECTIVE = {"dpo": (reference_file.FILE,), "grpo": (reward_watch.FILE,)}
 _IN_A_MODEL = (*hub.SMALL_FILES, *hub.WEIGHT_FILES, hub.CARD_FILE, "state.json", "optimizer.safetensors")
 _RESULT = re.compile(rf"final(-step-\d+(-\d+)?|{re.escape(files.PARTIAL)})?")
 _CHECKPOINT = re.compile(rf"step-\d+(-damaged(-\d+)?|{re.escape(files.PARTIAL)})?")
@@ -22,9 +24,15 @@ def _model_folders(run: Path) -> list[Path]:
     return [path for path in found if path.is_dir()]
 
 
+def _records(run: Path) -> list[Path]:
+    record = run_record.read(run)
+    objective = record.identity.get("objective", "") if record else ""
+    return [run / name for name in (*RECORDS, *OF_OBJECTIVE.get(objective, ()))]
+
+
 def check_spares(run: Path, inputs: Iterable[Path]) -> None:
     """`inputs` are what the new run reads."""
-    doomed = {path.resolve() for path in [*_model_folders(run), *(run / name for name in _RECORDS)]}
+    doomed = {path.resolve() for path in [*_model_folders(run), *_records(run)]}
     for path in inputs:
         if doomed & {path.resolve(), *path.resolve().parents}:
             raise UserError(f"--overwrite would delete {path}, which this run starts from. Choose another --out.")
@@ -47,7 +55,7 @@ def remove_run(run: Path) -> None:
     """run.json is left for the new run to replace. Token files stay too: they are reused only for the same text."""
     for folder in _model_folders(run):
         _remove_model(folder)
-    for path in [*(run / name for name in _RECORDS), *run.glob("tensorboard/events.out.tfevents.*")]:
+    for path in [*_records(run), *run.glob("tensorboard/events.out.tfevents.*")]:
         path.unlink(missing_ok=True)
     if exports := [name for name in sorted(os.listdir(run)) if name == "merged" or name.endswith(".gguf")]:
         console.note(f"{', '.join(exports)} in {run} stay, and are still the earlier model")

@@ -11,8 +11,9 @@ from nanotrain.common import console
 from nanotrain.common.files import atomic
 
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens/s"}  # these start at 0
-_MOST_POINTS = 4000
+_MOST_POINTS, _MOST_PANELS_IN_A_ROW = 4000, 4
 _COMPARED = {"loss": "training loss", "eval_loss": "held-out loss", "eval_accuracy": "held-out accuracy"}
+_COMPARED |= {"eval_pair_accuracy": "held-out pair accuracy", "reward": "reward", "eval_reward": "held-out reward"}
 _SIGNATURE = "nanotrain compare"
 
 
@@ -40,10 +41,13 @@ def draw(folder: Path) -> None:
     from matplotlib.figure import Figure
 
     series = read_series(folder)
-    others = [name for name in dict.fromkeys(n.removeprefix("eval_") for n in (*_TITLES, *series)) if name != "loss"]
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    panels: Any = [["loss"] * len(others), others]
-    for name, axes in figure.subplot_mosaic(panels, height_ratios=[2, 1]).items():
+    main = "reward" if "reward" in series else "loss"
+    others = [name for name in dict.fromkeys(n.removeprefix("eval_") for n in (*_TITLES, *series)) if name != main]
+    width = min(len(others), _MOST_PANELS_IN_A_ROW)
+    others += ["."] * (-len(others) % width)  # an empty place
+    panels: Any = [[main] * width, *(others[first : first + width] for first in range(0, len(others), width))]
+    figure = Figure(figsize=(10, 7 / 3 * (len(panels) + 1)), layout="constrained")
+    for name, axes in figure.subplot_mosaic(panels, height_ratios=[2] + [1] * (len(panels) - 1)).items():
         _plot(axes, series[name], "training")
         if held_out := series[f"eval_{name}"]:
             _plot(axes, held_out, "held-out", "C1", is_dotted=True)

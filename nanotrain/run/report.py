@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from nanotrain.common import console
 from nanotrain.run import plot
+from nanotrain.train.objectives import Metrics
 from nanotrain.train.state import State, finite_or_none
-from nanotrain.train.step import Metrics
 
 Listener = Callable[[dict[str, Any]], object]  # gets each line of metrics.jsonl
 
@@ -47,12 +47,15 @@ class Report:
             line = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": metrics["lr"], **metrics}
             self._log(finite_or_none({**line, "tokens_per_s": round(rate, 1), "eval_loss": None, **held_out}))
 
-        self.bar.set_postfix_str(f"loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
+        measure = "reward" if "reward" in metrics else "loss"
+        scores = f"{measure} {metrics[measure]:.3f}"
+        self.bar.set_postfix_str(f"{scores}, {rate:,.0f} tokens/s", refresh=False)
         self.bar.update(state.step - self.bar.n)
         if held_out or (not console.is_live() and now - self._last_line >= _SECONDS_BETWEEN_LINES):
             left = (now - self._started) / (state.step - self._first_step) * (self.steps - state.step)
-            scores = f"loss {loss:.3f}" + (f"  held-out {held_out['eval_loss']:.3f}" if held_out else "")
-            scores += f"  accuracy {held_out['eval_accuracy']:.1%}" if "eval_accuracy" in held_out else ""
+            scores += f"  held-out {held_out[f'eval_{measure}']:.3f}" if held_out else ""
+            for name in held_out.keys() & {"eval_accuracy", "eval_pair_accuracy"}:
+                scores += f"  {name.removeprefix('eval_').replace('_', ' ')} {held_out[name]:.1%}"
             time_left = tqdm.format_interval(left)
             console.say(f"step {state.step:,}/{self.steps:,}  {scores}  {rate:,.0f} tokens/s  {time_left} left")
             self._last_line = now

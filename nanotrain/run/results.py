@@ -12,7 +12,6 @@ from nanotrain.formats.layout import RowSource
 from nanotrain.ops import hardware
 from nanotrain.run import audit, plot
 from nanotrain.run.checkpoints import Checkpoints
-from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.task import Task
 from nanotrain.train import streaming
@@ -41,7 +40,8 @@ def repeat_warnings(folder: RunFolder) -> None:
 
 def _take_best(checkpoints: Checkpoints) -> int:
     state = checkpoints.trainer.state
-    best = state.best.get("eval_loss")
+    measure = "reward" if "eval_reward" in state.best else "loss"
+    best = state.best.get(f"eval_{measure}")
     if not state.best_step or state.best_step == state.step or best is None:
         return state.step
     try:
@@ -49,7 +49,7 @@ def _take_best(checkpoints: Checkpoints) -> int:
     except UserError as error:
         console.say(f"warning: {error} The result is the last step instead of the best.")
         return state.step
-    console.say(f"The result is step {state.best_step:,}, which had the best held-out loss: {best:.3f}")
+    console.say(f"The result is step {state.best_step:,}, which had the best held-out {measure}: {best:.3f}")
     return state.best_step
 
 
@@ -87,9 +87,10 @@ def _summary(task: Task, plan: Plan, trainer: Trainer, settings: dict[str, Any])
     }
 
 
-def finish(folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, settings: dict[str, Any]) -> None:
+def finish(
+    folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, settings: dict[str, Any], warnings: list[str]
+) -> None:
     trainer = checkpoints.trainer
-    warnings = Divergence(task, trainer).verdict()
     result_step = _take_best(checkpoints) if task.keeps_best else trainer.state.step
     summary = _summary(task, plan, trainer, settings) | {"result_step": result_step, "warnings": warnings}
 

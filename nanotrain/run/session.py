@@ -25,6 +25,7 @@ from nanotrain.run import (
     free_memory,
     int4_fit,
     overwrite,
+    reference_file,
     results,
     setup,
     sharded_start,
@@ -37,11 +38,16 @@ from nanotrain.run.divergence import Divergence
 from nanotrain.run.folder import RunFolder, lock
 from nanotrain.run.monitor import Monitor
 from nanotrain.run.report import Listener, Report
+from nanotrain.run.reward_watch import RewardWatch
 from nanotrain.run.task import Task
 from nanotrain.train import loop, memory, sharing, throughput
 from nanotrain.train.engine import Engine, StepShape
 from nanotrain.train.memory import MemoryEstimate
+from nanotrain.train.objectives import OnPolicy
+from nanotrain.train.objectives.dpo import DPO
+from nanotrain.train.objectives.grpo import GRPO
 from nanotrain.train.plan import Plan, count_examples, make_plan
+from nanotrain.train.rewards import RewardError
 from nanotrain.train.step import Trainer
 
 
@@ -68,6 +74,10 @@ class Session:
         may_go_on = (is_gone or is_checkpoint) and not self.settings.overwrite
         self._own_checkpoint = newest_verified(self.out) if may_go_on else None
         return str(self._own_checkpoint or model)
+
+    @property
+    def has_start(self) -> bool:
+        return not self._own_checkpoint
 
     def check_overwrite_spares(self, start: Pretrained | None) -> None:
         if self.settings.overwrite:
@@ -111,7 +121,7 @@ class Session:
 
     def train(self, folder: RunFolder, task: Task) -> None:
         settings, plan = self.settings, self._plan(folder, task)
-        start = None if self._own_checkpoint else task.start
+        start = task.start if self.has_start else None
         if folder.stored and start:
             folder.expect({"content.model": start.content()})
         is_planned = self._is_planned(folder)
@@ -122,7 +132,7 @@ class Session:
         if task.shares_starts and (reason := sharing.obstacle(task.meta_model, self.machine, task.choices.seq_len)):
             console.note(f"rows do not share their starts: {reason}")
             task = dataclasses.replace(task, shares_starts=False)
-        examples = math.ceil(self.step_size / self.processes.size)
+        examples = math.ceil(self.step_size / self.processes.size) * task.objective.groups_per_example
         step = StepShape(examples=examples, max_length=task.choices.seq_len, uniform=task.uniform)
         pass_tokens, estimate = self._audit(folder, task, step, plan if is_planned else None)
         if settings.dry_run:
@@ -156,19 +166,24 @@ class Session:
         trainer = Trainer(engine, setup.optimizer_config(settings, task.choices))
         if machine.shards or not self.processes.is_main:
             task = dataclasses.replace(task, sample=None)
+        if isinstance(task.objective, OnPolicy):
+            task.objective.begin(engine, self.has_start)
         if not self._is_planned(folder):
             plan = self._timed_plan(folder, task, trainer, plan)
         used = self._settings_used(task.choices)
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
         if (keys := task.prompt_keys) is not None:
             self.processes.on_main(lambda: trained_prompts.add(folder.path, keys))
+        if isinstance(task.objective, DPO):  # before a checkpoint replaces the starting weights
+            run = folder.path, checkpoints.record.origin or ""
+            task.objective.reference = reference_file.complete(*run, engine, task.loader, plan.examples, self.has_start)
         checkpoints.resume()
         if task.keeps_best and not trainer.state.step:
             results.show_start(task, trainer)
         used |= {"pass_tokens": pass_tokens, "recompute": estimate.recompute, "eval_every": plan.eval_every}
         used = {name: used[name] for name in settings.flags()}
-        self._run_loop(task, plan, checkpoints, used)
-        results.finish(folder, task, plan, checkpoints, used)
+        warnings = self._run_loop(task, plan, checkpoints, used)
+        results.finish(folder, task, plan, checkpoints, used, warnings)
 
     def _plan(self, folder: RunFolder, task: Task) -> Plan:
         settings, measured = self.settings, folder.chosen.get("throughput")
@@ -181,8 +196,8 @@ class Session:
         if folder.stored and "new_data_from" in folder.chosen and not settings.extend:
             steps, tokens = folder.stored.steps, None  # other data must not move the schedule
         examples = count_examples(task.loader, self.step_size, steps, tokens, task.choices.epochs)
-        schedule = task.choices.lr, settings.schedule, settings.warmup
-        return make_plan(task.loader, examples, self.step_size, *schedule, settings.eval_every)
+        schedule = task.choices.lr, settings.schedule, settings.warmup, settings.eval_every
+        return make_plan(task.loader, examples, self.step_size, *schedule, task.objective.groups_per_example)
 
     def _timed_plan(self, folder: RunFolder, task: Task, trainer: Trainer, provisional: Plan) -> Plan:
         budget = 60 * (self.settings.minutes or 0)
@@ -197,7 +212,8 @@ class Session:
     def _audit(self, folder: RunFolder, task: Task, step: StepShape, plan: Plan | None) -> tuple[int, MemoryEstimate]:
         """Says what will be trained, and refuses what cannot be. Returns the pass size, and how memory is used."""
         settings, machine, free = self.settings, self.machine, free_memory.available(self.machine.device)
-        estimate = setup.estimate_for(settings, machine, task.meta_model, step.max_length, free, step)
+        sampling_bytes = task.sampling_bytes(step.examples)
+        estimate = setup.estimate_for(settings, machine, task.meta_model, step.max_length, free, step, sampling_bytes)
         if any(self.processes.gather(estimate.recompute)) and not settings.recompute:
             console.note("memory is short, so each block is run again in the backward pass, as --recompute does")
             estimate = dataclasses.replace(estimate, recompute=True)
@@ -205,9 +221,11 @@ class Session:
             folder.chosen.pop("pass_tokens", None)  # a GPU's pass is no size for a CPU
         folder.chosen["device"] = machine.device.type
         examples = math.ceil(plan.examples / self.processes.size) if plan else None
-        sample = sharing.first_steps(task.loader, task.objective, step.examples, examples) if task.shares_starts else []
+        is_known = task.shares_starts and not isinstance(task.objective, OnPolicy)  # whose rows are yet to be written
+        sample = sharing.first_steps(task.loader, task.objective, step.examples, examples) if is_known else []
         share = sharing.computed_share(sample) if sample else 1
-        usual = estimate.pass_tokens(step, float(task.loader.mean_length), free, share)
+        of_rows = dataclasses.replace(step, examples=step.examples * task.objective.rows_per_group)
+        usual = estimate.pass_tokens(of_rows, task.mean_row_length, free, share)
         pass_tokens = folder.choose("pass_tokens", usual, settings.pass_tokens)
         largest_pass = max(pass_tokens, task.objective.rows_per_group * step.max_length)
         estimate = estimate.using_spare_memory(largest_pass, free)
@@ -223,12 +241,14 @@ class Session:
         memory.check_fits(estimate, step.max_length, largest_pass, free, could_freeze)
         return pass_tokens, estimate
 
-    def _run_loop(self, task: Task, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]) -> None:
+    def _run_loop(self, task: Task, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]) -> list[str]:
+        """Returns what went wrong, if anything."""
         settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main
         name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
         deadline = settings.stop_after_minutes and self.started + 60 * settings.stop_after_minutes
-        state, divergence = trainer.state, Divergence(task, trainer)
-        divergence.begin(self.out)
+        state, objective = trainer.state, task.objective
+        watch = RewardWatch(task, trainer, objective) if isinstance(objective, GRPO) else Divergence(task, trainer)
+        watch.begin(self.out)
         if state.step <= checkpoints.record.chosen.get("new_data_from", -1):
             state.forget_losses()
         with contextlib.ExitStack() as stack:
@@ -242,10 +262,17 @@ class Session:
             def must_wait() -> bool:
                 return monitor.poll() or state.step % settings.log_every == 0
 
-            for metrics, held_out, seconds in loop.train(trainer, task.loader, plan, must_wait):
-                is_last = state.step == plan.steps
-                logs = is_last or bool(held_out) or state.step % settings.log_every == 0
-                report.step(metrics, held_out, seconds, logs)
-                divergence.step(metrics["loss"], held_out)
-                monitor.check_converging(is_last, held_out.get("eval_loss", 0))
-                monitor.save_if_due(is_last)
+            reported = state.step
+            try:
+                for metrics, held_out, seconds in loop.train(trainer, task.loader, plan, must_wait):
+                    is_last, reported = state.step == plan.steps, state.step
+                    logs = is_last or bool(held_out) or state.step % settings.log_every == 0
+                    report.step(metrics, held_out, seconds, logs)
+                    watch.step(metrics, held_out)
+                    monitor.check_converging(is_last, held_out.get("eval_loss", 0))
+                    monitor.save_if_due(is_last)
+            except RewardError as error:
+                if state.step != reported:  # on held-out rows, so the step is not whole
+                    raise
+                raise RewardError(f"{error}{monitor.save_before_error()}") from error.__cause__
+        return watch.verdict()

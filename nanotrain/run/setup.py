@@ -39,7 +39,13 @@ def storage_for(settings: Training, machine: Machine) -> Storage:
 
 
 def estimate_for(
-    settings: Training, machine: Machine, model: Decoder, length: int, free: int | None, step: StepShape | None = None
+    settings: Training,
+    machine: Machine,
+    model: Decoder,
+    length: int,
+    free: int | None,
+    step: StepShape | None = None,
+    sampling_bytes: int = 0,
 ) -> MemoryEstimate:
     """Where --recompute is left open, it is on if nothing else fits. That changes no result."""
     trained, frozen = model.count_parameters()
@@ -51,6 +57,7 @@ def estimate_for(
         state_bytes=hardware.DTYPES[settings.state_precision].itemsize,
         base_precision=storage_for(settings, machine).base_precision,
         step=step,
+        sampling_bytes=sampling_bytes,
     )
     lean = replace(plain, recompute=True)
     is_needed = free is not None and lean.peak(length) <= free < plain.peak(length)

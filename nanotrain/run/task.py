@@ -49,6 +49,18 @@ class Task:
             self.adapter_config.apply(model.requires_grad_(False), self.spec.family, seed=0)
         return model
 
+    @property
+    def mean_row_length(self) -> float:
+        """A completion is guessed to take half of its limit."""
+        written = self.objective.max_new_tokens / 2 if isinstance(self.objective, objectives.OnPolicy) else 0
+        return float(self.loader.mean_length) / self.objective.rows_per_group + written
+
+    def sampling_bytes(self, groups: int) -> int:
+        if not isinstance(objective := self.objective, objectives.OnPolicy):
+            return 0
+        prompts = groups // objective.groups_per_example
+        return objective.sampling_bytes(self.meta_model, prompts, float(self.loader.mean_length))
+
     def build(
         self,
         storage: model_folder.Storage,

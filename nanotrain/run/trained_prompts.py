@@ -39,6 +39,5 @@ def add(run: Path, keys: np.ndarray) -> None:
 
 
 def of_model(folder: Path) -> np.ndarray | None:
-    """For a model that lies in its run's folder, as final/, a checkpoint or an export does."""
-    runs = [run for run in folder.resolve().parents[:2] if (run / run_record.FILE).is_file()]
-    return read(runs[0]) if runs else None
+    run = run_record.holding(folder)
+    return read(run) if run else None

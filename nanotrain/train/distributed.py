@@ -54,6 +54,16 @@ class ProcessGroup:
     def gather(self, number: int) -> tuple[int, ...]:
         return self.gather_each(number)[0]
 
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value, which must survive JSON."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        own = torch.frombuffer(bytearray(text.ljust(max(self.gather(len(text))))), dtype=torch.uint8)
+        texts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(texts, own, self.hosts())
+        return [json.loads(text.numpy().tobytes()) for text in texts]
+
     def barrier(self) -> None:
         self.gather(0)
 

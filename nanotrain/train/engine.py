@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
-from nanotrain.data import Group, packing
+from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.dropout import SeedTable
 from nanotrain.model.transformer_engine import TransformerEngine
@@ -29,7 +30,7 @@ from nanotrain.train.objectives import Objective
 class StepShape:
     """What one process can be given in a step."""
 
-    examples: int
+    examples: int  # groups, where an example becomes several
     max_length: int  # of a row
     uniform: bool  # whether every row has that length
 
@@ -58,8 +59,14 @@ class _WithObjective(nn.Module):
         super().__init__()
         self.model, self.metrics = model, objective.metrics
 
-    def forward(self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed | None) -> dict[str, Tensor]:
-        return self.metrics(self.model.lm_head, self.model(batch, seed), batch, groups)
+    def forward(
+        self, batch: Batch, groups: Sequence[Group], seed: DropoutSeed | None, temperature: float | None = None
+    ) -> dict[str, Tensor]:
+        """Given a temperature, it returns the targets' log-probabilities in place of the objective's sums."""
+        head, hidden = self.model.lm_head, self.model(batch, seed)
+        if temperature:
+            return {"log_probs": head.log_probs(hidden, batch.targets.tokens, temperature)}
+        return self.metrics(head, hidden, batch, groups)
 
 
 def _replicated(module: nn.Module) -> DistributedDataParallel:
@@ -87,7 +94,9 @@ class Engine:
         self.graphs: graphs.Graphs | None = None
         hardware.keep_freed_memory()
         multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
-        self.collate: Callable[..., Batch] = functools.partial(packing.collate, multiple=multiple)
+        self.collate: Callable[..., Batch] = functools.partial(
+            packing.collate, multiple=multiple, has_values=objective.has_values
+        )
         self.dropout_keys: Callable[[int], Any] = lambda key: key
         self._module: Any = _WithObjective(model, objective)
         self._forward: Any = self._module
@@ -99,6 +108,8 @@ class Engine:
         if machine.compiles and step:
             self._fix_shapes(step, multiple)
             self._compile()
+        if not objective.uses_dropout:
+            self.dropout_keys = lambda key: None
         if machine.shards:
             distributed.shard([*model.blocks, self._module], machine.device, machine.processes)
         elif machine.processes.size > 1:
@@ -116,6 +127,7 @@ class Engine:
             max_length=step.max_length,
             uniform=step.uniform and size % multiple == 0,
             max_rows=rows * step.examples,
+            has_values=self.objective.has_values,
         )
         self.model.skips_unscored = False
         self.dropout_keys = SeedTable(self.model, self.machine.device)
@@ -194,9 +206,24 @@ class Engine:
             self.release_graphs()
 
     @torch.no_grad()
-    def measure(self, groups: Sequence[Group]) -> dict[str, Tensor]:
-        """The objective's sums for one pass, without dropout."""
-        metrics = self._module(packing.collate(groups, self.shares_starts).to(self.machine.device), groups, None)
+    def _without_training(self, batch: Batch, groups: Sequence[Group], temperature: float | None) -> dict[str, Tensor]:
+        found = self._module(batch.to(self.machine.device), groups, None, temperature)
         if self.machine.shards:
             self._module.reshard()  # only a backward pass would
-        return metrics
+        return found
+
+    def measure(self, groups: Sequence[Group]) -> dict[str, Tensor]:
+        """The objective's sums for one pass, without dropout."""
+        batch = packing.collate(groups, self.shares_starts, has_values=self.objective.has_values)
+        return self._without_training(batch, groups, None)
+
+    def log_probs(self, rows: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
+        """Of each row's scored tokens. Every rank calls it, with rows of its own."""
+        groups = [Group([row], weight=0) for row in rows]
+        found: dict[int, np.ndarray] = {}
+        for part in self.machine.processes.in_lockstep(packing.passes(groups, self.pass_tokens, self.shares_starts)):
+            batch = packing.collate(part, self.shares_starts)
+            values = self._without_training(batch, part, temperature)["log_probs"].cpu().numpy()
+            row, target = batch.targets.uses.numpy()
+            found |= {id(group): values[target[row == number]] for number, group in enumerate(part)}
+        return [found[id(group)] for group in groups]

@@ -34,6 +34,7 @@ class MemoryEstimate:
     base_precision: str = "auto"
     recompute: bool = False
     step: StepShape | None = None  # where it is known
+    sampling_bytes: int = 0
 
     @property
     def _matrices(self) -> int:
@@ -98,6 +99,7 @@ class MemoryEstimate:
             tokens, rows = arguments.head_tile(pass_tokens, vocab_size, torch.get_num_threads())
             logits, shifted_head = 4 * tokens * (rows + 3 * self.model.config.hidden_size), 0
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
+        needed += self.sampling_bytes
         if on_cpu:
             return int(_PROCESS + needed)
         return int(

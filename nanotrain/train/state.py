@@ -28,7 +28,7 @@ class State:
     updates_at_this_scale: NonNegativeInt = 0
     initial: Numbers = field(default_factory=dict)  # measured before the first step
     latest: Numbers = field(default_factory=dict)
-    best: Numbers = field(default_factory=dict)  # at `best_step`, which had the lowest held-out loss
+    best: Numbers = field(default_factory=dict)  # at `best_step`, which had the lowest held-out loss, or highest reward
     best_step: PositiveInt | None = None
     metrics_bytes: NonNegativeInt = 0  # the length of metrics.jsonl at this step
     trend: Trend = field(default_factory=Trend)
@@ -40,6 +40,9 @@ class State:
 
     def record(self, metrics: Mapping[str, float]) -> None:
         self.latest |= finite_or_none(metrics)
-        lowest = self.best.get("eval_loss")
-        if metrics.get("eval_loss", math.inf) < (math.inf if lowest is None else lowest):
+        lowest, highest = self.best.get("eval_loss"), self.best.get("eval_reward")
+        is_lower = metrics.get("eval_loss", math.inf) < (math.inf if lowest is None else lowest)
+        # Rewards often tie at their greatest value, and the later model is then the surer one.
+        is_as_high = metrics.get("eval_reward", math.nan) >= (-math.inf if highest is None else highest)
+        if is_lower or is_as_high:
             self.best, self.best_step = finite_or_none(metrics), self.step

@@ -16,9 +16,9 @@ from nanotrain.ops.arguments import derived_key
 from nanotrain.train import distributed, optimizer
 from nanotrain.train.engine import Engine
 from nanotrain.train.grad_scaler import GradScaler
+from nanotrain.train.objectives import Metrics, OnPolicy
 from nanotrain.train.state import State
 
-Metrics = dict[str, float]
 _SORTED_AT_ONCE = 1024  # examples to evaluate, among which those that start alike are found
 
 
@@ -35,6 +35,7 @@ class StepBatch(NamedTuple):
     tokens: int  # of the rows
     computed_tokens: int  # fewer, where they share their starts
     weight: int
+    sampled: Metrics  # what the objective knows before the passes
 
 
 def _passes(engine: Engine, examples: Iterable[Any]) -> Iterator[list[Group]]:
@@ -72,24 +73,29 @@ class Trainer:
         self._scaler = GradScaler(engine.machine.device, scales_loss=self.model.compute_dtype == torch.float16)
         self._sums: dict[str, Tensor] = {}  # of the step's passes
         self._names, self._values = list[str](), torch.empty(0)  # of the last step's metrics
+        self._sampled: Metrics = {}
 
-    def prepare(self, examples: Sequence[Any]) -> StepBatch:
-        engine, shares = self.engine, self.engine.shares_starts
-        groups = [engine.objective.group(example) for example in examples]
-        own_passes = list(packing.passes(groups, engine.pass_tokens, shares))
+    def prepare(self, examples: Sequence[Any], first: int = 0) -> StepBatch:
+        """`first` is the place of this rank's examples among the step's."""
+        engine, objective, shares = self.engine, self.engine.objective, self.engine.shares_starts
+        if isinstance(objective, OnPolicy):
+            groups, sampled = objective.sample(engine, examples, self.state.step, first)
+        else:
+            groups, sampled = [objective.group(example) for example in examples], {}
+        own_passes = list(packing.passes([group for group in groups if group.rows], engine.pass_tokens, shares))
         counts, tokens, computed, weights, pass_counts = self.processes.gather_each(
-            len(groups),
+            len(examples),
             sum(group.length for group in groups),
             sum(packing.computed_tokens(part, shares) for part in own_passes),
             sum(group.weight for group in groups),
             len(own_passes),
         )
-        own_passes += [[]] * (max(pass_counts) - len(own_passes))  # every rank runs the same number of passes
+        own_passes += [[]] * (max(1, *pass_counts) - len(own_passes))  # every rank runs the same number of passes
         micro_batches, first_token = [], sum(tokens[: self.processes.rank])
         for part in own_passes:
             micro_batches.append(MicroBatch(engine.collate(part, shares, first_token), part))
             first_token += sum(group.length for group in part)
-        return StepBatch(micro_batches, sum(counts), sum(tokens), sum(computed), sum(weights))
+        return StepBatch(micro_batches, sum(counts), sum(tokens), sum(computed), sum(weights), sampled)
 
     def _add_pass(
         self, groups: Sequence[Group], is_first: bool, is_last: bool, batch: Batch, keys: Any, factor: Tensor | float
@@ -123,7 +129,7 @@ class Trainer:
         self._names, self._values = [*metrics, "grad_norm"], torch.stack([*metrics.values(), grad_norm])
 
     def launch(self, step: StepBatch, lr: float) -> None:
-        state = self.state
+        state, self._sampled = self.state, step.sampled
         self._scaler.load(state)
         self.engine.begin_step()
         # Gradients are summed as they come, and divided by the weight inside the update. Only fp16 cannot afford that.
@@ -144,7 +150,7 @@ class Trainer:
     def read(self) -> Metrics:
         """Those of the last step. It also brings `state` up to date."""
         self._scaler.store(self.state)
-        return dict(zip(self._names, self._values.tolist(), strict=True))
+        return dict(zip(self._names, self._values.tolist(), strict=True)) | self._sampled
 
     def step(self, examples: Sequence[Any], lr: float) -> Metrics:
         self.launch(self.prepare(examples), lr)

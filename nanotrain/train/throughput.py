@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from nanotrain.data import Loader
 from nanotrain.train.loop import launched_steps
+from nanotrain.train.objectives import OnPolicy
+from nanotrain.train.objectives.dpo import DPO
 from nanotrain.train.plan import Plan
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer
@@ -13,6 +15,7 @@ from nanotrain.train.step import Trainer
 _LONGEST_TRIAL = 10  # seconds
 _FINISHING = 3  # seconds, to draw and write the results
 _SLACK = 1.1  # for held-out losses, checkpoints, and a machine that slows down
+_WITH_REFERENCE = 1.5  # DPO's forward pass before training
 
 
 class Throughput(NamedTuple):
@@ -29,15 +32,18 @@ def measure(trainer: Trainer, loader: Loader, plan: Plan, budget: float, command
     for _ in range(3 if trainer.engine.machine.compiles else 1):  # these compile, record graphs and take memory
         next(steps)
     trainer.read()
-    started, tokens_before = time.monotonic(), trainer.state.tokens
+    started, before = time.monotonic(), dataclasses.replace(trainer.state)
     for _ in steps:
         trainer.read()
         seconds = time.monotonic() - started
         if any(trainer.processes.gather(seconds > min(_LONGEST_TRIAL, 0.03 * budget))):
             break
-    per_token = seconds / (trainer.state.tokens - tokens_before)
+    objective, tokens = trainer.engine.objective, float(trainer.state.tokens - before.tokens)
+    if isinstance(objective, OnPolicy):  # a plan counts the loader's tokens, which are those of the prompts
+        tokens = float((trainer.state.position - before.position) * loader.mean_length)
+    per_token = seconds / tokens * (_WITH_REFERENCE if isinstance(objective, DPO) else 1)
     trainer.state = State()
     trainer.optimizer.reset()
     # The held-out loss at the end, and before a fine-tune: a forward pass costs up to half of a training one.
-    scoring = sum(part.tokens for part in loader.held_out) * per_token
+    scoring = sum(part.tokens for part in loader.held_out) * per_token / objective.groups_per_example
     return Throughput(per_token, time.monotonic() - command_started + scoring + _FINISHING)

@@ -13,11 +13,12 @@ from nanotrain.config.settings import Finetune
 from nanotrain.data.example import Example, Group
 from nanotrain.jobs import finetune
 from nanotrain.train.engine import Engine, Machine, StepShape
+from nanotrain.train.objectives import Objective
 from nanotrain.train.optimizer import OptimizerConfig
 from nanotrain.train.step import Trainer
 
 
-class PreferForwards:
+class PreferForwards(Objective):
     rows_per_group, reads_groups = 2, True
 
     def group(self, example):

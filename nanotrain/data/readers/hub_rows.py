@@ -17,7 +17,7 @@ def _rows(builder: Any, split: str, name: str, read_file: Callable[[str], Iterat
     return arrow_rows(builder.as_streaming_dataset(split).with_format("arrow").iter(ROWS_AT_ONCE), name)
 
 
-def hub_rows(name: str, read_file: Callable[[str], Iterator[Row]]) -> Iterator[Row]:
+def hub_rows(name: str, read_file: Callable[[str], Iterator[Row]], is_quiet: bool = False) -> Iterator[Row]:
     """`name` is owner/name[:config[:split]]."""
     import datasets
 
@@ -25,7 +25,7 @@ def hub_rows(name: str, read_file: Callable[[str], Iterator[Row]]) -> Iterator[R
     number = 0
     try:
         builder = datasets.load_dataset_builder(repository, config or None)
-        if not split and "validation" in (builder.config.data_files or ()):
+        if not (split or is_quiet) and "validation" in (builder.config.data_files or ()):
             console.note(f"{name} has a validation split, which --eval-data {repository}:{config}:validation would use")
         for number, row in enumerate(_rows(builder, split or "train", name, read_file), 1):  # noqa: B007
             yield row

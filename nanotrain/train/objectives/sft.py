@@ -9,12 +9,11 @@ from nanotrain.data import Example, Group
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
 from nanotrain.ops.arguments import head_chunk_rows
+from nanotrain.train.objectives import Objective
 
 
-class SFT:
+class SFT(Objective):
     """The mean cross-entropy over a step's scored tokens."""
-
-    rows_per_group, reads_groups = 1, False
 
     def __init__(self, measures_accuracy: bool = False) -> None:
         self.measures_accuracy = measures_accuracy  # on held-out rows

@@ -1,0 +1,102 @@
+"""Turns a source's rows into prompts for a model to answer and a reward to judge."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nanotrain.common import UserError, console
+from nanotrain.data import prompts, turns
+from nanotrain.data.example import Prompt
+from nanotrain.data.fields import RESPONSES, Columns, Conversation
+from nanotrain.data.readers.row import Row, Tally, plain_name
+from nanotrain.data.row_table import Rows, short_hash
+from nanotrain.data.sources import Source
+
+EMPTY = "row(s) dropped: they have no prompt"
+TOO_LONG = "row(s) dropped: their prompt and --max-new-tokens together exceed --seq-len"
+
+_REFERENCES = (*RESPONSES, "solution", "ground_truth", "reference", "target", "label")
+
+
+class Prompts(Rows):
+    """Each ends with a token that stands for its answer. Its key is its prompt's."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.templated = True
+        self.details: list[tuple[Any, dict[str, Any], str | None, str]] = []  # the fields of a Prompt, but its tokens
+
+    def at(self, index: int) -> Any:
+        return Prompt(super().at(index).tokens[:-1], *self.details[index])
+
+    @property
+    def columns(self) -> dict[str, None]:
+        return dict.fromkeys(name for _, columns, _, _ in self.details for name in columns)
+
+    @property
+    def references(self) -> set[str]:
+        return {reference for _, _, reference, _ in self.details if reference is not None}
+
+
+def _reference(row: Row, columns: Columns) -> str | None:
+    """Its response column, or else the last turn of its chat."""
+    usual = [columns.response] if columns.response else [columns.trained.get("response", ""), *_REFERENCES]
+    name = next((name for name in map(plain_name, usual) if name and name in row.fields), None)
+    chats = [value for value in row.fields.values() if turns.holds_turns(value) and not columns.response]
+    value = row.fields[name] if name else chats[0] if chats else None
+    if turns.holds_turns(value):
+        last = turns.as_messages(value, "the response", row.where)[-1]
+        value = last["content"] if last["role"] == "assistant" else None
+    text = json.dumps(value, default=str) if isinstance(value, dict | list) else turns.as_text(value, "", row.where)
+    return text if text.strip() else None
+
+
+def _as_given(row: Row, conversation: Conversation) -> str | list[dict[str, Any]]:
+    if not any(map(turns.holds_turns, row.fields.values())):
+        return conversation.messages[-1]["content"]
+    return [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
+
+
+def _columns(row: Row) -> Mapping[str, Any]:
+    return {name: value for name, value in row.as_given().items() if plain_name(name) != "prompt"}
+
+
+def encode(
+    source: Source,
+    columns: Columns,
+    system: str | None,
+    ids_of: Callable[[Conversation], list[int]],
+    end: int,
+    limit: int,
+    new_tokens: int,
+    tally: Tally,
+) -> Prompts:
+    """A prompt that leaves no room is dropped, because cutting it would change what the reward asks for."""
+    table, own = Prompts(source), columns.of(source.options)
+    rows = prompts.prompts_of([source], columns, system, tally)
+    with console.progress(f"Reading {source.name}", None, iterable=rows, unit=" rows") as questions:
+        for row, conversation, _ in questions:
+            if isinstance(conversation, UserError):
+                raise conversation
+            table.read += 1
+            table.forms["prompts"] += 1
+            table.used.update(row.fields)
+            ids = [] if conversation.is_empty else ids_of(conversation)
+            if not ids or len(ids) + new_tokens > limit:
+                tally[TOO_LONG if ids else EMPTY] += 1
+                table.cut += [len(ids) + new_tokens] * bool(ids)
+                table.dropped += 1
+                continue
+            details = _as_given(row, conversation), dict(_columns(row)), _reference(row, own)
+            table.prompt_keys.append(key := prompts.prompt_key(conversation))
+            table.add([*ids, end], [False] * len(ids) + [True], b"%d" % key)
+            table.hashes[-1] ^= short_hash(json.dumps(details[1:], default=str).encode())  # rewards depend on these
+            table.details.append((*details, row.where))
+    if own.response and table.read and plain_name(own.response) not in table.used:
+        raise UserError(f"no row of {source.name} has the column {own.response:.60}. Name another as the response.")
+    if 20 * len(table.cut) > table.read:
+        problem = f"{len(table.cut):,} of the {table.read:,} prompts of {source.name} leave no room for their answer"
+        raise UserError(f"{problem}. Lower --max-new-tokens from {new_tokens:,}, or use --seq-len {max(table.cut)}.")
+    if not len(table):
+        raise UserError(f"{source.name} holds no prompts. Check the path and --prompt-column.")
+    return table

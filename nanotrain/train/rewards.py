@@ -1,0 +1,205 @@
+"""Reward functions as TRL calls them: finds them, gives them their arguments, and checks what they return."""
+
+import asyncio
+import copy
+import inspect
+import math
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nanotrain.common import UserError, did_you_mean, files
+from nanotrain.data import Prompt
+from nanotrain.data.readers.row import plain_name
+from nanotrain.train.built_in_rewards import BUILT_IN
+
+Function = Callable[..., Any]
+
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+_LARGEST = 1e30  # its square must be finite
+
+
+class RewardError(UserError):
+    """A reward failed. The weights are as they were before the step."""
+
+
+class Completion(NamedTuple):
+    prompt: Prompt
+    tokens: list[int]  # with the stop token
+    text: str
+    is_cut: bool
+
+
+class Reward(NamedTuple):
+    name: str
+    function: Function
+    columns: Mapping[str, str] = {}  # by the keywords that it takes them as
+    takes: Collection[str] = _ALWAYS_GIVEN
+    is_built_in: bool = False
+
+
+def _described(error: BaseException, file: str | None) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{type(error).__name__}: {error!s:.300}" + (f" ({file}, line {lines[-1]})" if lines else "")
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    """As Python runs a script, but not as __main__."""
+    if not path.is_file():
+        raise UserError(f"there is no file {path}. --reward takes FILE.py:FUNCTION.")
+    module = types.ModuleType(f"nanotrain_rewards_{files.fingerprint(str(path.resolve()))[:8]}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{path} failed as it was loaded, with {_described(error, str(path))}. Repair it.") from error
+    return module
+
+
+def _in_file(spec: str, modules: dict[Path, types.ModuleType]) -> Reward:
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser()
+    module = modules[path] = modules.get(path) or _run_file(path)
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        cure = did_you_mean(name, known) or f"It has: {', '.join(known) or 'none':.200}."
+        raise UserError(f"{path} has no function {name:.60}. {cure}")
+    return Reward(name, function)
+
+
+def _built_in(spec: str) -> Reward:
+    if (name := spec.lower().replace("-", "_")) not in BUILT_IN:
+        cure = did_you_mean(name, BUILT_IN, cutoff=0.5)
+        cure = f"Name a function in it: {spec}:FUNCTION." if name.endswith(".py") else cure
+        cure = cure or f"Give FILE.py:FUNCTION, or one of: {', '.join(BUILT_IN)}."
+        raise UserError(f"there is no reward {spec:.200}. {cure}")
+    return Reward(name, BUILT_IN[name], is_built_in=True)
+
+
+def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
+    """`given` holds the functions of a Python caller, by their specs. Each reward gets a name of its own."""
+    rewards, modules = list[Reward](), dict[Path, types.ModuleType]()
+    for spec in specs:
+        if spec in given:
+            reward = Reward(spec.partition(":")[2], given[spec])
+        else:
+            reward = _in_file(spec, modules) if re.search(r":\w+\Z", spec) else _built_in(spec)
+        name, number = reward.name, 1
+        while name in ("std", *(other.name for other in rewards)):
+            name = f"{reward.name}_{(number := number + 1)}"
+        rewards.append(reward._replace(name=name))
+    return rewards
+
+
+def for_rows(reward: Reward, columns: Collection[str], references: Collection[str]) -> Reward:
+    """Decides what it is called with, and refuses one that these rows cannot serve."""
+    if reward.is_built_in:
+        if all(reward.function("", reference) is None for reference in (None, *references)):
+            wanted = "a number in it" if references else "one"
+            raise UserError(
+                f"the reward {reward.name} compares with a row's answer, and no row has {wanted}. Name its column "
+                f"with --response-column; the columns are: {', '.join(columns) or 'prompt':.400}."
+            )
+        return reward
+    parameters = inspect.signature(reward.function).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    found = {column: column for column in columns if takes_any or column in named}
+    by_plain_name = {plain_name(column): column for column in columns}
+    for name, parameter in named.items():
+        if name not in found and name in by_plain_name:
+            found[name] = by_plain_name[name]
+        elif name not in (*found, *_ALWAYS_GIVEN) and parameter.default is parameter.empty:
+            raise UserError(
+                f"the reward {reward.name} takes {name}, which is no column of the data. It can take lists called: "
+                f"{', '.join([*_ALWAYS_GIVEN, *columns]):.400}."
+            )
+    return reward._replace(columns=found, takes=[name for name in _ALWAYS_GIVEN if takes_any or name in named])
+
+
+def _returned(reward: Reward, completions: Sequence[Completion]) -> Any:
+    if reward.is_built_in:
+        return [reward.function(completion.text, completion.prompt.reference) for completion in completions]
+    prompts = [completion.prompt for completion in completions]
+    usual: dict[str, list[Any]] = {
+        "prompts": [prompt.given for prompt in prompts],
+        "completions": [
+            c.text if isinstance(c.prompt.given, str) else [{"role": "assistant", "content": c.text}]
+            for c in completions
+        ],
+        "completion_ids": [completion.tokens for completion in completions],
+    }
+    arguments = {name: [prompt.columns.get(column) for prompt in prompts] for name, column in reward.columns.items()}
+    arguments |= {name: usual[name] for name in reward.takes}
+    result = reward.function(**copy.deepcopy(arguments))  # one that changed a row would change later steps
+    if inspect.iscoroutine(result):
+        with ThreadPoolExecutor(1) as other_thread:  # a notebook has an event loop running in this one
+            return other_thread.submit(asyncio.run, result).result()
+    return result
+
+
+def _rows_named(completions: Sequence[Completion]) -> str:
+    first, *others = dict.fromkeys(completion.prompt.where for completion in completions)
+    return first + (f" and {len(others):,} more row(s)" if others else "")
+
+
+def _failure(reward: Reward, completions: Sequence[Completion], error: BaseException) -> RewardError:
+    """It got a whole step's completions, so it is called again for each row, to find the one that it fails on."""
+    culprits = completions
+    for prompt in {id(completion.prompt): completion.prompt for completion in completions}.values():
+        own = [completion for completion in completions if completion.prompt is prompt]
+        try:
+            _returned(reward, own)
+        except (Exception, SystemExit) as again:
+            if type(again) is type(error):
+                culprits = own
+                break
+    file = getattr(getattr(reward.function, "__code__", None), "co_filename", None)
+    return RewardError(f"the reward {reward.name} failed on {_rows_named(culprits)}, with {_described(error, file)}.")
+
+
+def _number(reward: Reward, value: Any, completion: Completion) -> float:
+    if value is None:
+        return math.nan
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not hasattr(value, "__float__") or hasattr(value, "__len__") or value != value or not abs(value) <= _LARGEST:
+        raise RewardError(
+            f"the reward {reward.name} gave {value!r:.60} for {completion.prompt.where}, where the completion was "
+            f"{completion.text!r:.200}. It must give a finite number, or None where it does not apply."
+        )
+    return float(value)
+
+
+def _values(reward: Reward, completions: Sequence[Completion]) -> list[float]:
+    try:
+        values = _returned(reward, completions)
+        values = values.tolist() if hasattr(values, "tolist") else values
+        values = list(values) if inspect.isgenerator(values) or isinstance(values, map | tuple) else values
+    except (Exception, SystemExit) as error:
+        raise _failure(reward, completions, error) from error
+    if not isinstance(values, list) or len(values) != len(completions):
+        what = f"{len(values):,} value(s)" if isinstance(values, list) else f"{values!r:.60}"
+        raise RewardError(
+            f"the reward {reward.name} returned {what} for the {len(completions):,} completions of "
+            f"{_rows_named(completions)}. It must return a list with one number for each."
+        )
+    return [_number(reward, value, completion) for value, completion in zip(values, completions, strict=True)]
+
+
+def of_completions(rewards: Sequence[Reward], completions: Sequence[Completion]) -> np.ndarray:
+    """(completions, rewards), with NaN where one does not apply."""
+    return np.array([_values(reward, completions) if completions else [] for reward in rewards], float).T
+
+
+def totals(values: np.ndarray) -> np.ndarray:
+    """The sum for each completion, or NaN where no reward applies."""
+    return np.where(np.isnan(values).all(axis=1), np.nan, np.nansum(values, axis=1))
