@@ -1,16 +1,10 @@
-"""A whole LoRA run, from starting Python to the saved adapter: ours beside TRL's. peft scores both.
-
-The two processes take turns of a few seconds, so that a machine whose speed drifts treats them alike.
-"""
+"""A whole LoRA run, from starting Python to the saved adapter: ours beside TRL's. peft scores both."""
 
 import argparse
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from bench import banking77  # noqa: E402
+from bench.by_turns import by_turns  # noqa: E402
 
 LENGTH = 768
 FLAGS = (
@@ -83,35 +78,6 @@ def train_with_trl(model: str, data: str, out: str, precision: str, batch: str =
     trainer.save_model(f"{out}/final")
 
 
-def _by_turns(commands: dict[str, list[str]], turn_seconds: dict[str, int]) -> dict[str, dict[str, float]]:
-    """Each command's running time and peak memory."""
-    running: dict[str, subprocess.Popen[bytes]] = {}
-    results = {name: {"seconds": 0.0} for name in commands}
-    try:
-        while waiting := [name for name in commands if "peak_mb" not in results[name]]:
-            for name in waiting:
-                started = time.perf_counter()
-                if name not in running:
-                    running[name] = subprocess.Popen(commands[name], cwd=ROOT, stdout=sys.stderr)
-                pid, ended = running[name].pid, 0
-                os.kill(pid, signal.SIGCONT)
-                while not ended and time.perf_counter() < started + turn_seconds[name]:
-                    time.sleep(0.05)
-                    ended, status, usage = os.wait4(pid, os.WNOHANG)
-                results[name]["seconds"] += time.perf_counter() - started
-                if not ended:
-                    os.kill(pid, signal.SIGSTOP)
-                    continue
-                running[name].returncode = os.waitstatus_to_exitcode(status)
-                if status:
-                    sys.exit(f"error: {name} ended with status {running[name].returncode}.")
-                results[name]["peak_mb"] = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    finally:
-        for process in running.values():
-            process.kill()
-    return results
-
-
 def _prompt_and_response(tokenizer: Any, row: Row) -> tuple[list[int], list[int]]:
     prompt, response = _as_trl_takes_it(row).values()
     if not isinstance(prompt, str):
@@ -170,7 +136,7 @@ def main() -> None:
         theirs = "import sys; from bench.finetune_time import train_with_trl; train_with_trl(*sys.argv[1:])"
         commands["TRL"] = [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision, str(job.trl_batch)]
         turn = job.trl_turn * (2 if precision == "bf16" else 1)
-        results = _by_turns(commands, dict.fromkeys(bases, 1) | {"TRL": turn})
+        results = by_turns(commands, dict.fromkeys(bases, 1) | {"TRL": turn})
         for name, result in results.items():
             result["loss"] = _response_loss(model, Path(scratch, name, "final"), scored)
     print(json.dumps(results))

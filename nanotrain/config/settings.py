@@ -83,7 +83,8 @@ class Settings:
             if is_on(first, vars(self)) and is_on(second, vars(self)):
                 raise UserError(f"{first} and {second} do not go together: {reason}. Change or override one.")
         for option, needed in _NEEDS:
-            if name_of(needed) in vars(self) and is_on(option, vars(self)) and not is_on(needed, vars(self)):
+            are_both_its_flags = {name_of(option), name_of(needed)} <= vars(self).keys()
+            if are_both_its_flags and is_on(option, vars(self)) and not is_on(needed, vars(self)):
                 raise UserError(f"{option} means nothing without {needed}. Add {needed}, or leave it out.")
 
 

@@ -45,6 +45,7 @@ class Group(NamedTuple):
     weight: int  # its part in the denominator of the step's loss
     row_values: Sequence[float] = ()  # for each row, a number that the objective wants on the device
     token_values: Sequence[np.ndarray] = ()  # the same for each of each row's scored tokens
+    has_gradient: bool = True  # else it is counted, but no pass takes it
 
     @property
     def length(self) -> int:

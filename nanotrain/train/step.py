@@ -82,7 +82,7 @@ class Trainer:
             groups, sampled = objective.sample(engine, examples, self.state.step, first)
         else:
             groups, sampled = [objective.group(example) for example in examples], {}
-        own_passes = list(packing.passes([group for group in groups if group.rows], engine.pass_tokens, shares))
+        own_passes = list(packing.passes([group for group in groups if group.has_gradient], engine.pass_tokens, shares))
         counts, tokens, computed, weights, pass_counts = self.processes.gather_each(
             len(examples),
             sum(group.length for group in groups),

@@ -129,14 +129,14 @@ class GRPO(OnPolicy):
         return self.groups_of(engine, self._write(engine, examples, draws))
 
     def groups_of(self, engine: Engine, completions: list[Completion]) -> tuple[list[Group], Metrics]:
-        """A completion that has nothing to teach has no row, but its tokens count in the mean."""
+        """A completion that has nothing to teach takes no pass, but its tokens count in the mean."""
         own, table = self._rewarded(engine, completions)
         self.latest, size = Rollout(completions, own), self.groups_per_example
         own_advantages = [value for totals in rewards.totals(own).reshape(-1, size) for value in advantages(totals)]
         rows = [_row(completion.prompt, completion.tokens) for completion in completions]
         references = [[values] for values in self._reference(engine, rows)] if self.kl_weight else [[]] * len(rows)
         groups = [
-            Group([row] if advantage or self.kl_weight else [], row.targets, [advantage], reference)
+            Group([row], row.targets, [advantage], reference, has_gradient=bool(advantage or self.kl_weight))
             for row, advantage, reference in zip(rows, own_advantages, references, strict=True)
         ]
         useless = [not advantages(totals).any() for totals in rewards.totals(table[:, :-2]).reshape(-1, size)]
