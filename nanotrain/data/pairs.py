@@ -46,7 +46,8 @@ def _transcript(value: Any) -> list[Message] | None:
     if not isinstance(value, str) or not (first := _SPEAKER.match(value)) or first[1] != "Human":
         return None
     parts = _SPEAKER.split(value)[1:]
-    return [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
+    return [{"role": role, "content": text} for role, text in zip(roles, parts[1::2], strict=True)]
 
 
 def _is_whole_chat(value: Any) -> bool:

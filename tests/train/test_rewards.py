@@ -1,0 +1,94 @@
+"""The built-in rewards, and how a user's are called and checked."""
+
+import numpy as np
+import pytest
+import torch
+
+from nanotrain.common import UserError
+from nanotrain.data import Prompt
+from nanotrain.train import rewards
+from nanotrain.train.built_in_rewards import BUILT_IN
+
+
+@pytest.mark.parametrize(
+    "name,text,reference,expected",
+    [
+        ("exact_match", " Paris\n", "Paris", 1),
+        ("exact_match", "paris", "Paris", 0),
+        ("exact_match", '<think>Hm</think>{"b": 2, "a": 1}', '{"a":1,"b":2}', 1),
+        ("exact_match", "Paris", None, None),
+        ("final_number", "12 + 1,222 = $1,234.00.", "She has 5.\n#### 1234", 1),
+        ("final_number", "It is 7, not 8", "7", 0),
+        ("final_number", "3 - 10 = -7", "-7", 1),
+        ("final_number", "3 - 10 = 7", "-7", 0),
+        ("final_number", "pages 3-7", "7", 1),
+        ("final_number", "1,2,30", "30", 1),
+        ("final_number", "about .5", "1/2", 1),
+        ("final_number", "3/2", "1/2", 0),
+        ("final_number", "<think>4</think>I cannot say", "4", 0),
+        ("final_number", "9" * 5000, "9", 0),
+        ("final_number", "4", "four", None),
+        ("valid_json", ' {"a": [1]}\n', None, 1),
+        ("valid_json", '{"a": NaN}', None, 0),
+        ("valid_json", 'Here: {"a": 1}', None, 0),
+        ("valid_json", "42", None, 0),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_built_in_ones(name, text, reference, expected):
+    assert BUILT_IN[name](text, reference) == expected
+
+
+def values_of(function, given="Q"):
+    prompts = [Prompt(np.zeros(1), given, {"Gold Answer": n, "notes": [n]}, None, f"row {n}") for n in (1, 2)]
+    completions = [rewards.Completion(prompt, [7, 0], text, False) for prompt in prompts for text in "ab"]
+    reward = rewards.for_rows(rewards.Reward("mine", function), ["Gold Answer", "notes"], ())
+    found = rewards.of_completions([reward], completions)[:, 0].tolist()
+    assert prompts[0].columns["notes"] == [1]
+    return found
+
+
+async def later(completions):
+    return [True] * len(completions)
+
+
+@pytest.mark.parametrize(
+    "function,expected",
+    [
+        (lambda gold_answer: gold_answer, [1, 1, 2, 2]),
+        (lambda completions, **rest: np.array(rest["Gold Answer"]), [1, 1, 2, 2]),
+        (lambda completions, scale=3: torch.tensor([scale * (text == "a") for text in completions]), [3, 0, 3, 0]),
+        (lambda completion_ids: map(len, completion_ids), [2] * 4),
+        (lambda notes: [np.float32(own.append(0) or 1) for own in notes], [1] * 4),
+        (later, [1] * 4),
+    ],
+)
+def test_a_function_gets_what_it_asks_for(function, expected):
+    assert values_of(function) == expected
+
+
+def test_completions_are_turns_where_the_prompts_are():
+    def check(prompts, completions):
+        assert prompts[0] == turns and completions[1] == [{"role": "assistant", "content": "b"}]
+        return [0] * 4
+
+    turns = [{"role": "user", "content": "Q"}]
+    assert values_of(check, turns) == [0] * 4
+
+
+@pytest.mark.parametrize(
+    "function,cause",
+    [
+        (lambda gold_answer: [1 / (n - 2) for n in gold_answer], r"mine failed on row 2, with ZeroDiv.*py, line \d+"),
+        (lambda completions: exit(1), "mine failed on row 1, with SystemExit"),
+        (lambda completions: [1], r"mine returned 1 value\(s\) for the 4 completions of row 1 and 1 more"),
+        (lambda completions: 1.0, "mine returned 1.0 for"),
+        (lambda completions: [0, 0, 0, float("nan")], "mine gave nan for row 2, where the completion was 'b'"),
+        (lambda completions: [0, "1", 0, 0], "mine gave '1' for row 1"),
+        (lambda completions: [10**400] * 4, "must give a finite number"),
+        (lambda completions, solution: [], "takes solution, which is no column .*Gold Answer, notes"),
+    ],
+)
+def test_a_fault_is_named_with_its_row(function, cause):
+    with pytest.raises(UserError, match=cause):
+        values_of(function)
