@@ -33,6 +33,7 @@ from nanotrain.ops import Batch, hardware
 from nanotrain.ops.arguments import AdamWState, AdamWStep
 from nanotrain.ops.cpu import library
 from nanotrain.ops.cuda import checked
+from nanotrain.ops.quantized import Int8
 from nanotrain.run import setup
 from nanotrain.train.compiling import warn_uncompiled
 from nanotrain.train.engine import Engine, StepShape
@@ -135,6 +136,10 @@ def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
     """The outcomes, and each weight's mean gradient."""
     maths = {name: value for name, value in flags.items() if name in ("shape", "lora", "optimizer", "shares", "base")}
     yardstick, tolerance = _trainer("cpu", rows=rows, **maths), _TOLERANCE[flags.get("precision", "fp32")]
+    for linear in linears_in(yardstick.model).values():
+        if isinstance(weight := linear.weight, Int8):  # a CPU would round the activations too, which a GPU does not
+            del linear.weight
+            linear.weight = torch.nn.Parameter(weight.expanded(), requires_grad=False)
     expected = _outcomes(yardstick, rows, steps)
     with without_kernels():
         trainer = _trainer(on, rows=rows, **flags)

@@ -43,7 +43,9 @@ def kernel_library(request, tmp_path_factory):
     elif request.param in library.runnable():
         yield library.load(request.param)
     else:
-        remote = other_builds.RemoteLibrary(request.param, tmp_path_factory.mktemp("build"))
+        own = tmp_path_factory.getbasetemp()
+        of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # so that it is built once
+        remote = other_builds.RemoteLibrary(request.param, of_all_workers)
         yield remote
         remote.process.communicate()
         assert remote.process.returncode == 0

@@ -7,6 +7,7 @@ import subprocess
 from array import array
 from pathlib import Path
 
+import filelock
 import torch
 
 from nanotrain.ops.cpu import library
@@ -31,8 +32,10 @@ class RemoteLibrary:
         instruction_set, compiler, flags, runner = _BUILDS[name]
         build = runpy.run_path(str(Path(__file__).resolve().parents[1] / "kernels" / "build.py"))
         command = build["compile_command"](instruction_set or library.runnable()[0], compiler)
-        source, program = Path(__file__).with_name("kernel_server.cpp"), folder / "server"
-        subprocess.run([*command, *flags, source, "-pthread", "-rdynamic", "-ldl", "-o", program], check=True)
+        source, program = Path(__file__).with_name("kernel_server.cpp"), folder / f"server-{name}"
+        with filelock.FileLock(f"{program}.lock"):
+            if not program.exists():
+                subprocess.run([*command, *flags, source, "-pthread", "-rdynamic", "-ldl", "-o", program], check=True)
         self.process = subprocess.Popen([*runner, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def call(self, op, *arguments):

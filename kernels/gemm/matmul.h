@@ -91,7 +91,7 @@ class Matmul {
     });
   }
 
-  // A matrix unit runs at a quarter of its speed while the core's other thread is busy, and blocks are too few to even
+  // A shared machine's matrix unit drops to a quarter of its speed for stretches, and blocks are too few to even
   // that out. So a thread that has finished its own packs another's block too, and they share its remaining strips.
   template <class T>
   void run_together(Output<T> c, const Blocks<Kernel>& blocks) const {

@@ -2,7 +2,8 @@
 //
 // A step is x -> p(g) x, where g is the Gram matrix of x's shorter side. All square matrices here are polynomials in g,
 // so they are symmetric and only their upper halves are multiplied. Since the next g is p g p, several steps can be
-// taken on the small matrices alone. That squares the condition number, which bf16 affords only for two.
+// taken on the small matrices alone. That squares the condition number, which bf16 affords for two steps and fp32 for
+// three.
 #pragma once
 
 #include <numeric>
@@ -29,7 +30,7 @@ class Muon {
 
   void run(float* weight, const float* grad, float* mean, MuonStep step) {
     constexpr int kSteps = 5;
-    int at_once = length_ < 2 * side_ ? 1 : std::is_same_v<T, bf16> ? 2 : kSteps;
+    int at_once = length_ < 2 * side_ ? 1 : std::is_same_v<T, bf16> ? 2 : 3;
     float scale = 1 / std::max(take_momentum(grad, mean, step), 1e-7f);
     for (int done = 0; done < kSteps; done += at_once, scale = 1) {
       take_steps(std::min(at_once, kSteps - done), scale);

@@ -220,6 +220,11 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
+def mean_row(weight: Tensor) -> Tensor:
+    """Of about a thousand, which serves a back end as well as that of all."""
+    return weight.detach()[:: max(1, len(weight) // 1024)].mean(0, dtype=torch.float32)
+
+
 def head_log_probs(
     hidden: Tensor,
     weight: Tensor,

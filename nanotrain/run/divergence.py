@@ -36,7 +36,8 @@ class Divergence:
     def begin(self, folder: Path) -> None:
         state, trend = self._state, self._state.trend
         if not state.step and self._task.start:  # from scratch, all examples are as hard as those of the first step
-            measured = self._measure()
+            known, prefix = self._task.objective.at_start, self._name.removesuffix("loss")
+            measured = {prefix + name: value for name, value in known.items()} if known else self._measure()
             state.initial = finite_or_none(measured)
             if "eval_loss" in measured:
                 console.say(f"step 0  held-out {measured['eval_loss']:.3f}")

@@ -41,6 +41,7 @@ def test_one_json_object_with_a_peer_and_a_profile():
     assert stock["lead"] == pytest.approx(stock["step_ms"] / report["step_ms"])  # one round, so of the same steps
 
 
+@pytest.mark.slow
 def test_a_whole_fine_tune_beside_trl(tmp_path, base_model, capsys):
     rows = [{"instruction": f"Count to {n}.", "context": "", "response": "one two three"} for n in range(40)]
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -54,6 +55,18 @@ def test_a_whole_fine_tune_beside_trl(tmp_path, base_model, capsys):
     commands.run("evaluate", "--model", model, "--data", data, "--template", "instruction", "--json")
     assert ours["loss"] > 0 and max(ours["loss"], trl["loss"]) < json.loads(capsys.readouterr().out)["loss"] - 0.1
     assert min(ours["seconds"], trl["seconds"], ours["peak_mb"], trl["peak_mb"]) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_an_objective_beside_trl(tmp_path, base_model, objective):
+    rows = [{"prompt": text, "chosen": "The cat.", "rejected": "The dog."} for text in commands.sentences(16)]
+    pairs = commands.write_rows(tmp_path / "pairs.jsonl", rows)
+    flags = [objective, pairs, "--model", base_model, "--rows", "16", "--test", pairs]
+    done = subprocess.run([sys.executable, ROOT / "bench/objective_time.py", *flags], stdout=subprocess.PIPE)
+    report = json.loads(done.stdout)
+    assert report.keys() == {"nanotrain", "TRL"} and all(run["seconds"] > 0 for run in report.values())
+    assert objective == "grpo" or all(run["pair_accuracy"] == 1 for run in report.values())
 
 
 def test_steps_with_and_without_sharing(tmp_path, base_model):

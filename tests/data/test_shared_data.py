@@ -37,7 +37,7 @@ def test_pretraining(tmp_path, name):
     assert summary(tmp_path)["sources"][0]["documents"] == PRETRAINING[name] and summary(tmp_path)["final_loss"] > 0
 
 
-@pytest.mark.parametrize("name", FINE_TUNING)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("dolly" in n)) for n in FINE_TUNING])
 def test_fine_tuning(capsys, name):
     model = real_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
     run("finetune", "--lora", "--model", model, "--data", shared(f"finetune/{name}"), *FLAGS.get(name, []), "--dry-run")

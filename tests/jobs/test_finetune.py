@@ -202,7 +202,9 @@ def test_every_sample_trains(tmp_path, base_model, name):
     assert summary(out)["rows_dropped"] == 0 and summary(out)["final_loss"] > 0
 
 
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "EleutherAI/pythia-410m"])
+@pytest.mark.parametrize(
+    "name", ["EleutherAI/pythia-70m", pytest.param("EleutherAI/pythia-410m", marks=pytest.mark.slow)]
+)
 def test_pythia_is_as_good_in_bf16_as_in_fp32(tmp_path, capsys, name):
     real_model(name)
     rows = shared("finetune/databricks-dolly-15k.jsonl").read_text().split("\n")[:12]

@@ -80,7 +80,7 @@ def test_dpo_learns_and_evaluate_judges_against_the_adapter_that_it_started_from
     flags = ["--model", sft, "--lora", "--dpo-beta", 0.2, "--lr", 1e-2, "--eval-fraction", 0, "--eval-data", pairs]
     run(*jobs["dpo"], *flags, "--track", "tensorboard", "--out", out)
     result, card = summary(out), (out / "final" / "README.md").read_text()
-    assert metrics(out)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) == result["initial_eval_loss"]
+    assert metrics(out)[0]["loss"] == pytest.approx(result["initial_eval_loss"], abs=1e-5)
     assert result["best_eval_pair_accuracy"] == 1 and "pair accuracy of these weights: 1" in card
     found = nanotrain.evaluate(out, pairs, precision="fp32")
     for name in ("loss", "pair_accuracy", "margin", "chosen_reward", "rejected_reward"):
@@ -116,8 +116,8 @@ def test_two_processes_match_one(tmp_path, jobs, kind, flags):
     job = [*jobs[kind], *flags, "--steps", "None", "--epochs", 0.5, "--lr", 1e-4, "--warmup", 0]
     run(*job, "--out", tmp_path / "one")
     together(tmp_path, *job, "--batch-size", 2, "--out", tmp_path / "two")
-    assert len(lines := metrics(tmp_path / "one")) == 3
-    for line, other in zip(lines, metrics(tmp_path / "two"), strict=True):
+    assert len(metrics(tmp_path / "one")) == 3
+    for line, other in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
         noisy = {"tokens_per_s": 0} | ({"pair_accuracy": 0} if line["step"] == 1 else {})  # every margin is still 0
         expected = {name: value for name, value in (line | noisy).items() if value is not None}
         assert {name: (other | noisy)[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)

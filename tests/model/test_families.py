@@ -75,7 +75,9 @@ def test_real_checkpoints_are_as_close_to_fp64_as_transformers_is(name):
         assert (value - exact).norm() <= max(3 * (plain - exact).norm(), 1e-5 * exact.norm()), key
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "ibm-granite/granite-4.0-350m"])
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.slow)]
+)
 @torch.no_grad()
 def test_real_weights_give_transformers_loss_on_dolly_rows(name):
     path, lines = real_model(name), shared("finetune/databricks-dolly-15k.jsonl").read_text().splitlines()

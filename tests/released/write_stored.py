@@ -62,6 +62,10 @@ SINCE_0_2 = {
     "int8-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int8",
 }
 SINCE_0_7 = {"int4-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int4"}
+SINCE_0_8 = {
+    "dpo": f"finetune {TUNING.replace('examples.jsonl', 'pairs.jsonl')} --lora --lora-rank 2 --lr 5e-2",
+    "grpo": f"finetune {TUNING} --lr 1e-2 --reward rewards.py:length --group-size 3 --max-new-tokens 4 --kl-weight 0.1",
+}
 SINCE_0_5 = {  # stored twice, as JOBS are
     "prompted": f"finetune {TUNING} --lora --template chatml --system Brief --prompt-format 'Q: {{instruction}}'",
 }
@@ -137,6 +141,13 @@ def write_data(lines, rows):
             print(json.dumps({"instruction": prompt, "response": response}), file=file)
 
 
+def write_pairs_and_reward(rows):
+    with open("pairs.jsonl", "w") as file:
+        for texts in zip(*(sentences(rows, seed) for seed in (1, 2, 3)), strict=True):
+            print(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))), file=file)
+    Path("rewards.py").write_text("def length(completions):\n    return [len(text) for text in completions]\n")
+
+
 def left_alone(line, start=None):
     """The metrics and the settings of a run that nothing stops. It goes on from a copy of the run in `start`."""
     with tempfile.TemporaryDirectory() as out:
@@ -192,6 +203,9 @@ def write_release(release):
     finished = {name: write_finished(name, line) for name, line in jobs.items()}
     lines = jobs | RECIPES | ({} if release == "0.1" else SINCE_0_2)
     lines |= SINCE_0_7 if tuple(map(int, release.split("."))) >= (0, 7) else {}
+    if tuple(map(int, release.split("."))) >= (0, 8):
+        write_pairs_and_reward(rows=8)
+        lines |= SINCE_0_8
     stopped = {name: write_stopped(name, line) for name, line in lines.items()}
     write_json("commands.json", {"prepared": prepare, "finished": finished, "stopped": stopped})
 

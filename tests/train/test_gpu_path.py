@@ -174,6 +174,7 @@ def test_precision_follows_the_card(monkeypatch, capability, best):
         hardware.choose_precision("fp8", torch.device("cuda"))
 
 
+@pytest.mark.slow
 def test_the_check_needs_no_datasets_and_carries_on_past_a_failure(tmp_path):
     for name in ("datasets", "transformer_engine"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('broken')")

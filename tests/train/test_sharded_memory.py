@@ -47,6 +47,7 @@ def peaks_of_four(tmp_path, *arguments):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in /proc")
+@pytest.mark.slow
 def test_four_ranks_load_and_save_in_under_half_the_memory_of_weights_and_moments(tmp_path, pretraining):
     write_shape(pretraining[3], hidden_size=512, intermediate_size=1024, num_hidden_layers=20, num_attention_heads=8)
     out, rows = tmp_path / "out", write_examples(tmp_path / "rows.jsonl")

@@ -22,11 +22,6 @@ class Unlikely(Exception):
     """The odds against a target are past the range of the sums."""
 
 
-def mean_row(weight: Tensor) -> Tensor:
-    """Of about a thousand."""
-    return weight.detach()[:: max(1, len(weight) // 1024)].mean(0, dtype=FP32)
-
-
 class _Operand:
     """The head's rows as they are multiplied: with the trained ones in place and, if that rounds them or their logits,
     without the mean of some rows."""
@@ -34,7 +29,7 @@ class _Operand:
     def __init__(self, weight: Tensor, trained: TrainedRows | None, dtype: torch.dtype, cap: float | None) -> None:
         self.weight, self.trained, self.dtype, self.mean = weight, trained, dtype, None
         if dtype != FP32 and not cap and not (weight.dtype == dtype and library.selected().own_matmul):
-            self.mean = mean_row(weight)
+            self.mean = reference.mean_row(weight)
 
     def _rounded(self, rows: Tensor) -> Tensor:
         return (rows if self.mean is None else rows - self.mean).to(self.dtype)

@@ -20,7 +20,7 @@ def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtyp
     if cap:
         return weight.to(dtype).index_copy(0, trained.ids, trained.values.to(dtype)) if trained else weight.to(dtype)
     check(weight.dtype, weight.shape[:2], weight)
-    operand, mean = kernels.empty(*weight.shape, dtype=torch.bfloat16), frozen_head.mean_row(weight)
+    operand, mean = kernels.empty(*weight.shape, dtype=torch.bfloat16), reference.mean_row(weight)
     call("shift_rows", code(weight.dtype, is_weight=True), weight, mean, operand, *weight.shape)
     return operand.index_copy_(0, trained.ids, (trained.values - mean).to(dtype)) if trained else operand
 

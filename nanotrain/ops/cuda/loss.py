@@ -37,7 +37,7 @@ def cross_entropy_(
 def _head_operand(weight: Tensor, trained: TrainedRows | None, dtype: torch.dtype, cap: float | None) -> Tensor:
     """With its trained rows in place and, if the logits are rounded and not capped, without the mean of some rows."""
     shifts = dtype.itemsize == 2 and not cap
-    mean = weight[:: max(1, len(weight) // 1024)].mean(0, dtype=torch.float32) if shifts else 0
+    mean = reference.mean_row(weight) if shifts else 0
     operand = F.pad((weight - mean).to(dtype), (0, 0, 0, -len(weight) % _ROW_MULTIPLE))
     return operand.index_copy_(0, trained.ids, (trained.values - mean).to(dtype)) if trained else operand
 

@@ -24,6 +24,7 @@ class Objective(ABC):
     reads_groups = False  # whether `metrics` does in training, which a CUDA graph could not repeat
     has_values = False  # whether its groups have any, which `metrics` finds in `batch.values`
     uses_dropout = True
+    at_start: Metrics | None = None  # its means before training, where those are the same on any data
 
     @abstractmethod
     def group(self, example: Any) -> Group:

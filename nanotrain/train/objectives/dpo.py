@@ -3,6 +3,7 @@
 The reference is a number for each answer, computed before training, so no second model is ever in memory.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -28,6 +29,7 @@ class DPO(Objective):
 
     def __init__(self, beta: float) -> None:
         self.beta = beta
+        self.at_start = {"loss": math.log(2), "margin": 0.0, "chosen_reward": 0.0, "rejected_reward": 0.0}
         # Each answer's log-probability, by key_of. Until it is known, pairs can be shown and timed, but not learned.
         self.reference: Mapping[int, float] | None = None
 
