@@ -339,9 +339,32 @@ def resume(on: str) -> None:
         assert nanotrain.generate(tuned, "7 and", device=on, max_new_tokens=4)
 
 
+def objectives(on: str) -> None:
+    """Whole runs, compiled where that is the default: DPO learns a preference, and GRPO a reward."""
+    texts = [{"text": f"{n}: {'yes' if n % 2 else 'no'}"} for n in range(600)]
+    pairs = [{"prompt": f"{n}:", "chosen": " yes", "rejected": " no"} for n in range(100)]
+
+    def says_yes(completions: list[str]) -> list[bool]:
+        return ["yes" in text for text in completions]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        (shape := Path(scratch, "shape.json")).write_text(json.dumps(LLAMA))
+        base = nanotrain.pretrain(texts, model=shape, out=scratch, device=on, compile=False, steps=40, seq_len=LENGTH)
+        flags: dict[str, Any] = {"model": base.out, "device": on, "lora": True, "lr": 2e-3, "steps": 10}
+        flags |= {"template": "none", "seq_len": LENGTH}
+        preferred = nanotrain.finetune(pairs, out=f"{scratch}/dpo", **flags).summary
+        assert preferred and preferred["final_eval_pair_accuracy"] == 1, preferred
+        steps: list[nanotrain.Step] = []
+        nanotrain.finetune(
+            pairs, reward=says_yes, max_new_tokens=4, on_step=steps.append, out=f"{scratch}/grpo", **flags
+        )
+        assert (steps[-1].reward or 0) > (steps[0].reward or 0) + 0.2, steps
+        assert not warn_uncompiled.cache_info().currsize, "compiling failed"
+
+
 _COMPILED = (compiled_forest, cuda_graphs, compiled_blocks, compiled_int4, compiled_fp8, compiled_fp16, fp8_te)
 _OTHERS = (resume, generation, parity, packing, shared_starts, quantised, fp16, optimizers, fp8_torch, no_waiting)
-_ALL = (kernels, compiled_other_layers, *_COMPILED, other_layers, *_OTHERS)
+_ALL = (kernels, compiled_other_layers, *_COMPILED, other_layers, objectives, *_OTHERS)
 CHECKS: dict[str, Callable[[str], None]] = {check.__name__: check for check in _ALL}
 
 if __name__ == "__main__":

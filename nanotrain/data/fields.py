@@ -113,7 +113,7 @@ def _refuse_pair(row: Row) -> None:
         option = "response" if has_prompt else "messages" if turns.holds_turns(row.fields["chosen"]) else "text"
         raise UserError(
             f"{row.where} is a preference pair, of chosen and rejected, and here a row has one answer. Pairs are for "
-            f"--objective dpo, without other rows. To take the chosen answers alone, write FILE#{option}=chosen."
+            f"--objective dpo, in a run of their own. To take the chosen answers alone, write FILE#{option}=chosen."
         )
 
 
@@ -195,6 +195,7 @@ class Columns:
         else:
             wanted = named or "messages, conversations, instruction and response, prompt and completion, or text"
             cure = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
+            cure += "; for pairs, FILE#chosen=A,rejected=B" if len(row.fields) > 2 else ""
         found = ", ".join(row.fields) or "none"
         if self.trained and not self.names:
             own = " and ".join(f"'{name}'" for name in self.trained.values())

@@ -58,6 +58,10 @@ def _is_bad(name: str, word: str) -> bool:
     return word in _NO if _SAYS_GOOD.fullmatch(name) else word in _PLAINLY_NO and bool(_MAY_JUDGE.fullmatch(name))
 
 
+def is_yes_or_no(value: Any) -> bool:
+    return not isinstance(value, list | dict) and _word(value) in _YES | _NO | _UNRATED
+
+
 def is_switched_off(turn: dict[str, Any], is_response: bool, where: str) -> bool:
     is_off = False
     for name, value in _flat(turn, turn).items():

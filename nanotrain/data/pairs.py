@@ -1,7 +1,8 @@
 """Recognises a row of preferences, and brings it into two conversations that have the same prompt."""
 
+import contextlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,17 +30,20 @@ def answer_columns(names: Collection[str], options: Mapping[str, str]) -> tuple[
     return (chosen, rejected) if chosen in names and rejected in names else None
 
 
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(plain_name, value))
+
+
 def _as_turns(value: Any, name: str, where: str) -> Any:
     """Text stays text."""
     if isinstance(value, str) and turns.holds_turns(f"[{value}]"):
-        value = f"[{value}]"
-    if isinstance(value, str) and turns.holds_turns(value):
-        value = turns.as_list(value, name, where)
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        is_turn = not {"role", "from"}.isdisjoint(map(plain_name, value[0]))
-        return turns.as_messages(value, name, where) if is_turn else value
-    is_turn = isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(plain_name, value))
-    return turns.as_messages([value], name, where) if is_turn else value
+        with contextlib.suppress(UserError):  # an answer in JSON may well have a key called "from"
+            found = turns.as_messages(f"[{value}]", name, where)
+            return found if found[0]["role"] == "assistant" and found[0]["content"] else value
+    if _is_turn(value):
+        value = [value]
+    is_list = isinstance(value, list) and bool(value) and _is_turn(value[0])
+    return turns.as_messages(value, name, where) if is_list or turns.holds_turns(value) else value
 
 
 def _transcript(value: Any) -> list[Message] | None:
@@ -54,26 +58,46 @@ def _is_whole_chat(value: Any) -> bool:
     return turns.holds_turns(value) and value[0]["role"] != "assistant"
 
 
+def _prompt_turns(prompt: list[Message], answers: Sequence[Any], name: str, where: str) -> list[Message]:
+    """Without a last turn that repeats one of the answers, or only opens one."""
+    if prompt[-1]["role"] != "assistant":
+        return prompt
+    texts = [answer[-1]["content"] if turns.holds_turns(answer) else str(answer) for answer in answers]
+    if prompt[-1]["content"].strip() not in ("", *map(str.strip, texts)):
+        raise UserError(f"{where}: {name} ends with an answer that is neither of the pair's. Remove that turn.")
+    return prompt[:-1]
+
+
 def _side(row: Row, columns: Columns, own: str, other: str) -> tuple[tuple[str, ...], Conversation, tuple[str, ...]]:
-    fields = {name: value for name, value in row.fields.items() if name != other}
+    where, left_out = row.where, (own, other, *turns.REASONINGS)  # one reasoning cannot be that of both answers
+    fields = {name: value for name, value in row.fields.items() if name not in left_out}
     if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's
         fields |= fields.pop("input")
-    fields[own] = _as_turns(fields[own], own, row.where)
-    as_response = replace(columns, response=own)
-    has_prompt = as_response.usable(fields)
-    if not has_prompt:
-        fields[own] = _transcript(fields[own]) or fields[own]
-    if _is_whole_chat(fields[own]):
-        if fields[own][-1]["role"] != "assistant":
-            raise UserError(f"{row.where}: {own} does not end with the assistant's answer. Repair it.")
-        as_response = replace(columns, messages=own, prompt=None, response=None)
-    elif not has_prompt:
+    as_response, as_chat = replace(columns, response=own), replace(columns, messages=own, prompt=None, response=None)
+    name = next(iter(as_response.recognise([*fields, own])), None)  # of the prompt
+    answer, rival = (_as_turns(row.fields[side], side, where) for side in (own, other))
+    prompt = name and (_transcript(fields[name]) or _as_turns(fields[name], name, where))
+    if not name:
+        answer, rival = _transcript(answer) or answer, _transcript(rival) or rival
+        if _is_whole_chat(rival) and not _is_whole_chat(answer):
+            answer = turns.answered(rival[:-1], answer, where)
+
+    if _is_whole_chat(answer):
+        if answer[-1]["role"] != "assistant":
+            raise UserError(f"{where}: {own} does not end with the assistant's answer. Repair it.")
+        lacks_system = prompt and turns.holds_turns(prompt) and prompt[0]["role"] == "system" != answer[0]["role"]
+        answer = [prompt[0], *answer] if prompt and lacks_system else answer
+    elif not name:
         wanted = " and ".join(f"'{name}'" for name in columns.names) or "a prompt"
         raise UserError(
-            f"{row.where}: expected {wanted} beside the two answers, or two whole chats; the columns are: "
+            f"{where}: expected {wanted} beside the two answers, or two whole chats; the columns are: "
             f"{', '.join(row.fields):.400}. Name the prompt with --prompt-column."
         )
-    names, conversation, used = as_response.read(row._replace(fields=fields))
+    elif prompt and turns.holds_turns(prompt):
+        answer = answer.lstrip() if isinstance(answer, str) and _transcript(fields[name]) else answer
+        fields[name] = _prompt_turns(prompt, (answer, rival), name, where)
+    reader = as_chat if _is_whole_chat(answer) else as_response
+    names, conversation, used = reader.read(row._replace(fields=fields | {own: answer}))
     assert isinstance(conversation, Conversation)
     return tuple(name for name in names if name != own), conversation, used
 

@@ -15,7 +15,7 @@ from nanotrain.data.sources import Source
 EMPTY = "row(s) dropped: they have no prompt"
 TOO_LONG = "row(s) dropped: their prompt and --max-new-tokens together exceed --seq-len"
 
-_REFERENCES = (*RESPONSES, "solution", "ground_truth", "reference", "target", "label")
+_REFERENCES = ("ground_truth", "answer", "reference", "target", "solution", *RESPONSES, "label")
 
 
 class Prompts(Rows):
@@ -25,6 +25,7 @@ class Prompts(Rows):
         super().__init__(source)
         self.templated = True
         self.details: list[tuple[Any, dict[str, Any], str | None, str]] = []  # the fields of a Prompt, but its tokens
+        self.answer_columns: set[str] = set()
 
     def at(self, index: int) -> Any:
         return Prompt(super().at(index).tokens[:-1], *self.details[index])
@@ -34,13 +35,13 @@ class Prompts(Rows):
         return dict.fromkeys(name for _, columns, _, _ in self.details for name in columns)
 
     @property
-    def references(self) -> set[str]:
-        return {reference for _, _, reference, _ in self.details if reference is not None}
+    def references(self) -> list[str | None]:
+        return [reference for _, _, reference, _ in self.details]
 
 
-def _reference(row: Row, columns: Columns) -> str | None:
+def _reference(row: Row, columns: Columns, found_in: set[str]) -> str | None:
     """Its response column, or else the last turn of its chat."""
-    usual = [columns.response] if columns.response else [columns.trained.get("response", ""), *_REFERENCES]
+    usual = [columns.response] if columns.response else [*_REFERENCES, columns.trained.get("response", "")]
     name = next((name for name in map(plain_name, usual) if name and name in row.fields), None)
     chats = [value for value in row.fields.values() if turns.holds_turns(value) and not columns.response]
     value = row.fields[name] if name else chats[0] if chats else None
@@ -48,7 +49,10 @@ def _reference(row: Row, columns: Columns) -> str | None:
         last = turns.as_messages(value, "the response", row.where)[-1]
         value = last["content"] if last["role"] == "assistant" else None
     text = json.dumps(value, default=str) if isinstance(value, dict | list) else turns.as_text(value, "", row.where)
-    return text if text.strip() else None
+    if not text.strip():
+        return None
+    found_in.add(name or "the last turn")
+    return text
 
 
 def _as_given(row: Row, conversation: Conversation) -> str | list[dict[str, Any]]:
@@ -87,7 +91,7 @@ def encode(
                 table.cut += [len(ids) + new_tokens] * bool(ids)
                 table.dropped += 1
                 continue
-            details = _as_given(row, conversation), dict(_columns(row)), _reference(row, own)
+            details = _as_given(row, conversation), dict(_columns(row)), _reference(row, own, table.answer_columns)
             table.prompt_keys.append(key := prompts.prompt_key(conversation))
             table.add([*ids, end], [False] * len(ids) + [True], b"%d" % key)
             table.hashes[-1] ^= short_hash(json.dumps(details[1:], default=str).encode())  # rewards depend on these

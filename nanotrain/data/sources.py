@@ -15,7 +15,7 @@ from typing import Any
 from nanotrain.common import UserError, console, validation
 from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, sha256
 from nanotrain.config import recipes, values
-from nanotrain.data import folders, readers
+from nanotrain.data import folders, marks, readers
 from nanotrain.data.fields import Columns, pair_columns
 from nanotrain.data.folders import PREPARED
 from nanotrain.data.readers import decoding
@@ -109,7 +109,8 @@ class Source:
             first = next(rows, None)
         if not first or not (pair := pair_columns(first.fields)):
             return False
-        return not all(isinstance(first.fields[name], bool | None) for name in pair)  # those would judge one answer
+        are_verdicts = own.usable(first.fields) and all(marks.is_yes_or_no(first.fields[name]) for name in pair)
+        return not are_verdicts  # on the row's one answer
 
 
 def content_of(sources: Sequence[Source]) -> str:

@@ -47,7 +47,7 @@ def run(
         encoder = prompting.row_encoder(settings, start, seq_len, today, asks=not folder.stored)
         with folder.reading_again():
             kind = objectives.choose(settings, session.sources, encoder.columns)
-            encode = objectives.reader(defaults.for_objective(settings, kind, seq_len), encoder)
+            encode = objectives.reader(defaults.for_objective(settings, kind, seq_len), functions, encoder)
             tables = [encode(source, tally) for source in session.sources]
             eval_tables = [encode(source, tally) for source in session.eval_sources]
         prompting.check_has_prompts(settings, tables)
@@ -87,8 +87,8 @@ def run(
         all_tables = [*tables, *eval_tables]
         built = objectives.build(choices.objective, functions, all_tables, responses, encoder, stop, settings.seed)
         named = {"reward_names": [reward.name for reward in functions]} if functions else {}
-        if kind == "dpo":  # for evaluate
-            folder.choose("reference", str(start.folder.resolve()) if Path(start.name).is_dir() else start.name)
+        if kind == "dpo" and session.has_start:  # for evaluate, from any folder
+            folder.chosen["reference"] = str(start.folder.resolve()) if Path(start.name).is_dir() else start.name
         task = Task(
             choices=choices,
             objective=objective or built,
@@ -121,4 +121,6 @@ def run(
             "content.eval_data": row_table.content_of(eval_tables),
         }
         folder.expect(session.identity(choices) | contents | named, settings.extend, settings.allow_new_data)
+        if functions:
+            folder.expect_rewards([reward.code for reward in functions])
         session.train(folder, task)

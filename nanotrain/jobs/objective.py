@@ -40,7 +40,9 @@ def choose(settings: Finetune, sources: Sequence[Source], columns: Columns) -> s
     return name
 
 
-def reader(flags: Mapping[str, Any], encoder: RowEncoder) -> Callable[[Source, Tally], Rows]:
+def reader(
+    flags: Mapping[str, Any], functions: Sequence[rewards.Reward], encoder: RowEncoder
+) -> Callable[[Source, Tally], Rows]:
     """`flags` are the objective's."""
     if flags["objective"] == "sft":
         return encoder.encode
@@ -52,7 +54,10 @@ def reader(flags: Mapping[str, Any], encoder: RowEncoder) -> Callable[[Source, T
 
     def encode(source: Source, tally: Tally) -> Rows:
         end, lengths = encoder.template.end, (encoder.limit, flags["max_new_tokens"])
-        return prompt_rows.encode(source, encoder.columns, encoder.system, ids_of, end, *lengths, tally)
+        table = prompt_rows.encode(source, encoder.columns, encoder.system, ids_of, end, *lengths, tally)
+        for reward in functions:
+            rewards.check_answers(reward, table, tally)
+        return table
 
     return encode
 
@@ -72,8 +77,7 @@ def build(
         return dpo.DPO(flags["dpo_beta"])
     prompts = [table for table in tables if isinstance(table, prompt_rows.Prompts)]
     columns = list({name: None for table in prompts for name in table.columns})
-    references = {reference for table in prompts for reference in table.references}
-    functions = [rewards.for_rows(reward, columns, references) for reward in functions]
+    functions = [rewards.for_rows(reward, columns) for reward in functions]
     own = {name: value for name, value in flags.items() if name != "objective"}
     return grpo.GRPO(functions, encoder.tokenizer, stop, seed=seed, **own)
 

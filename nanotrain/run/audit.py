@@ -1,12 +1,13 @@
 """Shows what will be trained: a few lines before every run, and more for --dry-run."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nanotrain.common import console
-from nanotrain.data import Example, Group, Loader, Source, Tally, Tokenizer
+from nanotrain.data import Example, Group, Loader, Pair, Prompt, Source, Tally, Tokenizer
 from nanotrain.data.corpus import Tokenized
 from nanotrain.data.row_table import Rows
 from nanotrain.formats.pretrained import Notes
@@ -173,5 +174,12 @@ def marked(example: Example, tokenizer: Tokenizer) -> str:
 def show_details(task: Task) -> None:
     console.say("\n" + histogram(task.lengths))
     for position in range(min(2, task.loader.epoch)):
-        for row in task.objective.group(task.loader.at(position)).rows:
-            console.say(f"\nExample {position + 1}, with scored tokens in [[ ]]:\n{marked(row, task.tokenizer)}")
+        example, title = task.loader.at(position), f"\nExample {position + 1}"
+        if isinstance(example, Prompt):
+            asked = marked(Example(example.tokens, np.zeros(len(example.tokens), bool)), task.tokenizer)
+            answer = "" if example.reference is None else f", whose own answer is {example.reference!r:.200}"
+            console.say(f"{title}{answer}. The model goes on from:\n{asked}")
+            continue
+        sides = [", chosen", ", rejected"] if isinstance(example, Pair) else itertools.repeat("")
+        for side, row in zip(sides, task.objective.group(example).rows, strict=False):
+            console.say(f"{title}{side}, with scored tokens in [[ ]]:\n{marked(row, task.tokenizer)}")

@@ -75,6 +75,13 @@ class RunFolder:
                 console.say(f"warning: the first {step:,} steps were taken on other data than the run goes on with.")
         self._identity |= identity
 
+    def expect_rewards(self, codes: list[str]) -> None:
+        """A reward may be repaired, but its earlier values may then be on another scale."""
+        if self.chosen.get("reward_codes", codes) != codes:
+            self.chosen["new_rewards_from"] = max(run_record.saved_steps(self.path), default=0)
+            console.note("a reward's code has changed, so the best step is chosen among those from here on")
+        self.chosen["reward_codes"] = codes
+
     @contextlib.contextmanager
     def reading_again(self) -> Iterator[None]:
         """Data that an earlier release took may be refused now."""

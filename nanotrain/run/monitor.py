@@ -46,13 +46,15 @@ class Monitor:
         good = run_record.checkpoint_path(out, max(proven or saved))
         raise UserError(f"{what}. The last good checkpoint is {good}. {cure}; that checkpoint can be its --model.")
 
-    def save_before_error(self) -> str:
-        """For an error between two steps. Returns how to go on."""
-        if self._state.step and self._state.step not in run_record.saved_steps(self._checkpoints.out):
-            self._checkpoints.trainer.processes.barrier()  # all have looked before the main one writes
-            self._checkpoints.save()
-        saved = f" The run is saved at step {self._state.step:,}." if self._state.step else ""
-        return f"{saved} Repair the reward, and run {self._command} to go on."
+    def after_reward_error(self, is_step_whole: bool) -> str:
+        """Saves the last step if it can, and returns how to go on."""
+        checkpoints, saved = self._checkpoints, run_record.saved_steps(self._checkpoints.out)
+        if is_step_whole and self._state.step and self._state.step not in saved:
+            checkpoints.trainer.processes.barrier()  # all have looked before the main one writes
+            checkpoints.save()
+            saved.append(self._state.step)
+        kept = f"The run is saved at step {max(saved):,}. " if saved else ""
+        return f"{kept}Repair the reward, and run {self._command} to go on."
 
     def save_if_due(self, is_last: bool) -> None:
         state, must_stop = self._state, self._status != self._stop.NONE

@@ -54,6 +54,8 @@ class RewardWatch:
             measured = loop.held_out_metrics(self._trainer, self._loader)
             state.initial = finite_or_none(measured)
             console.say(f"step 0  held-out reward {measured['eval_reward']:.3f}")
+            if state.initial["eval_reward"] is None:
+                console.say("warning: no reward applies to the held-out rows, so the last step will be the result.")
 
     def _write_best_and_worst(self, file: Path) -> None:
         """Of the step's first prompt."""

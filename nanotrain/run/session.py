@@ -249,7 +249,7 @@ class Session:
         state, objective = trainer.state, task.objective
         watch = RewardWatch(task, trainer, objective) if isinstance(objective, GRPO) else Divergence(task, trainer)
         watch.begin(self.out)
-        if state.step <= checkpoints.record.chosen.get("new_data_from", -1):
+        if state.step <= max(checkpoints.record.chosen.get(f"new_{what}_from", -1) for what in ("data", "rewards")):
             state.forget_losses()
         with contextlib.ExitStack() as stack:
             tracking = trackers.Trackers(settings.track if is_main else (), self.out, name, used, state.step)
@@ -272,7 +272,6 @@ class Session:
                     monitor.check_converging(is_last, held_out.get("eval_loss", 0))
                     monitor.save_if_due(is_last)
             except RewardError as error:
-                if state.step != reported:  # on held-out rows, so the step is not whole
-                    raise
-                raise RewardError(f"{error}{monitor.save_before_error()}") from error.__cause__
+                advice = monitor.after_reward_error(is_step_whole=state.step == reported)  # not on held-out rows
+                raise RewardError(f"{error} {advice}") from error.__cause__
         return watch.verdict()

@@ -9,13 +9,16 @@ from nanotrain.inference.metrics import is_right
 
 _NUMBER = re.compile(  # a minus after a word or digit is a hyphen
     r"(?P<minus>(?<![\w)])[-−][$€£]?)?"
-    r"(?P<digits>(\d{1,3}(,\d{3})+(?!\d)|\d+)(\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?P<digits>((\d{1,3}(,\d{3})+(?!\d)|\d+)(\.\d+)?|(?<![\w.])\.\d+)([eE][-+]?\d{1,3}\b)?)"
     r"(/(?P<divisor>[1-9]\d*))?"
 )
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d\d?|\d{4,})\s*")  # or a list of two
 
 
 def last_number(text: str) -> Decimal | None:
-    matches = list(_NUMBER.finditer(without_reasoning(text)))
+    answer = without_reasoning(text).partition("<think>")[0]  # reasoning that was cut off is no answer
+    matches = list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", answer)))
     if not matches:
         return None
     value = Decimal(matches[-1]["digits"].replace(",", ""))
@@ -28,7 +31,7 @@ def exact_match(text: str, reference: str | None) -> float | None:
 
 
 def final_number(text: str, reference: str | None) -> float | None:
-    wanted = last_number(reference or "")
+    wanted = None if not reference or _DECIMAL_COMMA.fullmatch(reference) else last_number(reference)
     return None if wanted is None else float(last_number(text) == wanted)
 
 

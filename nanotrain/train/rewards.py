@@ -1,6 +1,7 @@
 """Reward functions as TRL calls them: finds them, gives them their arguments, and checks what they return."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import math
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nanotrain.common import UserError, did_you_mean, files
-from nanotrain.data import Prompt
+from nanotrain.data import Prompt, Tally
+from nanotrain.data.prompt_rows import Prompts
 from nanotrain.data.readers.row import plain_name
 from nanotrain.train.built_in_rewards import BUILT_IN
 
@@ -43,6 +45,7 @@ class Reward(NamedTuple):
     columns: Mapping[str, str] = {}  # by the keywords that it takes them as
     takes: Collection[str] = _ALWAYS_GIVEN
     is_built_in: bool = False
+    code: str = ""  # a fingerprint of its source, where that is known
 
 
 def _described(error: BaseException, file: str | None) -> str:
@@ -73,7 +76,7 @@ def _in_file(spec: str, modules: dict[Path, types.ModuleType]) -> Reward:
         known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         cure = did_you_mean(name, known) or f"It has: {', '.join(known) or 'none':.200}."
         raise UserError(f"{path} has no function {name:.60}. {cure}")
-    return Reward(name, function)
+    return Reward(name, function, code=files.sha256(path))
 
 
 def _built_in(spec: str) -> Reward:
@@ -85,12 +88,18 @@ def _built_in(spec: str) -> Reward:
     return Reward(name, BUILT_IN[name], is_built_in=True)
 
 
+def _code_of(function: Function) -> str:
+    with contextlib.suppress(OSError, TypeError):
+        return files.fingerprint(inspect.getsource(getattr(function, "func", function)))
+    return ""
+
+
 def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
     """`given` holds the functions of a Python caller, by their specs. Each reward gets a name of its own."""
     rewards, modules = list[Reward](), dict[Path, types.ModuleType]()
     for spec in specs:
         if spec in given:
-            reward = Reward(spec.partition(":")[2], given[spec])
+            reward = Reward(spec.partition(":")[2], given[spec], code=_code_of(given[spec]))
         else:
             reward = _in_file(spec, modules) if re.search(r":\w+\Z", spec) else _built_in(spec)
         name, number = reward.name, 1
@@ -100,15 +109,25 @@ def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
     return rewards
 
 
-def for_rows(reward: Reward, columns: Collection[str], references: Collection[str]) -> Reward:
-    """Decides what it is called with, and refuses one that these rows cannot serve."""
+def check_answers(reward: Reward, table: Prompts, tally: Tally) -> None:
+    """Says what a built-in reward compares with, and refuses a source in which it could judge nothing."""
+    if not reward.is_built_in or reward.function("", None) is not None:
+        return
+    unfit = sum(reward.function("", reference) is None for reference in table.references)
+    if unfit == len(table):
+        wanted = "a number in it" if table.answer_columns else "one"
+        raise UserError(
+            f"the reward {reward.name} compares with a row's answer, and no row of {table.source.name} has {wanted}. "
+            f"Name its column with --response-column; the columns are: {', '.join(table.columns) or 'prompt':.400}."
+        )
+    columns = ", ".join(sorted(table.answer_columns))
+    tally[f"row(s) have their answer for {reward.name} from {columns:.200}"] += len(table) - unfit
+    tally[f"row(s) have no answer that {reward.name} can compare with, so it does not apply to them"] += unfit
+
+
+def for_rows(reward: Reward, columns: Collection[str]) -> Reward:
+    """Decides what it is called with, and refuses one that these columns cannot serve."""
     if reward.is_built_in:
-        if all(reward.function("", reference) is None for reference in (None, *references)):
-            wanted = "a number in it" if references else "one"
-            raise UserError(
-                f"the reward {reward.name} compares with a row's answer, and no row has {wanted}. Name its column "
-                f"with --response-column; the columns are: {', '.join(columns) or 'prompt':.400}."
-            )
         return reward
     parameters = inspect.signature(reward.function).parameters.values()
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -53,8 +53,11 @@ def read(tmp_path, base_model):
         {"chosen": HH + "Four.", "rejected": HH + "Five."},
         {"instruction": ASKED["content"], "input": "", "chosen_response": "Four.", "rejected_response": "Five."},
         {"input": {"messages": [ASKED]}, "preferred_output": [FOUR], "non_preferred_output": [FIVE]},
+        {"messages": [ASKED, FOUR], "chosen": "Four.", "rejected": json.dumps(FIVE)},
+        {"chosen": [ASKED, FOUR], "rejected": "Five.", "reasoning": "The judge can add."},
+        {"prompt": HH.rstrip(), "chosen": " Four.", "rejected": " Five."},
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_every_form_gives_the_rows_of_the_plain_one(read, row):
     chosen, rejected = expected = read.shown([PLAIN])
@@ -75,6 +78,24 @@ def test_a_table_under_a_title_with_columns_of_other_names(read, saved):
     assert read.shown(path, options="#prompt=Ask,chosen=Good,rejected=Bad") == read.shown([PLAIN])
 
 
+def test_whole_chats_take_the_system_message_of_their_prompt(read):
+    prompt = [{"role": "system", "content": "Be brief."}, ASKED]
+    row = {"prompt": prompt, "chosen": [ASKED, FOUR], "rejected": [ASKED, FIVE]}
+    assert read.shown([row]) == read.shown([PLAIN | {"system": "Be brief."}])
+
+
+def test_an_answer_in_json_is_text(read):
+    assert '[[{"from": "Paris"}' in read.shown([PLAIN | {"chosen": '{"from": "Paris"}'}])[0]
+
+
+@pytest.mark.parametrize("values", [("yes", "no"), (1, 0), ("True", "False"), (False, None)], ids=str)
+def test_verdicts_on_a_response_are_no_pair(tmp_path, values):
+    row = {"prompt": "Is it?", "chosen": values[0], "rejected": values[1]}
+    for more, is_pair in (({"response": "It is."}, False), ({}, True)):
+        (source,) = find_sources([str(write_rows(tmp_path / "a.jsonl", [row | more]))], None, Columns())
+        assert source.holds_pairs(Columns()) == is_pair
+
+
 def test_only_what_follows_the_common_turns_is_scored(read):
     chosen, rejected = read.shown([{"chosen": [*EARLIER, ASKED, FOUR], "rejected": [*EARLIER, ASKED, FIVE, *EARLIER]}])
     assert chosen.count("[[") == 1 and "[[Four" in chosen
@@ -87,6 +108,7 @@ def test_only_what_follows_the_common_turns_is_scored(read):
         ([{"chosen": [ASKED, FOUR], "rejected": [EARLIER[0], FIVE]}], "line 1: .* differ in turn 1, before their"),
         ([{"chosen": "The sky is blue.", "rejected": "The sky is green."}], "--prompt-column"),
         ([{"chosen": [ASKED], "rejected": [ASKED, FIVE]}], "chosen does not end with the assistant's"),
+        ([PLAIN | {"prompt": EARLIER}], "prompt ends with an answer that is neither"),
         ([PLAIN, {"prompt": "a", "response": "b"}], "line 2: expected a pair"),
         ([PLAIN | {"rejected": "Four. "}], "no pair to learn from: 1 .* are the same"),
     ],

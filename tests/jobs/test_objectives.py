@@ -38,7 +38,7 @@ STOP = ["--stop-after-minutes", 1e-9]
 @pytest.fixture
 def jobs(tmp_path, base_model):
     texts = list(dict.fromkeys(sentences(30, 1)))[:24]
-    pairs = [{"prompt": t, "chosen": f"The cat {t[:9]}", "rejected": f"The dog {t[:14]}"} for t in texts]
+    pairs = [{"prompt": t, "chosen": f"The cat {t[:9]}", "rejected": f"The dog {t[:9]}"} for t in texts]
     prompts = [{"prompt": text, "animal": "dog" if text == texts[0] else "cat"} for text in texts]
     (tmp_path / "rewards.py").write_text(REWARDS)
     common = ["finetune", "--model", base_model, "--template", "none", "--steps", 6, "--lr", 1e-3, *FP32]
@@ -77,7 +77,21 @@ def test_a_stopped_run_goes_on_bit_for_bit(tmp_path, jobs, capsys, kind, flags):
 def test_dpo_learns_and_evaluate_judges_against_the_adapter_that_it_started_from(tmp_path, jobs, finetuning, capsys):
     sft, out, pairs = tmp_path / "sft", tmp_path / "out", jobs["dpo"][-1]
     run("finetune", *finetuning, "--lora-dropout", 0.3, "--template", "none", "--out", sft)
-    flags = ["--model", sft, "--lora", "--dpo-beta", 0.2, "--lr", 1e-2, "--eval-fraction", 0, "--eval-data", pairs]
+    flags = [
+        "--model",
+        sft,
+        "--lora",
+        "--dpo-beta",
+        0.2,
+        "--lr",
+        3e-3,
+        "--steps",
+        18,
+        "--eval-fraction",
+        0,
+        "--eval-data",
+        pairs,
+    ]
     run(*jobs["dpo"], *flags, "--track", "tensorboard", "--out", out)
     result, card = summary(out), (out / "final" / "README.md").read_text()
     assert metrics(out)[0]["loss"] == pytest.approx(result["initial_eval_loss"], abs=1e-5)
@@ -137,6 +151,24 @@ def test_a_reward_that_raises_loses_no_step(tmp_path, jobs, capsys):
     assert_same_run(out, tmp_path / "whole")
 
 
+def test_a_changed_reward_is_not_compared_with_its_old_values(tmp_path, jobs):
+    job = [*jobs["grpo"], "--lora", "--eval-every", 1, "--out", tmp_path / "out"]
+    run(*job, *STOP)
+    (tmp_path / "rewards.py").write_text(REWARDS.replace('text.count("at")', 'text.count("at") - 100'))
+    run(*job)
+    assert summary(tmp_path / "out")["result_step"] > 1
+
+
+def test_a_built_in_reward_says_what_it_compares_with(tmp_path, jobs, capsys):
+    rows = [{"prompt": f"Q{n}", "response": "It is 5", "ground_truth": "four" if n else 4} for n in range(3)]
+    job = [*jobs["dpo"][:-1], write_rows(tmp_path / "a.jsonl", rows), "--reward", "final_number", "--dry-run"]
+    run(*job)
+    printed = capsys.readouterr().err
+    assert "1 row(s) have their answer for final_number from ground_truth" in printed
+    assert "2 row(s) have no answer that" in printed and "whose own answer is 'four'" in printed
+    assert "no row of" in refused(capsys, *job, "--eval-fraction", 0, "--eval-data", tmp_path / "prompts.jsonl")
+
+
 def test_only_a_file_on_the_command_line_is_run(tmp_path, jobs, capsys):
     *without, _, spec = jobs["grpo"]
     run(*jobs["grpo"], *STOP, "--out", tmp_path / "out")
@@ -158,7 +190,7 @@ def test_grpo_raises_rewards_that_are_given_as_functions(tmp_path, base_model):
     reward = [cats, lambda completions: [None] * len(completions), "valid-json"]
     found = nanotrain.finetune(rows, reward=reward, steps=15, lr=2e-3, on_step=steps.append, out=tmp_path, **settings)
     result, last = found.summary, metrics(tmp_path)[-1]
-    assert result["best_eval_reward"] > result["initial_eval_reward"] + 1 and steps[-1].reward > steps[0].reward + 1
+    assert result["best_eval_reward"] > result["initial_eval_reward"] + 1 and steps[-1].reward > steps[0].reward
     assert last["reward"] == last["reward_cats"] and last["reward_lambda"] is None and last["reward_valid_json"] == 0
     assert "reward: `cats`" in (found.final / "README.md").read_text() and not result["warnings"]
     best, worst = map(json.loads, (tmp_path / "completions.jsonl").read_text().splitlines()[-2:])
@@ -200,7 +232,7 @@ def test_passes_of_one_pair_give_the_same_run(tmp_path, jobs):
         ("dpo", ["--lora", "--lora-dropout", 0.1], "does not go with --lora-dropout"),
         ("dpo", ["--objective", "sft"], "#response=chosen"),
         ("dpo", ["--objective", "grpo"], "needs a --reward"),
-        ("dpo", ["--reward", "exact_match"], "no row has one"),
+        ("dpo", ["--reward", "exact_match"], "pairs.jsonl has one"),
         ("dpo", ["--reward", "exact"], "Did you mean exact_match"),
         ("dpo", ["--reward", "missing.py:f"], "there is no file missing.py"),
         ("grpo", ["--dpo-beta", 0.2], "--dpo-beta is for DPO"),

@@ -79,12 +79,12 @@ def copy_here(name):
     shutil.copytree(STORED / name, Path.cwd(), dirs_exist_ok=True)
 
 
-def assert_metrics(out, expected, tolerances):
+def assert_metrics(out, expected, tolerances, near_zero=None):
     """`tolerances` are relative. A key that has none must be equal."""
     lines = metrics(Path(out))
     assert len(lines) == len(expected), f"{len(lines)} steps instead of {len(expected)}"
     for line, wanted in zip(lines, expected, strict=True):
         for key, value in wanted.items():
             if value is not None and key in tolerances:
-                value = pytest.approx(value, rel=tolerances[key])
+                value = pytest.approx(value, rel=tolerances[key], abs=near_zero)
             assert line[key] == value, f"{key} at step {line['step']} is {line[key]} instead of {value}"

@@ -14,6 +14,7 @@ import nanotrain
 
 FLAGS = tomllib.loads(Path(__file__).with_name("flags.toml").read_text())
 BENCHMARKS = ("step_time", "time_to_loss", "finetune_time", "sharing_time", "decode_rate")
+BENCHMARKS += ("objective_time", "reward_runs")
 # These are refused once the flags have been read, because a file is missing. Nothing is trained or uploaded.
 DOOMED = {
     "pretrain": "--recipe absent.toml",

@@ -16,6 +16,8 @@ RECORDS = {release: read_json(STORED / release / "commands.json") for release in
 TOLERANCES = {"lr": 1e-9, "loss": 1e-4, "eval_loss": 1e-4, "grad_norm": 1e-3}
 # Some kernels round the activations to int8 too, and others do not.
 INT8_TOLERANCES = {"lr": 1e-9, "loss": 2e-3, "eval_loss": 2e-3, "grad_norm": 5e-2}
+_OF_PAIRS = [start + name for start in ("", "eval_") for name in ("margin", "chosen_reward", "rejected_reward")]
+OBJECTIVE_TOLERANCES = TOLERANCES | dict.fromkeys([*_OF_PAIRS, "kl"], 1e-3) | {"reward_std": 1e-9}
 ONE_MORE_STEP = "--stop-after-minutes 1e-9"
 
 
@@ -54,7 +56,10 @@ def key_paths(value, prefix=""):
 def assert_ends_as_if_left_alone(stored):
     out = Path(stored["out"])
     is_int8 = stored["settings"].get("base_precision") == "int8"
-    assert_metrics(out, stored["metrics"], INT8_TOLERANCES if is_int8 else TOLERANCES)
+    if stored["settings"].get("objective", "sft") == "sft":
+        assert_metrics(out, stored["metrics"], INT8_TOLERANCES if is_int8 else TOLERANCES)
+    else:  # margins and GRPO's loss begin at 0
+        assert_metrics(out, stored["metrics"], OBJECTIVE_TOLERANCES, near_zero=1e-5)
     settings = summary(out)["settings"]
     assert {key: settings[key] for key in stored["settings"]} == stored["settings"]
     state_precision = stored["settings"].get("state_precision", "fp32")

@@ -70,6 +70,7 @@ SINCE_0_5 = {  # stored twice, as JOBS are
     "prompted": f"finetune {TUNING} --lora --template chatml --system Brief --prompt-format 'Q: {{instruction}}'",
 }
 DECISIVE_SETTINGS = ("optimizer", "lr", "betas", "schedule", "weight_decay", "state_precision", "base_precision")
+DECISIVE_SETTINGS += ("objective", "dpo_beta", "group_size", "temperature")
 
 CURVE_SHAPE = {
     "vocab_size": 300,
@@ -190,6 +191,7 @@ def write_stopped(name, line):
     if name == "minutes":  # a second timing would give another length
         line += f" --minutes None --steps {steps}"
     metrics, settings = left_alone(line)
+    metrics[0].pop("pair_accuracy", None)  # all margins are 0 but for rounding
     decisive = {key: settings[key] for key in DECISIVE_SETTINGS if key in settings}
     return {"command": command, "out": out, "settings": decisive, "metrics": metrics}
 
@@ -224,28 +226,33 @@ def write_curves():
     write_json("curves.json", curves)
 
 
+def with_checksum(record):
+    record = {key: value for key, value in record.items() if key != "checksum"}
+    return record | {"checksum": hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()}
+
+
 def renew_checksums(path):
     state = read_json(path)
-    del state["checksum"]
     for name in state["files"]:
         state["files"][name] = hashlib.sha256((path.parent / name).read_bytes()).hexdigest()
-    checksum = hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
-    write_json(path, state | {"checksum": checksum})
+    write_json(path, with_checksum(state | {"run": with_checksum(state["run"])}))
 
 
 def make_portable(folder):
-    """Takes out the plots, the processor's name, and the absolute path by which an adapter names its base."""
+    """Takes out the plots, the processor's name, and the absolute paths of bases and references."""
     for path in list(folder.rglob("loss.png")):
         path.unlink()
     replacements = {f"{folder}/": ""}
     for path in folder.rglob("summary.json"):
         replacements[read_json(path)["hardware"]["name"]] = "CPU"
-    for name in ("adapter_config.json", "summary.json", "README.md"):
+    for name in ("adapter_config.json", "summary.json", "README.md", "run.json", "state.json"):
         for path in folder.rglob(name):
             text = path.read_text()
             for old, new in replacements.items():
                 text = text.replace(old, new)
             path.write_text(text)
+    for path in folder.rglob("run.json"):
+        write_json(path, with_checksum(read_json(path)))
     for path in folder.glob("**/checkpoints/*/adapter_config.json"):
         renew_checksums(path.with_name("state.json"))
     for path in folder.rglob("*"):

@@ -138,7 +138,7 @@ def neither_for_some(completions, **columns):
 
 
 def grpo_for(start, functions, **changes):
-    found = [rewards.for_rows(rewards.Reward(f.__name__, f), ["weight"], ()) for f in functions]
+    found = [rewards.for_rows(rewards.Reward(f.__name__, f), ["weight"]) for f in functions]
     settings = {"group_size": 4, "max_new_tokens": 12, "temperature": 1.0, "kl_weight": 0.0, "seed": 0} | changes
     prompts = [
         Prompt(np.array(start.tokenizer.encode([text], [True])[0], np.uint32), text, {"weight": weight}, None, text)

@@ -53,6 +53,7 @@ def compiling(monkeypatch):
         "optimizers",
         "fp8_torch",
         "resume",
+        "objectives",
     ],
 )
 def test_the_gpu_checks_hold_on_the_cpu(name):

@@ -28,6 +28,11 @@ from nanotrain.train.built_in_rewards import BUILT_IN
         ("final_number", "<think>4</think>I cannot say", "4", 0),
         ("final_number", "9" * 5000, "9", 0),
         ("final_number", "4", "four", None),
+        ("final_number", "5", "2,5", None),
+        ("final_number", r"\boxed{2}", r"\frac{1}{2}", 0),
+        ("final_number", "-0.5", r"\dfrac{-1}{2}", 1),
+        ("final_number", "0.00001", "1e-05", 1),
+        ("final_number", "<think>so 4", "4", 0),
         ("valid_json", ' {"a": [1]}\n', None, 1),
         ("valid_json", '{"a": NaN}', None, 0),
         ("valid_json", 'Here: {"a": 1}', None, 0),
@@ -42,7 +47,7 @@ def test_the_built_in_ones(name, text, reference, expected):
 def values_of(function, given="Q"):
     prompts = [Prompt(np.zeros(1), given, {"Gold Answer": n, "notes": [n]}, None, f"row {n}") for n in (1, 2)]
     completions = [rewards.Completion(prompt, [7, 0], text, False) for prompt in prompts for text in "ab"]
-    reward = rewards.for_rows(rewards.Reward("mine", function), ["Gold Answer", "notes"], ())
+    reward = rewards.for_rows(rewards.Reward("mine", function), ["Gold Answer", "notes"])
     found = rewards.of_completions([reward], completions)[:, 0].tolist()
     assert prompts[0].columns["notes"] == [1]
     return found
