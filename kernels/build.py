@@ -4,20 +4,24 @@ setup.py runs this file by its path, so it imports only the standard library. In
 rebuilds in place.
 """
 
+import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 SOURCES = Path(__file__).resolve().parent
 LIBRARIES = Path("nanotrain", "ops", "cpu", "lib")
 FAILURES = "failures.txt"
+ZIG = "ziglang>=0.17,<0.18"  # Clang, with the C and C++ libraries of every system
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
@@ -29,6 +33,33 @@ INSTRUCTION_SETS = {
 }
 # No fast-math: sums keep their order and NaN stays NaN. Contraction only fuses multiply and add.
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
+_PROBE = """#include <vector>
+typedef float Vec __attribute__((vector_size(16)));
+inline thread_local std::vector<Vec> probe(1);
+Vec first() { return probe.at(0) > 0 ? probe[0] : -probe[0]; }
+"""
+
+
+class Target(NamedTuple):
+    system: str  # as sys.platform
+    is_x86: bool
+    triple: str = "native"  # zig's name for it
+
+    @property
+    def instruction_sets(self) -> list[str]:
+        return list(INSTRUCTION_SETS) if self.is_x86 else ["portable"]
+
+    def library_name(self, instruction_set: str) -> str:
+        return f"libnanotrain_{instruction_set}" + {"win32": ".dll", "darwin": ".dylib"}.get(self.system, ".so")
+
+
+HERE = Target(sys.platform, platform.machine().lower() in ("x86_64", "amd64"))
+WHEELS = {  # by their platform tags
+    "manylinux_2_28_x86_64": Target("linux", True, "x86_64-linux-gnu.2.28"),
+    "manylinux_2_28_aarch64": Target("linux", False, "aarch64-linux-gnu.2.28"),
+    "macosx_13_0_arm64": Target("darwin", False, "aarch64-macos.13.0"),
+    "win_amd64": Target("win32", True, "x86_64-windows-gnu"),
+}
 
 
 def source_hash() -> int:
@@ -38,32 +69,59 @@ def source_hash() -> int:
     return int.from_bytes(hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()[:8])
 
 
-def compile_command(instruction_set: str, compiler: Sequence[str] = ()) -> list[str]:
-    """The compiler and its flags, without inputs or output."""
-    compiler = compiler or shlex.split(os.environ.get("CXX") or "c++")
-    extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    return [*compiler, *_FLAGS, *INSTRUCTION_SETS[instruction_set], f"-DNT_SOURCE_HASH={source_hash()}ull", *extra]
+def _words(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""), posix=sys.platform != "win32")  # which keeps backslashes
 
 
-def _build(instruction_set: str, folder: Path) -> str:
+def _run(command: list[str]) -> str:
     """Returns what went wrong, if anything."""
-    command = compile_command(instruction_set)
-    library = folder / f"libnanotrain_{instruction_set}.so"
-    command += ["-fPIC", "-shared", str(SOURCES / "library.cpp"), "-o", str(library)]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        return f"{instruction_set}: cannot run the C++ compiler '{command[0]}': {error.strerror}\n"
-    return f"{instruction_set}: {shlex.join(command)}\n{result.stderr}\n" if result.returncode else ""
+        return f"cannot run the C++ compiler '{command[0]}': {error.strerror}\n"
+    return f"{shlex.join(command)}\n{result.stderr}\n" if result.returncode else ""
 
 
-def build_all(folder: Path) -> bool:
-    """Builds what it can. A failure is kept beside the libraries, for runs to report, and fails no install."""
+@functools.cache
+def system_compiler() -> list[str] | None:
+    """CXX or c++, if it can build such a library. On Windows, MSVC lacks vector types and GCC misaligns them."""
+    if not (command := _words("CXX") or (None if sys.platform == "win32" else ["c++"])):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cpp").write_text(_PROBE, encoding="ascii")
+        problem = _run([*command, *_FLAGS, "-fPIC", "-shared", f"{folder}/probe.cpp", "-o", f"{folder}/probe"])
+    if problem:
+        print(f"The system's compiler is not usable, so zig's is taken: {problem}", file=sys.stderr)
+    return None if problem else command
+
+
+def needs_zig(target: Target) -> bool:
+    return target != HERE or not system_compiler()
+
+
+def compiler(target: Target) -> list[str]:
+    if target == HERE and (found := system_compiler()):
+        return found
+    package = importlib.util.find_spec("ziglang")
+    zig = str(Path(package.origin).with_name("zig")) if package and package.origin else "zig"
+    return [zig, "c++", "-target", target.triple, "-mcpu=baseline", "-s"]  # else it assumes this very processor
+
+
+def compile_command(instruction_set: str, library: Path, target: Target = HERE) -> list[str]:
+    flags = [*_FLAGS, *INSTRUCTION_SETS[instruction_set], f"-DNT_SOURCE_HASH={source_hash()}ull", *_words("CXXFLAGS")]
+    return [*compiler(target), *flags, "-fPIC", "-shared", str(SOURCES / "library.cpp"), "-o", str(library)]
+
+
+def build_all(folder: Path, target: Target = HERE) -> bool:
+    """Builds what it can. A failure is kept beside the libraries, for runs to report."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    names = INSTRUCTION_SETS if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
+    libraries = {name: folder / target.library_name(name) for name in target.instruction_sets}
+    commands = [compile_command(name, library, target) for name, library in libraries.items()]
     with ThreadPoolExecutor() as pool:
-        failures = "".join(pool.map(lambda name: _build(name, folder), names))
+        failures = "".join(pool.map(_run, commands))
+    for import_library in folder.glob("*.lib"):
+        import_library.unlink()
     if failures:
         (folder / FAILURES).write_text(failures, encoding="utf-8")
         print(failures, file=sys.stderr)

@@ -22,7 +22,11 @@
 #include "ops/norm.h"
 #include "ops/rope.h"
 
+#if defined(_WIN32)
+#define NT_EXPORT extern "C" __declspec(dllexport)
+#else
 #define NT_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 using namespace nt;
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 #include <new>
 
 #include "common.h"
@@ -50,9 +49,17 @@ inline void run_tasks(i64 count, void (*task)(const void*, i64), const void* con
     }
   };
   if (threads == 1) return work(0);
-  auto start = [](i64 thread, i64, void* erased) { (*static_cast<decltype(work)*>(erased))(thread); };
-  // torch reports an exception in a task by its status, and tasks throw only bad_alloc.
-  if (torch_parallel_for(0, threads, 1, start, &work)) throw std::bad_alloc();
+  // No exception may pass through torch, which can have another C++ runtime. Tasks throw only bad_alloc.
+  std::atomic<bool> has_failed{false};
+  auto guarded_work = [&](i64 thread) {
+    try {
+      work(thread);
+    } catch (const std::bad_alloc&) {
+      has_failed = true;
+    }
+  };
+  auto start = [](i64 thread, i64, void* erased) { (*static_cast<decltype(guarded_work)*>(erased))(thread); };
+  if (torch_parallel_for(0, threads, 1, start, &guarded_work) || has_failed) throw std::bad_alloc();
 }
 
 // Runs task(0) ... task(count - 1). No result may depend on which thread runs which.
@@ -99,14 +106,12 @@ NT_INLINE Vec sum_parts(const float* first, i64 parts, i64 stride) {
 // Memory that only grows, so that a steady step takes no page faults.
 class Scratch {
  public:
-  ~Scratch() { std::free(memory_); }
+  ~Scratch() { release(); }
 
   float* floats(i64 count) {
     if (count > capacity_) {
-      std::free(memory_);
-      capacity_ = 0;
-      memory_ = static_cast<float*>(std::aligned_alloc(kLineBytes, round_up(count * sizeof(float), kLineBytes)));
-      if (!memory_) throw std::bad_alloc();
+      release();
+      memory_ = static_cast<float*>(::operator new(round_up(count * sizeof(float), kLineBytes), kAlignment));
       capacity_ = count;
     }
     return memory_;
@@ -128,6 +133,14 @@ class Scratch {
   }
 
  private:
+  static constexpr std::align_val_t kAlignment{kLineBytes};
+
+  void release() {
+    ::operator delete(memory_, kAlignment);
+    memory_ = nullptr;
+    capacity_ = 0;
+  }
+
   float* memory_ = nullptr;
   i64 capacity_ = 0;
 };

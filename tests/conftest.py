@@ -33,11 +33,10 @@ _WITHOUT_UNIT = ["vectors"] if library.load(library.runnable()[0]).has_matrix_un
 def kernel_library(request, tmp_path_factory):
     if request.param == "vectors":  # a second copy, as a processor with bf16 and no matrix unit runs it
         name = library.runnable()[0]
-        path = shutil.copy(library._folder() / f"libnanotrain_{name}.so", tmp_path_factory.mktemp("vectors"))
-        handle, torch_cpu = ctypes.CDLL(path), ctypes.CDLL(torch._C.__file__)
-        handle.nt_init(torch_cpu.torch_parallel_for, torch_cpu.torch_get_num_threads)
+        path = shutil.copy(library._folder() / library.file_name(name), tmp_path_factory.mktemp("vectors"))
+        handle = ctypes.CDLL(path)
         handle.nt_use_matrix_unit(0)
-        copy = library.Library(name, handle)
+        copy = library.on_torch_threads(name, handle)
         copy.own_matmul = True
         yield copy
     elif request.param in library.runnable():

@@ -1,13 +1,16 @@
 // Runs kernel calls that arrive on standard input, for builds that Python cannot load: see other_builds.py.
 #include <dlfcn.h>
 
+#include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
+#include <utility>
 #include <vector>
 
-#include "../kernels/library.cpp"
-
 namespace {
+
+using i64 = int64_t;
 
 uint32_t threads;
 
@@ -29,7 +32,7 @@ std::vector<T> receive() {
   return items;
 }
 
-// On Linux, integers and doubles travel in separate registers, so one wide signature fits every op.
+// On Linux and macOS, integers and doubles travel in separate registers, so one wide signature fits every op.
 template <size_t... I, size_t... D>
 int call(void* op, const i64* integers, const double* doubles, std::index_sequence<I...>, std::index_sequence<D...>) {
   return reinterpret_cast<int (*)(decltype(i64(I))..., decltype(double(D))...)>(op)(integers[I]..., doubles[D]...);
@@ -37,8 +40,11 @@ int call(void* op, const i64* integers, const double* doubles, std::index_sequen
 
 }  // namespace
 
-int main() {
-  nt_init(run_threads, count_threads);
+int main(int, char** arguments) {
+  void* library = dlopen(arguments[1], RTLD_NOW);
+  if (!library) return std::fputs(dlerror(), stderr), 1;
+  using Init = void (*)(decltype(&run_threads), decltype(&count_threads));
+  reinterpret_cast<Init>(dlsym(library, "nt_init"))(run_threads, count_threads);
   for (;;) {
     std::vector<char> name = receive<char>();
     std::vector<i64> sizes = receive<i64>(), integers = receive<i64>(), buffer_of = receive<i64>();
@@ -51,7 +57,7 @@ int main() {
     }
     integers.resize(24);
     doubles.resize(8);
-    std::putchar(call(dlsym(RTLD_DEFAULT, name.data()), integers.data(), doubles.data(),
+    std::putchar(call(dlsym(library, name.data()), integers.data(), doubles.data(),
                       std::make_index_sequence<24>(), std::make_index_sequence<8>()));
     for (auto& buffer : buffers) {
       if (!buffer.empty()) std::fwrite(buffer.data(), 1, buffer.size(), stdout);

@@ -12,14 +12,17 @@ import torch
 
 from nanotrain.ops.cpu import library
 
+BUILD = runpy.run_path(str(Path(__file__).resolve().parents[1] / "kernels" / "build.py"))
 _SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-_BUILDS = {  # instruction set, compiler, further flags, what runs the program
-    "sanitized": (None, [], _SANITIZERS, []),
-    "pairs": ("portable", [], ["-DNT_EMULATE_PAIRS", "-O0", "-Wno-psabi"], []),
-    "aarch64": ("portable", ["aarch64-linux-gnu-g++"], [], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
+_QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+_BUILDS = {  # instruction set, target, further flags, what runs the program
+    "sanitized": (None, BUILD["HERE"], _SANITIZERS, []),
+    "pairs": ("portable", BUILD["HERE"], ["-DNT_EMULATE_PAIRS", "-O0", "-Wno-psabi"], []),
+    "aarch64": ("portable", BUILD["WHEELS"]["manylinux_2_28_aarch64"], [], _QEMU),
 }
-# Every machine checks the bf16 pair code, in hardware if it can.
-WANTED = os.environ.get("NANOTRAIN_TEST_BUILDS", "" if "avx512bf16" in library.runnable() else "pairs").split()
+# Every machine with a compiler checks the bf16 pair code, in hardware if it can.
+_EMULATES_PAIRS = "avx512bf16" not in library.runnable() and BUILD["system_compiler"]()
+WANTED = os.environ.get("NANOTRAIN_TEST_BUILDS", "pairs" if _EMULATES_PAIRS else "").split()
 
 
 class RemoteLibrary:
@@ -27,16 +30,20 @@ class RemoteLibrary:
 
     own_matmul, has_matrix_unit = True, False
 
-    def __init__(self, name, folder):
-        self.name = name
-        instruction_set, compiler, flags, runner = _BUILDS[name]
-        build = runpy.run_path(str(Path(__file__).resolve().parents[1] / "kernels" / "build.py"))
-        command = build["compile_command"](instruction_set or library.runnable()[0], compiler)
-        source, program = Path(__file__).with_name("kernel_server.cpp"), folder / f"server-{name}"
+    def __init__(self, wanted, folder):
+        """`wanted` is a build's name, or NAME=FILE for a library that is built already, such as a wheel's."""
+        self.name, _, given = wanted.partition("=")
+        instruction_set, target, flags, runner = _BUILDS[self.name]
+        source, program = Path(__file__).with_name("kernel_server.cpp"), folder / f"server-{self.name}"
+        kernels = given or folder / f"kernels-{self.name}.so"
         with filelock.FileLock(f"{program}.lock"):
+            if not os.path.exists(kernels):
+                command = BUILD["compile_command"](instruction_set or library.runnable()[0], kernels, target)
+                subprocess.run([*command, *flags], check=True)
             if not program.exists():
-                subprocess.run([*command, *flags, source, "-pthread", "-rdynamic", "-ldl", "-o", program], check=True)
-        self.process = subprocess.Popen([*runner, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                command = [*BUILD["compiler"](target), "-std=c++17", "-O1", *flags, source, "-pthread", "-ldl"]
+                subprocess.run([*command, "-o", program], check=True)
+        self.process = subprocess.Popen([*runner, program, kernels], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def call(self, op, *arguments):
         integers, buffer_of, doubles, buffers = array("q"), array("q"), array("d"), {}

@@ -24,7 +24,7 @@ class Counting(library.Library):
 
     def __init__(self, folder):
         name = library.runnable()[0]
-        handle = ctypes.CDLL(shutil.copy(library._folder() / f"libnanotrain_{name}.so", folder))
+        handle = ctypes.CDLL(shutil.copy(library._folder() / library.file_name(name), folder))
         super().__init__(name, handle)
         self.own_matmul, self.has_matrix_unit, self.asked = True, False, []
 

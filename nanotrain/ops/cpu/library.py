@@ -76,6 +76,10 @@ class Library:
             raise MemoryError(f"the {op} kernel ran out of memory")
 
 
+def file_name(instruction_set: str) -> str:
+    return f"libnanotrain_{instruction_set}" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+
+
 def _open(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
@@ -91,11 +95,11 @@ def _folder() -> Path:
     built = [folder for folder in folders if folder.is_dir()]
     if not built:
         raise Unavailable("they were never built")
-    built = [folder for folder in built if (folder / "libnanotrain_portable.so").is_file()] or built
+    built = [folder for folder in built if (folder / file_name("portable")).is_file()] or built
     is_clone = _BUILD_SCRIPT.with_name("library.cpp").is_file()
     sources = runpy.run_path(str(_BUILD_SCRIPT))["source_hash"]() if is_clone else None
     for folder in built:
-        built_from = _open(folder / "libnanotrain_portable.so").nt_source_hash
+        built_from = _open(folder / file_name("portable")).nt_source_hash
         built_from.restype = ctypes.c_uint64
         if sources in (None, built_from()):
             return folder
@@ -107,7 +111,7 @@ def _folder() -> Path:
 
 @functools.cache
 def cpu_features() -> Feature:
-    return Feature(_open(_folder() / "libnanotrain_portable.so").nt_cpu_features())
+    return Feature(_open(_folder() / file_name("portable")).nt_cpu_features())
 
 
 def runnable() -> list[str]:
@@ -119,8 +123,12 @@ def runnable() -> list[str]:
 def load(name: str) -> Library:
     if name not in runnable():
         raise Unavailable(f"this processor cannot run {name}")
-    handle = _open(_folder() / f"libnanotrain_{name}.so")
-    torch_cpu = _open(Path(torch._C.__file__))  # symbols resolve through its dependencies
+    return on_torch_threads(name, _open(_folder() / file_name(name)))
+
+
+def on_torch_threads(name: str, handle: ctypes.CDLL) -> Library:
+    # Windows finds a library that is loaded by its bare name. Elsewhere, symbols resolve through dependencies.
+    torch_cpu = _open(Path("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__))
     try:
         handle.nt_init(torch_cpu.torch_parallel_for, torch_cpu.torch_get_num_threads)
     except AttributeError as error:
@@ -146,6 +154,6 @@ def selected() -> Any:
                 console.say(f"warning: the faster {name} kernels are unavailable: {error}.")
         return load(portable)
     except Unavailable as error:
-        cure = "This is the slow path; install a C++ compiler and run `pip install .` again"
+        cure = "This is the slow path; run `pip install .` again to build them"
         console.say(f"warning: the native kernels are unavailable: {error}. {cure}.")
         return None
