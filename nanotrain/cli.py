@@ -107,6 +107,7 @@ def _explained(error: OSError) -> str:
 def run(command: str, argv: Sequence[str] | None = None) -> int:
     """Runs nanotrain.jobs.<command>, and returns the exit status."""
     kind, argv = COMMANDS[command], sys.argv[1:] if argv is None else argv
+    console.use_utf8()
     try:
         if "-h" in argv or "--help" in argv:
             _parser(kind).print_help()

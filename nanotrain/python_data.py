@@ -79,7 +79,7 @@ def as_sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Nam
         raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rows-given-in-python-")), "rows.jsonl")
     names, count = [], 0
-    with path.open("w", encoding="ascii") as file:
+    with path.open("w", encoding="ascii", newline="\n") as file:
         for count, item in enumerate(data, 1):
             if not isinstance(item, Mapping):
                 names.append(item)

@@ -1,7 +1,9 @@
 """What a person sees. It goes to standard error, which leaves standard output to results."""
 
+import io
 import os
 import re
+import shlex
 import sys
 import time
 from typing import Any, Self
@@ -19,6 +21,20 @@ _GREEN, _PLAIN = "\ufde0", "\ufde1"  # noncharacters, which stand for our own co
 def printable(text: str) -> str:
     """Keeps a model's or a file's control characters from driving the terminal."""
     return _DRIVES_TERMINAL.sub("\ufffd", text)
+
+
+def use_utf8() -> None:
+    """Windows gives pipes and files a local code page, in which most text cannot be written."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr) if sys.platform == "win32" else ():
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty() and "PYTHONIOENCODING" not in os.environ:
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
+def quoted(word: object) -> str:
+    """For a command that the user may type. cmd.exe knows no single quotes."""
+    if sys.platform != "win32":
+        return shlex.quote(str(word))
+    return str(word) if re.fullmatch(r"[\w.:/\\-]+", str(word)) else '"' + str(word).replace('"', '""') + '"'
 
 
 def green(text: str) -> str:

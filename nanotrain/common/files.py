@@ -1,10 +1,13 @@
 """Reading JSON with clear errors, and writing files and folders that are complete or absent."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 from nanotrain.common.errors import UserError
 
 PARTIAL = ".nanotrain-partial"  # ends the name of whatever is still being written
+_WAITS_FOR_A_READER = (0.05, 0.2, 0.75, 2.0)  # in seconds
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,7 +45,7 @@ def write_json(path: Path, value: object) -> None:
     with atomic(path) as partial:
         # backslashreplace writes the lone surrogates of an undecodable file name as JSON escapes.
         text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def sha256(path: Path) -> str:
@@ -87,21 +91,55 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def rename(path: Path, target: Path) -> Path:
+    """Replaces a file or an empty folder. Windows moves nothing that is open, and a virus scanner opens new files."""
+    if sys.platform != "win32":
+        return path.replace(target)
+    if path.is_dir() and target.is_dir():
+        target.rmdir()
+    for seconds in _WAITS_FOR_A_READER:
+        with contextlib.suppress(PermissionError):
+            return path.replace(target)
+        time.sleep(seconds)
+    try:
+        return path.replace(target)
+    except PermissionError:
+        held = target if target.exists() else path
+        raise InUse(f"cannot replace or move {held}. Close the program that has it open, and try again.") from None
+
+
+class InUse(UserError):
+    """Another program has a file open, which only Windows minds."""
+
+
 def set_aside(path: Path, label: str) -> Path:
     """Renames it to NAME-label, or to NAME-label-2 and so on."""
     aside, number = path.with_name(f"{path.name}-{label}"), 1
     while os.path.lexists(aside):
         number += 1
         aside = path.with_name(f"{path.name}-{label}-{number}")
-    return path.rename(aside)
+    return rename(path, aside)
+
+
+def flush_to_disk(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with contextlib.suppress(OSError):  # not every file system can do more
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+    is_folder = path.is_dir()
+    if is_folder and sys.platform == "win32":  # which cannot open one
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        flush_to_disk(descriptor)
+    except OSError as error:
+        if not is_folder or error.errno != errno.EINVAL:  # shared drives sync no folders
+            raise
     finally:
         os.close(descriptor)
 
@@ -115,7 +153,7 @@ def atomic(path: Path) -> Iterator[Path]:
         yield partial
         for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
             sync(written)
-        os.replace(partial, path)
+        rename(partial, path)
         sync(path.parent)
     finally:
         remove(partial)

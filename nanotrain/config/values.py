@@ -49,7 +49,7 @@ def setting(kind: type[Settings], name: str, value: Any, label: str) -> Any:
 
 
 def unknown(kind: type[Settings], name: str, spell: Callable[[str], str] = flag) -> UserError:
-    other_names = tomllib.loads(Path(__file__).with_name("other_names.toml").read_text())
+    other_names = tomllib.loads(Path(__file__).with_name("other_names.toml").read_text(encoding="utf-8"))
     known = list(kind.flags())
     if spell is flag and name.startswith("no_"):  # the nearest name alone would be the opposite of what was meant
         known = [f"no_{key}" for key, field in kind.flags().items() if field.type in (bool, bool | None)]

@@ -5,6 +5,7 @@ tokenizer with its trainer, each text, and None. It writes the trained tokenizer
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import subprocess
@@ -22,15 +23,16 @@ def train(tokenizer: Any, trainer: Any, texts: Iterable[str]) -> str:
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         start_new_session=True,  # Ctrl-C is the parent's to answer
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
     )
     assert child.stdin and child.stdout
     try:
-        with contextlib.suppress(BrokenPipeError):  # its exit status tells why
-            pickle.dump((tokenizer, trainer), child.stdin)
-            for text in texts:
-                pickle.dump(text, child.stdin)
-            pickle.dump(None, child.stdin)
-            child.stdin.flush()
+        for message in itertools.chain([(tokenizer, trainer)], texts, [None]):
+            try:
+                pickle.dump(message, child.stdin)
+                child.stdin.flush()
+            except OSError:  # it has died, and its exit status tells why
+                break
         definition = child.stdout.read()
         if child.wait():
             raise subprocess.CalledProcessError(child.returncode, child.args)

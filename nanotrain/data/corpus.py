@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nanotrain.common import UserError, console
-from nanotrain.common.files import PARTIAL, NewerFormat, fingerprint, make_folder, refuse_foreign, write_json
+from nanotrain.common.files import PARTIAL, NewerFormat, fingerprint, make_folder, refuse_foreign, rename, write_json
 from nanotrain.data import bpe, documents
 from nanotrain.data.readers.row import Tally
 from nanotrain.data.sources import PREPARED, PREPARED_FORMAT, PREPARED_VERSION, PreparedSource, Source, read_prepared
@@ -104,7 +104,7 @@ class Corpus:
                     shutil.copy(self.folder / PREPARED, aside)
                     for path in [*self.folder.glob("*.tokens"), *(self.folder / n for n in TOKENIZER_FILES)]:
                         if path.exists():
-                            path.rename(aside / path.name)
+                            rename(path, aside / path.name)
                 console.note(f"the tokenizer has changed, so what {self.folder} held is now in {aside}")
             else:
                 (self.folder / "chat_template.jinja").unlink(missing_ok=True)

@@ -1,12 +1,11 @@
 """Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
 
 import re
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from nanotrain.common import UserError
+from nanotrain.common import UserError, console
 from nanotrain.data import turns
 from nanotrain.data.prompt_format import PromptFormat
 from nanotrain.data.readers.row import Row, plain_name
@@ -202,7 +201,7 @@ class Columns:
             wanted = f"{own}, which the model was trained on"
         elif len(pair := [name for name in row.fields if name]) == 2 and not (self.names or self.text_only):
             is_reversed = pair[0] in RESPONSES or _LABEL.fullmatch(pair[0]) or pair[1] in _PROMPTS
-            prompt, response = map(shlex.quote, reversed(pair) if is_reversed else pair)
+            prompt, response = map(console.quoted, reversed(pair) if is_reversed else pair)
             return UserError(
                 f"{row.where}: the columns found are: {found:.400}, and nothing says which is the prompt. To answer "
                 f"{prompt:.60} with {response:.60}, add --prompt-column {prompt:.60} --response-column {response:.60}"
@@ -220,7 +219,7 @@ class Columns:
             if name in unused and value not in (None, "") and not is_about:
                 raise UserError(
                     f"{row.where} has {name:.60} beside its text, and it would not be learned. To predict it, add "
-                    f"--prompt-column text --response-column {shlex.quote(name):.60}; for the text alone, add "
+                    f"--prompt-column text --response-column {console.quoted(name):.60}; for the text alone, add "
                     "--text-column text."
                 )
 

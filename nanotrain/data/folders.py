@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -223,7 +222,7 @@ def data_files(name: str, found: Sequence[Path], encoding: str | None, reader: R
     chosen = next(wanted for wanted in _PREFERRED[split] if wanted in splits.values())
     _skip(name, [path for path in splits if splits[path] != chosen], f"that are not of the {chosen} split")
     if chosen == "train" and "validation" in splits.values():
-        console.note(f"{name} has a validation split, which --eval-data {shlex.quote(name)} takes as held-out data")
+        console.note(f"{name} has a validation split, which --eval-data {console.quoted(name)} takes as held-out data")
     taken = [path for path in splits if splits[path] == chosen]
     doubtful = (p for p in taken if formats[p] != "text" and split_of(Path(p.name))[0] not in (None, "train"))
     if split == chosen == "train" and (path := next(doubtful, None)):

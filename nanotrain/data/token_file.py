@@ -53,6 +53,13 @@ def _unpack(head: bytes, path: Path) -> Header:
     return header
 
 
+def _in_use(path: Path) -> UserError:
+    return UserError(
+        f"a live run is reading {path}, which this command would move or rewrite. Let that run finish, or choose "
+        "another --out."
+    )
+
+
 @contextlib.contextmanager
 def _locked(paths: Iterable[Path], exclusive: bool) -> Iterator[None]:
     """The lock is on the file itself, so it needs no right to write, and the system frees it when its process dies."""
@@ -66,10 +73,7 @@ def _locked(paths: Iterable[Path], exclusive: bool) -> Iterator[None]:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
             except BlockingIOError:
-                raise UserError(
-                    f"a live run is reading {path}, which this command would move or rewrite. Let that run finish, "
-                    "or choose another --out."
-                ) from None
+                raise _in_use(path) from None
             except OSError:
                 pass  # some network file systems have no locks, and training must still work there
         yield
@@ -82,7 +86,14 @@ def reading(paths: Iterable[Path]) -> contextlib.AbstractContextManager[None]:
 
 def moving(paths: Iterable[Path]) -> contextlib.AbstractContextManager[None]:
     """Refuses, before anything has moved, if a run is reading one of these."""
-    return _locked(() if sys.platform == "win32" else paths, exclusive=True)
+    if sys.platform != "win32":
+        return _locked(paths, exclusive=True)
+    for path in list(paths):
+        try:
+            files.rename(path, path)
+        except files.InUse:
+            raise _in_use(path) from None
+    return contextlib.nullcontext()
 
 
 class TokenFile:
@@ -143,7 +154,7 @@ class TokenWriter:
         self.path, self.partial, self.header = path, path.with_name(path.name + files.PARTIAL), empty
         if path.exists():
             with moving([path]):
-                os.replace(path, self.partial)
+                files.rename(path, self.partial)
         self.partial.touch()
         self._file = self.partial.open("r+b")
         try:
@@ -170,7 +181,7 @@ class TokenWriter:
     def commit(self) -> None:
         """The header counts tokens only once they are safely on disk."""
         self._file.flush()
-        os.fsync(self._file.fileno())
+        files.flush_to_disk(self._file.fileno())
         self._file.seek(0)
         self._file.write(self.header.pack())
         self._file.flush()
@@ -182,5 +193,5 @@ class TokenWriter:
         self.commit()
         self._file.close()
         files.sync(self.partial)
-        os.replace(self.partial, self.path)
+        files.rename(self.partial, self.path)
         files.sync(self.path.parent)

@@ -130,6 +130,6 @@ def writing(out: Path, names: Sequence[str], new: Progress, starts_again: bool) 
         if not stored:
             files.remove(folder / "progress.json")
         yield AnswerFile(out, folder, names, stored or new)
-        os.replace(folder / "rows", out)
+        files.rename(folder / "rows", out)
         files.sync(out.parent)
     files.remove(folder)

@@ -45,7 +45,7 @@ def _number(value: float) -> str:
 
 
 def _render(template: str, **values: Any) -> str:
-    source = Path(__file__).with_name(template).read_text()
+    source = Path(__file__).with_name(template).read_text(encoding="utf-8")
     return jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True).render(values)
 
 
@@ -88,7 +88,7 @@ def _write(folder: Path, base: str | None, data: Iterable[str], is_adapter: bool
         datasets=list(dict.fromkeys(filter(None, map(_hub_id, data)))) or None,
     )
     text = f"---\n{header.to_yaml()}\n---\n\n{body}"
-    (folder / CARD_FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
+    (folder / CARD_FILE).write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write(folder: Path, summary: dict[str, Any], base: str | None) -> None:

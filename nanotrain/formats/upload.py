@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import os
 import re
-import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -102,7 +101,7 @@ def push(path: Path, repository: str, public: bool) -> None:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, utils
 
     command = ["nanotrain", "export", "--model", str(path), "--push", repository, *(["--public"] if public else [])]
-    afterwards = f" Nothing is lost: `{shlex.join(command)}` uploads it."
+    afterwards = f" Nothing is lost: `{' '.join(map(console.quoted, command))}` uploads it."
     adapter = files.read_json(path / ADAPTER_CONFIG_FILE) if (path / ADAPTER_CONFIG_FILE).exists() else None
     present = check(repository, public, "gguf" if path.is_file() else "adapter" if adapter else "model", afterwards)
     if adapter and os.path.isabs(base := adapter["base_model_name_or_path"]):

@@ -144,7 +144,8 @@ def _chat(generator: Generator, settings: Generate) -> None:
     conversation_of(generator, [], settings)  # it refuses what has no place, before the weights are read
     kind = f"{_NEW} starts again" if generator.template else "This model has no template, so it continues each line"
     generator.load()
-    console.say(f"{settings.model} is ready. {kind}; Ctrl-C stops an answer, and Ctrl-D leaves.")
+    leaving = "Ctrl-Z and Enter leave" if sys.platform == "win32" else "Ctrl-D leaves"
+    console.say(f"{settings.model} is ready. {kind}; Ctrl-C stops an answer, and {leaving}.")
     history: list[Message] = []
     for line in filter(str.strip, _typed_lines()):
         if line.strip() == _NEW:

@@ -5,7 +5,6 @@ import ctypes
 import os
 import platform
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -87,13 +86,10 @@ def kernels_name(device: torch.device) -> str:
     return "cuda" if device.type == "cuda" else "reference"
 
 
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()
+def processor() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
     return {"device": str(device), "name": name, "threads": torch.get_num_threads(), "cores": os.cpu_count()}

@@ -131,7 +131,8 @@ class Checkpoints:
             except (UserError, OSError):
                 only_ours = False
             if only_ours and step != self.trainer.state.best_step:
-                files.remove(path.rename(path.with_name(path.name + files.PARTIAL)))
+                with contextlib.suppress(files.InUse):  # then a later save removes it
+                    files.remove(files.rename(path, path.with_name(path.name + files.PARTIAL)))
 
     def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
         rows = distributed.own_rows(tensors, self.trainer.processes)

@@ -2,9 +2,13 @@
 
 import contextlib
 import gc
+import os
 import re
+import sys
+import warnings
 from pathlib import Path
 
+import psutil
 import torch
 
 from nanotrain.common import ranks
@@ -16,29 +20,35 @@ _CONTAINER_FILES = (
 
 
 def _number(pattern: str, path: Path) -> int:
-    number, *_ = re.findall(pattern, path.read_text(), re.MULTILINE)  # a ValueError where there is none
+    number, *_ = re.findall(pattern, path.read_text("ascii"), re.MULTILINE)  # a ValueError where there is none
     return int(number)
 
 
 def _container_folders(proc: Path, cgroups: Path) -> list[Path]:
     """A limit may be set on our own control group or on any above it."""
     with contextlib.suppress(OSError):
-        if match := re.search(r"^0::/(.+)", (proc / "self/cgroup").read_text(), re.MULTILINE):
+        if match := re.search(r"^0::/(.+)", os.fsdecode((proc / "self/cgroup").read_bytes()), re.MULTILINE):
             return [cgroups / match[1], *(cgroups / parent for parent in Path(match[1]).parents)]
     return [cgroups]
 
 
-def available(device: torch.device, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The most that this process can come to hold, or None where that cannot be told."""
+def _free_on_the_machine() -> int:
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":  # it compresses and swaps other programs as needed, and counts little as available
+        return int(memory.total - memory.wired - psutil.Process().memory_info().rss)
+    # Swap is unknown in some containers, and on a Windows whose performance counters are off.
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError, RuntimeError):
+        return int(memory.available + psutil.swap_memory().free)
+    return int(memory.available)
+
+
+def available(device: torch.device, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The most that this process can come to hold. psutil does not know of a container's limit."""
     if device.type == "cuda":
         gc.collect()  # an earlier run in this process may still hold memory
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    try:
-        ours = 1024 * _number(r"^VmRSS:\s*(\d+)", proc / "self/status")
-        free = [1024 * sum(_number(rf"^{name}:\s*(\d+)", proc / "meminfo") for name in ("MemAvailable", "SwapFree"))]
-    except (OSError, ValueError):
-        return None
+    ours, free = int(psutil.Process().memory_info().rss), [_free_on_the_machine()]
     for folder in _container_folders(proc, cgroups):
         for limit, used, details in _CONTAINER_FILES:
             with contextlib.suppress(OSError, ValueError):

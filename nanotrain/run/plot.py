@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nanotrain.common import console
-from nanotrain.common.files import atomic
+from nanotrain.common.files import InUse, atomic
 
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens/s"}  # these start at 0
 _MOST_POINTS, _MOST_PANELS_IN_A_ROW = 4000, 4
@@ -54,8 +54,11 @@ def draw(folder: Path) -> None:
             axes.legend()
         axes.set(title=_TITLES.get(name, name), xlabel="step", ylim=(0, None) if name in _TITLES else None)
         axes.grid(alpha=0.3)
-    with atomic(folder / "loss.png") as partial:
-        figure.savefig(partial, format="png", dpi=100)
+    try:
+        with atomic(folder / "loss.png") as partial:
+            figure.savefig(partial, format="png", dpi=100)
+    except InUse:
+        console.note(f"{folder / 'loss.png'} is open in another program, so it stays as it is")
 
 
 def draw_comparison(folders: Sequence[Path], out: Path) -> None:

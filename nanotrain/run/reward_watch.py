@@ -63,7 +63,7 @@ class RewardWatch:
         totals = rewards.totals(values[: self._objective.groups_per_example])
         ranked = np.argsort(-np.nan_to_num(totals, nan=-np.inf), kind="stable").tolist()
         names = [reward.name for reward in self._objective.functions]
-        with file.open("a", encoding="ascii") as lines:
+        with file.open("a", encoding="ascii", newline="\n") as lines:
             for index in ranked[:1] + ranked[-1:]:
                 prompt, _, text, is_cut = completions[index]
                 line = {"step": self._state.step, "prompt": prompt.given, "completion": text, "cut_off": is_cut}

@@ -1,8 +1,9 @@
-"""Requests to stop: SIGINT, SIGTERM, SIGHUP, or a time limit."""
+"""Requests to stop: SIGINT, SIGTERM, SIGHUP, Ctrl-Break on Windows, or a time limit."""
 
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ class StopRequests:
     @contextlib.contextmanager
     def listening(self) -> Iterator["StopRequests"]:
         numbers = [signal.SIGINT, signal.SIGTERM]
+        if sys.platform == "win32":
+            numbers.append(signal.SIGBREAK)
         if _HANG_UP and signal.getsignal(_HANG_UP) == signal.SIG_DFL:  # not under nohup
             numbers.append(_HANG_UP)
         with contextlib.ExitStack() as stack:

@@ -2,8 +2,9 @@
 
 import functools
 import re
-import resource
+import types
 
+import psutil
 import pytest
 import torch
 from commands import assert_same_run, metrics, refused, run, summary, weights, write_rows, write_shape
@@ -14,7 +15,7 @@ from nanotrain.run import checkpoints, free_memory
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path, pretraining):
-    out = tmp_path / "out"
+    out, resource = tmp_path / "out", pytest.importorskip("resource")
     run("pretrain", *pretraining, "--out", tmp_path / "whole")
     run("pretrain", *pretraining, "--stop-after-minutes", 1e-9, "--keep", 1, "--out", out)
     room = (out / "checkpoints/step-1/model.safetensors").stat().st_size + 1000  # not enough for the moments
@@ -54,12 +55,10 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(tmp_path, pretrai
 
 @pytest.fixture(params=["memory.max", "job/memory.max", "memory/memory.limit_in_bytes"])
 def container(request, tmp_path, monkeypatch):
-    """Linux's files for a machine with 64 GB free, in which we have a limit of 1 GB."""
+    """Linux's files for a container with a limit of 1 GB."""
     limit, version_1 = tmp_path / "cgroup" / request.param, "bytes" in request.param
     files = {
-        tmp_path / "proc/self/status": "VmRSS:\t0 kB",
         tmp_path / "proc/self/cgroup": "0::/job/task",
-        tmp_path / "proc/meminfo": "MemAvailable: 64000000 kB\nSwapFree: 0 kB",
         limit: "1000000000",
         limit.with_name("memory.usage_in_bytes" if version_1 else "memory.current"): "300000000",
         limit.with_name("memory.stat"): "active_file 100000000\ninactive_file 200000000",
@@ -67,6 +66,7 @@ def container(request, tmp_path, monkeypatch):
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda process: types.SimpleNamespace(rss=0))
     inside = functools.partial(free_memory.available, proc=tmp_path / "proc", cgroups=tmp_path / "cgroup")
     monkeypatch.setattr(free_memory, "available", inside)
 

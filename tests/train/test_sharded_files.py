@@ -2,7 +2,6 @@
 
 import functools
 import os
-import resource
 import shutil
 import signal
 
@@ -93,7 +92,7 @@ def die_when_asked_for_rows():
 
 
 def test_a_full_disk_or_a_lost_rank_during_a_save_ends_every_rank(tmp_path, pretraining):
-    out = tmp_path / "out"
+    out, resource = tmp_path / "out", pytest.importorskip("resource")
     job = ["pretrain", *pretraining, *FP32, "--out", out]
     run(*job, *ONE_STEP)
     room = (out / "checkpoints/step-1/model.safetensors").stat().st_size + 1000  # not enough for the moments
