@@ -136,11 +136,13 @@ def evaluate(model: Name, data: Data, **settings: Unpack[EvaluateKeywords]) -> d
         return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given)))
 
 
-def export(model: Name, **settings: Unpack[ExportKeywords]) -> Path:
+def export(model: Name, *, data: Data | None = None, **settings: Unpack[ExportKeywords]) -> Path:
     """`nanotrain export`. Returns the folder or file that it wrote, or uploaded."""
     from nanotrain.jobs.export import run
 
-    return run(resolve(Export, _flags_for_model(Export, model, settings)))
+    with contextlib.ExitStack() as stack:
+        given = {**settings, "data": None if data is None else python_data.as_sources(data, "data", stack)}
+        return run(resolve(Export, _flags_for_model(Export, model, given)))
 
 
 def _flags_for_model(kind: type[Settings], model: Name, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ CASES = [  # and the flags that are parameters of their own, or only for the com
     (settings.Finetune, keywords.FinetuneKeywords, {"data", "eval_data"}),
     (settings.Generate, keywords.LoadKeywords, {"model", "prompt", "data", "out", "overwrite", "encoding"}),
     (settings.Evaluate, keywords.EvaluateKeywords, {"model", "data", "json"}),
-    (settings.Export, keywords.ExportKeywords, {"model"}),
+    (settings.Export, keywords.ExportKeywords, {"model", "data"}),
 ]
 
 

@@ -107,7 +107,7 @@ class Reading(Settings):
 class Computing(Settings):
     revision: str | None = _flag(_WHAT, None, "The branch, tag or commit of a model on the Hub.")
     device: str = _flag(_HARDWARE, "auto", "auto, cpu, cuda, cuda:N or mps.")
-    threads: Annotated[int, up_to(4096)] | None = _flag(_HARDWARE, None, "CPU threads. By default, one a core.")
+    threads: Annotated[int, up_to(4096)] | None = _flag(_HARDWARE, None, "CPU threads. By default, one a fast core.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _flag(
         _HARDWARE, "auto", "Of the matmuls' operands. auto takes bf16 where the hardware has it."
     )
@@ -369,9 +369,12 @@ class Export(Publishing):
     revision: str | None = _flag(_WHAT, None, "The branch, tag or commit of a model on the Hub.")
     out: str | None = _flag(_WHAT, None, "A new folder, or with --gguf a new file. By default, one beside --model.")
     merge: bool = _flag(_EXPORT, False, "Add an adapter into its base model's weights.")
-    gguf: bool = _flag(_EXPORT, False, "Write one file for llama.cpp and Ollama. An adapter is merged.")
+    gguf: bool = _flag(_EXPORT, False, "Write one file for llama.cpp, and a Modelfile for Ollama. It merges too.")
     dtype: Literal["fp32", "bf16", "fp16", "f16", "q8_0", "q4_1"] | None = _flag(
-        _EXPORT, None, "By default fp32; with --gguf f16, or q8_0 or q4_1. Fewer bits round a small fine-tune away."
+        _EXPORT, None, "By default fp32, or with --gguf f16. For q8_0 and q4_1, it says what the rounding costs."
+    )
+    data: tuple[str, ...] = _flag(
+        _EXPORT, (), "Rows on which that cost is measured, read as evaluate does. By default the run's held-out ones."
     )
 
 

@@ -47,12 +47,12 @@ def built_in_rows(start: Pretrained) -> Iterator[list[int]]:
     return (start.tokenizer.begin + ids for ids in start.tokenizer.encode(texts, [True] * len(texts)))
 
 
-def _sample(rows: Iterable[Row]) -> Iterator[list[int]]:
+def sample(rows: Iterable[Row], max_length: int) -> Iterator[list[int]]:
     """A long row gives its start and its end, which is what is trained on."""
     tokens, half = 0, _TOKENS_OF_A_ROW // 2
     for row in rows:
         ids = [int(id_) for id_ in (row if len(row) <= 2 * half else [*row[:half], *row[-half:]])]
-        yield ids
+        yield ids[:max_length]
         if (tokens := tokens + len(ids)) >= _TOKENS:
             return
 
@@ -73,8 +73,7 @@ def measure(start: Pretrained, device: torch.device, storage: Storage, rows: Ite
 
     for name, ours in _matrices(start).items():
         model.get_submodule(ours).register_forward_pre_hook(functools.partial(add, name))
-    for ids in _sample(rows):
-        ids = ids[: start.spec.max_length]
+    for ids in sample(rows, start.spec.max_length):
         model(Batch.unscored(ids).to(device))
         tokens += len(ids)
     check_finite(sums.values(), start.name)

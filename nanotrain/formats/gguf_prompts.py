@@ -46,10 +46,14 @@ def _our_ids(template: Template, messages: list[Message]) -> list[int]:
     return template.begin + [id_ for run in runs for id_ in run]
 
 
-def _their_ids(prompting: Prompting, tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+def their_text(prompting: Prompting, tokenizer: Tokenizer, messages: list[Message]) -> str:
     jinja = compile_template(prompting.chat_template or "", tokenizer.origin, datetime.date.today())
     variables = {"bos_token": "", **tokenizer.named, "tools": None, "documents": None}
-    text = jinja.render(messages=messages, add_generation_prompt=True, **variables)
+    return jinja.render(messages=messages, add_generation_prompt=True, **variables)
+
+
+def _their_ids(prompting: Prompting, tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+    text = their_text(prompting, tokenizer, messages)
     ids, strips, previous = [], strips_as_phi3(tokenizer), _KEEP_SPACES[0]
     for part in filter(None, tokenizer.special_pattern.split(text)):
         if part in tokenizer.special:

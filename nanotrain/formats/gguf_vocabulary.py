@@ -121,7 +121,8 @@ class Vocabulary:
         template = gguf_prompts.trained_template(start)
         self.system = start.notes.system
         self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space)
-        self.end_tokens = _end_tokens(start, template)
+        self.end_tokens, self.has_template = _end_tokens(start, template), bool(template)
+        self.stops = start.stop_tokens(template)
 
     def model_name(self, name: str) -> str:
         """llama.cpp takes the tokenizer for Phi 3's if the model's name says so, and then fails on most others."""

@@ -3,16 +3,16 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate
-from nanotrain.data import Tally, cutting, row_table, splits
+from nanotrain.data import Tally, Template, cutting, row_table, splits
 from nanotrain.data.pair_rows import PairEncoder
 from nanotrain.data.row_table import Rows
-from nanotrain.data.sources import find_sources
+from nanotrain.data.sources import Source, find_sources
 from nanotrain.formats import calibration
 from nanotrain.formats.model_folder import Storage
 from nanotrain.formats.pretrained import Pretrained
@@ -30,10 +30,42 @@ from nanotrain.train.step import evaluate
 _PASS_TOKENS = 2048
 
 
-def _engine(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> Engine:
-    longest = max(int(table.row_lengths.max()) for table in tables)
+class ReadRows(NamedTuple):
+    sources: Sequence[Source]
+    tables: Sequence[Rows]
+    are_pairs: bool
+    template: Template | None
+    length: int
+
+
+def _checks_answers(settings: Evaluate) -> bool:
+    return bool(settings.answers or settings.choices or settings.out)
+
+
+def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
+    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.notes))
+    length, tally = start.length(settings.seq_len or start.notes.seq_len), Tally()
+    if any(source.weight for source in sources):
+        console.note("weights are not used: every row is scored once")
+    encoder = prompting.row_encoder(settings, start, length, None)
+    are_pairs = not _checks_answers(settings) and objective.are_pairs(sources, encoder.columns)
+    encode = PairEncoder.like(encoder).encode if are_pairs else encoder.encode
+    tables = [encode(source, tally) for source in sources]
+    prompting.check_has_prompts(settings, tables)
+    audit.show_tally(tally)
+    cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
+    template = encoder.template if any(table.templated for table in tables) else None
+    return ReadRows(sources, tables, are_pairs, template, length)
+
+
+def engine_for(model: Decoder, machine: Machine, longest: int, measures_accuracy: bool = False) -> Engine:
     pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
-    return Engine(model, SFT(), machine, pass_tokens, shares_starts=not sharing.obstacle(model, machine, longest))
+    shares_starts = not sharing.obstacle(model, machine, longest)
+    return Engine(model, SFT(measures_accuracy), machine, pass_tokens, shares_starts=shares_starts)
+
+
+def _engine(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> Engine:
+    return engine_for(model, machine, max(int(table.row_lengths.max()) for table in tables))
 
 
 def _of_rows(generator: Generator, machine: Machine, tables: Sequence[Rows]) -> dict[str, Any]:
@@ -64,26 +96,13 @@ def _of_pairs(generator: Generator, machine: Machine, tables: Sequence[Rows]) ->
 def measure(settings: Evaluate) -> dict[str, Any]:
     if not settings.data:
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
-    start, tally = Pretrained(settings.model, settings.revision), Tally()
-    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.notes))
+    start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device)
-    length = start.length(settings.seq_len or start.notes.seq_len)
-    if any(source.weight for source in sources):
-        console.note("weights are not used: every row is scored once")
-    encoder = prompting.row_encoder(settings, start, length, None)
-    checks_answers = settings.answers or settings.choices or settings.out
-    of_pairs = not checks_answers and objective.are_pairs(sources, encoder.columns)
-    encode = PairEncoder.like(encoder).encode if of_pairs else encoder.encode
-    tables = [encode(source, tally) for source in sources]
-    prompting.check_has_prompts(settings, tables)
-    audit.show_tally(tally)
-    cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
-
-    template = encoder.template if any(table.templated for table in tables) else None
+    sources, tables, of_pairs, template, length = read_rows(settings, start)
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, settings.parse_special_tokens)
-    check = AnswerCheck(settings, generator, sources) if checks_answers else None
+    check = AnswerCheck(settings, generator, sources) if _checks_answers(settings) else None
     result = (_of_pairs if of_pairs else _of_rows)(generator, Machine(device=device, precision=precision), tables)
     if not math.isfinite(result["loss"]):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")

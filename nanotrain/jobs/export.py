@@ -9,6 +9,7 @@ import torch
 from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Export
 from nanotrain.formats import card, gguf_file, hub, model_folder, pretrained, tensor_files, upload
+from nanotrain.jobs.export_gguf import GgufExport
 from nanotrain.model import Decoder, lora
 from nanotrain.ops.hardware import DTYPES
 
@@ -17,6 +18,8 @@ def _dtype(settings: Export) -> str:
     name = "fp16" if settings.dtype == "f16" else settings.dtype or ("fp16" if settings.gguf else "fp32")
     if name.startswith("q") and not settings.gguf:
         raise UserError(f"--dtype {name} is a format of GGUF. Add --gguf, or choose fp32, bf16 or fp16.")
+    if settings.data and not name.startswith("q"):
+        raise UserError("--data shows what a quantised GGUF file loses. Add --gguf with --dtype q4_1 or q8_0.")
     return name
 
 
@@ -68,16 +71,16 @@ def _write(settings: Export) -> Path:
         raise UserError(f"{settings.model} is an adapter, which peft loads as it is. Add --merge for a plain model.")
     if settings.merge and not start.adapter:
         console.note(f"{settings.model} is no adapter, so there is nothing to merge")
-    out, gguf = _out(settings, dtype), gguf_file.GgufWriter(start) if settings.gguf else None
+    out, gguf = _out(settings, dtype), GgufExport(settings, start, dtype) if settings.gguf else None
     if settings.push:
         upload.check(settings.push, settings.public, "gguf" if gguf else "model")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(out) as partial:
-        if gguf:
-            gguf.write(partial, _plain_model(start, dtype), dtype)
-        else:
+    if gguf:
+        gguf.write(out, _plain_model(start, dtype))
+    else:
+        with files.atomic(out) as partial:
             _write_folder(partial, start, dtype, settings.push)
-    console.say(f"Wrote {out}")
+        console.say(f"Wrote {out}")
     if start.notes.prompt_format:
         console.note(f"other programs must be given prompts in the run's format, {start.notes.prompt_format!r:.200}")
     return out
@@ -86,7 +89,7 @@ def _write(settings: Export) -> Path:
 def run(settings: Export) -> Path:
     """Returns what it wrote. With --push and nothing to convert, what --model names is uploaded as it is."""
     path = Path(settings.model)
-    converts = settings.merge or settings.gguf or settings.dtype or settings.out
+    converts = settings.merge or settings.gguf or settings.dtype or settings.out or settings.data
     if not settings.push or converts or not path.exists():
         path = _write(settings)
     elif not gguf_file.is_gguf(path):

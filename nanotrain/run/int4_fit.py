@@ -17,6 +17,4 @@ def input_squares(task: Task, folder: RunFolder, machine: Machine, storage: Stor
     if (squares := calibration.read(task.start.folder)) is not None:
         return squares
     console.say("Fitting the int4 base to the first rows")
-    groups = (task.objective.group(task.loader.at(index)) for index in range(task.loader.epoch))
-    rows = (row.tokens for group in groups for row in group.rows)
-    return calibration.measure(task.start, machine.device, storage, rows)
+    return calibration.measure(task.start, machine.device, storage, task.training_rows())

@@ -9,9 +9,9 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record
 from nanotrain.formats import hub
-from nanotrain.run import reference_file, reward_watch, trained_prompts
+from nanotrain.run import export_rows, reference_file, reward_watch, trained_prompts
 
-RECORDS = ("metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE)
+RECORDS = ("metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE, export_rows.FILE)
 OF_OBJECTIVE = {"dpo": (reference_file.FILE,), "grpo": (reward_watch.FILE,)}
 _IN_A_MODEL = (*hub.SMALL_FILES, *hub.WEIGHT_FILES, hub.CARD_FILE, "state.json", "optimizer.safetensors")
 _RESULT = re.compile(rf"final(-step-\d+(-\d+)?|{re.escape(files.PARTIAL)})?")

@@ -22,6 +22,7 @@ from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
 from nanotrain.run import (
     audit,
+    export_rows,
     free_memory,
     int4_fit,
     overwrite,
@@ -174,6 +175,7 @@ class Session:
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
         if (keys := task.prompt_keys) is not None:
             self.processes.on_main(lambda: trained_prompts.add(folder.path, keys))
+        self.processes.on_main(lambda: export_rows.write(folder.path, task))
         if isinstance(task.objective, DPO):  # before a checkpoint replaces the starting weights
             run = folder.path, checkpoints.record.origin or ""
             task.objective.reference = reference_file.complete(*run, engine, task.loader, plan.examples, self.has_start)

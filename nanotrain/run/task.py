@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,11 @@ class Task:
         """A completion is guessed to take half of its limit."""
         written = self.objective.max_new_tokens / 2 if isinstance(self.objective, objectives.OnPolicy) else 0
         return float(self.loader.mean_length) / self.objective.rows_per_group + written
+
+    def training_rows(self) -> Iterator[np.ndarray]:
+        """The tokens of each, in the order of the first epoch."""
+        groups = (self.objective.group(self.loader.at(index)) for index in range(self.loader.epoch))
+        return (row.tokens for group in groups for row in group.rows)
 
     def sampling_bytes(self, groups: int) -> int:
         if not isinstance(objective := self.objective, objectives.OnPolicy):

@@ -1,6 +1,7 @@
 """Each family's GGUF file against our own decoder, and what is refused or limited instead."""
 
 import json
+import math
 
 import gguf
 import pytest
@@ -203,6 +204,6 @@ def test_the_real_configs_are_accepted_with_tensors_that_llama_cpp_knows():
             model = Decoder(spec.config)
         kinds = gguf.MODEL_TENSORS[by_name[architecture.name]]
         known = {gguf.TENSOR_NAMES[kind].format(bid=index) for kind in kinds for index in range(len(model.blocks))}
-        tensors = dict(gguf_tensors.named_tensors(model, architecture))
+        tensors = gguf_tensors.named_tensors(model, architecture)
         assert {each.removesuffix(".weight").removesuffix(".bias") for each in tensors} <= known, name
-        assert sum(tensor.numel() for tensor in tensors.values()) >= sum(model.count_parameters()), name
+        assert sum(math.prod(tensor.shape) for tensor in tensors.values()) >= sum(model.count_parameters()), name

@@ -1,0 +1,94 @@
+"""From a model to a GGUF file with its Modelfile, and what the rounding costs."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from nanotrain.common import console, files
+from nanotrain.config.resolve import resolve
+from nanotrain.config.settings import Evaluate, Export
+from nanotrain.data import Example, splits
+from nanotrain.data.row_table import Rows
+from nanotrain.formats import calibration, gguf_rounding, gguf_tensors, modelfile
+from nanotrain.formats.gguf_file import GgufWriter
+from nanotrain.formats.pretrained import Pretrained
+from nanotrain.jobs import evaluate
+from nanotrain.model import Decoder
+from nanotrain.run import export_rows
+from nanotrain.train import step
+from nanotrain.train.engine import Machine
+from nanotrain.train.objectives import Metrics
+
+_MUCH_LOSS, _MUCH_ACCURACY = 0.1, 0.02
+
+
+def _rows_of(tables: Sequence[Rows]) -> list[Example]:
+    """Of a pair, the chosen answer."""
+    return [row if isinstance(row, Example) else row.chosen for row in splits.every_row(tables)]
+
+
+class GgufExport:
+    """Refuses what it can before any weights are read."""
+
+    def __init__(self, settings: Export, start: Pretrained, dtype: str) -> None:
+        self.start, self.dtype, self.writer = start, dtype, GgufWriter(start)
+        kept = export_rows.of_model(start.folder) if dtype.startswith("q") else export_rows.ExportRows()
+        self.training, self.checked, self.checked_name = kept.training, kept.held_out, "held-out rows"
+        if settings.data:
+            flags = {"model": settings.model, "revision": settings.revision, "data": settings.data}
+            self.checked = _rows_of(evaluate.read_rows(resolve(Evaluate, flags), start).tables)
+            self.checked_name = "rows of --data"
+
+    def _squares(self, model: Decoder) -> gguf_rounding.Squares:
+        console.say(f"Fitting 4 bits to {'rows of the run' if self.training else 'built-in rows'}")
+        return gguf_rounding.measure(model, self.training or calibration.built_in_rows(self.start), self.start.name)
+
+    def _score(self, model: Decoder, title: str) -> Metrics:
+        machine, longest = Machine(device=torch.device("cpu"), precision="fp32"), max(r.length for r in self.checked)
+        engine = evaluate.engine_for(model, machine, longest, measures_accuracy=True)
+        with console.progress(title, len(self.checked)) as bar:
+            return step.evaluate(engine, self.checked, bar.update)[0]
+
+    def _cost(self, before: Metrics, after: Metrics) -> dict[str, str]:
+        added, lost = after["loss"] - before["loss"], before["accuracy"] - after["accuracy"]
+        lines = {"Loss": f"{before['loss']:.4f} before rounding, {after['loss']:.4f} in {self.dtype} ({added:+.4f})"}
+        if before["accuracy"] or after["accuracy"]:
+            lines["Accuracy"] = f"{before['accuracy']:.1%} before rounding, {after['accuracy']:.1%} in {self.dtype}"
+        is_beyond_chance = lost * len(self.checked) > 4.5  # a few rows flip either way
+        if not math.isfinite(added) or added > _MUCH_LOSS or (lost > _MUCH_ACCURACY and is_beyond_chance):
+            finer = "q8_0" if self.dtype == "q4_1" else "f16"
+            console.say(f"warning: {self.dtype} costs this model much. --dtype {finer} is larger, and costs less.")
+        return {"Checked": f"on {len(self.checked):,} {self.checked_name}", **lines}
+
+    def _commands(self, out: Path, for_ollama: Path) -> dict[str, str]:
+        gguf, for_ollama = (_nearby(path) for path in (out, for_ollama))
+        name, program = modelfile.model_name(out), "llama-cli --jinja"
+        if not self.writer.vocabulary.has_template:
+            program = "llama-completion -no-cnv -n 100 -p Once"
+        ollama = f"ollama create {name} -f {console.quoted(for_ollama)}\nollama run {name}"
+        return {"llama.cpp": f"{program} --temp 0 -m {console.quoted(gguf)}", "Ollama": ollama}
+
+    def write(self, out: Path, model: Decoder) -> None:
+        """It leaves `model` rounded."""
+        tensors = gguf_tensors.named_tensors(model, self.writer.description.architecture)
+        stored = gguf_rounding.rounded(tensors, self.dtype, self._squares(model) if self.dtype == "q4_1" else None)
+        with files.atomic(out) as partial:
+            self.writer.write(partial, stored, self.dtype)
+        for_ollama = modelfile.write(self.writer.vocabulary, out)
+        console.say(f"Wrote {_nearby(out)} ({out.stat().st_size / 1e6:,.1f} MB), and {for_ollama.name} beside it")
+        cost = {}
+        if self.checked:
+            before = self._score(model, "Before rounding")
+            gguf_rounding.put_into_model(tensors, stored)
+            cost = self._cost(before, self._score(model, f"In {self.dtype}"))
+        elif self.dtype.startswith("q"):
+            console.note("there are no held-out rows of a run. To see what the rounding costs, give rows as --data")
+        console.table(cost | self._commands(out, for_ollama))
+
+
+def _nearby(path: Path) -> Path:
+    path = Path(os.path.abspath(path))
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,98 @@
+"""The Modelfile, run by Ollama itself. Those tests skip unless `ollama` is on the PATH."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+
+import pytest
+from commands import run
+from test_gguf import CHAT, CHATML, MISTRAL, ZEPHYR, chat_model
+
+import nanotrain
+from nanotrain.data.fields import Conversation
+from nanotrain.formats import gguf_prompts
+from nanotrain.formats.gguf_vocabulary import Vocabulary
+from nanotrain.formats.pretrained import Notes, Pretrained
+from nanotrain.inference.generator import prompt_ids
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+SYSTEM = {"role": "system", "content": "Be brief."}
+BRACES = ZEPHYR.replace("'<|' + m.role + '|>\\n'", "'{{\"\"\"' + m.role + '\u00a0{'")
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """Creates a model from a Modelfile, and gives a function that sends it a request."""
+    if not shutil.which("ollama"):
+        pytest.skip("needs Ollama")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host = f"127.0.0.1:{probe.getsockname()[1]}"
+    home = str(tmp_path_factory.mktemp("ollama"))
+    environment = os.environ | {"OLLAMA_HOST": host, "OLLAMA_MODELS": home, "HOME": home, "OLLAMA_NO_CLOUD": "1"}
+
+    def ask(route, **body):
+        body = {"model": "tested", "stream": False, "keep_alive": 0, **body}
+        with _OPENER.open(f"http://{host}/api/{route}", json.dumps(body).encode()) as answer:
+            return json.load(answer)
+
+    def create(modelfile):
+        subprocess.run(["ollama", "create", "tested", "-f", modelfile], env=environment, check=True)
+        return ask
+
+    with subprocess.Popen(["ollama", "serve"], env=environment) as server:
+        try:
+            for _ in range(3000):
+                assert server.poll() is None, "Ollama did not start"
+                with contextlib.suppress(OSError), _OPENER.open(f"http://{host}/api/version"):
+                    break
+                time.sleep(0.02)
+            yield create
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(
+    "template,system",
+    [(CHATML, 'Say "it" {{ so }}\ncaf\u00e9'), (MISTRAL, None), (BRACES, 'A """\nb\u200cc')],
+    ids=["chatml", "mistral", "escapes"],
+)
+def test_ollama_builds_our_prompt(tmp_path, ollama, template, system):
+    tokenizer = chat_model(tmp_path / "model", "first", template)
+    Notes(system=system).save(tmp_path / "model")
+    run("export", "--model", tmp_path / "model", "--gguf", "--out", tmp_path / "my model.gguf")
+    ask, start = ollama(tmp_path / "my model.Modelfile"), Pretrained(str(tmp_path / "model"))
+    for messages in (CHAT[:1], CHAT, [SYSTEM, *CHAT, *CHAT[1:]]) if system else (CHAT[:1], CHAT):
+        asked = Conversation(messages).with_system(system)
+        text = ask("chat", messages=messages, _debug_render_only=True, keep_alive=9)["_debug_info"]["rendered_template"]
+        expected = gguf_prompts.their_text(Vocabulary(start).prompting, tokenizer, asked.messages)
+        assert text == expected.removeprefix("<s>")
+    counted = ask("chat", messages=messages, options={"num_predict": 1})["prompt_eval_count"]
+    assert counted == len(prompt_ids(tokenizer, start.template("auto"), asked))
+
+
+def test_ollama_answers_and_stops_as_we_do(tmp_path, ollama, base_model):
+    rows = [{"prompt": f"The {who} {did}.", "response": who} for who in ("cat", "dog") for did in ("sat", "ran")]
+    done = nanotrain.finetune(rows, model=base_model, system="Who?", steps=60, lr=3e-3, out=tmp_path / "run")
+    ask = ollama(nanotrain.export(done.out, gguf=True, dtype="q4_1").with_suffix(".Modelfile"))
+    for row in rows:
+        answer = ask("generate", prompt=row["prompt"], keep_alive=9)
+        assert (answer["response"], answer["done_reason"]) == (row["response"], "stop")
+
+
+def test_a_model_without_a_template_continues_text(tmp_path, ollama, base_model):
+    nanotrain.export(base_model, gguf=True, dtype="fp32", out=tmp_path / "a.gguf")
+    answer = ollama(tmp_path / "a.Modelfile")("generate", prompt="The cat", options={"num_predict": 4})["response"]
+    assert answer == nanotrain.generate(base_model, "The cat", max_new_tokens=4, precision="fp32")
+
+
+def test_an_edited_modelfile_is_kept_and_the_commands_are_shown(tmp_path, base_model, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "My.Model.Modelfile").write_text("mine")
+    run("export", "--model", base_model, "--gguf", "--out", "My.Model.gguf")
+    assert (tmp_path / "My.Model.Modelfile-earlier").read_text() == "mine"
+    assert "ollama create my-model -f My.Model.Modelfile" in capsys.readouterr().err
