@@ -1,0 +1,59 @@
+"""The commands of the README and the tutorials run as they are written, and the manual's links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from commands import run, write_shape
+from shared_data import ROOT, real_model
+
+import nanotrain
+
+PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "chat", "own-text"))]
+
+
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+    return [words[1:] for words in lines if words[:1] == ["nanotrain"]]
+
+
+@pytest.fixture(autouse=True)
+def clone(tmp_path, monkeypatch):
+    for folder in ("docs", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_with_a_tiny_model(tmp_path, base_model, page):
+    for command, *flags in commands_in(page):
+        if command == "finetune" and not any(flag.startswith("runs/") for flag in flags[:-1]):
+            flags += ["--model", base_model]
+        if "--size" in flags:
+            del flags[flags.index("--size") : flags.index("--size") + 2]
+            flags += ["--model", write_shape(tmp_path / "shape.json"), "--seq-len", 32]
+        run(command, *flags)
+    assert list(tmp_path.glob("runs/*/final/*.safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES[1:])
+def test_with_the_real_models(tmp_path, page):
+    real_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for words in commands_in(page):
+        run(*words)
+    assert list(tmp_path.glob("runs/*/final/*.safetensors"))
+    if "classifier" in page:
+        assert nanotrain.evaluate("runs/tickets", "examples/tickets_test.csv", answers=True)["accuracy"] >= 0.8
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page.name, path, anchor)
