@@ -4,13 +4,11 @@ import multiprocessing
 import os
 import sys
 
+import pytest
 from commands import status_of
 
-_CONTEXT = multiprocessing.get_context("forkserver")
 _FOR_SHARDING = ["torch._dynamo", "torch.distributed.fsdp"]
-_CONTEXT.set_forkserver_preload(
-    ["nanotrain.cli", "nanotrain.jobs.pretrain", "nanotrain.jobs.finetune", "pytest", *_FOR_SHARDING]
-)
+_PRELOADED = ["nanotrain.cli", "nanotrain.jobs.pretrain", "nanotrain.jobs.finetune", "pytest", *_FOR_SHARDING]
 
 
 def _main(log, before, command, arguments):
@@ -26,8 +24,11 @@ class Process:
     """`before` is a picklable function, which runs in the new process ahead of the command."""
 
     def __init__(self, log, command, *arguments, before=None):
-        self.log = log
-        self._process = _CONTEXT.Process(target=_main, args=(log, before, command, arguments), daemon=True)
+        if sys.platform == "win32":
+            pytest.skip("needs fork and POSIX signals")
+        self.log, context = log, multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        self._process = context.Process(target=_main, args=(log, before, command, arguments), daemon=True)
         self._process.start()
         self.pid = self._process.pid
 

@@ -15,6 +15,8 @@ from commands import refused, run, sentences, status_of
 import nanotrain
 from nanotrain.data import bpe, bpe_worker
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
 
 @pytest.fixture
 def children(monkeypatch):

@@ -53,7 +53,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")])
 def test_a_signal_finishes_the_step_and_saves(tmp_path, pretraining, whole, out, number):
     before = functools.partial(signal_in_step, 3, number)
     assert Process(tmp_path / "log", "pretrain", *pretraining, "--out", out, before=before).wait() == 128 + number
