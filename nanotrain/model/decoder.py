@@ -69,7 +69,7 @@ class Block(nn.Module):
 
     def __init__(self, config: LayerConfig, model: DecoderConfig, name: str) -> None:
         super().__init__()
-        width, own = model.hidden_size, model.layer_embeddings
+        width = model.hidden_size
         self.parallel, self.branch_scale, self.hidden_size = config.parallel_residual, config.branch_scale, width
 
         def input_norm() -> Norm | NoNorm:
@@ -83,13 +83,15 @@ class Block(nn.Module):
         self.mlp_out_norm = BranchNorm(width, config.norm) if config.norms_outputs else None
         self.mixer_dropout = Dropout(config.dropout, f"{name}.attention")
         self.mlp_dropout = Dropout(config.dropout, f"{name}.mlp")
-        self.embedding_branch = EmbeddingBranch(own, width) if own else None
+        self.embedding_branch = EmbeddingBranch(model.layer_embeddings, width) if model.layer_embeddings else None
         self.stream_scale = nn.Buffer(torch.ones(1, device="cpu")) if config.scales_stream else None
 
     @property
     def branch_count(self) -> int:
         """Of those that it returns."""
-        return 0 if self.stream_scale is not None else 2 if self.parallel and not self.embedding_branch else 1
+        if self.stream_scale is not None:
+            return 0
+        return 2 if self.parallel and not self.embedding_branch else 1
 
     def _finished(self, branch: Tensor, norm: BranchNorm | None, dropout: Dropout, context: Context) -> Tensor:
         branch = dropout(norm(branch) if norm else branch, context.seed)
@@ -142,15 +144,15 @@ class Decoder(nn.Module):
         self.skips_unscored = True  # in the last block, whose shapes then differ from the others'
         self.embedding = TokenTable(config.vocab_size, width, config.head_bias and config.tied, config.logit_cap)
         self.positions = TokenTable(config.max_positions, width, False) if config.learned_positions else None
-        own = config.layer_embeddings
-        self.layer_embeddings = LayerEmbeddings(own, width, len(config.layers)) if own else None
+        per_layer = config.layer_embeddings
+        self.layer_embeddings = LayerEmbeddings(per_layer, width, len(config.layers)) if per_layer else None
         self.embedding_dropout = Dropout(config.embedding_dropout, "embedding")
         blocks = [Block(layer, config, f"blocks.{index}") for index, layer in enumerate(config.layers)]
         self.blocks: list[Block] = nn.ModuleList(blocks)  # type: ignore[assignment]
         self.norm = Norm(width, config.final_norm)
         self.head = None if config.tied else TokenTable(config.vocab_size, width, config.head_bias, config.logit_cap)
         mixers = [layer.mixer for layer in config.layers]
-        self._first_alike = [mixers.index(mixer) for mixer in mixers]
+        self._first_alike = [mixers.index(mixer) for mixer in mixers]  # the first layer with the same mixer config
 
     @property
     def device(self) -> torch.device:
@@ -217,11 +219,14 @@ class Decoder(nn.Module):
         stream, dtype = self._embed(batch, seed), self.compute_dtype
         embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else None
         branches: Branches = ()
-        shared, lent = {}, dict[int | None, Tensor]()
+        shared = {}  # by the first of the layers that share it
+        lent: dict[int | None, Tensor] = {}  # by the layer that lends it
         for index, (block, layer) in enumerate(zip(self.blocks, self.config.layers, strict=True)):
-            if (alike := self._first_alike[index]) not in shared:
+            alike = self._first_alike[index]
+            if alike not in shared:
                 shared[alike] = block.mixer.shared_inputs(batch.segments, cache)
-            borrowed, embedding = lent.get(layer.borrows_from), embeddings and embeddings[index]
+            borrowed = lent.get(layer.borrows_from)
+            embedding = embeddings[index] if embeddings else None
             context = Context(batch.segments, shared[alike], dtype, seed, cache, borrowed, embedding)
             inputs = stream, branches, context, wanted if block is self.blocks[-1] else None
             if self.recompute and torch.is_grad_enabled():

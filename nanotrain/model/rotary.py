@@ -95,3 +95,6 @@ class Rotary:
         angles = positions[:, None].float() * (frequencies if divisors is None else frequencies / divisors)
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
+
+
+NO_ROTARY = Rotary(size=0, theta=1.0)

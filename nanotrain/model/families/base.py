@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any
 
+from msgspec import Meta
+
 from nanotrain.common.validation import PositiveFloat, up_to
 from nanotrain.model.decoder import DecoderConfig, LayerConfig
 from nanotrain.model.layers import NormConfig
 from nanotrain.model.mixers.attention import AttentionConfig
 from nanotrain.ops import Heads, Scoring
+from nanotrain.ops.arguments import MOST_TAPS
 
 REQUIRED = object()
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -22,6 +25,7 @@ Options = dict[str, Any]
 Size = Annotated[int, up_to(1 << 22)]
 SmallSize = Annotated[int, up_to(1024)]
 Length = Annotated[int, up_to(1 << 30)]
+Taps = Annotated[int, Meta(ge=2, le=MOST_TAPS, description=f"from 2 to {MOST_TAPS}")]
 
 
 class Unsupported(Exception):
@@ -36,6 +40,9 @@ class Key:
     type: Any
     default: Any = REQUIRED  # None stands for a value that follows from the others
     alias: str | None = None  # another name, which wins where both are there
+
+
+LAYER_TYPES = Key("kinds", tuple[str, ...] | None, None)
 
 
 def common_keys(positions: int, tied: bool = False) -> dict[str, Key]:
@@ -55,9 +62,13 @@ def with_defaults(keys: dict[str, Key], **defaults: Any) -> dict[str, Key]:
     return keys | {name: replace(keys[name], default=value) for name, value in defaults.items()}
 
 
+def sliding_window(default: int | None) -> Key:
+    return Key("window", Any, default)  # it is checked only where a layer has it
+
+
 def window_keys(default: int | None) -> dict[str, Key]:
-    """For `Family.layer_keys`. The window is checked only where a layer has it."""
-    return {"sliding_window": Key("window", Any, default), "layer_types": Key("kinds", tuple[str, ...] | None, None)}
+    """For `Family.layer_keys`."""
+    return {"sliding_window": sliding_window(default), "layer_types": LAYER_TYPES}
 
 
 def every_nth_is_full(n: int, layers: int, others: str = SLIDING) -> list[str]:
@@ -82,11 +93,6 @@ def attention_layer(options: Options, index: int) -> LayerConfig:
         **_fields_in(options, AttentionConfig),
     )
     return LayerConfig(mixer=attention, norm=norm, **_fields_in(options, LayerConfig))
-
-
-def with_attention(layer: LayerConfig, **changes: Any) -> LayerConfig:
-    assert isinstance(layer.mixer, AttentionConfig)
-    return replace(layer, mixer=replace(layer.mixer, **changes))
 
 
 @dataclass(frozen=True, kw_only=True)

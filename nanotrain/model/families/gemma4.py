@@ -19,11 +19,13 @@ def _full_heads(options: Options) -> Options:
     """A config gives them by keys of their own or, as transformers saves it, for each layer."""
     by_layer = options["per_layer"]
     if by_layer is None:
-        return {"full_kv_heads": (options["full_values_from_keys"] and options["full_kv_heads"]) or options["kv_heads"]}
+        has_own_count = options["full_values_from_keys"] and options["full_kv_heads"]
+        return {"full_kv_heads": options["full_kv_heads"] if has_own_count else options["kv_heads"]}
     settings = {index.lstrip("0") or "0": checked(each, dict, "per_layer_config") for index, each in by_layer.items()}
     own = settings.get(str(options["layers"] - 1), {})
     expected = {str(index): own for index, kind in enumerate(options["kinds"]) if kind == FULL and own}
-    if {index: each for index, each in settings.items() if each} != expected or own.keys() - _OF_FULL_LAYERS.keys():
+    found = {index: each for index, each in settings.items() if each}
+    if found != expected or own.keys() - _OF_FULL_LAYERS.keys():
         raise Unsupported("has more in its per_layer_config than the heads of full layers, which is not implemented.")
     given = {_OF_FULL_LAYERS[key]: checked(value, SmallSize, f"per_layer_config's {key}") for key, value in own.items()}
     return {"full_head_size": options["head_size"], "full_kv_heads": options["kv_heads"]} | given

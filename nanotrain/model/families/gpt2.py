@@ -10,7 +10,8 @@ from nanotrain.model.families.base import GELUS, HEAD, Family, Key, Length, Opti
 
 def _layer(options: Options, index: int) -> LayerConfig:
     scale = options["head_size"] ** -0.5 if options["scales_scores"] else 1.0
-    scale /= index + 1 if options["scales_by_layer"] else 1
+    if options["scales_by_layer"]:
+        scale /= index + 1
     layer = base.attention_layer(options | {"score_scale": scale}, index)
     return replace(layer, mlp_size=options["mlp_size"] or 4 * options["hidden_size"])
 

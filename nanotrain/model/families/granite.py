@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nanotrain.common.validation import NonNegativeInt, PositiveFloat
 from nanotrain.model.families import llama
-from nanotrain.model.families.base import FULL, Key, Options, Size, Unsupported
+from nanotrain.model.families.base import FULL, LAYER_TYPES, Key, Options, Size, Unsupported
 
 _MULTIPLIERS = {
     "embedding_multiplier": Key("embedding_scale", PositiveFloat, 1.0),
@@ -40,7 +40,7 @@ GRANITE4 = replace(
         *("time_step_limit", "intermediate_size", "num_experts_per_tok", "output_router_logits"),
         *("router_aux_loss_coef", "init_method", "normalization_function"),
     ),
-    layer_keys={"layer_types": Key("kinds", tuple[str, ...] | None, None, alias="layers_block_type")},
+    layer_keys={"layer_types": replace(LAYER_TYPES, alias="layers_block_type")},
     kinds={FULL: FULL, "attention": FULL},
     implied_kinds=lambda options: ["mamba"] * options["layers"],
     block_modules=GRANITE.block_modules | {"mlp.up": "shared_mlp.input_linear", "mlp.down": "shared_mlp.output_linear"},

@@ -2,19 +2,14 @@
 
 import math
 from dataclasses import replace
-from typing import Annotated
-
-from msgspec import Meta
 
 from nanotrain.common.validation import PositiveFloat
 from nanotrain.model.decoder import LayerConfig
 from nanotrain.model.families import base, llama
-from nanotrain.model.families.base import FULL, Family, Key, Options, Size, SmallSize
+from nanotrain.model.families.base import FULL, Family, Key, Options, Size, SmallSize, Taps
 from nanotrain.model.mixers.convolution import GatedConvolutionConfig
-from nanotrain.ops.arguments import MOST_TAPS
 
 CONVOLUTION = "conv"
-Taps = Annotated[int, Meta(ge=2, le=MOST_TAPS, description=f"from 2 to {MOST_TAPS}")]
 
 
 def _mlp_size(options: Options) -> Options:
@@ -61,7 +56,7 @@ LFM2 = Family(
         *("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"),
     ),
     layer_keys={
-        "layer_types": Key("kinds", tuple[str, ...] | None, None),
+        "layer_types": base.LAYER_TYPES,
         "full_attn_idxs": Key("attending", tuple[int, ...] | None, None),
     },
     kinds={FULL: FULL, CONVOLUTION: CONVOLUTION},

@@ -10,8 +10,9 @@ from nanotrain.model.rotary import QueryGrowth
 
 def _derived(options: Options) -> Options:
     rope = options["rope"][FULL]
-    keys = {"llama_4_scaling_beta": NonNegativeFloat, "original_max_position_embeddings": Length}
-    return {"query_growth": QueryGrowth(*(checked(rope.get(key), kind, f"RoPE's {key}") for key, kind in keys.items()))}
+    rate = checked(rope.get("llama_4_scaling_beta"), NonNegativeFloat, "RoPE's llama_4_scaling_beta")
+    length = checked(rope.get("original_max_position_embeddings"), Length, "RoPE's original_max_position_embeddings")
+    return {"query_growth": QueryGrowth(rate, length)}
 
 
 MINISTRAL3 = replace(
@@ -28,6 +29,6 @@ MINISTRAL3 = replace(
         "mscale_all_dim": 1.0,
         "llama_4_scaling_beta": 0.1,
     },
-    layer_keys={"sliding_window": base.window_keys(None)["sliding_window"]},
+    layer_keys={"sliding_window": base.sliding_window(None)},
     implied_kinds=llama.all_slide,
 )

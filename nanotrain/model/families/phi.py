@@ -44,7 +44,7 @@ PHI3 = replace(
     },
     harmless=("full_attn_mod", "interpolate_factor"),
     rope_types={"su": "longrope", "yarn": "longrope"},
-    layer_keys={"sliding_window": base.window_keys(None)["sliding_window"]},
+    layer_keys={"sliding_window": base.sliding_window(None)},
     implied_kinds=llama.all_slide,
     block_modules=llama.LLAMA.block_modules | {"mixer.qkv": "self_attn.qkv_proj", "mlp.up": "mlp.gate_up_proj"},
 )

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from nanotrain.common.validation import PositiveFloat
 from nanotrain.model.decoder import LayerConfig
-from nanotrain.model.families import base, lfm2, llama
-from nanotrain.model.families.base import FULL, Key, Options, SmallSize
+from nanotrain.model.families import base, llama
+from nanotrain.model.families.base import FULL, Key, Options, SmallSize, Taps
 from nanotrain.model.layers import NormConfig
 from nanotrain.model.mixers.delta_rule import DeltaRuleConfig
 from nanotrain.ops import DeltaHeads
@@ -15,7 +15,9 @@ LINEAR = "linear_attention"
 
 def _layer(options: Options, index: int) -> LayerConfig:
     layer = base.attention_layer(options, index)
-    heads = DeltaHeads(*(options[f"delta_{name}"] for name in DeltaHeads._fields))
+    heads = DeltaHeads(
+        options["delta_key"], options["delta_value"], options["delta_key_size"], options["delta_value_size"]
+    )
     if heads.value % heads.key:
         raise base.Unsupported("has linear_num_key_heads that do not divide its linear_num_value_heads.")
     delta_rule = DeltaRuleConfig(heads=heads, taps=options["taps"], norm=NormConfig(options["norm_eps"]))
@@ -33,12 +35,12 @@ QWEN3_5 = replace(
         "linear_num_value_heads": Key("delta_value", SmallSize, 32),
         "linear_key_head_dim": Key("delta_key_size", SmallSize, 128),
         "linear_value_head_dim": Key("delta_value_size", SmallSize, 128),
-        "linear_conv_kernel_dim": Key("taps", lfm2.Taps, 4),
+        "linear_conv_kernel_dim": Key("taps", Taps, 4),
     },
     fixed={"norm_adds_one": True, "norms_queries_and_keys": True, "gated": True},
     harmless=("attn_output_gate", "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
     layer_keys={
-        "layer_types": Key("kinds", tuple[str, ...] | None, None),
+        "layer_types": base.LAYER_TYPES,
         "full_attention_interval": Key("period", SmallSize, 4),
     },
     kinds={FULL: FULL, LINEAR: LINEAR},

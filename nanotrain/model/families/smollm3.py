@@ -5,7 +5,7 @@ from dataclasses import replace
 from nanotrain.model.decoder import LayerConfig
 from nanotrain.model.families import base, llama
 from nanotrain.model.families.base import FULL, SLIDING, Key, Options, SmallSize
-from nanotrain.model.rotary import Rotary
+from nanotrain.model.rotary import NO_ROTARY
 
 
 def _derived(options: Options) -> Options:
@@ -22,8 +22,9 @@ def _kinds(options: Options) -> list[str]:
 
 
 def _layer(options: Options, index: int) -> LayerConfig:
-    layer = base.attention_layer(options, index)
-    return layer if options["rotates"][index] else base.with_attention(layer, rotary=Rotary(size=0, theta=1.0))
+    if not options["rotates"][index]:
+        options = options | {"rotaries": {FULL: NO_ROTARY, SLIDING: NO_ROTARY}}
+    return base.attention_layer(options, index)
 
 
 SMOLLM3 = replace(

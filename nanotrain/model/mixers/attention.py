@@ -43,11 +43,13 @@ class Attention(Mixer):
     def __init__(self, config: AttentionConfig, hidden_size: int, name: str) -> None:
         super().__init__()
         self.name, self.config, self.heads = name, config, config.heads
-        self.borrows, (queries, keys, values) = config.keys == "borrowed", self.heads.widths
+        self.borrows, self.lends = config.keys == "borrowed", config.keys == "lent"
         self.own_heads = self.heads._replace(kv=0) if self.borrows else self.heads
-        projections = [2 * queries if config.gated else queries, keys, values]
-        count = 1 if self.borrows else 2 if config.values_from_keys else 3
-        self.qkv = Linear(hidden_size, projections[:count], config.qkv_bias)
+        queries, keys, values = self.heads.widths
+        projections = [2 * queries if config.gated else queries]
+        if not self.borrows:
+            projections += [keys] if config.values_from_keys else [keys, values]
+        self.qkv = Linear(hidden_size, projections, config.qkv_bias)
         self.out = Linear(queries, [hidden_size], config.out_bias)
         q_size, k_size = (queries, keys) if config.norm_spans_heads else (self.heads.size, self.heads.size)
         self.q_norm = Norm(q_size, config.qk_norm) if config.qk_norm else None
@@ -97,12 +99,15 @@ class Attention(Mixer):
         factors = [q_norm.factors().expand(heads.query, -1)]
         if self.k_norm:
             factors.append(self.k_norm.factors().expand(heads.kv, -1))
-            factors += [qkv.new_ones(heads.kv, heads.size)] if self.config.norms_values else []
+            if self.config.norms_values:
+                factors.append(qkv.new_ones(heads.kv, heads.size))
         return ops.group_norm(qkv, torch.cat(factors).flatten(), heads.size, q_norm.eps, None, qkv.dtype)
 
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        (qkv, gates), (cos, sin, _) = self._project(x, context), context.shared
-        heads, width, scoring, kv = self.heads, self.heads.widths[0], self.config.scoring, context.borrowed
+        heads, width, scoring = self.heads, self.heads.widths[0], self.config.scoring
+        qkv, gates = self._project(x, context)
+        cos, sin, _ = context.shared
+        kv = context.borrowed
         if context.cache:
             qkv = ops.rope(qkv, cos, sin, None, self.own_heads, torch.float32)
             kv = context.cache.keep(self.name, qkv[:, width:]) if kv is None else kv
@@ -113,11 +118,11 @@ class Attention(Mixer):
             qkv = ops.rope(qkv, cos, sin, roots, self.own_heads, x.dtype)
             qkv = qkv if kv is None else torch.cat([qkv, kv.to(x.dtype)], dim=1)
             mixed = ops.attention(qkv, context.segments, heads, wanted, scoring)
-            kv = qkv[:, width:].float() if self.config.keys == "lent" else None  # so its gradients add up in fp32
+            kv = qkv[:, width:].float() if self.lends else None  # so its gradients add up in fp32
         if gates is not None:
             mixed = mixed * (gates if wanted is None else gates.index_select(0, wanted))
         seed = (context if wanted is None else context.at(wanted)).seed
-        return self.out(mixed.contiguous(), seed, x.dtype), kv if self.config.keys == "lent" else None
+        return self.out(mixed.contiguous(), seed, x.dtype), kv if self.lends else None
 
     def saved_bytes(self, itemsize: int) -> int:
         queries, keys, values = self.heads.widths

@@ -45,7 +45,8 @@ class Convolution(nn.Module):
         return History(previous, torch.stack(latest, dim=1))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        (previous, latest), tokens, cache = context.shared, len(x), context.cache
+        previous, latest = context.shared
+        tokens, cache = len(x), context.cache
         if cache:
             states = cache.states(self.name, self.state_shape)
             x = torch.cat([states[cache.lines.reads].flatten(0, 1).to(x.dtype), x])

@@ -29,7 +29,8 @@ class DeltaRule(Mixer):
 
     def __init__(self, config: DeltaRuleConfig, hidden_size: int, name: str) -> None:
         super().__init__()
-        self.name, self.heads, heads = name, config.heads, config.heads
+        heads = config.heads
+        self.name, self.heads = name, heads
         self.inputs = Linear(hidden_size, heads.widths, bias=False)  # queries, keys and values
         self.gate = Linear(hidden_size, heads.widths[2:], bias=False)
         self.controls = Linear(hidden_size, [heads.value, heads.value], bias=False)  # the rate, and the time step
