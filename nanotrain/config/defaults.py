@@ -109,9 +109,10 @@ def for_finetuning(
     """A dropout of None in `lora` is left open. A run that is not new has its own length, even if that is None."""
     epochs, batch_size, lr = settings.epochs, BATCH_SIZE, 2e-5
     if objective != "sft":
-        with_lora, lr = _OBJECTIVE_LR[objective]
+        lr_with_lora, lr = _OBJECTIVE_LR[objective]
         if lora:
-            lora, lr = lora | {"lora_dropout": 0.0}, _scaled(with_lora, width, lora)
+            lora = lora | {"lora_dropout": 0.0}
+            lr = _scaled(lr_with_lora, width, lora)
     elif lora:
         if is_new and not any(getattr(settings, name) for name in LENGTHS):
             epochs = _lora_epochs(data)

@@ -130,7 +130,7 @@ def describe_sharing(steps: list[list[Group]], pass_tokens: int, share_in_one_pa
     return {"Shared": found}
 
 
-def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int | None) -> dict[str, str]:
+def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int) -> dict[str, str]:
     machine, found = estimate.machine, hardware.describe(estimate.machine.device)
     parts = {
         f"{machine.device} ({found['name']}, {found['threads']} threads)": True,

@@ -106,17 +106,17 @@ class MemoryEstimate:
             _GPU_WORKSPACE + needed + self._narrowed_weight_bytes(pass_tokens) + self._more_bytes_on_a_gpu(pass_tokens)
         )
 
-    def using_spare_memory(self, pass_tokens: int, free: int | None) -> "MemoryEstimate":
+    def using_spare_memory(self, pass_tokens: int, free: int) -> "MemoryEstimate":
         """With its machine set to keep the weights' FP8 casts, where those fit. That changes nothing but rounding."""
         machine = self.machine
         is_renewable = (self.frozen or self.state_bytes == 2) and not machine.shards and not machine.te
-        if machine.precision != "fp8" or machine.device.type != "cuda" or not is_renewable or free is None:
+        if machine.precision != "fp8" or machine.device.type != "cuda" or not is_renewable:
             return self
         keeping = replace(self, machine=replace(machine, keeps_fp8_casts=True))
         return keeping if keeping.peak(pass_tokens) <= _MOST_OF_A_GPU * free else self
 
     def pass_tokens(self, step: StepShape, mean_length: float, free: int | None, computed_share: float = 1) -> int:
-        """`computed_share` is below 1 where rows share their starts."""
+        """`computed_share` is below 1 where rows share their starts. With `free` as None, memory is no limit."""
         length, own = step.max_length, mean_length * computed_share
         if self.machine.device.type != "cpu":
             return self._gpu_pass_tokens(length, step.examples, own, free)
@@ -174,15 +174,20 @@ def explaining_a_full_gpu(length: int, pass_tokens: int, recompute: bool) -> Ite
     try:
         yield
     except torch.OutOfMemoryError:
-        flags = [f"--pass-tokens {max(length, pass_tokens // 2)}"] * (pass_tokens > length)
-        flags += ["--recompute"] * (not recompute)
-        cure = f"Run the same command with {' or '.join(flags)}, which changes no result"
-        cure = cure if flags else "Start a run with a shorter --seq-len, or with --lora and --base-precision int4"
+        flags = []
+        if pass_tokens > length:
+            flags.append(f"--pass-tokens {max(length, pass_tokens // 2)}")
+        if not recompute:
+            flags.append("--recompute")
+        if flags:
+            cure = f"Run the same command with {' or '.join(flags)}, which changes no result"
+        else:
+            cure = "Start a run with a shorter --seq-len, or with --lora and --base-precision int4"
         raise UserError(f"the GPU ran out of memory. {cure}.") from None
 
 
-def check_fits(estimate: MemoryEstimate, length: int, pass_tokens: int, free: int | None, could_freeze: bool) -> None:
-    if free is None or estimate.peak(pass_tokens) <= free:
+def check_fits(estimate: MemoryEstimate, length: int, pass_tokens: int, free: int, could_freeze: bool) -> None:
+    if estimate.peak(pass_tokens) <= free:
         return
     peaks = _leaner(estimate, length, could_freeze)
     cures = [f"With {flags} it would need {gigabytes(peak)}." for flags, peak in peaks.items() if peak <= free]

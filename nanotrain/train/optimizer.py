@@ -77,28 +77,35 @@ class Optimizer:
             decay = self.config.weight_decay
             self._update_muon(MuonStep(lr, decay, grad_scale, muon_momentum(number), applies, self._muon_dtype))
 
+    def _rounding_key(self, name: str, piece: int) -> int:
+        site = name.replace("mixer", "attention")  # stored runs go on being rounded by this name
+        return zlib.crc32(f"{self.config.seed}/{site}/{piece}".encode())
+
     def _update_bf16(self, names: Sequence[str], step: AdamWStep) -> None:
         device = step.number.device
         if not isinstance(step.lr, Tensor):
             step = step._replace(lr=torch.full((), step.lr, device=device))
         size = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
         for name in names:
-            site = name.replace("mixer", "attention")  # stored runs go on being rounded by this name
             if name in self._casts:
-                (weight, *state), key = self._tensors(name), zlib.crc32(f"{self.config.seed}/{site}/0".encode())
+                weight, *state = self._tensors(name)
+                key = self._rounding_key(name, 0)
                 ops.adamw_bf16_and_cast(weight, AdamWState(*state), step, key, self._casts[name].cast)
                 continue
             pieces = zip(*(tensor.view(-1).split(size) for tensor in self._tensors(name)), strict=True)
             for index, (weight, *state) in enumerate(pieces):
-                key = zlib.crc32(f"{self.config.seed}/{site}/{index}".encode())
-                ops.adamw_bf16(weight, AdamWState(*state), step, key)
+                ops.adamw_bf16(weight, AdamWState(*state), step, self._rounding_key(name, index))
 
     def _update_muon(self, step: MuonStep) -> None:
         """Each projection apart."""
-        weights, grads, means = (
-            [part for name, widths in self._muon_widths.items() for part in self._tensors(name)[kind].split(widths)]
-            for kind in range(3)
-        )
+        weights: list[Tensor] = []
+        grads: list[Tensor] = []
+        means: list[Tensor] = []
+        for name, widths in self._muon_widths.items():
+            weight, grad, mean = self._tensors(name)
+            weights += weight.split(widths)
+            grads += grad.split(widths)
+            means += mean.split(widths)
         ops.muon(weights, grads, means, step)
 
     def reset(self) -> None:

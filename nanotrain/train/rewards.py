@@ -71,7 +71,9 @@ def _run_file(path: Path) -> types.ModuleType:
 def _in_file(spec: str, modules: dict[Path, types.ModuleType]) -> Reward:
     file, _, name = spec.rpartition(":")
     path = Path(file).expanduser()
-    module = modules[path] = modules.get(path) or _run_file(path)
+    if path not in modules:
+        modules[path] = _run_file(path)
+    module = modules[path]
     if not callable(function := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         cure = did_you_mean(name, known) or f"It has: {', '.join(known) or 'none':.200}."
@@ -81,9 +83,11 @@ def _in_file(spec: str, modules: dict[Path, types.ModuleType]) -> Reward:
 
 def _built_in(spec: str) -> Reward:
     if (name := spec.lower().replace("-", "_")) not in BUILT_IN:
-        cure = did_you_mean(name, BUILT_IN, cutoff=0.5)
-        cure = f"Name a function in it: {spec}:FUNCTION." if name.endswith(".py") else cure
-        cure = cure or f"Give FILE.py:FUNCTION, or one of: {', '.join(BUILT_IN)}."
+        if name.endswith(".py"):
+            cure = f"Name a function in it: {spec}:FUNCTION."
+        else:
+            cure = did_you_mean(name, BUILT_IN, cutoff=0.5)
+            cure = cure or f"Give FILE.py:FUNCTION, or one of: {', '.join(BUILT_IN)}."
         raise UserError(f"there is no reward {spec:.200}. {cure}")
     return Reward(name, BUILT_IN[name], is_built_in=True)
 
@@ -96,22 +100,27 @@ def _code_of(function: Function) -> str:
 
 def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
     """`given` holds the functions of a Python caller, by their specs. Each reward gets a name of its own."""
-    rewards, modules = list[Reward](), dict[Path, types.ModuleType]()
+    rewards: list[Reward] = []
+    modules: dict[Path, types.ModuleType] = {}
     for spec in specs:
         if spec in given:
             reward = Reward(spec.partition(":")[2], given[spec], code=_code_of(given[spec]))
+        elif re.search(r":\w+\Z", spec):
+            reward = _in_file(spec, modules)
         else:
-            reward = _in_file(spec, modules) if re.search(r":\w+\Z", spec) else _built_in(spec)
+            reward = _built_in(spec)
         name, number = reward.name, 1
-        while name in ("std", *(other.name for other in rewards)):
-            name = f"{reward.name}_{(number := number + 1)}"
+        while name in ("std", *(other.name for other in rewards)):  # the metric reward_std is the total's
+            number += 1
+            name = f"{reward.name}_{number}"
         rewards.append(reward._replace(name=name))
     return rewards
 
 
 def check_answers(reward: Reward, table: Prompts, tally: Tally) -> None:
     """Says what a built-in reward compares with, and refuses a source in which it could judge nothing."""
-    if not reward.is_built_in or reward.function("", None) is not None:
+    needs_answer = reward.is_built_in and reward.function("", None) is None
+    if not needs_answer:
         return
     unfit = sum(reward.function("", reference) is None for reference in table.references)
     if unfit == len(table):
@@ -178,8 +187,8 @@ def _failure(reward: Reward, completions: Sequence[Completion], error: BaseExcep
         own = [completion for completion in completions if completion.prompt is prompt]
         try:
             _returned(reward, own)
-        except (Exception, SystemExit) as again:
-            if type(again) is type(error):
+        except (Exception, SystemExit) as own_error:
+            if type(own_error) is type(error):
                 culprits = own
                 break
     file = getattr(getattr(reward.function, "__code__", None), "co_filename", None)

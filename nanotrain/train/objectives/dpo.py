@@ -25,7 +25,10 @@ def key_of(row: Example) -> int:
 
 
 class DPO(Objective):
-    unit, rows_per_group, has_values, uses_dropout = "pairs", 2, True, False
+    unit = "pairs"
+    rows_per_group = 2
+    has_values = True
+    uses_dropout = False
 
     def __init__(self, beta: float) -> None:
         self.beta = beta

@@ -32,6 +32,14 @@ class Rollout(NamedTuple):
     rewards: np.ndarray  # (completions, functions), NaN where one does not apply
 
 
+class _Outcomes(NamedTuple):
+    """Of all ranks' completions."""
+
+    rewards: np.ndarray  # as in a Rollout
+    lengths: np.ndarray
+    is_cut: np.ndarray
+
+
 def advantages(totals: np.ndarray) -> np.ndarray:
     """Within one group. A completion to which no reward applies has none, and is not compared with."""
     scored = totals[~np.isnan(totals)]
@@ -48,7 +56,9 @@ def _row(prompt: Prompt, tokens: Sequence[int]) -> Example:
 class GRPO(OnPolicy):
     """Advantages are known before the passes, so each completion is a Group by itself, and passes may part them."""
 
-    unit, has_values, uses_dropout = "prompts", True, False
+    unit = "prompts"
+    has_values = True
+    uses_dropout = False
 
     def __init__(
         self,
@@ -89,10 +99,10 @@ class GRPO(OnPolicy):
                 completions.append(Completion(prompt, tokens, text, is_cut))
         return completions
 
-    def _rewarded(self, engine: Engine, completions: list[Completion]) -> tuple[np.ndarray, np.ndarray]:
-        """This rank's rewards and, for all ranks' completions, a row of its rewards, length and whether it was cut.
-        If a reward fails on one rank, all of them raise."""
-        own, found = np.empty((0, len(self.functions))), dict[str, Any]()
+    def _rewarded(self, engine: Engine, completions: list[Completion]) -> tuple[np.ndarray, _Outcomes]:
+        """This rank's rewards, and all ranks' outcomes. If a reward fails on one rank, all of them raise."""
+        own = np.empty((0, len(self.functions)))
+        found: dict[str, Any] = {}
         try:
             own = rewards.of_completions(self.functions, completions)
             found["rows"] = [[*row, len(c.tokens), c.is_cut] for row, c in zip(own.tolist(), completions, strict=True)]
@@ -103,35 +113,43 @@ class GRPO(OnPolicy):
         every = engine.machine.processes.gather_json(found)
         if errors := [part["error"] for part in every if "error" in part]:
             raise RewardError(errors[0])
-        return own, np.array([row for part in every for row in part["rows"]], float).reshape(-1, own.shape[1] + 2)
+        table = np.array([row for part in every for row in part["rows"]], float).reshape(-1, len(self.functions) + 2)
+        return own, _Outcomes(rewards=table[:, :-2], lengths=table[:, -2], is_cut=table[:, -1])
 
-    def _described(self, table: np.ndarray) -> Metrics:
-        columns = {"reward": rewards.totals(table[:, :-2])}
+    def _statistics(self, outcomes: _Outcomes) -> Metrics:
+        columns = {"reward": rewards.totals(outcomes.rewards)}
         if len(self.functions) > 1:
-            columns |= {f"reward_{reward.name}": table[:, index] for index, reward in enumerate(self.functions)}
+            for index, reward in enumerate(self.functions):
+                columns[f"reward_{reward.name}"] = outcomes.rewards[:, index]
         found = {}
         for name, column in columns.items():
             values = column[~np.isnan(column)]
             found[name] = float(values.mean()) if len(values) else np.nan
             found[f"{name}_std"] = float(values.std(ddof=1)) if len(values) > 1 else np.nan
-        return found | {"completion_length": float(table[:, -2].mean()), "cut_off": float(table[:, -1].mean())}
+        return found | {"completion_length": float(outcomes.lengths.mean()), "cut_off": float(outcomes.is_cut.mean())}
 
-    def _write(self, engine: Engine, prompts: Sequence[Prompt], draws: Sequence[np.ndarray] | None) -> list[Completion]:
+    def _generate(
+        self, engine: Engine, prompts: Sequence[Prompt], draws: Sequence[np.ndarray] | None
+    ) -> list[Completion]:
+        """Greedily, where there are no `draws`."""
         engine.make_room()
-        ids, limits = [prompt.tokens.tolist() for prompt in prompts], (self.max_new_tokens, self.stop)
-        groups = sampling.sample(engine.model, self.tokenizer.size, ids, *limits, self.temperature, draws)
+        ids = [prompt.tokens.tolist() for prompt in prompts]
+        groups = sampling.sample(
+            engine.model, self.tokenizer.size, ids, self.max_new_tokens, self.stop, self.temperature, draws
+        )
         return self._completions(prompts, groups)
 
     def sample(self, engine: Engine, examples: Sequence[Prompt], step: int, first: int) -> tuple[list[Group], Metrics]:
         size = self.groups_per_example
         generators = (np.random.default_rng([self.seed, step, row]) for row in range(first, first + len(examples)))
         draws = [generator.random((size, self.max_new_tokens)) for generator in generators]
-        return self.groups_of(engine, self._write(engine, examples, draws))
+        return self.groups_of(engine, self._generate(engine, examples, draws))
 
     def groups_of(self, engine: Engine, completions: list[Completion]) -> tuple[list[Group], Metrics]:
         """A completion that has nothing to teach takes no pass, but its tokens count in the mean."""
-        own, table = self._rewarded(engine, completions)
-        self.latest, size = Rollout(completions, own), self.groups_per_example
+        size = self.groups_per_example
+        own, outcomes = self._rewarded(engine, completions)
+        self.latest = Rollout(completions, own)
         own_advantages = [value for totals in rewards.totals(own).reshape(-1, size) for value in advantages(totals)]
         rows = [_row(completion.prompt, completion.tokens) for completion in completions]
         references = [[values] for values in self._reference(engine, rows)] if self.kl_weight else [[]] * len(rows)
@@ -139,8 +157,8 @@ class GRPO(OnPolicy):
             Group([row], row.targets, [advantage], reference, has_gradient=bool(advantage or self.kl_weight))
             for row, advantage, reference in zip(rows, own_advantages, references, strict=True)
         ]
-        useless = [not advantages(totals).any() for totals in rewards.totals(table[:, :-2]).reshape(-1, size)]
-        return groups, self._described(table) | {"useless_groups": float(np.mean(useless))}
+        useless = [not advantages(totals).any() for totals in rewards.totals(outcomes.rewards).reshape(-1, size)]
+        return groups, self._statistics(outcomes) | {"useless_groups": float(np.mean(useless))}
 
     @torch.no_grad()
     def _swap_with_start(self, engine: Engine) -> None:
@@ -159,22 +177,25 @@ class GRPO(OnPolicy):
 
     def score(self, engine: Engine, examples: Iterable[Prompt]) -> Metrics:
         """Of greedy answers, which are what `generate` gives."""
-        prompts, tables = iter(examples), []
+        prompts, parts = iter(examples), []
         batches = iter(lambda: list(itertools.islice(prompts, _SCORED_AT_ONCE)), [])
         for some in engine.machine.processes.in_lockstep(batches):
-            tables.append(self._rewarded(engine, self._write(engine, some, None))[1])
-        return {name: value for name, value in self._described(np.concatenate(tables)).items() if name[-4:] != "_std"}
+            _, outcomes = self._rewarded(engine, self._generate(engine, some, None))
+            parts.append(outcomes)
+        joined = _Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+        return {name: value for name, value in self._statistics(joined).items() if not name.endswith("_std")}
 
     def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
         assert batch.values is not None
-        (of_rows, reference), targets = batch.values, batch.targets
+        advantage_by_row, reference = batch.values
+        targets, filler_row = batch.targets, len(advantage_by_row) - 1
         row, target = targets.uses
-        advantage = of_rows[row.clamp(max=len(of_rows) - 1)]  # for each use
+        advantage = advantage_by_row[row.clamp(max=filler_row)]  # for each use
         if not self.kl_weight:
             weights = torch.zeros_like(targets.counts).index_add(0, target, advantage)
             weighted = head.loss(hidden, targets.tokens, weights, self.temperature)
             return {"loss": weighted - weighted.detach() - advantage.sum()}  # its gradient, and the ratio's value
-        is_real = row < len(of_rows) - 1
+        is_real = row < filler_row
         log_probs = head.log_probs(hidden, targets.tokens, self.temperature).index_select(0, target)
         ratio = (log_probs - log_probs.detach()).exp()  # 1, with the gradient that makes the estimate's unbiased
         gap = torch.where(is_real, reference - log_probs, 0)
