@@ -67,13 +67,15 @@ class Answerer:
 
     def _request(self, prompt: Conversation | UserError) -> Choice | Completion | Answer:
         try:
-            ids, repeat = self._ids(prompt), 0
+            ids = self._ids(prompt)
         except UserError as error:
             return Answer(None, problem=str(error))
         if self._choices:
             return Choice(ids, self._choices)
+        repeat = 0
         if self._sampler.temperature:
-            repeat = self._seen[key := hash(tuple(ids))]
+            key = hash(tuple(ids))
+            repeat = self._seen[key]
             self._seen[key] += 1
         most = min(self._max_new_tokens, self._generator.room_after(ids))
         return Completion(ids, most, self._stop, self._sampler, repeat)
@@ -89,8 +91,9 @@ class Answerer:
 
     def skip(self, block: Sequence[Conversation | UserError]) -> None:
         """Leaves later answers as they would be after answering these."""
-        for prompt in block if self._sampler.temperature else ():
-            self._request(prompt)
+        if self._sampler.temperature:
+            for prompt in block:
+                self._request(prompt)
 
     def answer(
         self, block: Sequence[Conversation | UserError], progress: Callable[[int], object] = lambda rows: None

@@ -111,7 +111,9 @@ class Engine:
         """The most slots that it takes outside the trie, and the most states."""
         longest = len(request.prompt) + request.most_tokens
         restarts = len(request.prompt) <= self._restart_length < longest
-        return longest - len(shared) + restarts * longest, 1 + request.branches * request.most_tokens
+        slots = longest - len(shared) + (longest if restarts else 0)
+        states = 1 + (request.most_tokens if request.branches else 0)
+        return slots, states
 
     def _has_room_for(self, request: Request, shared: list[int]) -> bool:
         slots, states = self._own_needs(request, shared)
@@ -132,10 +134,13 @@ class Engine:
     def _admit(self, waiting: deque[Request], places: int) -> list[_Work]:
         admitted, tokens = list[_Work](), 0
         while waiting and len(admitted) < places and tokens < _PROMPT_TOKENS:
-            running = _Running(request := waiting[0], shared := self._shared_start(request.prompt))
+            request = waiting[0]
+            shared = self._shared_start(request.prompt)
             if self._running and not self._has_room_for(request, shared):
                 break
-            (path, new), own = self.cache.share(shared), waiting.popleft().prompt[len(shared) :]
+            running = _Running(waiting.popleft(), shared)
+            path, new = self.cache.share(shared)
+            own = request.prompt[len(shared) :]
             admitted.append(_Work(running, Line(self._extended(running, path, len(own)), [*new, *own]), ()))
             tokens += len(new) + len(own)
             self._reserve(running, 1)
@@ -164,9 +169,14 @@ class Engine:
         while waiting or queue:
             singles, prompts = list[_Work](), list[_Work]()
             while queue and len(singles) < self.most_sequences and not prompts:  # one restart is enough work
-                (singles if len(queue[0].line.new) == 1 else prompts).append(queue.popleft())
+                work = queue.popleft()
+                if len(work.line.new) == 1:
+                    singles.append(work)
+                else:
+                    prompts.append(work)
             prompts += self._admit(waiting, self.most_sequences - len(singles + prompts))
-            all_logits, finished = self._logits([work.line for work in singles], [work.line for work in prompts]), 0
+            all_logits = self._logits([work.line for work in singles], [work.line for work in prompts])
+            finished = 0
             for (running, line, tokens), logits in zip(singles + prompts, all_logits, strict=True):
                 running.waits_for -= 1
                 for branch, token in running.request.advance(Branch(line.path, tokens), logits):

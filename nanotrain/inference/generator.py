@@ -67,10 +67,8 @@ class Generator:
 
     def response_ids(self, text: str) -> list[int]:
         """What training would have the model write after a prompt, end token included."""
-        tokenizer, template = (
-            self.start.tokenizer,
-            self.template or self.start.template("none", None, self.parse_special),
-        )
+        tokenizer = self.start.tokenizer
+        template = self.template or self.start.template("none", None, self.parse_special)
         question = {"role": "user", "content": "Hello"}
         spans = template.spans(Conversation([question, {"role": "assistant", "content": text}], where=text), Tally())
         (runs,) = tokenizer.encode_parts([[part for span in spans for part in span.parts]], [True])

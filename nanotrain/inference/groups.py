@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from torch import Tensor
 
-from nanotrain.inference import engine, kv_cache
-from nanotrain.inference.engine import Branch, Engine
+from nanotrain.inference import kv_cache
+from nanotrain.inference.engine import Branch, Engine, usual_cache_bytes
 from nanotrain.inference.sampling import check_finite
 from nanotrain.model import Decoder
 
@@ -64,14 +64,14 @@ def sample(
     draws: Sequence[np.ndarray] | None,
 ) -> list[list[list[int]]]:
     """For each prompt, its completions, each with its stop token if it reached one."""
-    generator = Engine(model, known_tokens)
+    engine = Engine(model, known_tokens)
     by_prompt = []
     for index, prompt in enumerate(prompts):
         parts: Sequence[np.ndarray | None] = [None] if draws is None else [draws[index]]
-        if draws is not None and generator.cache.has_states:  # a tree would keep a recurrent state at every token
+        if draws is not None and engine.cache.has_states:  # a tree would keep a recurrent state at every token
             parts = np.split(draws[index], len(draws[index]))
         by_prompt.append([_Samples(prompt, length, stop, temperature, part) for part in parts])
-    generator.run([request for requests in by_prompt for request in requests])
+    engine.run([request for requests in by_prompt for request in requests])
     return [[tokens for request in requests for tokens in request.completions] for requests in by_prompt]
 
 
@@ -79,4 +79,4 @@ def cache_bytes(model: Decoder, prompts: int, group_size: int, prompt_length: fl
     """The most that `sample` keeps."""
     slot, state = kv_cache.bytes_per_slot(model), kv_cache.bytes_per_state(model)
     for_a_prompt = int(slot * (prompt_length + group_size * length)) + group_size * state
-    return min(prompts * for_a_prompt, max(for_a_prompt, engine.usual_cache_bytes(model)))
+    return min(prompts * for_a_prompt, max(for_a_prompt, usual_cache_bytes(model)))

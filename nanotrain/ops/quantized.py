@@ -1,5 +1,6 @@
 """Frozen weights in 8 or 4 bits, which `linear` takes in place of a tensor."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -69,18 +70,20 @@ def _fitted_ranges(x: Tensor, shares: Tensor) -> Tensor:
     """The same with the least squared error, in which each value has its share. From each of three first guesses,
     rounding to levels and fitting a line through them take turns."""
     plain, mean = _plain_ranges(x), (x * shares).sum(2, keepdim=True)
-    centered, best, least_error = x - mean, plain, torch.tensor(torch.inf, device=x.device)
+    centered = x - mean
+    best, least_error = plain, torch.tensor(torch.inf, device=x.device)
     for more_steps in (0.0, -0.7, 0.7):
         step = plain[..., :1] * (15 / (15 + more_steps))
         minimum = plain[..., 1:] + step * more_steps / 2
         for _ in range(2):
-            levels = _levels(x, step, minimum)
+            levels = _levels(x, step, minimum)  # (rows, groups, GROUP); sums over a group are (rows, groups, 1)
             weighted = levels * shares
             mean_level = weighted.sum(2, keepdim=True)
             variance = (weighted * levels).sum(2, keepdim=True) - mean_level.square()
-            step = torch.where(variance > 1e-4, (weighted * centered).sum(2, keepdim=True) / variance, step)
+            covariance = (weighted * centered).sum(2, keepdim=True)
+            step = torch.where(variance > 1e-4, covariance / variance, step)
             minimum = mean - step * mean_level
-        ranges = torch.cat([step, minimum], dim=2).half().float()
+        ranges = torch.cat([step, minimum], dim=2).half().float()  # as they would be stored
         step, minimum = ranges.split(1, dim=2)
         error = ((_levels(x, step, minimum) * step + minimum - x).square() * shares).sum(2, keepdim=True)
         best, least_error = torch.where(error < least_error, ranges, best), least_error.fmin(error)
@@ -98,8 +101,9 @@ class Int4(Quantized):
 
     def __init__(self, weight: Tensor, input_squares: Tensor | None = None) -> None:
         super().__init__(weight)
-        groups, shares = -(-weight.shape[1] // GROUP), None
+        groups = math.ceil(weight.shape[1] / GROUP)
         padding = (0, groups * GROUP - weight.shape[1])
+        shares = None
         if input_squares is not None:  # the floor is for inputs that the sample happened to leave quiet
             shares = F.pad(input_squares + 0.1 * input_squares.median() + 1e-30, padding).view(groups, GROUP)
             shares = shares / shares.sum(1, keepdim=True)

@@ -88,7 +88,9 @@ def cached_delta_rule(
     for length, alike in itertools.groupby(lines.boundaries.diff().tolist()):  # lines of one length are a batch
         count = len(list(alike))
         batch = [x.narrow(1, token, count * length).unflatten(1, (count, length)).transpose(0, 1) for x in inputs]
-        out, states[lines.writes.narrow(0, line, count)] = _in_chunks(batch, states[lines.reads.narrow(0, line, count)])
+        reads, writes = lines.reads.narrow(0, line, count), lines.writes.narrow(0, line, count)
+        out, last_states = _in_chunks(batch, states[reads])
+        states[writes] = last_states
         outs.append(out.transpose(1, 2).flatten(2).flatten(0, 1))
         line, token = line + count, token + count * length
     return torch.cat(outs).to(qkv.dtype)

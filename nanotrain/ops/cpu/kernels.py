@@ -20,7 +20,7 @@ def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
     """Everything that a kernel writes is allocated here, so tests can put guard bytes around it.
 
     Large buffers come from plain malloc, through numpy. torch's aligned allocation leaves slivers between blocks
-    that keep glibc from joining them again, which cost a LoRA run on rows of varied length an extra gigabyte.
+    that keep glibc from joining them again, so memory would grow on rows of varied length.
     """
     count = math.prod(shape)
     if (size := count * dtype.itemsize) < 65536 or torch.is_inference_mode_enabled():  # which keeps nothing for long

@@ -81,7 +81,8 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
     check(torch.float16, (all_rows, all_groups, 2), weight.ranges)
     if transposed and 0 < len(a) <= _FEW_ROWS:
         check(FP32, (all_rows,), bias)
-        check(a.dtype, (len(a), weight.shape[1]), a := a.contiguous())
+        a = a.contiguous()
+        check(a.dtype, (len(a), weight.shape[1]), a)
         tensors = a, weight.values, weight.ranges, out, bias
         call("matmul_int4", code(a.dtype), code(out.dtype), *tensors, *out.shape, a.shape[1])
         return out
@@ -120,7 +121,7 @@ def product(
     if isinstance(b, Int4):
         return _int4_matmul(a, b, transposed, out, bias)
     if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
-        # A matrix unit outruns integer vectors. Its own integer sums need one scale a row, which costs SmolLM2 0.08.
+        # A matrix unit outruns integer vectors. Its own integer sums need one scale a row, which costs accuracy.
         is_for_unit = chosen.has_matrix_unit and operands != FP32 and len(a) > _FEW_ROWS
         expands = is_for_unit or (transposed and b.needs_exact_inputs)
         return _int8_matmul(a.contiguous(), b, transposed, out, bias, operands if expands else None)

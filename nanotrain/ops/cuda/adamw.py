@@ -32,7 +32,8 @@ def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWSt
 
 def _flat(step: AdamWStep) -> tuple[list[Tensor], list[float]]:
     """An op takes only tensors and numbers."""
-    return [step.lr, *step[5:]], list(step[1:5])
+    scalars = [step.lr, step.grad_scale, step.number, step.applies]
+    return scalars, [step.beta1, step.beta2, step.eps, step.weight_decay]
 
 
 def _step(scalars: list[Tensor], rates: list[float]) -> AdamWStep:
