@@ -12,17 +12,14 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from nanotrain.common import UserError, console
 from nanotrain.data import bpe_worker
 from nanotrain.data.tokenizer import Tokenizer, read_text, tokenizer_in
+from nanotrain.data.tokenizer_classes import QWEN_SPLIT
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two are for fine-tuning it to chat
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 
-# transformers 5 imposes NFC and this split on the tokenizer of any Qwen2 model, whatever tokenizer.json says.
-QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
 
 def _use_qwen_split(tokenizer: Any) -> None:
+    """transformers 5 imposes NFC and this split on the tokenizer of any Qwen2 model, whatever tokenizer.json says."""
     tokenizer.normalizer = normalizers.NFC()
     split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -67,9 +67,8 @@ class ChatFormat:
         call_ends = [token for token in _CALL_ENDS if token in tokenizer.special and token in source]
         stops, patterns = [end, *call_ends], [re.escape(token) for token in (end, *call_ends)]
         if earlier_end != end and earlier_end in self._between_reasoning_and_answer():
-            patterns.append(
-                f"{re.escape(earlier_end)}(?!{re.escape(self.header)})"
-            )  # the turn may go on, as in gpt-oss
+            # The turn may go on, as in gpt-oss.
+            patterns.append(f"{re.escape(earlier_end)}(?!{re.escape(self.header)})")
         elif earlier_end != end:
             stops.append(earlier_end)
             patterns.append(re.escape(earlier_end))

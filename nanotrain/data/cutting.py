@@ -39,9 +39,14 @@ def _with_texts_of(conversation: Conversation, most: int) -> Conversation:
     return replace(conversation, messages=[*cut, response])
 
 
+def _text_lengths(conversation: Conversation) -> list[int]:
+    """Of the texts before the last turn, in characters."""
+    return [len(m[key]) for m in conversation.messages[:-1] for key in _TEXTS if isinstance(m.get(key), str)]
+
+
 def _with_prompt_of(conversation: Conversation, characters: int) -> Conversation:
     """Shortens the longest texts before the last turn, to one length, until all have this many characters."""
-    lengths = sorted(len(m[key]) for m in conversation.messages[:-1] for key in _TEXTS if isinstance(m.get(key), str))
+    lengths = sorted(_text_lengths(conversation))
     most = max((characters - sum(lengths[:whole])) // (len(lengths) - whole) for whole in range(len(lengths)))
     return _with_texts_of(conversation, most)
 
@@ -87,7 +92,7 @@ def fitted(
         tokens, scored = encode(first)
         ends = _end_of_responses(scored)
     start = scored.index(True)
-    characters = sum(len(m[key]) for m in first.messages[:-1] for key in _TEXTS if isinstance(m.get(key), str))
+    characters = sum(_text_lengths(first))
     bare = encode(_with_prompt_of(first, 0))[1].index(True) if characters else start  # the template's own tokens
     room, prompt, response = limit - bare, start - bare, ends[0] - start
     if room < 2:

@@ -291,8 +291,11 @@ class Columns:
         used: list[str] = []
 
         def first(*usual: str) -> Any:
-            used.extend(found := [name for name in usual if fields.get(name) and name not in names][:1])
-            return fields[found[0]] if found else None
+            for name in usual:
+                if fields.get(name) and name not in names:
+                    used.append(name)
+                    return fields[name]
+            return None
 
         if len(names) == 2:
             messages, used = _with_context_and_history(row, *names)

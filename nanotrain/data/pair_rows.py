@@ -56,7 +56,8 @@ class Pairs(Rows):
 
 def _prompt_key(chosen: Conversation) -> int:
     is_scored = [m["role"] == "assistant" and m.get("weight") != 0 for m in chosen.messages]
-    return prompts.prompt_key(replace(chosen, messages=chosen.messages[: [*is_scored, True].index(True)]))
+    first_scored = is_scored.index(True) if any(is_scored) else len(is_scored)
+    return prompts.prompt_key(replace(chosen, messages=chosen.messages[:first_scored]))
 
 
 class PairEncoder(RowEncoder):
@@ -85,13 +86,14 @@ class PairEncoder(RowEncoder):
     def _cut(self, chats: tuple[Conversation, ...], rows: list[Tokens], tally: Tally) -> list[Tokens] | None:
         """The longer row is cut as any other is, and the shorter takes over its prompt."""
         long, short = (0, 1) if len(rows[0][0]) >= len(rows[1][0]) else (1, 0)
-        before, starts = tally[LOST_TAIL], [scored.index(True) for _, scored in rows]
+        tails_lost = tally[LOST_TAIL]
+        starts = [scored.index(True) for _, scored in rows]
         if not (kept := self._fitted(chats[long], rows[long], self.limit, tally)):
             return None
         common = len(os.path.commonprefix([tokens[: min(starts)] for tokens, _ in rows]))  # noqa: RUF071 (no paths)
         prompt = kept[0][: kept[1].index(True) - (starts[long] - common)]
         tokens, scored = prompt + rows[short][0][common:], [False] * len(prompt) + rows[short][1][common:]
-        tally[LOST_TAIL] += len(tokens) > self.limit and tally[LOST_TAIL] == before
+        tally[LOST_TAIL] += len(tokens) > self.limit and tally[LOST_TAIL] == tails_lost  # a pair counts once
         other = tokens[: self.limit], scored[: self.limit]
         return [kept, other] if long == 0 else [other, kept]
 
@@ -102,9 +104,10 @@ class PairEncoder(RowEncoder):
         if rows[0] == rows[1]:
             return IDENTICAL
         if (longest := max(len(tokens) for tokens, _ in rows)) > self.limit:
-            before, cut = tally[LOST_TAIL], self._cut(chats, rows, tally)
+            tails_lost = tally[LOST_TAIL]
+            cut = self._cut(chats, rows, tally)
             table.cut.append(longest)
-            table.endless += not cut or tally[LOST_TAIL] > before
+            table.endless += not cut or tally[LOST_TAIL] > tails_lost
             if not cut or not all(any(scored) for _, scored in cut):
                 return cutting.NO_ROOM
             if all(one == other for one, other in zip(cut[0][0], cut[1][0], strict=False)):
@@ -119,11 +122,13 @@ class PairEncoder(RowEncoder):
         with console.progress(f"Reading {source.name}", None, iterable=read, unit=" pairs") as bar:
             preferences = iter(bar)
             while batch := list(itertools.islice(preferences, _BATCH_PAIRS)):
+                of_rejected = Tally()  # its notes on prompts would repeat those of the chosen rows
                 chosen = self._encoded([chats[0] for chats in batch], tally)
-                rejected = self._encoded([chats[1] for chats in batch], again := Tally())
+                rejected = self._encoded([chats[1] for chats in batch], of_rejected)
                 for chats, *rows in zip(batch, chosen, rejected, strict=True):
-                    reasons.update(filter(None, [self._add(table, chats, rows, tally)]))
-                tally.update({note: count for note, count in again.items() if "prompt" not in note})
+                    if reason := self._add(table, chats, rows, tally):
+                        reasons[reason] += 1
+                tally.update({note: count for note, count in of_rejected.items() if "prompt" not in note})
         table.dropped += reasons.total()
         tally.update(reasons)
         if not len(table):

@@ -69,6 +69,7 @@ def _prompt_turns(prompt: list[Message], answers: Sequence[Any], name: str, wher
 
 
 def _side(row: Row, columns: Columns, own: str, other: str) -> tuple[tuple[str, ...], Conversation, tuple[str, ...]]:
+    """Reads the row as if the column `own` held its only answer. Returns what `Columns.read` does."""
     where, left_out = row.where, (own, other, *turns.REASONINGS)  # one reasoning cannot be that of both answers
     fields = {name: value for name, value in row.fields.items() if name not in left_out}
     if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's
@@ -85,8 +86,8 @@ def _side(row: Row, columns: Columns, own: str, other: str) -> tuple[tuple[str, 
     if _is_whole_chat(answer):
         if answer[-1]["role"] != "assistant":
             raise UserError(f"{where}: {own} does not end with the assistant's answer. Repair it.")
-        lacks_system = prompt and turns.holds_turns(prompt) and prompt[0]["role"] == "system" != answer[0]["role"]
-        answer = [prompt[0], *answer] if prompt and lacks_system else answer
+        if prompt and turns.holds_turns(prompt) and prompt[0]["role"] == "system" and answer[0]["role"] != "system":
+            answer = [prompt[0], *answer]
     elif not name:
         wanted = " and ".join(f"'{name}'" for name in columns.names) or "a prompt"
         raise UserError(
@@ -94,7 +95,8 @@ def _side(row: Row, columns: Columns, own: str, other: str) -> tuple[tuple[str, 
             f"{', '.join(row.fields):.400}. Name the prompt with --prompt-column."
         )
     elif prompt and turns.holds_turns(prompt):
-        answer = answer.lstrip() if isinstance(answer, str) and _transcript(fields[name]) else answer
+        if isinstance(answer, str) and _transcript(fields[name]):
+            answer = answer.lstrip()
         fields[name] = _prompt_turns(prompt, (answer, rival), name, where)
     reader = as_chat if _is_whole_chat(answer) else as_response
     names, conversation, used = reader.read(row._replace(fields=fields | {own: answer}))

@@ -1,7 +1,7 @@
 """Turns a source's rows into prompts for a model to answer and a reward to judge."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from nanotrain.common import UserError, console
@@ -43,8 +43,11 @@ def _reference(row: Row, columns: Columns, found_in: set[str]) -> str | None:
     """Its response column, or else the last turn of its chat."""
     usual = [columns.response] if columns.response else [*_REFERENCES, columns.trained.get("response", "")]
     name = next((name for name in map(plain_name, usual) if name and name in row.fields), None)
-    chats = [value for value in row.fields.values() if turns.holds_turns(value) and not columns.response]
-    value = row.fields[name] if name else chats[0] if chats else None
+    value = None
+    if name:
+        value = row.fields[name]
+    elif not columns.response:
+        value = next(filter(turns.holds_turns, row.fields.values()), None)
     if turns.holds_turns(value):
         last = turns.as_messages(value, "the response", row.where)[-1]
         value = last["content"] if last["role"] == "assistant" else None
@@ -61,7 +64,7 @@ def _as_given(row: Row, conversation: Conversation) -> str | list[dict[str, Any]
     return [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
 
 
-def _columns(row: Row) -> Mapping[str, Any]:
+def _other_columns(row: Row) -> dict[str, Any]:
     return {name: value for name, value in row.as_given().items() if plain_name(name) != "prompt"}
 
 
@@ -88,14 +91,18 @@ def encode(
             ids = [] if conversation.is_empty else ids_of(conversation)
             if not ids or len(ids) + new_tokens > limit:
                 tally[TOO_LONG if ids else EMPTY] += 1
-                table.cut += [len(ids) + new_tokens] * bool(ids)
                 table.dropped += 1
+                if ids:
+                    table.cut.append(len(ids) + new_tokens)
                 continue
-            details = _as_given(row, conversation), dict(_columns(row)), _reference(row, own, table.answer_columns)
-            table.prompt_keys.append(key := prompts.prompt_key(conversation))
+            given, others = _as_given(row, conversation), _other_columns(row)
+            reference = _reference(row, own, table.answer_columns)
+            key = prompts.prompt_key(conversation)
+            table.prompt_keys.append(key)
             table.add([*ids, end], [False] * len(ids) + [True], b"%d" % key)
-            table.hashes[-1] ^= short_hash(json.dumps(details[1:], default=str).encode())  # rewards depend on these
-            table.details.append((*details, row.where))
+            for_rewards = json.dumps([others, reference], default=str)  # a resume must find these unchanged too
+            table.hashes[-1] ^= short_hash(for_rewards.encode())
+            table.details.append((given, others, reference, row.where))
     if own.response and table.read and plain_name(own.response) not in table.used:
         raise UserError(f"no row of {source.name} has the column {own.response:.60}. Name another as the response.")
     if 20 * len(table.cut) > table.read:

@@ -67,7 +67,9 @@ class Source:
         for path, kind in zip(self.files, self.formats, strict=True):
             if kind in ("text", "json", "csv", "tsv"):
                 with decoding.unpacked(path) as (name, file):
-                    found += [str(decoding.encoding_of(file))] + ["table"] * (kind == "tsv" and name[-4:] != ".tsv")
+                    found.append(str(decoding.encoding_of(file)))
+                    if kind == "tsv" and not name.endswith(".tsv"):
+                        found.append("table")
         return [guess for guess in found if not guess.startswith(("utf", "cp1252"))]
 
     @property

@@ -40,7 +40,8 @@ def _is_held_out(tables: Sequence[Rows], fraction: float | None, seed: int) -> n
     distinct = np.unique(ranks)
     if fraction is None:
         count = min(int(len(distinct) * _USUAL_FRACTION), _USUAL_MOST_ROWS)
-        count *= count >= _USUAL_LEAST_ROWS  # fewer would choose the best checkpoint by chance
+        if count < _USUAL_LEAST_ROWS:  # so few would choose the best checkpoint by chance
+            count = 0
     else:
         count = min(len(distinct) - 1, max(int(fraction > 0), round(len(distinct) * fraction)))
     return ranks < distinct[count]

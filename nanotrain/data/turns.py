@@ -231,7 +231,9 @@ def _messages(value: Any, where: str) -> list[Message]:
     if turn:
         _check_characters(turn, "a turn", where)
     message = {"role": _ROLES[named], "content": "".join(parts.texts), **turn}
-    return parts.results + [message] * bool(message["content"] or not parts.results)
+    if parts.results and not message["content"]:
+        return parts.results
+    return [*parts.results, message]
 
 
 def _carries_results(content: Any) -> bool:
