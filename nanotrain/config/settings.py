@@ -288,7 +288,7 @@ class Finetune(Responding, Training):
 
     def check_objective(self, objective: str) -> None:
         """Refuses flags that do not go with the objective that the run has."""
-        for other in FOR_OBJECTIVE.keys() - {objective}:
+        for other in sorted(FOR_OBJECTIVE.keys() - {objective}):
             if given := [name for name in FOR_OBJECTIVE[other] if getattr(self, name) not in (None, ())]:
                 needed = "--reward" if other == "grpo" and not self.reward else f"--objective {other}"
                 cure = f"Leave it out, or train with {needed}"

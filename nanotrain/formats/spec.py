@@ -11,7 +11,7 @@ from nanotrain.model.families import FAMILIES, base
 from nanotrain.model.families.base import FULL, SLIDING, Family, Key, Length, Options, Unsupported
 from nanotrain.model.families.wrappers import WRAPPERS
 from nanotrain.model.mixers.attention import AttentionConfig
-from nanotrain.model.rotary import Rotary
+from nanotrain.model.rotary import NO_ROTARY, Rotary
 
 _NOT_WRITTEN = {"rope_parameters", "dtype", "auto_map", "transformers_version", "transformers_weights", "_name_or_path"}
 _TIED = "tie_word_embeddings"
@@ -117,7 +117,7 @@ def _kinds(options: Options, family: Family) -> list[str]:
 
 def _rotaries(options: Options, raw: dict[str, Any]) -> dict[str, Rotary]:
     if "rope_theta" not in options:
-        return dict.fromkeys((FULL, SLIDING), Rotary(size=0, theta=1.0))
+        return dict.fromkeys((FULL, SLIDING), NO_ROTARY)
     thetas = {FULL: options["rope_theta"], SLIDING: options.get("sliding_rope_theta", options["rope_theta"])}
     sizes = {FULL: options.get("full_head_size", options["head_size"]), SLIDING: options["head_size"]}
     return {kind: rope_keys.rotary(options["rope"][kind], thetas[kind], sizes[kind], options, raw) for kind in thetas}

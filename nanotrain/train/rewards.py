@@ -110,7 +110,7 @@ def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
         else:
             reward = _built_in(spec)
         name, number = reward.name, 1
-        while name in ("std", *(other.name for other in rewards)):  # the metric reward_std is the total's
+        while name in [other.name for other in rewards] or name.rpartition("_")[2] == "std":  # so ends each spread
             number += 1
             name = f"{reward.name}_{number}"
         rewards.append(reward._replace(name=name))

@@ -1,12 +1,7 @@
 """GGUF files, run by llama.cpp itself. Those tests skip unless its llama-server is on the PATH."""
 
-import contextlib
 import json
 import shutil
-import socket
-import subprocess
-import time
-import urllib.request
 
 import gguf
 import pytest
@@ -17,6 +12,7 @@ from commands import SAMPLES, refused, run
 from shared_data import real_model
 from tiny import load_theirs, random_model
 
+from bench.gguf_accuracy import llama_server
 from nanotrain.data import Tokenizer
 from nanotrain.data.fields import Conversation
 from nanotrain.formats.model_folder import Storage
@@ -26,33 +22,13 @@ from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.ops import Batch
 
 TEXTS = ["The cat sat on the hill.", "It's 12345 o'clock,  café!\n\n\t x_y(中文) ار \U0001f600  "]
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-@contextlib.contextmanager
 def llama_cpp(path, *more_flags):
     if not shutil.which("llama-server"):
         pytest.skip("needs llama.cpp's llama-server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
-    def ask(route, **body):
-        data = json.dumps(body).encode() if body else None
-        with _OPENER.open(f"http://127.0.0.1:{port}/{route}", data) as answer:
-            return json.load(answer)
-
-    flags = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -ctk f32 -ctv f32 -fa off".split()
-    with subprocess.Popen(["llama-server", "-m", path, *flags, *more_flags]) as server:
-        try:
-            for _ in range(3000):
-                assert server.poll() is None, "llama.cpp did not load the file"
-                with contextlib.suppress(OSError):
-                    ask("health")
-                    break
-                time.sleep(0.02)
-            yield ask
-        finally:
-            server.kill()
+    flags = ["-c", "256", "-np", "1", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    return llama_server(path, *flags, *more_flags)
 
 
 def assert_same_in_llama_cpp(model, path, dtype, count=16):
@@ -187,7 +163,7 @@ def test_llama_cpp_gets_a_runs_system_message_and_runs_four_bits(tmp_path, finet
     run("export", "--model", tmp_path / "run", "--gguf", "--dtype", "q4_1")
     path, start = tmp_path / "run/run-q4_1.gguf", Pretrained(str(tmp_path / "run"))
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
-    assert (kinds["blk.0.attn_q.weight"], kinds["token_embd.weight"]) == ("Q4_1", "Q8_0")
+    assert list(kinds.values()).count("Q4_1") == 13 and kinds["token_embd.weight"] == "Q8_0"  # and 1 of 14 matrices
     ids = prompt_ids(start.tokenizer, start.template("auto"), Conversation(asked).with_system(system))
     with llama_cpp(path) as ask:
         prompt = ask("apply-template", messages=asked)["prompt"]
