@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -107,19 +108,25 @@ def compiler(target: Target) -> list[str]:
     return [zig, "c++", "-target", target.triple, "-mcpu=baseline", "-s"]  # else it assumes this very processor
 
 
-def compile_command(instruction_set: str, library: Path, target: Target = HERE) -> list[str]:
-    flags = [*_FLAGS, *INSTRUCTION_SETS[instruction_set], f"-DNT_SOURCE_HASH={source_hash()}ull", *_words("CXXFLAGS")]
-    return [*compiler(target), *flags, "-fPIC", "-shared", str(SOURCES / "library.cpp"), "-o", str(library)]
+def build(instruction_set: str, library: Path, target: Target = HERE, more_flags: Sequence[str] = ()) -> str:
+    """Returns what went wrong, if anything. It links apart, or zig would build its C++ library for each set again."""
+    command = [*compiler(target), *_FLAGS, "-fPIC", *_words("CXXFLAGS"), *more_flags]
+    source = [*INSTRUCTION_SETS[instruction_set], f"-DNT_SOURCE_HASH={source_hash()}ull", str(SOURCES / "library.cpp")]
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = str(Path(folder, "library.o"))
+        problem = _run([*command, *source, "-c", "-o", compiled])
+        return problem or _run([*command, compiled, "-shared", "-o", str(library)])
 
 
 def build_all(folder: Path, target: Target = HERE) -> bool:
     """Builds what it can. A failure is kept beside the libraries, for runs to report."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    libraries = {name: folder / target.library_name(name) for name in target.instruction_sets}
-    commands = [compile_command(name, library, target) for name, library in libraries.items()]
     with ThreadPoolExecutor() as pool:
-        failures = "".join(pool.map(_run, commands))
+        builds = [
+            pool.submit(build, name, folder / target.library_name(name), target) for name in target.instruction_sets
+        ]
+    failures = "".join(each.result() for each in builds)
     for import_library in folder.glob("*.lib"):
         import_library.unlink()
     if failures:

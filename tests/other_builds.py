@@ -38,8 +38,7 @@ class RemoteLibrary:
         kernels = given or folder / f"kernels-{self.name}.so"
         with filelock.FileLock(f"{program}.lock"):
             if not os.path.exists(kernels):
-                command = BUILD["compile_command"](instruction_set or library.runnable()[0], kernels, target)
-                subprocess.run([*command, *flags], check=True)
+                assert not BUILD["build"](instruction_set or library.runnable()[0], kernels, target, flags)
             if not program.exists():
                 command = [*BUILD["compiler"](target), "-std=c++17", "-O1", *flags, source, "-pthread", "-ldl"]
                 subprocess.run([*command, "-o", program], check=True)

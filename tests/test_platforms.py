@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from commands import assert_same_run, refused, run, write_rows
+from other_builds import BUILD
 from shared_data import ROOT
 
 from nanotrain import cli
@@ -177,8 +178,6 @@ def test_a_suggested_command_suits_the_shell(monkeypatch, platform, word, typed)
 
 
 def test_each_wheels_libraries_are_those_that_its_system_loads(monkeypatch):
-    from other_builds import BUILD
-
     for target in BUILD["WHEELS"].values():
         as_on(target.system, monkeypatch, library)
         assert "portable" in target.instruction_sets
