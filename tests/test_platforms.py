@@ -73,7 +73,7 @@ def test_a_run_outlives_an_open_plot_and_checkpoint(tmp_path, pretraining, held,
     run("pretrain", *flags, "--out", out)
     assert_same_run(out, tmp_path / "whole")
     assert "loss.png is open in another program" in capsys.readouterr().err
-    assert sorted(os.listdir(out / "checkpoints")) == ["step-1", "step-6"]
+    assert sorted(path.stem for path in (out / "checkpoints").iterdir()) == ["step-1", "step-6"]
 
 
 def test_answers_wait_for_a_spreadsheet_to_be_closed(tmp_path, base_model, held, capsys):

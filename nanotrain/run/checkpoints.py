@@ -131,8 +131,14 @@ class Checkpoints:
             except (UserError, OSError):
                 only_ours = False
             if only_ours and step != self.trainer.state.best_step:
-                with contextlib.suppress(files.InUse):  # then a later save removes it
-                    files.remove(files.rename(path, path.with_name(path.name + files.PARTIAL)))
+                with contextlib.suppress(files.InUse):
+                    files.rename(path, path.with_name(path.name + files.PARTIAL))
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self.out.glob(f"checkpoints/step-*{files.PARTIAL}"):
+            with contextlib.suppress(PermissionError):  # on Windows, one that is open stays until a later save
+                files.remove(leftover)
 
     def _read(self, path: Path, tensors: Mapping[str, Tensor], layout: Layout) -> None:
         rows = distributed.own_rows(tensors, self.trainer.processes)
@@ -147,8 +153,7 @@ class Checkpoints:
         self._read(path / self.writer.weights_file, self.trainer.parameters, self.writer.layout)
 
     def _newest_whole_state(self) -> dict[str, Any] | None:
-        for leftover in self.out.glob(f"checkpoints/step-*{files.PARTIAL}"):
-            files.remove(leftover)
+        self._remove_leftovers()
         for step in reversed(saved_steps(self.out)):
             path = checkpoint_path(self.out, step)
             try:
