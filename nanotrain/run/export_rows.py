@@ -52,7 +52,9 @@ def _joined(rows: Sequence[calibration.Row], dtype: type) -> np.ndarray:
     return np.concatenate([np.empty(0, dtype), *(np.asarray(row, dtype) for row in rows)])
 
 
-def write(run: Path, task: Task) -> None:
+def write(run: Path, task: Task, replaces: bool) -> None:
+    if not replaces and (run / FILE).exists():
+        return
     training = list(calibration.sample(task.training_rows(), task.spec.max_length))
     held_out = list(_within_limits(_held_out(task)))
     tensors = {

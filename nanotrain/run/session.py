@@ -175,7 +175,8 @@ class Session:
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
         if (keys := task.prompt_keys) is not None:
             self.processes.on_main(lambda: trained_prompts.add(folder.path, keys))
-        self.processes.on_main(lambda: export_rows.write(folder.path, task))
+        has_new_rows = not folder.stored or folder.has_new_data
+        self.processes.on_main(lambda: export_rows.write(folder.path, task, replaces=has_new_rows))
         if isinstance(task.objective, DPO):  # before a checkpoint replaces the starting weights
             run = folder.path, checkpoints.record.origin or ""
             task.objective.reference = reference_file.complete(*run, engine, task.loader, plan.examples, self.has_start)
