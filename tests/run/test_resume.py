@@ -107,7 +107,8 @@ def test_a_damaged_checkpoint_is_set_aside(pretraining, whole, out, capsys, name
     capsys.readouterr()
     run("pretrain", *pretraining, "--out", out)
     printed = capsys.readouterr().err
-    assert name in printed and f"Resuming from {out}/checkpoints/step-2" in printed and "step-3-damaged" in saved(out)
+    assert f"Resuming from {out / 'checkpoints/step-2'}" in printed
+    assert name in printed and "step-3-damaged" in saved(out)
     assert_same_run(out, whole)
 
 
