@@ -49,7 +49,7 @@ def test_a_stopped_run_follows_its_token_files(tmp_path, pretraining, preparing,
         run("prepare", *preparing, "--vocab-size", size)
     capsys.readouterr()
     run("pretrain", *arguments, *AFTER_ONE_STEP, "--out", out)
-    assert f"goes on with its own, which is now {folder}/earlier-" in capsys.readouterr().err
+    assert f"goes on with its own, which is now {folder / 'earlier-'}" in capsys.readouterr().err
     run("pretrain", "--out", out)
     assert_same_run(out, tmp_path / "whole")
     if named == "folder":
