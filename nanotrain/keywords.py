@@ -135,7 +135,9 @@ class EvaluateKeywords(_Answering, _Loading, _Reading, total=False):
     overwrite: bool | None
 
 
-class ExportKeywords(_Publishing, total=False):
+class ExportKeywords(_Publishing, _Reading, total=False):
+    prompt_column: str | None
+    response_column: str | None
     revision: str | None
     out: Name | None
     merge: bool | None

@@ -376,6 +376,20 @@ class Export(Publishing):
     data: tuple[str, ...] = _flag(
         _EXPORT, (), "Rows on which that cost is measured, read as evaluate does. By default the run's held-out ones."
     )
+    encoding: str | None = _flag(_DATA, None, _ENCODING)
+    text_column: str | None = _flag(_DATA, None, "The column of --data that holds plain text.")
+    prompt_column: str | None = _flag(_DATA, None, "The column of --data that holds the prompt, if not the run's.")
+    response_column: str | None = _flag(_DATA, None, "The column of --data that holds the right answer, likewise.")
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The flags that say how --data is read."""
+        return {name: getattr(self, name) for name in ("encoding", "text_column", "prompt_column", "response_column")}
+
+    def check(self) -> None:
+        super().check()
+        if not self.data and (given := [name for name, value in self.reading.items() if value]):
+            raise UserError(f"{flag(given[0])} means nothing without --data. Add --data, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,10 @@ def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
         return path / "final"
     if path.is_dir():
         return path
+    if path.exists() and path.suffix.lower() == ".gguf":
+        raise UserError(
+            f"{name} is a GGUF file, which nanotrain writes but does not load. Name the run that it is from."
+        )
     if path.exists():
         raise UserError(f"{name} is a file. Name the folder that holds the model, or a Hub id such as owner/name.")
     if not REPO_ID.fullmatch(name):
@@ -78,8 +82,8 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
             ) from None
         if failure.status or failure.reason:
             raise UserError(
-                f"the download of {name} was refused ({failure.name}).{failure.quoted} {failure.cure}, or pass a "
-                "folder."
+                f"{name} is no folder, and its download was refused ({failure.name}).{failure.quoted} {failure.cure}, "
+                "or pass a folder."
             ) from None
         raise UserError(
             f"{name} is no folder and not in the local cache, and the Hub is unreachable ({failure.name}). Check the "

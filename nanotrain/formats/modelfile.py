@@ -6,6 +6,7 @@ Ollama takes no Jinja, so its template is made of what ours writes between the t
 import contextlib
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,6 +106,10 @@ def write(vocabulary: Vocabulary, gguf: Path) -> Path:
     return path
 
 
-def model_name(gguf: Path) -> str:
-    """One that Ollama takes."""
-    return re.sub(r"[^a-z0-9_]+", "-", gguf.stem.lower())[:80].strip("-") or "model"
+def model_name(gguf: Path, run: Path | None) -> str:
+    """One that Ollama takes. It names the run, since many files are called final-q4_1.gguf."""
+    name = gguf.stem
+    if run and re.match(r"final\b|step-\d|merged\b", name):
+        name = f"{run.name}-{name}"
+    name = unicodedata.normalize("NFKD", name.lower()).encode("ascii", "ignore").decode()
+    return re.sub(r"[^a-z0-9_]+", "-", name)[:80].strip("-") or "model"

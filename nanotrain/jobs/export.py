@@ -19,7 +19,8 @@ def _dtype(settings: Export) -> str:
     if name.startswith("q") and not settings.gguf:
         raise UserError(f"--dtype {name} is a format of GGUF. Add --gguf, or choose fp32, bf16 or fp16.")
     if settings.data and not name.startswith("q"):
-        raise UserError("--data shows what a quantised GGUF file loses. Add --gguf with --dtype q4_1 or q8_0.")
+        needed = "--dtype q4_1 or q8_0" if settings.gguf else "--gguf with --dtype q4_1 or q8_0"
+        raise UserError(f"--data shows what a quantised GGUF file loses. Add {needed}.")
     return name
 
 
@@ -68,7 +69,7 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
 def _write(settings: Export) -> Path:
     start, dtype = pretrained.Pretrained(settings.model, settings.revision), _dtype(settings)
     if start.adapter and not settings.merge and not settings.gguf:
-        raise UserError(f"{settings.model} is an adapter, which peft loads as it is. Add --merge for a plain model.")
+        raise UserError(f"{settings.model} is an adapter, which peft loads as it is. Add --merge or --gguf.")
     if settings.merge and not start.adapter:
         console.note(f"{settings.model} is no adapter, so there is nothing to merge")
     out, gguf = _out(settings, dtype), GgufExport(settings, start, dtype) if settings.gguf else None

@@ -2,22 +2,22 @@
 
 import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from nanotrain.common import console, files
+from nanotrain.config import run_record
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Evaluate, Export
 from nanotrain.data import Example, splits
-from nanotrain.data.row_table import Rows
 from nanotrain.formats import calibration, gguf_rounding, gguf_tensors, modelfile
 from nanotrain.formats.gguf_file import GgufWriter
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.jobs import evaluate
 from nanotrain.model import Decoder
-from nanotrain.run import export_rows
+from nanotrain.run import export_rows, trained_prompts
 from nanotrain.train import step
 from nanotrain.train.engine import Machine
 from nanotrain.train.objectives import Metrics
@@ -25,8 +25,13 @@ from nanotrain.train.objectives import Metrics
 _MUCH_LOSS, _MUCH_ACCURACY = 0.1, 0.02
 
 
-def _rows_of(tables: Sequence[Rows]) -> list[Example]:
+def _given_rows(settings: Export, start: Pretrained) -> list[Example]:
     """Of a pair, the chosen answer."""
+    flags = {"model": settings.model, "revision": settings.revision, "data": settings.data, **settings.reading}
+    tables = evaluate.read_rows(resolve(Evaluate, flags), start).tables
+    trained = trained_prompts.of_model(start.folder)
+    if trained is not None and (seen := np.isin(trained_prompts.keys_of(tables), trained).sum()):
+        console.say(f"warning: {seen:,} prompt(s) of --data were in the run's own data, which flatters the model.")
     return [row if isinstance(row, Example) else row.chosen for row in splits.every_row(tables)]
 
 
@@ -38,12 +43,10 @@ class GgufExport:
         kept = export_rows.of_model(start.folder) if dtype.startswith("q") else export_rows.ExportRows()
         self.training, self.checked, self.checked_name = kept.training, kept.held_out, "held-out rows"
         if settings.data:
-            flags = {"model": settings.model, "revision": settings.revision, "data": settings.data}
-            self.checked = _rows_of(evaluate.read_rows(resolve(Evaluate, flags), start).tables)
-            self.checked_name = "rows of --data"
+            self.checked, self.checked_name = _given_rows(settings, start), "rows of --data"
 
     def _squares(self, model: Decoder) -> gguf_rounding.Squares:
-        console.say(f"Fitting 4 bits to {'rows of the run' if self.training else 'built-in rows'}")
+        console.say(f"Choosing how to round each weight, on some {'training' if self.training else 'built-in'} rows")
         return gguf_rounding.measure(model, self.training or calibration.built_in_rows(self.start), self.start.name)
 
     def _score(self, model: Decoder, title: str) -> Metrics:
@@ -55,21 +58,28 @@ class GgufExport:
     def _cost(self, before: Metrics, after: Metrics) -> dict[str, str]:
         added, lost = after["loss"] - before["loss"], before["accuracy"] - after["accuracy"]
         lines = {"Loss": f"{before['loss']:.4f} before rounding, {after['loss']:.4f} in {self.dtype} ({added:+.4f})"}
-        if before["accuracy"] or after["accuracy"]:
-            lines["Accuracy"] = f"{before['accuracy']:.1%} before rounding, {after['accuracy']:.1%} in {self.dtype}"
+        if self.start.notes.labels or before["accuracy"] or after["accuracy"]:
+            shares = before["accuracy"], after["accuracy"]
+            was, now = (f"{share:.1%} ({share * len(self.checked):,.0f} rows)" for share in shares)
+            lines["Accuracy"] = f"{was} before rounding, {now} in {self.dtype}"
         is_beyond_chance = lost * len(self.checked) > 4.5  # a few rows flip either way
         if not math.isfinite(added) or added > _MUCH_LOSS or (lost > _MUCH_ACCURACY and is_beyond_chance):
             finer = "q8_0" if self.dtype == "q4_1" else "f16"
             console.say(f"warning: {self.dtype} costs this model much. --dtype {finer} is larger, and costs less.")
-        return {"Checked": f"on {len(self.checked):,} {self.checked_name}", **lines}
+        return {
+            "Checked": f"on {len(self.checked):,} {self.checked_name}; a close answer can differ in llama.cpp",
+            **lines,
+        }
 
     def _commands(self, out: Path, for_ollama: Path) -> dict[str, str]:
-        gguf, for_ollama = (_nearby(path) for path in (out, for_ollama))
-        name, program = modelfile.model_name(out), "llama-cli --jinja"
+        gguf, for_ollama = console.quoted(_nearby(out)), console.quoted(_nearby(for_ollama))
+        name = modelfile.model_name(out, run_record.holding(self.start.folder))
+        llama, ollama = f"llama-cli --jinja --temp 0 -m {gguf}", f"ollama run {name}"
         if not self.writer.vocabulary.has_template:
-            program = "llama-completion -no-cnv -n 100 -p Once"
-        ollama = f"ollama create {name} -f {console.quoted(for_ollama)}\nollama run {name}"
-        return {"llama.cpp": f"{program} --temp 0 -m {console.quoted(gguf)}", "Ollama": ollama}
+            llama = f"llama-completion -no-cnv -n 100 --temp 0 -m {gguf} -p TEXT"
+        elif self.start.notes.labels:  # in a chat, earlier turns would sway each answer
+            llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
+        return {"llama.cpp": llama, "Ollama": f"ollama create {name} -f {for_ollama}\n{ollama}"}
 
     def write(self, out: Path, model: Decoder) -> None:
         """It leaves `model` rounded."""
@@ -85,7 +95,9 @@ class GgufExport:
             gguf_rounding.put_into_model(tensors, stored)
             cost = self._cost(before, self._score(model, f"In {self.dtype}"))
         elif self.dtype.startswith("q"):
-            console.note("there are no held-out rows of a run. To see what the rounding costs, give rows as --data")
+            console.note(
+                "there are no held-out rows of a run. To see what the rounding costs, give test rows as --data"
+            )
         console.table(cost | self._commands(out, for_ollama))
 
 

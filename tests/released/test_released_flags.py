@@ -14,7 +14,7 @@ import nanotrain
 
 FLAGS = tomllib.loads(Path(__file__).with_name("flags.toml").read_text())
 BENCHMARKS = ("step_time", "time_to_loss", "finetune_time", "sharing_time", "decode_rate")
-BENCHMARKS += ("objective_time", "reward_runs")
+BENCHMARKS += ("objective_time", "reward_runs", "library_time", "gguf_accuracy")
 # These are refused once the flags have been read, because a file is missing. Nothing is trained or uploaded.
 DOOMED = {
     "pretrain": "--recipe absent.toml",
@@ -36,6 +36,7 @@ COMPANIONS = {
 _WITH_ROWS = "--data text.txt --out a.csv"
 OWN_COMPANIONS = {
     "evaluate": {"--max-new-tokens 2": "--answers"},
+    "export": dict.fromkeys(FLAGS["0.8"]["commands"]["export"][1:], "--data text.txt"),
     "generate": {
         "--data text.txt": "--out a.csv",
         "--out a.csv": "--data text.txt",
