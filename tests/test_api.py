@@ -24,7 +24,8 @@ def test_pretrain_is_the_command_with_a_callback(tmp_path, pretraining):
     assert nanotrain.pretrain([pretraining[1]], stop_after_minutes=1e-9, on_step=seen.append, **flags).final is None
     result = nanotrain.pretrain(pretraining[1], on_step=seen.append, **flags)
     assert_same_run(result.out, tmp_path / "command")
-    assert list(map(dataclasses.asdict, seen)) == [line | {"eval_accuracy": None} for line in metrics(result.out)]
+    absent = dict.fromkeys(["eval_accuracy", "pair_accuracy", "eval_pair_accuracy", "reward", "eval_reward"])
+    assert list(map(dataclasses.asdict, seen)) == [line | absent for line in metrics(result.out)]
     assert result.final == tmp_path / "out/final" and result.summary["steps"] == 6
 
 

@@ -72,14 +72,14 @@ class GgufExport:
         }
 
     def _commands(self, out: Path, for_ollama: Path) -> dict[str, str]:
-        gguf, for_ollama = console.quoted(_nearby(out)), console.quoted(_nearby(for_ollama))
+        gguf, modelfile_path = console.quoted(_nearby(out)), console.quoted(_nearby(for_ollama))
         name = modelfile.model_name(out, run_record.holding(self.start.folder))
         llama, ollama = f"llama-cli --jinja --temp 0 -m {gguf}", f"ollama run {name}"
         if not self.writer.vocabulary.has_template:
             llama = f"llama-completion -no-cnv -n 100 --temp 0 -m {gguf} -p TEXT"
         elif self.start.notes.labels:  # in a chat, earlier turns would sway each answer
             llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
-        return {"llama.cpp": llama, "Ollama": f"ollama create {name} -f {for_ollama}\n{ollama}"}
+        return {"llama.cpp": llama, "Ollama": f"ollama create {name} -f {modelfile_path}\n{ollama}"}
 
     def write(self, out: Path, model: Decoder) -> None:
         """It leaves `model` rounded."""
