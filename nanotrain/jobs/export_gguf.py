@@ -40,7 +40,7 @@ class GgufExport:
 
     def __init__(self, settings: Export, start: Pretrained, dtype: str) -> None:
         self.start, self.dtype, self.writer = start, dtype, GgufWriter(start)
-        kept = export_rows.of_model(start.folder) if dtype.startswith("q") else export_rows.ExportRows()
+        kept = export_rows.of_model(start) if dtype.startswith("q") else export_rows.ExportRows()
         self.training, self.checked, self.checked_name = kept.training, kept.held_out, "held-out rows"
         if settings.data:
             self.checked, self.checked_name = _given_rows(settings, start), "rows of --data"
@@ -66,10 +66,8 @@ class GgufExport:
         if not math.isfinite(added) or added > _MUCH_LOSS or (lost > _MUCH_ACCURACY and is_beyond_chance):
             finer = "q8_0" if self.dtype == "q4_1" else "f16"
             console.say(f"warning: {self.dtype} costs this model much. --dtype {finer} is larger, and costs less.")
-        return {
-            "Checked": f"on {len(self.checked):,} {self.checked_name}; a close answer can differ in llama.cpp",
-            **lines,
-        }
+        checked = f"on {len(self.checked):,} {self.checked_name}; a close answer can differ in llama.cpp"
+        return {"Checked": checked, **lines}
 
     def _commands(self, out: Path, for_ollama: Path) -> dict[str, str]:
         gguf, modelfile_path = console.quoted(_nearby(out)), console.quoted(_nearby(for_ollama))
@@ -95,9 +93,7 @@ class GgufExport:
             gguf_rounding.put_into_model(tensors, stored)
             cost = self._cost(before, self._score(model, f"In {self.dtype}"))
         elif self.dtype.startswith("q"):
-            console.note(
-                "there are no held-out rows of a run. To see what the rounding costs, give test rows as --data"
-            )
+            console.note("no held-out rows are at hand. To see what the rounding costs, give test rows as --data")
         console.table(cost | self._commands(out, for_ollama))
 
 

@@ -14,6 +14,7 @@ from nanotrain.common import console, files
 from nanotrain.config import run_record
 from nanotrain.data import Example
 from nanotrain.formats import calibration
+from nanotrain.formats.pretrained import Pretrained
 from nanotrain.run.task import Task
 from nanotrain.train.objectives import OnPolicy
 
@@ -64,7 +65,7 @@ def write(run: Path, task: Task, replaces: bool) -> None:
         "held_out.scored": _joined([row.scored for row in held_out], bool),
         "held_out.lengths": np.array([len(row.tokens) for row in held_out], np.int64),
     }
-    about = {"version": str(VERSION), "sha256": _digest(tensors)}
+    about = {"version": str(VERSION), "tokenizer": task.tokenizer.fingerprint, "sha256": _digest(tensors)}
     with files.atomic(run / FILE) as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, about))
 
@@ -73,9 +74,9 @@ def _digest(tensors: dict[str, np.ndarray]) -> str:
     return hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
 
 
-def of_model(folder: Path) -> ExportRows:
-    """Those of the run that a model lies in, if any."""
-    run = run_record.holding(folder)
+def of_model(model: Pretrained) -> ExportRows:
+    """Those of the run that a model lies in, if they are its tokenizer's ids."""
+    run = run_record.holding(model.folder)
     if not run or not (run / FILE).is_file():
         return ExportRows()
     try:
@@ -87,6 +88,8 @@ def of_model(folder: Path) -> ExportRows:
             raise ValueError("it fails its checksum")
     except (safetensors.SafetensorError, KeyError, ValueError):
         console.say(f"warning: {run / FILE} is damaged, so the export goes without the run's rows.")
+        return ExportRows()
+    if about.get("tokenizer") != model.tokenizer.fingerprint:
         return ExportRows()
 
     def rows(part: str, name: str) -> list[np.ndarray]:

@@ -69,6 +69,7 @@ def test_an_objective_beside_trl(tmp_path, base_model, objective):
     assert objective == "grpo" or all(run["pair_accuracy"] == 1 for run in report.values())
 
 
+@pytest.mark.slow
 def test_steps_with_and_without_sharing(tmp_path, base_model):
     lines = [f"{text},the_label_of_{n % 7}" for n, text in enumerate(commands.sentences(40))]
     (data := tmp_path / "train.csv").write_text("\n".join(["text,category", *lines]))
@@ -78,6 +79,7 @@ def test_steps_with_and_without_sharing(tmp_path, base_model):
     assert report["fewer_tokens"] > 2 and report["speed_up"] == report["without_sharing"] / report["seconds_a_step"]
 
 
+@pytest.mark.slow
 def test_decoding_beside_transformers(base_model):
     flags = [base_model, "--prompts", "5", "--new-tokens", "6", "--rounds", "1", "--json"]
     done = subprocess.run([sys.executable, ROOT / "bench/decode_rate.py", *flags], stdout=subprocess.PIPE)

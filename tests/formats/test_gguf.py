@@ -64,22 +64,8 @@ def test_every_family_and_kind_of_tokenizer(tmp_path, variant):
 
 def test_a_merged_smollm2_fine_tune(tmp_path):
     model, data = real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), SAMPLES / "messages.jsonl"
-    run(
-        "finetune",
-        "--lora",
-        "--model",
-        model,
-        "--data",
-        data,
-        "--steps",
-        1,
-        "--batch-size",
-        1,
-        "--lr",
-        3e-3,
-        "--out",
-        tmp_path,
-    )
+    flags = ["--lora", "--steps", 1, "--batch-size", 1, "--lr", 3e-3]
+    run("finetune", *flags, "--model", model, "--data", data, "--out", tmp_path)
     assert "<|im_start|>" in assert_same_in_llama_cpp(tmp_path, tmp_path / "a.gguf", "f16")
 
 

@@ -31,6 +31,7 @@ def data_set(**configs):
     return files
 
 
+@pytest.mark.slow
 def test_the_qwen2_recipe_streams_its_sources_and_the_mix_holds_by_tokens(tmp_path, hub, online):
     hub.repositories[WEB] = data_set(**{"CC-MAIN-2024-18": (4000, 40), "CC-MAIN-2023-50": (200, 3)})
     hub.repositories[WIKIPEDIA] = data_set(**{"20231101.en": (100, 300)})

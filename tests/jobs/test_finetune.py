@@ -215,6 +215,7 @@ def test_pythia_is_as_good_in_bf16_as_in_fp32(tmp_path, capsys, name):
     assert 0 < abs(exact["loss"] - rounded["loss"]) < 0.01
 
 
+@pytest.mark.slow
 def test_lora_alone_teaches_the_built_in_format(tmp_path, capsys):
     real_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     run("finetune", "--lora", "--out", tmp_path)

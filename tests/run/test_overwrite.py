@@ -5,7 +5,7 @@ from commands import assert_same_run, refused, run, write_text
 
 
 def tree(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_it_starts_again_and_keeps_all_that_is_not_the_runs(tmp_path, finetuning):

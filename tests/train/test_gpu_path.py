@@ -60,7 +60,12 @@ def test_the_gpu_checks_hold_on_the_cpu(name):
     gpu_checks.CHECKS[name]("cpu")
 
 
-@pytest.mark.parametrize("name", ["cuda_graphs", *(name for name in gpu_checks.CHECKS if "compiled" in name)])
+TRACED = ["cuda_graphs", *(name for name in gpu_checks.CHECKS if "compiled" in name)]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if "other_layers" in name else name for name in TRACED]
+)
 def test_whole_graphs_are_traced_once_for_all_batches(compiling, name):
     gpu_checks.CHECKS[name]("cpu")
 

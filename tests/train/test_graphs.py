@@ -87,7 +87,7 @@ def on_a_card(monkeypatch, unused_bytes, peak_bytes=0):
         ({"rows": False}, 1e9),
         ({"lora": True, "shares": True, "recompute": True}, 1e9),
         ({"lora": True, "base": "int4"}, 0),  # evaluating must make room
-        ({"precision": "fp16", "optimizer": "muon"}, 1e9),
+        pytest.param({"precision": "fp16", "optimizer": "muon"}, 1e9, marks=pytest.mark.slow),
         ({"precision": "bf16", "state_precision": "bf16"}, 1e9),
     ],
     ids=str,

@@ -96,6 +96,7 @@ def test_the_leaders_error_ends_every_rank_and_is_said_once(tmp_path, pretrainin
     assert [(rank.wait(), rank.printed.count("error: ")) for rank in ranks] == [(2, 1), (2, 0)]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents(tmp_path, pretraining):
     run("pretrain", *pretraining, *FP32, "--out", tmp_path / "one")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]

@@ -97,3 +97,8 @@ def test_completions_are_turns_where_the_prompts_are():
 def test_a_fault_is_named_with_its_row(function, cause):
     with pytest.raises(UserError, match=cause):
         values_of(function)
+
+
+def test_no_rewards_metric_is_named_as_a_spread_is():
+    functions = {f"python:{name}": len for name in ("length", "length_std", "std")}
+    assert [reward.name for reward in rewards.load(list(functions), functions)] == ["length", "length_std_2", "std_2"]

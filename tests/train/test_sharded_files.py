@@ -29,6 +29,7 @@ def test_the_first_weights_are_those_of_one_process(tmp_path, pretraining, state
     torch.testing.assert_close(weights(tmp_path / "three/final"), weights(tmp_path / "one/final"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_four_ranks_resume_a_full_finetune_exactly_and_three_go_on_from_it(tmp_path, pretraining):
     """GPT-NeoX's files interleave q, k and v, so a rank's rows lie in several places."""
     write_shape(pretraining[3], model_type="gpt_neox")
