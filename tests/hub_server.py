@@ -18,17 +18,22 @@ _REQUEST = re.compile(r"/(?:api/)?(?:datasets/|models/)?([^/]+/[^/]+)(?:/([\w-]+
 
 
 class _Handler(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def log_message(self, *arguments):
         pass
 
     def _send(self, body, status=200, **headers):
+        if self.server.is_mirror and (status == 404 or self.path.startswith("/api/")):
+            self.send_response(404)
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        for name, value in {"Content_Length": len(body), "X_Repo_Commit": COMMIT, **headers}.items():
+        for name, value in {"Content_Length": len(body), "X_Repo_Commit": self.commit, **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+        return self.command == "HEAD" or self.wfile.write(body)
 
     def _refused(self):
         """Answers with the server's objection to this request, if it has one."""
@@ -68,7 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send({}, 404, X_Error_Code="RepoNotFound")
         if action == "auth-check":
             return self._send({}, self.server.refusal or 200)
-        if revision not in (None, "main", COMMIT):
+        self.commit = self.server.heads.get(repository, COMMIT) if revision in (None, "main") else revision
+        files = self.server.history.get((repository, self.commit), files)
+        if self.commit not in (COMMIT, *self.server.heads.values()):
             return self._send({}, 404, X_Error_Code="RevisionNotFound")
         if action == "resolve" and repository in self.server.gated:
             return self._send({}, 403, X_Error_Code="GatedRepo")
@@ -147,12 +154,20 @@ def serving():
         server.private, server.large, server.refusal = set(), {}, None  # a refusal is the status of any write
         server.objections = {}  # a part of "METHOD /path" -> the status and the reason
         server.storage_error = None  # the reason for which each large file is refused
+        server.heads, server.history = {}, {}  # see `push`
+        server.is_mirror = False  # which lists nothing, and says no more of a missing file than 404
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def push(server, repository, files):
+    """Moves the repository's main branch to a second commit."""
+    server.history[repository, COMMIT] = server.repositories[repository]
+    server.repositories[repository], server.heads[repository] = files, "b" * 40
 
 
 def use_hub(url, home, with_datasets=False):

@@ -1,9 +1,17 @@
-"""Finds a model's files in a local folder or on the Hugging Face Hub."""
+"""Finds a model's files in a local folder or on the Hugging Face Hub.
 
+Files are asked for by name, all from one commit: a mirror or a proxy need not be able to list a repository.
+"""
+
+import contextlib
+import functools
+import itertools
 import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError, console, files
 from nanotrain.data.tokenizer import TOKENIZER_FILES, TOOL_TEMPLATE_FILE
 from nanotrain.formats import refusals
 
@@ -19,6 +27,23 @@ _CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG_FILE, N
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 SMALL_FILES = (*_CONFIG_FILES, *PROCESSOR_FILES, *TOKENIZER_FILES, TOOL_TEMPLATE_FILE, *_OLDER_TOKENIZER_FILES)
 WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", "model.safetensors-*.safetensors", INDEX_FILE, ADAPTER_FILE)
+_IN_ANY_REPOSITORY = ("config.json", ADAPTER_CONFIG_FILE, "tokenizer.json", "vocab.json")  # at least one of them
+_FETCHED_LAST = ("tokenizer.json", ADAPTER_FILE, MODEL_FILE, INDEX_FILE)
+
+
+def shards_in(index: Path) -> list[str]:
+    shards = files.read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise UserError(f"{index} has no weight_map. Download or copy it again.")
+    for shard in shards.values():
+        if not isinstance(shard, str) or not shard.endswith(".safetensors") or set(shard) & set("/\\:\0"):
+            raise UserError(f"{index} points to {shard!r:.80}, which is no safetensors file beside it.")
+    return sorted(set(shards.values()))
+
+
+def commit_of(name: str, folder: Path) -> str | None:
+    """Of what `fetch` returned for that name. None for a local folder."""
+    return None if Path(name).expanduser().exists() else folder.name
 
 
 def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -40,25 +65,98 @@ def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
         raise UserError(f"{name} is a file. Name the folder that holds the model, or a Hub id such as owner/name.")
     if not REPO_ID.fullmatch(name):
         raise UserError(f"there is no folder {name}, and that is no Hub id (owner/name). Check the path.")
-    return _download(name, revision, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
+    with _explained(name, revision):
+        folder = _snapshot(name, revision)
+        _fetch_small_files(name, folder)
+        if weights:
+            _fetch_weights(name, folder)
+    return folder
 
 
-def fetch_card(name: str, revision: str | None) -> Path | None:
-    """README.md, which is fetched apart so that a cached model still loads offline without it."""
-    try:
-        folder = fetch(name) if Path(name).expanduser().exists() else _download(name, revision, (CARD_FILE,))
-    except UserError:
-        return None
+def fetch_card(name: str, folder: Path) -> Path | None:
+    """README.md, where there is one to be had. `folder` is what `fetch` returned."""
+    if commit_of(name, folder):
+        with contextlib.suppress(UserError), _explained(name, folder.name):
+            _fetch_existing(name, folder, [CARD_FILE])
     return folder / CARD_FILE if (folder / CARD_FILE).is_file() else None
 
 
-def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
+def _exists(name: str, revision: str | None, file: str) -> bool:
+    """Asked apart from the download, whose retries would hold up a machine that is offline."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
+    except errors.HfHubHTTPError as error:
+        lacks_more = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if lacks_more or refusals.failure_of(error).status != 404:
+            raise
+        return False
+    return True
+
+
+def _download(name: str, revision: str | None, file: str) -> Path:
+    from huggingface_hub import hf_hub_download, utils
 
     if not console.is_live():
         utils.disable_progress_bars()
+    return Path(hf_hub_download(name, file, revision=revision))
+
+
+def _snapshot(name: str, revision: str | None) -> Path:
+    """The cache's folder for the commit that `revision` stands for now or, without the Hub, last stood for."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in _IN_ANY_REPOSITORY:
+        if isinstance(try_to_load_from_cache(name, file, revision=revision), str):
+            return _download(name, revision, file).parent
+    for file in _IN_ANY_REPOSITORY:
+        if _exists(name, revision, file):
+            return _download(name, revision, file).parent
+    at = f" at the revision {revision}" if revision else ""
+    raise UserError(f"{name} is no folder, and the Hub has no config.json for it{at}. Check the spelling.")
+
+
+def _fetch_existing(name: str, folder: Path, wanted: Sequence[str], may_be_offline: bool = False) -> None:
+    missing = [file for file in wanted if not (folder / file).exists()]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        with ThreadPoolExecutor(8) as pool:
+            found = list(pool.map(functools.partial(_exists, name, folder.name), missing))
+    except Exception:  # the client's transport errors have no common base
+        if may_be_offline:
+            return
+        raise
+    for file in itertools.compress(missing, found):
+        _download(name, folder.name, file)
+
+
+def _fetch_small_files(name: str, folder: Path) -> None:
+    """Without the Hub, a file that the cache lacks is taken not to exist, unless the download had broken off."""
+    was_complete = any((folder / file).exists() for file in _FETCHED_LAST)
+    _fetch_existing(name, folder, sorted(SMALL_FILES, key=_FETCHED_LAST.__contains__), may_be_offline=was_complete)
+
+
+def _fetch_weights(name: str, folder: Path) -> None:
+    def lacks_model() -> bool:
+        return (folder / "config.json").exists() and not (folder / MODEL_FILE).exists()
+
+    if (folder / ADAPTER_CONFIG_FILE).exists():
+        _fetch_existing(name, folder, [ADAPTER_FILE])
+    if lacks_model() and not (folder / INDEX_FILE).exists():
+        _fetch_existing(name, folder, [MODEL_FILE, INDEX_FILE])
+    if lacks_model() and (folder / INDEX_FILE).exists():
+        for shard in shards_in(folder / INDEX_FILE):
+            _download(name, folder.name, shard)
+
+
+@contextlib.contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except UserError:
+        raise
     except errors.GatedRepoError as error:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` "

@@ -54,7 +54,7 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
         return None
     if start.adapter:
         start.adapter.check_trainable(model_folder.on_meta(start.spec), start.spec.family)
-        return _continued(start.adapter, given)
+        return _continued(start.adapter.changed(revision=start.base_commit), given)
     rank = given.get("lora_rank", defaults.LORA_RANK)
     alpha = given.get("lora_alpha", 2 * rank)
     wanted = [name for names in flags["lora_targets"] for name in names.split(",") if name]
@@ -65,7 +65,7 @@ def adapter_config(start: Pretrained, lora: bool, flags: dict[str, Any]) -> Adap
         for_peft["exclude_modules"] = f"({family.other_tensors}).*"
     return AdapterConfig.new(
         start.reference,
-        start.revision,
+        start.base_commit,
         sorted(target_names(model_folder.on_meta(start.spec), family, wanted)),
         r=rank,
         lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,

@@ -36,6 +36,7 @@ class Notes:
     prompt_format: str | None = None
     columns: dict[str, str] = dataclasses.field(default_factory=dict)  # those that were named, by their roles
     further_columns: tuple[str, ...] = ()  # those that were read beside the prompt and the response
+    ignored_columns: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
 
     @classmethod
@@ -66,18 +67,21 @@ class Pretrained:
     """Reads the small files, and the shapes in an adapter's. A model's weights are fetched only when needed."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision, self._has_weights = name, revision, False
+        """For an adapter in a local folder, `revision` is that of its base."""
+        self.name, self._has_weights = name, False
         self.folder = self.base_folder = hub.fetch(name, revision, weights=False)
-        self.base_name, self.base_revision, self.adapter = name, revision, None
+        self.commit = hub.commit_of(name, self.folder)
+        self.base_name, self.adapter = name, None
         if (self.folder / hub.ADAPTER_CONFIG_FILE).is_file():
             self.adapter = AdapterConfig.read(self.folder, name)
             self.base_name = self.adapter.json["base_model_name_or_path"]
-            self.base_revision = self.adapter.json.get("revision")
+            base_revision = (not self.commit and revision) or self.adapter.json.get("revision")
             try:
-                self.base_folder = hub.fetch(self.base_name, self.base_revision, weights=False)
+                self.base_folder = hub.fetch(self.base_name, base_revision, weights=False)
             except UserError as error:
                 problem = f"{name} is an adapter for the model named in its {hub.ADAPTER_CONFIG_FILE}"
                 raise UserError(f"{problem}: {error}") from None
+        self.base_commit = hub.commit_of(self.base_name, self.base_folder)
         self.spec = self.base_spec = model_folder.read_spec(self.base_folder, self.base_name)
         if self.spec.unknown_keys:
             keys = console.printable(", ".join(self.spec.unknown_keys))
@@ -94,7 +98,7 @@ class Pretrained:
 
     def _fit_to_adapter(self, config: AdapterConfig) -> None:
         """An adapter may change the size of the vocabulary, which only its tensors show, and untie the head."""
-        self.folder = hub.fetch(self.name, self.revision)
+        hub.fetch(self.name, self.commit)
         family, base = self.base_spec.family, self.base_spec.config
         entries = adapter.read_entries(self.folder, self.name, family)
         self.adapter = config = adapter.with_current_names(config, entries)
@@ -162,8 +166,7 @@ class Pretrained:
 
     def _download(self) -> None:
         if not self._has_weights:
-            self.base_folder = hub.fetch(self.base_name, self.base_revision)
-            self.folder = self.folder if self.adapter else self.base_folder
+            hub.fetch(self.base_name, self.base_commit)
             self._has_weights = True
 
     @functools.cached_property
@@ -194,9 +197,12 @@ class Pretrained:
 
     def load(self, device: torch.device, storage: model_folder.Storage, deferred: Collection[str] = ()) -> Decoder:
         self._download()
+        if self.adapter and self.notes.base and self.base_weights not in ("", self.notes.base):
+            raise UserError(
+                f"the weights of {self.base_name} have changed since {self.name} was trained on them. Restore them, "
+                f"or name the earlier ones with --revision, or as base_model_name_or_path in {hub.ADAPTER_CONFIG_FILE}."
+            )
         model = model_folder.load_model(self.base_folder, self.base_spec, device, storage, deferred)
         if self.adapter:
-            if self.notes.base and self.notes.base != self.base_weights:
-                console.say(f"warning: the weights of {self.base_name} have changed since {self.name} was trained.")
             adapter.load_adapter(model, self.spec.family, self.folder, self.adapter, self.spec.config.vocab_size)
         return model

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanotrain.common import UserError, files
-from nanotrain.formats.hub import INDEX_FILE, MODEL_FILE
+from nanotrain.formats.hub import INDEX_FILE, MODEL_FILE, shards_in
 from nanotrain.formats.layout import Layout, RowSource
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
@@ -59,13 +59,7 @@ def model_files(folder: Path, origin: str) -> list[Path]:
             f"{origin} has no safetensors weights. Pickled ones (pytorch_model.bin) can run code and are never "
             "loaded; convert them with transformers' save_pretrained."
         )
-    shards = files.read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict):
-        raise UserError(f"{folder / INDEX_FILE} has no weight_map. Download or copy it again.")
-    for shard in shards.values():
-        if not isinstance(shard, str) or not shard.endswith(".safetensors") or set(shard) & set("/\\:\0"):
-            raise UserError(f"{folder / INDEX_FILE} points to {shard!r:.80}, which is no safetensors file beside it.")
-    return [folder / shard for shard in sorted(set(shards.values()))]
+    return [folder / shard for shard in shards_in(folder / INDEX_FILE)]
 
 
 def check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mapping[str, Tensor], origin: str) -> None:

@@ -19,11 +19,11 @@ def reference_of(start: Pretrained) -> tuple[Pretrained | None, float]:
     record = run_record.read(run) if run else None
     if not record or record.identity.get("objective") != "dpo":
         reads_the_same_tokens = start.spec.config.vocab_size == start.base_spec.config.vocab_size
-        base = Pretrained(start.base_name, start.base_revision) if start.adapter and reads_the_same_tokens else None
+        base = Pretrained(start.base_name, start.base_commit) if start.adapter and reads_the_same_tokens else None
         return base, defaults.DPO_BETA
     problem = f"pairs are judged against {record.chosen['reference']}, which the run in {run} started from"
     try:
-        reference = Pretrained(record.chosen["reference"], record.settings.get("revision"))
+        reference = Pretrained(record.chosen["reference"], record.chosen.get("commit") or record.settings.get("revision"))
     except UserError as error:
         raise UserError(f"{problem}: {error}") from None
     if reference.content() != record.identity["content.model"]:

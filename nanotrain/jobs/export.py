@@ -63,7 +63,7 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
     tokenizer.save(path, start.spec.max_length, system=start.notes.system)
     dataclasses.replace(start.notes, base=None).save(path)
     merged_into = start.base_name if start.adapter else None
-    card.write_exported(path, hub.fetch_card(start.name, start.revision), start.name, merged_into, repository)
+    card.write_exported(path, hub.fetch_card(start.name, start.folder), start.name, merged_into, repository)
 
 
 def _write(settings: Export) -> Path:

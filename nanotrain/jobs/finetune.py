@@ -35,7 +35,7 @@ def run(
     session, tally = Session(settings, prompting.columns_of(settings), listeners), Tally()
     functions = rewards.load(settings.reward, reward_functions or {})
     name = settings.model if settings.lora else session.starting_weights(settings.model)
-    start = pretrained.Pretrained(name, settings.revision)
+    start = pretrained.Pretrained(name, session.revision)
     start.spec.check_trainable()
     session.check_overwrite_spares(start)
     lora_flags = {name: getattr(settings, name) for name in lora_setup.PEFT_KEYS}

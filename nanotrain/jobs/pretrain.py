@@ -107,7 +107,7 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
     if not recipes.is_shape(name, settings.recipe):
         name = session.starting_weights(name)
     stored = None if settings.dry_run or settings.overwrite else _stored_shape(session.out, name)
-    shape = find_shape(settings, name, session.sources, settings.revision, stored)
+    shape = find_shape(settings, name, session.sources, session.revision, stored)
     shape, seq_len = _with_length(shape, settings.seq_len)
     shape.spec.check_trainable()
     session.check_overwrite_spares(shape.start)

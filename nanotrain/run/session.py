@@ -77,6 +77,15 @@ class Session:
         return str(self._own_checkpoint or model)
 
     @property
+    def revision(self) -> str | None:
+        """A run goes on with the commit that it began with, wherever its branch has moved since."""
+        settings = self.settings
+        goes_on = run_record.has_saved(self.out) and not (settings.overwrite or settings.dry_run)
+        record = run_record.read(self.out) if goes_on else None
+        is_same = record and all(record.settings.get(name) == vars(settings)[name] for name in ("model", "revision"))
+        return (record and is_same and record.chosen.get("commit")) or settings.revision
+
+    @property
     def has_start(self) -> bool:
         return not self._own_checkpoint
 
@@ -123,6 +132,8 @@ class Session:
     def train(self, folder: RunFolder, task: Task) -> None:
         settings, plan = self.settings, self._plan(folder, task)
         start = task.start if self.has_start else None
+        if start:
+            folder.chosen["commit"] = start.commit
         if folder.stored and start:
             folder.expect({"content.model": start.content()})
         is_planned = self._is_planned(folder)

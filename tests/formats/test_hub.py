@@ -116,7 +116,7 @@ def test_without_the_hub_a_cached_model_loads_and_another_says_why(hub, online, 
     assert "unreachable" in online(2, "generate", "--prompt", "a", "--model", "some/other")
 
 
-@pytest.mark.parametrize("request_,status", [("/api/models", 403), ("/resolve/", 403), ("GET /some", 402)])
+@pytest.mark.parametrize("request_,status", [("/tokenizer_config", 403), ("/resolve/", 403), ("GET /some", 402)])
 def test_a_refused_download_gives_the_servers_reason(hub, online, base_model, request_, status):
     hub.repositories["some/model"] = files_of(base_model)
     hub.objections[request_] = status, "The download quota of this month is used up"

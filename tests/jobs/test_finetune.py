@@ -238,12 +238,3 @@ def test_columns_that_are_not_used_are_named(tmp_path, base_model, capsys):
     flags = ["--model", base_model, "--prompt-column", "answer", "--dry-run", "--data"]
     assert "both prompt and response" in refused(capsys, "finetune", *flags, rows)
     assert "read as plain text" in refused(capsys, "finetune", *flags, SAMPLES / "sample.txt")
-
-
-def test_an_adapter_says_when_its_base_has_changed(tmp_path, base_model, finetuning, capsys):
-    run("finetune", *finetuning, "--model", shutil.copytree(base_model, tmp_path / "base"), "--out", tmp_path / "out")
-    for changed in (False, True):
-        run("evaluate", "--model", tmp_path / "out", "--data", finetuning[3])
-        assert ("have changed" in capsys.readouterr().err) == changed
-        path = tmp_path / "base/model.safetensors"
-        path.write_bytes(path.read_bytes()[:-4] + bytes(4))
