@@ -98,7 +98,7 @@ def measure(settings: Evaluate) -> dict[str, Any]:
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
-    precision = hardware.choose_precision(settings.precision, device)
+    precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
     sources, tables, of_pairs, template, length = read_rows(settings, start)
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, settings.parse_special_tokens)

@@ -22,8 +22,9 @@ def reference_of(start: Pretrained) -> tuple[Pretrained | None, float]:
         base = Pretrained(start.base_name, start.base_commit) if start.adapter and reads_the_same_tokens else None
         return base, defaults.DPO_BETA
     problem = f"pairs are judged against {record.chosen['reference']}, which the run in {run} started from"
+    revision = record.chosen.get("commit") or record.settings.get("revision")
     try:
-        reference = Pretrained(record.chosen["reference"], record.chosen.get("commit") or record.settings.get("revision"))
+        reference = Pretrained(record.chosen["reference"], revision)
     except UserError as error:
         raise UserError(f"{problem}: {error}") from None
     if reference.content() != record.identity["content.model"]:

@@ -37,6 +37,7 @@ def run(
     name = settings.model if settings.lora else session.starting_weights(settings.model)
     start = pretrained.Pretrained(name, session.revision)
     start.spec.check_trainable()
+    session.fit_precision(start.spec)
     session.check_overwrite_spares(start)
     lora_flags = {name: getattr(settings, name) for name in lora_setup.PEFT_KEYS}
     config = lora_setup.adapter_config(start, settings.lora, lora_flags)

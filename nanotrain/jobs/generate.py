@@ -27,9 +27,8 @@ _NEW = "/new"
 def generator_for(settings: Generate) -> Generator:
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
-    storage = Storage(
-        hardware.DTYPES[hardware.choose_precision(settings.precision, device)], True, settings.base_precision
-    )
+    precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
+    storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     choice = settings.template
     if choice == "auto":
         choice = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")

@@ -110,6 +110,7 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
     shape = find_shape(settings, name, session.sources, session.revision, stored)
     shape, seq_len = _with_length(shape, settings.seq_len)
     shape.spec.check_trainable()
+    session.fit_precision(shape.spec)
     session.check_overwrite_spares(shape.start)
     choices = defaults.for_pretraining(settings, seq_len, shape.spec.config.hidden_size, from_scratch=not shape.start)
 

@@ -63,8 +63,8 @@ def _has_bf16(device: torch.device) -> bool:
     return False
 
 
-def choose_precision(name: str, device: torch.device) -> str:
-    best = "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+def choose_precision(name: str, device: torch.device, overflows_fp16: bool = False) -> str:
+    best = "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" and not overflows_fp16 else "fp32"
     if name == "fp16" and device.type == "cpu":
         raise UserError("--precision fp16 is for GPUs. On a CPU, use auto, bf16 or fp32.")
     if name in ("bf16", "fp8") and device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Warns of a loss that explodes but stays finite, and of a run that ends worse than it began.
+"""Warns of a loss that explodes but stays finite, and fails a run that ends worse than it began.
 
 One step's loss says little when batches are small. So the start is only ever compared with the same examples, scored
 again: the held-out ones, or else a sample of the training data.
@@ -6,6 +6,7 @@ again: the held-out ones, or else a sample of the training data.
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from nanotrain.common import console
 from nanotrain.run import plot
@@ -19,6 +20,15 @@ from nanotrain.train.trend import Explosion, well_above
 _SUSPICIOUS_STEPS = 3
 _TOLERANCE = 0.02  # as a share of the starting loss, and in nats
 _CURE = "with a lower --lr or a longer --warmup, and a new --out"
+
+
+class Problem(NamedTuple):
+    text: str
+    is_failure: bool  # else the result is at least as good as the start
+
+
+def is_clearly_above(value: float, start: float) -> bool:
+    return value > start + _TOLERANCE * max(1, abs(start))
 
 
 class Divergence:
@@ -78,25 +88,35 @@ class Divergence:
         elif not held_out:
             trend.excused = lowest
 
-    def _ended_worse(self) -> str | None:
-        state, start = self._state, self._start
+    @property
+    def _best(self) -> float | None:
+        """The held-out loss of the best step, if that is the result."""
+        return self._state.best.get("eval_loss") if self._task.keeps_best and self._uses_held_out else None
+
+    def _ended_worse(self) -> Problem | None:
+        start, best = self._start, self._best
         if start is None:
             return None
-        best = state.best.get("eval_loss")
-        if self._task.keeps_best and self._uses_held_out and best is not None:  # that step is the result
+        if best is not None:
             problem = f"the held-out loss never fell below where it started: {start:.3f}, and at best {best:.3f}"
-            return problem if best > start else None
-        end = state.latest.get("eval_loss") if self._uses_held_out else self._measure()["sample_loss"]
-        if end is None or not end > start + _TOLERANCE * max(1, abs(start)):
+            return Problem(problem, is_clearly_above(best, start)) if best > start else None
+        end = self._state.latest.get("eval_loss") if self._uses_held_out else self._measure()["sample_loss"]
+        if end is None or not is_clearly_above(end, start):
             return None
         what = "held-out loss" if self._uses_held_out else "loss on a sample of the training data"
-        return f"the run ended worse than it began: its {what} went from {start:.3f} to {end:.3f}"
+        return Problem(f"the run ended worse than it began: its {what} went from {start:.3f} to {end:.3f}", True)
 
-    def verdict(self) -> list[str]:
-        """What went wrong, if anything, once the last step is taken and before the best one is put in its place."""
+    def _exploded(self) -> Problem | None:
         trend = self._state.trend
-        exploded = trend.explosion and f"{_described(trend.explosion)}, and ended at about {trend.lately:.3f}"
-        return [f"{problem}. Try again {_CURE}." for problem in (exploded, self._ended_worse()) if problem]
+        if not trend.explosion:
+            return None
+        has_stayed = self._best is None and trend.lately > well_above(trend.explosion.before)
+        return Problem(f"{_described(trend.explosion)}, and ended at about {trend.lately:.3f}", has_stayed)
+
+    def verdict(self) -> list[Problem]:
+        """What went wrong, if anything, once the result is chosen."""
+        found = filter(None, (self._exploded(), self._ended_worse()))
+        return [Problem(f"{text}. Try again {_CURE}.", is_failure) for text, is_failure in found]
 
 
 def _described(explosion: Explosion) -> str:

@@ -70,10 +70,20 @@ class RunFolder:
             self.stored.check_matches({name: identity[name] for name in identity if name not in new}, self.path, extend)
             if new and not self.has_new_data:
                 self.has_new_data = True
-                self.chosen["new_data_from"] = step = max(run_record.saved_steps(self.path), default=0)
+                self.chosen["new_data_from"] = max(run_record.saved_steps(self.path), default=0)
                 self.chosen.pop("budgets", None)
-                console.say(f"warning: the first {step:,} steps were taken on other data than the run goes on with.")
         self._identity |= identity
+
+    def check_has_steps_for_new_data(self, steps: int) -> None:
+        if not self.has_new_data:
+            return
+        done = self.stored.steps if self.stored and self.final.exists() else self.chosen["new_data_from"]
+        if done == steps:
+            raise UserError(
+                f"the run in {self.path} has taken all of its {steps:,} steps, so it would learn nothing of the new "
+                "data. Give it as --model to a run with another --out, or add --extend and a greater length."
+            )
+        console.note(f"the first {done:,} steps were taken on other data than the run goes on with")
 
     def expect_rewards(self, codes: list[str]) -> None:
         """A reward may be repaired, but its earlier values may then be on another scale."""

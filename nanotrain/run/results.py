@@ -3,7 +3,7 @@
 import contextlib
 import importlib.metadata
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nanotrain.common import UserError, __version__, console, files, validation
@@ -12,6 +12,7 @@ from nanotrain.formats.layout import RowSource
 from nanotrain.ops import hardware
 from nanotrain.run import audit, plot
 from nanotrain.run.checkpoints import Checkpoints
+from nanotrain.run.divergence import Problem
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.task import Task
 from nanotrain.train import streaming
@@ -27,15 +28,22 @@ def show_start(task: Task, trainer: Trainer) -> None:
         console.say(f"\nBefore training:\n{task.sample(trainer.model)}\n")
 
 
-def _warn(problems: Iterable[str]) -> None:
-    for problem in problems:
-        console.say(f"warning: {problem}")
+def _tell_problems(folder: RunFolder, warnings: Iterable[str], failure: str | None) -> None:
+    for problem in warnings:
+        if problem != failure:
+            console.say(f"warning: {problem}")
+    if failure:
+        raise UserError(f"the run failed, and {folder.final} is kept only to be looked at: {failure}")
 
 
-def repeat_warnings(folder: RunFolder) -> None:
+def repeat_problems(folder: RunFolder) -> None:
     """Of a run that finished earlier."""
+    warnings, failure = (), None
     with contextlib.suppress(UserError):
-        _warn(validation.checked(files.read_json(folder.path / "summary.json").get("warnings"), tuple[str, ...], ""))
+        summary = files.read_json(folder.path / "summary.json")
+        warnings = validation.checked(summary.get("warnings"), tuple[str, ...], "")
+        failure = validation.checked(summary.get("failure"), str | None, "")
+    _tell_problems(folder, warnings, failure)
 
 
 def _take_best(checkpoints: Checkpoints) -> int:
@@ -48,6 +56,7 @@ def _take_best(checkpoints: Checkpoints) -> int:
         checkpoints.load_weights(state.best_step)
     except UserError as error:
         console.say(f"warning: {error} The result is the last step instead of the best.")
+        state.best, state.best_step = state.latest, state.step
         return state.step
     console.say(f"The result is step {state.best_step:,}, which had the best held-out {measure}: {best:.3f}")
     return state.best_step
@@ -88,11 +97,20 @@ def _summary(task: Task, plan: Plan, trainer: Trainer, settings: dict[str, Any])
 
 
 def finish(
-    folder: RunFolder, task: Task, plan: Plan, checkpoints: Checkpoints, settings: dict[str, Any], warnings: list[str]
+    folder: RunFolder,
+    task: Task,
+    plan: Plan,
+    checkpoints: Checkpoints,
+    settings: dict[str, Any],
+    verdict: Callable[[], list[Problem]],
 ) -> None:
     trainer = checkpoints.trainer
     result_step = _take_best(checkpoints) if task.keeps_best else trainer.state.step
-    summary = _summary(task, plan, trainer, settings) | {"result_step": result_step, "warnings": warnings}
+    problems = verdict()
+    warnings = [problem.text for problem in problems]
+    failure = next((problem.text for problem in reversed(problems) if problem.is_failure), None)
+    summary = _summary(task, plan, trainer, settings)
+    summary |= {"result_step": result_step, "warnings": warnings, "failure": failure}
 
     def write(weights: Mapping[str, RowSource]) -> None:
         files.write_json(folder.path / "summary.json", summary)
@@ -107,4 +125,4 @@ def finish(
         console.say(f"\n{'After training' if task.keeps_best else 'Sample'}:\n{task.sample(trainer.model)}\n")
     records = f"metrics.jsonl, summary.json and loss.png in {folder.path}"
     console.table({"Result": str(folder.final), "Records": records})
-    _warn(warnings)  # last, where the eye falls
+    _tell_problems(folder, warnings, failure)  # last, where the eye falls

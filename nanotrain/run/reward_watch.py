@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nanotrain.common import console, files
+from nanotrain.run.divergence import Problem, is_clearly_above
 from nanotrain.run.task import Task
 from nanotrain.train import loop, rewards
 from nanotrain.train.objectives import Metrics
@@ -80,11 +81,14 @@ class RewardWatch:
             reason = _without_signal(metrics)
             console.say(f"warning: for {_MOST_STEPS_WITHOUT_SIGNAL} steps, no group has had any signal: {reason}.")
 
-    def verdict(self) -> list[str]:
+    def verdict(self) -> list[Problem]:
         start, best = self._state.initial.get("eval_reward"), self._state.best.get("eval_reward")
-        if not self._had_signal:
-            return [f"no group ever had any signal, so nothing was learned. See what the model writes in {FILE}."]
-        if start is None or best is None or best > start:
+        is_long = self._state.step >= _MOST_STEPS_WITHOUT_SIGNAL
+        if not self._had_signal:  # which, in a trial of a few steps, may be chance
+            text, is_failure = "no group ever had any signal, so nothing was learned", is_long
+        elif start is not None and best is not None and best <= start:
+            text = f"the held-out reward never rose above where it started: {start:.3f}, and at best {best:.3f}"
+            is_failure = is_clearly_above(start, best)
+        else:
             return []
-        problem = f"the held-out reward never rose above where it started: {start:.3f}, and at best {best:.3f}"
-        return [f"{problem}. See what the model writes in {FILE}."]
+        return [Problem(f"{text}. See what the model writes in {FILE}.", is_failure)]

@@ -20,6 +20,7 @@ from nanotrain.formats import hub, model_folder, upload
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
 from nanotrain.model import fp8
+from nanotrain.ops import hardware
 from nanotrain.run import (
     audit,
     export_rows,
@@ -89,6 +90,10 @@ class Session:
     def has_start(self) -> bool:
         return not self._own_checkpoint
 
+    def fit_precision(self, spec: Spec) -> None:
+        own = hardware.choose_precision(self.settings.precision, self.machine.device, spec.family.overflows_fp16)
+        self.machine = dataclasses.replace(self.machine, precision=self.processes.on_main(lambda: own))
+
     def check_overwrite_spares(self, start: Pretrained | None) -> None:
         if self.settings.overwrite:
             data = [path for source in self.sources + self.eval_sources for path in source.files]
@@ -137,9 +142,10 @@ class Session:
         if folder.stored and start:
             folder.expect({"content.model": start.content()})
         is_planned = self._is_planned(folder)
+        folder.check_has_steps_for_new_data(plan.steps)
         if is_planned and folder.is_finished(plan.steps):
             console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
-            results.repeat_warnings(folder)
+            results.repeat_problems(folder)
             return
         if task.shares_starts and (reason := sharing.obstacle(task.meta_model, self.machine, task.choices.seq_len)):
             console.note(f"rows do not share their starts: {reason}")
@@ -184,8 +190,8 @@ class Session:
             plan = self._timed_plan(folder, task, trainer, plan)
         used = self._settings_used(task.choices)
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
-        if (keys := task.prompt_keys) is not None:
-            self.processes.on_main(lambda: trained_prompts.add(folder.path, keys))
+        start = task.start.folder if task.start else None
+        self.processes.on_main(lambda: trained_prompts.add(folder.path, task.prompt_keys, start))
         has_new_rows = not folder.stored or folder.has_new_data
         self.processes.on_main(lambda: export_rows.write(folder.path, task, replaces=has_new_rows))
         if isinstance(task.objective, DPO):  # before a checkpoint replaces the starting weights
@@ -196,8 +202,8 @@ class Session:
             results.show_start(task, trainer)
         used |= {"pass_tokens": pass_tokens, "recompute": estimate.recompute, "eval_every": plan.eval_every}
         used = {name: used[name] for name in settings.flags()}
-        warnings = self._run_loop(task, plan, checkpoints, used)
-        results.finish(folder, task, plan, checkpoints, used, warnings)
+        watch = self._run_loop(task, plan, checkpoints, used)
+        results.finish(folder, task, plan, checkpoints, used, watch.verdict)
 
     def _plan(self, folder: RunFolder, task: Task) -> Plan:
         settings, measured = self.settings, folder.chosen.get("throughput")
@@ -255,8 +261,9 @@ class Session:
         memory.check_fits(estimate, step.max_length, largest_pass, free, could_freeze)
         return pass_tokens, estimate
 
-    def _run_loop(self, task: Task, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]) -> list[str]:
-        """Returns what went wrong, if anything."""
+    def _run_loop(
+        self, task: Task, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]
+    ) -> Divergence | RewardWatch:
         settings, trainer, is_main = self.settings, checkpoints.trainer, self.processes.is_main
         name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
         deadline = settings.stop_after_minutes and self.started + 60 * settings.stop_after_minutes
@@ -288,4 +295,4 @@ class Session:
             except RewardError as error:
                 advice = monitor.after_reward_error(is_step_whole=state.step == reported)  # not on held-out rows
                 raise RewardError(f"{error} {advice}") from error.__cause__
-        return watch.verdict()
+        return watch

@@ -30,10 +30,12 @@ def read(run: Path) -> np.ndarray | None:
         return None
 
 
-def add(run: Path, keys: np.ndarray) -> None:
-    """A run that goes on with new data has seen the old too."""
-    earlier = read(run)
-    keys = keys if earlier is None else np.union1d(earlier, keys)
+def add(run: Path, keys: np.ndarray | None, start: Path | None) -> None:
+    """A run has also seen its earlier data, and whatever the model in the folder `start` had."""
+    known = [found for found in (keys, read(run), of_model(start) if start else None) if found is not None]
+    if not known:
+        return
+    keys = np.unique(np.concatenate(known))
     with files.atomic(run / FILE) as partial:
         partial.write_bytes(safetensors.numpy.save({"keys": keys}, {"version": str(VERSION)}))
 

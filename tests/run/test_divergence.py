@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pytest
 import torch
-from commands import run, sentences, summary, write_rows
+from commands import refused, run, sentences, status_of, summary, write_rows
 from tiny import load_theirs
 
+import nanotrain
 from nanotrain.common.files import with_checksum
 from nanotrain.data import Loader
 from nanotrain.train.trend import Trend
@@ -55,17 +56,18 @@ def test_an_explosion_is_told_early_at_the_end_and_in_the_summary(
 ):
     arguments = pretraining if command == "pretrain" else [*finetuning[:4], "--batch-size", 4]
     arguments += ["--lr", 3, "--warmup", 0, "--steps", 8, "--eval-fraction", held_out, "--log-every", 100]
-    run(command, *arguments, "--out", tmp_path / "whole")
+    assert status_of(command, *arguments, "--out", tmp_path / "whole") == 2
     printed, warnings = capsys.readouterr().err, summary(tmp_path / "whole")["warnings"]
     assert "warning: the loss exploded" in printed.partition("Result")[0] and summary(tmp_path / "whole")["steps"] == 8
-    assert len(warnings) == 2 and printed.endswith("".join(f"warning: {text}\n" for text in warnings))
+    assert len(warnings) == 2 and printed.endswith(f"{warnings[1]}\n")
+    assert summary(tmp_path / "whole")["failure"] == warnings[1] and (tmp_path / "whole/final").is_dir()
     if held_out:
         return
     for _ in range(5):
         run(command, *arguments, *AFTER_ONE_STEP, "--out", tmp_path / "out")
     for _ in range(2):  # the second finds it finished
         capsys.readouterr()
-        run(command, *arguments, "--out", tmp_path / "out")
+        assert status_of(command, *arguments, "--out", tmp_path / "out") == 2
         assert warnings[0] in capsys.readouterr().err and summary(tmp_path / "out")["warnings"] == warnings
 
 
@@ -73,7 +75,7 @@ def test_a_run_that_ends_worse_gives_the_losses_that_transformers_finds(tmp_path
     drawn, at = {}, Loader.at
     monkeypatch.setattr(Loader, "at", lambda self, position: drawn.setdefault(position, at(self, position)))
     flags = ["--model", base_model, "--lr", 0.01, "--steps", 2, "--eval-fraction", 0, "--precision", "fp32"]
-    run("pretrain", *pretraining, *flags, "--out", tmp_path / "out")
+    assert status_of("pretrain", *pretraining, *flags, "--out", tmp_path / "out") == 2
     ids = torch.from_numpy(np.stack([drawn[position].tokens for position in range(16)]).astype(np.int64))
     before, after = (load_theirs(path)(ids, labels=ids).loss.item() for path in (base_model, tmp_path / "out/final"))
     (warning,) = summary(tmp_path / "out")["warnings"]
@@ -109,9 +111,33 @@ def test_an_easy_first_batch_is_not_taken_for_the_start_of_an_older_fine_tune(tm
 
 def test_a_run_saved_without_a_trend_is_judged_from_its_log(tmp_path, pretraining):
     arguments = [*pretraining, "--lr", 3, "--warmup", 0, "--eval-fraction", 0, "--out"]
-    run("pretrain", *arguments, tmp_path / "whole")
+    assert status_of("pretrain", *arguments, tmp_path / "whole") == 2
     for _ in range(2):
         run("pretrain", *arguments, tmp_path / "out", *AFTER_ONE_STEP)
     as_version_2(tmp_path / "out/checkpoints/step-2")
-    run("pretrain", *arguments, tmp_path / "out")
+    assert status_of("pretrain", *arguments, tmp_path / "out") == 2
     assert summary(tmp_path / "out")["warnings"] == summary(tmp_path / "whole")["warnings"] != []
+
+
+def test_a_run_that_failed_is_not_pushed_then_or_later(tmp_path, finetuning, hub, online):
+    for _ in range(2):
+        printed = online(2, "finetune", *finetuning, "--lr", 3, "--push", "me/mine", "--out", tmp_path / "out")
+        assert "the run failed" in printed and not hub.repositories["me/mine"]
+
+
+def test_new_data_for_a_finished_run_needs_more_steps(tmp_path, finetuning, capsys):
+    arguments = [*finetuning, "--out", tmp_path / "out"]
+    run("finetune", *arguments)
+    run("finetune", *arguments, "--allow-new-data")  # nothing is new
+    write_rows(finetuning[3], [{"prompt": text, "response": "Red."} for text in sentences(20, 5)])
+    assert "--extend" in refused(capsys, "finetune", *arguments, "--allow-new-data")
+    run("finetune", *arguments, "--allow-new-data", "--extend", "--steps", 8)
+    assert summary(tmp_path / "out")["steps"] == 8
+
+
+def test_a_run_knows_the_rows_of_the_runs_that_it_went_on_from(tmp_path, finetuning):
+    later = write_rows(tmp_path / "later.jsonl", [{"prompt": text, "response": "Red."} for text in sentences(9, 5)])
+    run("finetune", *finetuning, "--out", tmp_path / "first")
+    run("finetune", *finetuning[4:], "--model", tmp_path / "first", "--data", later, "--out", tmp_path / "second")
+    found = nanotrain.evaluate(tmp_path / "second", [finetuning[3], later], answers=True, max_new_tokens=2)
+    assert found["rows_in_training_data"] == found["rows"] == 33

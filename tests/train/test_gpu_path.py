@@ -17,11 +17,13 @@ from bench import gpu_checks
 from bench.shapes import SHAPES
 from nanotrain.common import UserError
 from nanotrain.config.settings import Pretrain
+from nanotrain.data.fields import Columns
 from nanotrain.formats import model_folder
 from nanotrain.formats.adapter import AdapterConfig
 from nanotrain.formats.spec import parse_spec
 from nanotrain.ops import cuda, hardware
 from nanotrain.run import setup
+from nanotrain.run.session import Session
 from nanotrain.train import engine, sharing
 from nanotrain.train.compiling import warn_uncompiled
 from nanotrain.train.engine import Machine, StepShape
@@ -203,3 +205,13 @@ def test_the_modal_launcher_builds_offline(monkeypatch):
     monkeypatch.setattr(launcher, "volume", types.SimpleNamespace(commit=lambda: started.append("committed")))
     launcher.train.local("pretrain --data 'my books'")
     assert started == [(["nanotrain", "pretrain", "--data", "my books"], "/volume"), "committed"]
+
+
+@pytest.mark.parametrize("variant", ["llama3", "gemma2", "gemma3", "gemma4"])
+def test_on_a_card_without_bf16_gemma_runs_in_fp32(tmp_path, monkeypatch, variant):
+    config_of(variant).save_pretrained(tmp_path)
+    session = Session(Pretrain(), Columns())
+    session.machine = Machine(device=torch.device("cuda"), precision="fp16")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    session.fit_precision(model_folder.read_spec(tmp_path, variant))
+    assert session.machine.precision == ("fp16" if variant == "llama3" else "fp32")

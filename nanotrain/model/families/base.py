@@ -115,6 +115,7 @@ class Family:
     kinds: dict[str, str] = field(default_factory=lambda: {FULL: FULL, "attention": FULL, SLIDING: SLIDING})
     implied_kinds: Callable[[Options], list[str]] = lambda options: [FULL] * options["layers"]  # without layer_types
     layer: Callable[[Options, int], LayerConfig] = attention_layer  # given the layer's index
+    overflows_fp16: bool = False  # whether real checkpoints have activations beyond 65,504
 
     # Its tensors, by the names of transformers' modules
     modules: dict[str, str]  # ours -> theirs

@@ -38,6 +38,7 @@ GEMMA2 = replace(
     },
     fixed={"norm_adds_one": True, "norms_outputs": True},
     derived=_scales,
+    overflows_fp16=True,
     activations={"gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"},
     refused={"use_bidirectional_attention": "attention to later tokens"},
     harmless=("hidden_act", "sliding_window_size"),
