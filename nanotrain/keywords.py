@@ -82,11 +82,14 @@ class _Prompting(TypedDict, total=False):
     system: str | None
     prompt_format: str | None
     prompt_column: str | None
+    system_column: str | None
+    ignore_columns: str | Sequence[str] | None
 
 
 class FinetuneKeywords(_Training, _Prompting, total=False):
     template: Name | None
     response_column: str | None
+    reasoning_column: str | None
     objective: Literal["auto", "sft", "dpo", "grpo"] | None
     dpo_beta: float | None
     reward: _Reward | Sequence[_Reward] | None
@@ -129,6 +132,7 @@ class LoadKeywords(SamplingKeywords, _Loading, total=False):
 
 class EvaluateKeywords(_Answering, _Loading, _Reading, total=False):
     response_column: str | None
+    reasoning_column: str | None
     seq_len: int | None
     answers: bool | None
     out: Name | None

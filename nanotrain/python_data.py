@@ -34,9 +34,15 @@ def rows_of(data: Any, name: str) -> Any:
         data = data.astype(data[with_gaps].convert_dtypes().dtypes.to_dict())  # a gap made floats of whole numbers
         cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
         return (dict(zip(map(str, data.columns), row, strict=True)) for row in cells)
+    if hasattr(data, "features") or hasattr(data, "to_pylist"):  # `datasets` or Arrow
+        from nanotrain.data.readers.arrow_rows import class_names, with_class_names
+
+        names = class_names(getattr(data, "features", None), getattr(data, "schema", None))
+        data = data.to_pylist() if hasattr(data, "to_pylist") else data
+        return (with_class_names(row, names) for row in data) if names else data
     if hasattr(data, "iter_rows"):  # Polars
         return data.iter_rows(named=True)
-    return data.to_pylist() if hasattr(data, "to_pylist") else data
+    return data
 
 
 def with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> Mapping[str, Any]:

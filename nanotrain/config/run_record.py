@@ -25,10 +25,10 @@ _MAY_CHANGE = (
     *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
     *("data", "eval_data", "encoding", "allow_cuts", "model", "revision"),  # the identity holds their content
     *("tokenizer", "template", "size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
-    *("system", "prompt_format", "reward"),
+    *("system", "prompt_format", "system_column", "reasoning_column", "ignore_columns", "reward"),
 )
 DATA = ("content.data", "content.eval_data", "content.examples", "content.tokens")  # of the identity
-READING = 2  # in `chosen`: raised by each release that turns the same files into other tokens
+READING = 3  # in `chosen`: raised by each release that turns the same files into other tokens
 _CONTENTS = {
     "content.examples": "content of --data, as --template and the tokenizer turn it into tokens,",
     "content.tokens": "tokenized data",

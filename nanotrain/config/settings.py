@@ -45,6 +45,7 @@ BasePrecision = Literal["auto", "int8", "int4"]
 _ENCODING = "Of the text files, such as cp1250. By default it is detected."
 _CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
 _REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
+_REVISION = "The branch, tag or commit of a model on the Hub, or of a local adapter's base."
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
 
 
@@ -98,14 +99,11 @@ class Reading(Settings):
     )
     encoding: str | None = _flag(_DATA, None, _ENCODING)
     text_column: str | None = _flag(_DATA, None, "The column that holds the text, if it is not called text.")
-    parse_special_tokens: bool = _flag(
-        _DATA, False, "Turn special-token strings in the data into those tokens, for text that is formatted already."
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Computing(Settings):
-    revision: str | None = _flag(_WHAT, None, "The branch, tag or commit of a model on the Hub.")
+    revision: str | None = _flag(_WHAT, None, _REVISION)
     device: str = _flag(_HARDWARE, "auto", "auto, cpu, cuda, cuda:N or mps.")
     threads: Annotated[int, up_to(4096)] | None = _flag(_HARDWARE, None, "CPU threads. By default, one a fast core.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _flag(
@@ -129,11 +127,17 @@ class Prompting(Settings):
         _DATA, None, 'Makes the prompt of columns in braces, as in "Intent of: {text}". A run remembers it.'
     )
     prompt_column: str | None = _flag(_DATA, None, "The column that holds the prompt, if it is not recognised.")
+    system_column: str | None = _flag(_DATA, None, "The column that holds a row's system message. A run remembers it.")
+    ignore_columns: tuple[str, ...] = _flag(_DATA, (), "Columns that mean nothing to the model. A run remembers them.")
+    parse_special_tokens: bool | None = _flag(
+        _DATA, None, "Turn special-token strings in the text into those tokens, or keep them text. A run remembers it."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Responding(Prompting):
     response_column: str | None = _flag(_DATA, None, "The column that holds the response, if it is not recognised.")
+    reasoning_column: str | None = _flag(_DATA, None, "The column that holds reasoning to learn before the response.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +168,7 @@ class Training(Publishing, Computing, Tokenizing):
     seq_len: Annotated[int, Meta(ge=2, le=1 << 30, description="from 2 to 1,073,741,824")] | None = _flag(
         _LENGTH,
         None,
-        "Tokens in a window, or at most in a row. By default 1024, or the model's limit if lower.",
+        "Tokens in a window, or at most in a row. By default, windows have 1024 and rows stay whole.",
     )
 
     optimizer: Literal["adamw", "muon"] = _flag(
@@ -234,6 +238,9 @@ class Prepare(Tokenizing):
         _DATA, None, "A tokenizer.json, NAME-vocab.json beside NAME-merges.txt, folder or Hub id. Else one is trained."
     )
     vocab_size: PositiveInt | None = _flag(_DATA, None, "Of the tokenizer to train. By default the model's.")
+    parse_special_tokens: bool = _flag(
+        _DATA, False, "Turn special-token strings in the data into those tokens, for text that is formatted already."
+    )
     vocab_may_grow: bool = False  # no flag: a recipe's vocab-size makes room for a larger tokenizer
     data_tokens: PositiveInt | None = _flag(_DATA, None, "Stop tokenizing after this many tokens, such as 1B.")
 
@@ -267,7 +274,7 @@ class Finetune(Responding, Training):
     kl_weight: NonNegativeFloat | None = _flag(
         _OBJECTIVE, None, "Of GRPO's penalty for moving from the model that it starts from. By default 0."
     )
-    allow_cuts: bool = _flag(_DATA, False, "Train although many rows are longer than --seq-len, and are cut.")
+    allow_cuts: bool = _flag(_DATA, False, "Train although rows are longer than the model or --seq-len, and are cut.")
     share_starts: bool = _flag(
         _HARDWARE, True, "Compute a start that rows share only once. It changes dropout's masks and rounding."
     )
@@ -319,7 +326,6 @@ class Generate(Prompting, Computing):
     choices: str | None = _flag(_WHAT, None, _CHOICES)
     encoding: str | None = _flag(_DATA, None, _ENCODING)
     base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Of the blocks' matrices. Fewer bits take less memory.")
-    parse_special_tokens: bool = _flag(_DATA, False, "Turn special-token strings in the prompt into those tokens.")
     max_new_tokens: PositiveInt = _flag(_SAMPLING, 200, "Generation also stops at any of the model's end tokens.")
     temperature: NonNegativeFloat = _flag(_SAMPLING, 0.0, "0 takes the likeliest token.")
     top_k: NonNegativeInt = _flag(_SAMPLING, 0, "Sample among this many tokens; 0 for all.")
@@ -345,7 +351,7 @@ class Evaluate(Responding, Computing, Reading):
 
     model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
     seq_len: PositiveInt | None = _flag(
-        _LENGTH, None, "Text is scored in windows of this length; other rows are cut to it. By default as in training."
+        _LENGTH, None, "Text is scored in windows of this length, by default as in training. Other rows are cut to it."
     )
     base_precision: BasePrecision = _flag(_LORA, "auto", "Of the blocks' matrices, to see what finetune's flag costs.")
     answers: bool = _flag(_WHAT, False, "Also answer each row's prompt greedily, and compare with its response.")
@@ -366,7 +372,7 @@ class Export(Publishing):
     """Writes a plain transformers model folder or a GGUF file, and uploads results to the Hub."""
 
     model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
-    revision: str | None = _flag(_WHAT, None, "The branch, tag or commit of a model on the Hub.")
+    revision: str | None = _flag(_WHAT, None, _REVISION)
     out: str | None = _flag(_WHAT, None, "A new folder, or with --gguf a new file. By default, one beside --model.")
     merge: bool = _flag(_EXPORT, False, "Add an adapter into its base model's weights.")
     gguf: bool = _flag(_EXPORT, False, "Write one file for llama.cpp, and a Modelfile for Ollama. It merges too.")

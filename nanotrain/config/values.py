@@ -19,7 +19,7 @@ _COUNT = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,12})?(?:e\+?\d\d?)?)([kmbt]?)", re
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out", "choices")
 _COLUMNS = ("prompt", "response", "text", "messages", "chosen", "rejected")
-SOURCE_OPTIONS = (*_COLUMNS, "marks", "encoding", "format", "sheet")
+SOURCE_OPTIONS = (*_COLUMNS, "marks", "split", "encoding", "format", "sheet")
 _FORMATS = ("text", "json", "csv", "tsv")
 
 

@@ -12,8 +12,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from nanotrain.common import UserError, console
 from nanotrain.data import bpe_worker
 from nanotrain.data.tokenizer import Tokenizer, read_text, tokenizer_in
-from nanotrain.data.tokenizer_classes import QWEN_SPLIT
 
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last two are for fine-tuning it to chat
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 

@@ -19,7 +19,6 @@ LOST_PROMPT = "row(s) too long: lost the middle of their prompt"
 LOST_TAIL = "row(s) too long: lost their tail and their end token"
 NO_ROOM = "row(s) dropped: too long even without the text of their prompt"
 
-_USUAL_SHARE, _FEW_ROWS = 0.05, 3  # more cuts than both are no accident
 _TEXTS = ("content", "context")
 _LEGIBLE = 200  # characters, below which an earlier turn is better left out than shortened
 
@@ -117,16 +116,19 @@ class Cuts(NamedTuple):
 
 
 def check_few_are_cut(cuts: Cuts, limit: int, longest: int, is_chosen: bool, is_allowed: bool) -> None:
-    """A length that the user chose may cut many rows, unless it leaves the model too few examples of how to stop."""
+    """Unless the user chose `limit`, it is the model's, and no row is cut unasked. A chosen one may cut many rows, but
+    not so many that the model has too few examples of how to stop."""
     lengths, rows, endless = cuts
-    if len(lengths) <= rows * _USUAL_SHARE:
+    if not lengths:
         return
-    enough = sorted(lengths)[len(lengths) - 1 - rows // 100]  # for 99 rows in 100
-    enough = min(longest, math.ceil(enough / 64) * 64)
     problem = f"{len(lengths):,} of {rows:,} rows are longer than {limit:,} tokens"
+    enough = min(longest, rounded_up(max(lengths)))
     left = sum(length > enough for length in lengths)
-    cure = f"--seq-len {enough} would cut {left:,}" if enough > limit else "No --seq-len can be longer for this model"
-    is_many = len(lengths) > min(_FEW_ROWS, rows / 2)
-    if not is_allowed and (2 * endless > rows if is_chosen else is_many):
+    cure = f"--seq-len {enough} would cut {left:,}" if enough > limit else "The model has no more positions"
+    if not is_allowed and (2 * endless > rows or not is_chosen):
         raise UserError(f"{problem}, and would be cut. {cure}; --allow-cuts trains on them as they are cut.")
-    console.say(f"warning: {problem}, and are cut. {cure}.")
+    console.note(f"{problem}, and are cut. {cure}")
+
+
+def rounded_up(length: int) -> int:
+    return math.ceil(length / 64) * 64

@@ -53,11 +53,6 @@ def _numbered_tokens(config: dict[str, Any], origin: str, added: dict[str, Added
     return dict(sorted(numbered.items()))
 
 
-def all_declared(config: dict[str, Any], origin: str) -> set[str]:
-    tokens = [*_numbered_tokens(config, origin, {}).values(), *named_tokens(config).values(), *_extra_tokens(config)]
-    return {token.content for token in tokens}
-
-
 def add_declared_tokens(tokenizer: tokenizers.Tokenizer, config: dict[str, Any], origin: str, templates: str) -> None:
     """`templates` is the text of the model's chat templates."""
     added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}

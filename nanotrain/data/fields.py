@@ -1,12 +1,14 @@
 """Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
 
+import functools
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from nanotrain.common import UserError, console
-from nanotrain.data import turns
+from nanotrain.common import UserError
+from nanotrain.data import doubts, turns
 from nanotrain.data.prompt_format import PromptFormat
 from nanotrain.data.readers.row import Row, plain_name
 from nanotrain.data.turns import Message, as_text
@@ -22,12 +24,6 @@ _PAIRS = (
 )
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _CONTEXTS = ("context", "input", "question")
-_ABOUT_A_TEXT = re.compile(  # the last word of a column that nobody would want predicted
-    r"(.*_)?((u?u)?ids?|idx|index|number|ur[li]|link|source|domain|dump|meta(data)?|date|time(stamp)?|year|at|title"
-    r"|author|lang(uage)?|language_score|length|len|count|size|tokens|words|file(name)?|path|split|licen[cs]e|hash)"
-    r"|unnamed:_\d+|_.*|(n|num)_.*|"
-)
-_LABEL = re.compile(r"(labels?|class|category|intent|target)(_(ids?|idx|index|number))?")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _SYSTEMS_IN_CAMEL_CASE = tuple(name.replace("_", "") for name in _SYSTEMS[1:])
 _TOOLS = ("tools", "functions", "available_tools")
@@ -47,6 +43,11 @@ class Conversation:
         """Whether, as a prompt, it ends with nothing to answer."""
         last = self.messages[-1] if self.messages else {"role": "system"}
         return last["role"] == "system" or not f"{last['content'] or ''}{last.get('context', '')}".strip()
+
+    @property
+    def texts(self) -> list[str]:
+        keys = ("content", "context", "reasoning_content", "tool_calls")
+        return [str(message[key]) for message in self.messages for key in keys if message.get(key)] + [str(self.tools)]
 
     def with_system(self, system: str | None) -> "Conversation":
         """A system message of its own stays."""
@@ -101,6 +102,14 @@ def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[lis
     return messages, [*contexts, "history"]
 
 
+def _in_a_format(row: Row, name: str) -> str:
+    """A list or an object, such as a question's choices, is written as JSON."""
+    value = row.fields[name]
+    if isinstance(value, list | dict) and not turns.holds_parts(value):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return as_text(value, name, row.where)
+
+
 def pair_columns(names: Collection[str]) -> tuple[str, str] | None:
     """Those of a chosen and a rejected answer."""
     return next((pair for pair in _PAIRS if all(name in names for name in pair)), None)
@@ -128,6 +137,11 @@ class Columns:
     prompt_format: PromptFormat | None = None
     trained: Mapping[str, str] = field(default_factory=dict)  # the model's own, by those names; they are tried first
     trained_beside: Collection[str] | None = None  # if given, no other column joins the model's own prompt column
+    system: str | None = None
+    reasoning: str | None = None
+    ignored: frozenset[str] = frozenset()  # by their plain names
+    passes_others_on: bool = False  # whether further columns have a use, in an output or a reward
+    asks: bool = True  # whether to refuse what could mean two things; a run that has begun has settled that
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.response or self.messages):
@@ -199,13 +213,8 @@ class Columns:
         if self.trained and not self.names:
             own = " and ".join(f"'{name}'" for name in self.trained.values())
             wanted = f"{own}, which the model was trained on"
-        elif len(pair := [name for name in row.fields if name]) == 2 and not (self.names or self.text_only):
-            is_reversed = pair[0] in RESPONSES or _LABEL.fullmatch(pair[0]) or pair[1] in _PROMPTS
-            prompt, response = map(console.quoted, reversed(pair) if is_reversed else pair)
-            return UserError(
-                f"{row.where}: the columns found are: {found:.400}, and nothing says which is the prompt. To answer "
-                f"{prompt:.60} with {response:.60}, add --prompt-column {prompt:.60} --response-column {response:.60}"
-            )
+        elif sum(map(bool, row.fields)) == 2 and not (self.names or self.text_only):
+            return doubts.of_two_columns(row, _PROMPTS, RESPONSES)
         cure += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
         return UserError(f"{row.where}: expected {wanted}; the columns found are: {found:.400}. Choose with {cure}.")
 
@@ -214,14 +223,7 @@ class Columns:
         if self.text or not unused or plain_name(self.trained.get("text", "")) in row.fields.keys() - {"", *unused}:
             return
         _refuse_pair(row)
-        for name, value in row.fields.items():
-            is_about = not _LABEL.fullmatch(name) and (_ABOUT_A_TEXT.fullmatch(name) or isinstance(value, dict))
-            if name in unused and value not in (None, "") and not is_about:
-                raise UserError(
-                    f"{row.where} has {name:.60} beside its text, and it would not be learned. To predict it, add "
-                    f"--prompt-column text --response-column {console.quoted(name):.60}; for the text alone, add "
-                    "--text-column text."
-                )
+        doubts.check_text_has_no_label(row, unused)
 
     def check_holds_no_rows(self, row: Row, text: str) -> None:
         """JSON that was dumped twice, and YAML, would be learned with their keys and quotes."""
@@ -240,20 +242,31 @@ class Columns:
             return self.recognise(fields)
         return names
 
-    def as_trained(self, row: Row) -> Row:
-        """A ticket's `input` or `system` is only data to a model that never saw one."""
+    def _declared(self, role: str) -> list[str]:
+        """The column for a system message or for reasoning, if this run or the model's has named one."""
+        name = getattr(self, role) or self.trained.get(role)
+        return [plain_name(name)] if name else []
+
+    @functools.cached_property
+    def _meant(self) -> set[str]:
+        """Those whose use is known."""
+        named = [*self.names, *self.trained.values(), *self._declared("system"), *self._declared("reasoning")]
+        in_format = self.prompt_format.columns if self.prompt_format else ()
+        return {*map(plain_name, named), *in_format, *(self.trained_beside or ())}
+
+    def visible(self, row: Row) -> Row:
+        """Without the ignored columns. A ticket's `input` or `system` is only data to a model that never saw one."""
         own = plain_name(self.trained.get("prompt", ""))
         is_own = own and own in row.fields and plain_name(self.prompt or own) == own
-        if self.trained_beside is None or not is_own:
+        unseen = (self.ignored | (_IN_A_PROMPT if is_own and self.trained_beside is not None else set())) - self._meant
+        if not unseen:
             return row
-        kept = {*self.trained_beside, *map(plain_name, [*self.names, *self.trained.values()])}
-        unseen = _IN_A_PROMPT - kept - {*(self.prompt_format.columns if self.prompt_format else ())}
         return row._replace(fields={name: value for name, value in row.fields.items() if name not in unseen})
 
     def read(self, row: Row) -> Content:
         if row.is_plain:
             return Content(("plain text",), row.fields["text"], ("text",))
-        row = self.as_trained(row)
+        row = self.visible(row)
         names = self._names_in(row.fields)
         if not names:
             if not self.names and not self.text_only:
@@ -261,9 +274,29 @@ class Columns:
             raise self._unrecognised(row)
         if len(names) == 1 and not self.holds_conversation(names):
             return Content(names, as_text(row.fields[names[0]], names[0], row.where))
-        if self.prompt_format:
-            return self._in_format(row, names, self.prompt_format)
-        return self._conversation(row, names)
+        form = self.prompt_format
+        content = self._in_format(row, names, form) if form else self._conversation(row, names)
+        if self.asks and len(row.fields) > len(names):
+            self._check_is_clear(row, content)
+        return content
+
+    def _check_is_clear(self, row: Row, content: Content) -> None:
+        """A column is read, or left out, by a convention or because the user said so."""
+        names, conversation, used = content
+        assert isinstance(conversation, Conversation)
+        prompt, has_prompt = row.fields[names[0]], len(names) == 2
+        for name in (name for name in used if name not in self._meant):
+            if name in turns.REASONINGS[1:] and "reasoning_content" in conversation.messages[-1]:
+                raise doubts.of_reasoning(row, name)
+            if name == "system" and has_prompt:
+                doubts.check_system(row)
+            if name in _CONTEXTS and not turns.holds_turns(prompt):
+                is_repeated = (names[0], name) == ("prompt", "question") and str(row.fields[name]) in str(prompt)
+                if is_repeated or names[0] not in _PROMPTS:
+                    raise doubts.of_context(row, names[0], name)
+        if has_prompt and names[0] not in self._meant and not turns.holds_turns(prompt):
+            unused = row.fields.keys() - {*names, *used, *self._meant}
+            doubts.check_prompt_is_whole(row, names, unused, by_name_only=self.passes_others_on)
 
     def _in_format(self, row: Row, names: tuple[str, ...], form: PromptFormat) -> Content:
         """A format that names the prompt's column makes the whole prompt: no context is added to it."""
@@ -271,7 +304,7 @@ class Columns:
         if len(names) == 2 and names[1] in form.columns:
             raise UserError(f"--prompt-format holds {{{names[1]:.60}}}, which is the response. Take it out.")
         if len(names) == 2 and names[0] in form.columns and not (missing or turns.holds_turns(row.fields[names[0]])):
-            prompt = form.filled({name: as_text(row.fields[name], name, row.where) for name in form.columns})
+            prompt = form.filled({name: _in_a_format(row, name) for name in form.columns})
             rest = {name: value for name, value in row.fields.items() if name not in _CONTEXTS or name == names[1]}
             _, conversation, used = self._conversation(row._replace(fields=rest | {names[0]: prompt}), names)
             return Content(names, conversation, (*used, *form.columns))
@@ -306,12 +339,14 @@ class Columns:
                 if response := first(*RESPONSES):
                     messages = turns.answered(messages, response, where)
         is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
-        if is_open and not self.response and (reasoning := turns.as_reasoning(first(*turns.REASONINGS), where)):
+        reasonings = self._declared("reasoning") or (() if self.response else turns.REASONINGS)
+        if is_open and (reasoning := turns.as_reasoning(first(*reasonings), where)):
             messages[-1]["reasoning_content"] = reasoning
         has_calls = len(names) == 2 and str(fields.get("tool_calls")).lstrip().startswith(("[", "{"))  # not a count
         if has_calls and messages and (calls := turns.as_tool_calls(first("tool_calls"), where)):
             messages[-1].setdefault("tool_calls", calls)
-        if messages and messages[0]["role"] != "system" and (system := first(*_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE)):
+        systems = self._declared("system") or (*_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE)
+        if messages and messages[0]["role"] != "system" and (system := first(*systems)):
             system = system.get("parts", system) if isinstance(system, dict) else system  # Gemini's
             messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
         in_first_turn = [messages[0].pop(key, None) for key in ("tools", "functions") if messages]

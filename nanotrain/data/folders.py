@@ -1,55 +1,48 @@
 """Which of the files in a folder, or matched by a glob, are its training data."""
 
 import contextlib
+import filecmp
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nanotrain.common import UserError, console
-from nanotrain.data import readers
-from nanotrain.data.readers.decoding import SeveralFiles
+from nanotrain.data import readers, split_names
+from nanotrain.data.readers import decoding
+from nanotrain.data.split_names import ALL, PREFERRED, SPLITS
 
 PREPARED = "prepared.json"
 
+_PROSE = "txt text md markdown mdx rst adoc org tex raw html htm srt vtt"
+_CODE = "py pyi c h cc cpp hpp cu cs go rs java kt scala js jsx ts tsx css rb php swift lua r jl hs ml ex pl sql sh"
+_KINDS = {  # by suffix; a folder's other files are not read
+    **dict.fromkeys(readers.BY_SUFFIX, "table"),
+    **{f".{suffix}": "prose" for suffix in _PROSE.split()},
+    **{f".{suffix}": "code" for suffix in _CODE.split()},
+}
+_UNREADABLE = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub")
+_FEW_FILES = 10
+
 _NOT_ENTERED = ("__pycache__", "__MACOSX")
 _OF_TOOLS = ("node_modules", "wandb", "mlruns", "lightning_logs")
-_PACKED = re.compile(r"(\.(tar|tgz|zip|gz|gzip|bz2|xz|zstd?|lz4))+$")
-_PROSE = re.compile(r"\.(txt|md|raw)$")
-_LEFTOVER = re.compile(
-    r"~\$.*|#.*#|.*~|.*\.(bak|backup|old|orig|save|swp|tmp|part|crdownload|log|out|err)(\.?\d+)?|.*\bslurm-\d+.*"
-    r"|.*zone\.identifier"
-)
+_PACKED = re.compile(r"(\.(tar|tgz|zip|gz|gzip|bz2|xz|zstd?|lz4))+$", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(
-    r"((readme|licen[cs]e|requirements)([-_.](\w\w(-\w\w)?|dev|test|gpu|cpu|mit|apache))?|requirements-\w+|notice"
-    r"|citation|changelog|contributing|constraints|notes|todo|((pre)?train(ing)?[-_.]|run[-_.])?logs?)"
-    r"(\.(txt|md|rst|cff))?"
-    r"|(dataset.?(infos?|metadata)|meta(data)?|config|stats|manifest|summary|package(-lock)?|tokenizer|vocab)\.json"
-    r"|metrics\.jsonl|sample.?submission\.csv"
+    r"(readme|licen[cs]e)([-_.]\w\w(-\w\w)?)?\.(txt|md|rst)|requirements([-_](dev|test|gpu|cpu))?\.txt"
+    r"|(dataset.?(infos?|metadata)|package(-lock)?|tokenizer)\.json|sample.?submission\.csv"
 )
-_SCRIPT = re.compile(r".*\.(py|ipynb|r|js|sh|bat|ps1|ya?ml|toml|cfg|ini|lock|sha256|md5|jinja)|makefile|dockerfile")
-_COPY = re.compile(r"^copy of |[ _.-]+(copy|old|bak|backup|orig|original)\b( ?\(?\d+\)?)?| ?\(\d+\)")
-_DATED_COPY = re.compile(
-    r"^(old|bak|backup)[\d _.-]+|[\d _-]*[ _.-](old|bak|backup)[\d _-]*(?=\.)|(?<=\.jsonl)\.\d+$|(?<=\.csv)\.\d+$"
-)
-_BACKUPS = re.compile(r"(.*[ _.-])?(backups?|bak)([\d _.-]*)")
+_NUMBERED = re.compile(r"^copy of |[ _-]+copy\b( \d+)?| ?\(\d+\)")  # as browsers and file managers name a second file
+_BACKUP = re.compile(r"[\d _.-]*(?<![a-z])(old|bak|backups?|orig|original|archive|raw)(?![a-z])[\d _.-]*/?")
 _OUR_OUTPUT = re.compile(rb"^(Held out  +(nothing|\d)|Training a tokenizer of \d|note: .*: skipped \d)", re.MULTILINE)
-
-_SPLITS = {
-    **dict.fromkeys(["train", "training", "trainval", "trn"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval", "evals", "evaluation"], "validation"),
-    **dict.fromkeys(["test", "tests", "testing", "tst", "devtest", "holdout", "heldout"], "test"),
-}
-_PREFERRED = {"train": ("train", "validation", "test"), "validation": ("validation", "test", "train")}
-_FILLERS = ("data", "dataset", "set", "split", "of", "part", "cases", "examples", "samples", "questions", "prompts")
-_GLUED = re.compile(r"test|valid(ation)?|eval|val|dev")
 _LARGEST_SETTINGS = 64 << 10  # bytes
 
 
 class Reader(NamedTuple):
-    """What only reading a table tells."""
+    """What only reading a file tells."""
 
+    format_of: Callable[[Path], str]
     holds_examples: Callable[[Path], bool]  # prompts and responses
     holds_settings: Callable[[Path], bool]  # one object, with no column to train on
 
@@ -62,7 +55,7 @@ def walk(folder: Path) -> Iterator[Path]:
     if is_dataset_dict and not (folder / "train").is_dir():
         raise UserError(f"{folder} holds several splits and none is called train. Name the folder of one.")
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith(".") or path.name in _NOT_ENTERED or (is_dataset_dict and path.name not in _SPLITS):
+        if path.name.startswith(".") or path.name in _NOT_ENTERED or (is_dataset_dict and path.name not in SPLITS):
             continue
         if path.is_file():
             yield path
@@ -76,15 +69,18 @@ def walk(folder: Path) -> Iterator[Path]:
             yield from walk(path)
 
 
-def _unpacked_name(path: Path) -> str:
-    return _PACKED.sub("", path.name.lower())
+def stem_of(path: Path) -> Path:
+    path = path.with_name(_PACKED.sub("", path.name) or path.name)
+    return path.with_suffix("") if path.suffix.lower() in _KINDS else path
 
 
-def _format(path: Path, encoding: str | None) -> str:
-    try:
-        return readers.format_of(path, encoding)
-    except SeveralFiles:
-        return "binary"
+def _suffix(path: Path) -> str:
+    """Of an archive, that of its one file."""
+    if not _PACKED.search(path.name):
+        return path.suffix.lower()
+    with contextlib.suppress(decoding.SeveralFiles), decoding.unpacked(path) as (name, _):
+        return Path(name).suffix
+    return ".zip"
 
 
 def _is_our_output(path: Path) -> bool:
@@ -97,134 +93,104 @@ def _is_our_output(path: Path) -> bool:
         return bool(_OUR_OUTPUT.search(file.read(4096)))
 
 
-def _copies(paths: Collection[Path], root: Path) -> set[Path]:
-    """Backups, and the archives and spreadsheets that other files were taken from."""
-    names = {(path.parent, path.name.lower()) for path in paths}
-    sources = {path for path in paths if _PACKED.search(path.name) or readers.BY_SUFFIX.get(path.suffix) == "sheet"}
-    stems = {(path.parent, path.stem.lower()) for path in paths if path not in sources}
-    copies = {path for path in sources if (path.parent, Path(_unpacked_name(path)).stem) in stems}
-    for path in paths:
-        originals = {pattern.sub("", path.name.lower()) for pattern in (_COPY, _DATED_COPY)} - {path.name.lower()}
-        if any((path.parent, original) in names for original in originals):
-            copies.add(path)
-    filled = {path.parent for path in paths}
-
-    def is_put_away(path: Path, folder: Path) -> bool:
-        if folder.name.lower() in ("archive", "raw", "original"):
-            return (folder.parent, path.name.lower()) in names
-        return (
-            folder.parent in filled if folder.name.lower() == "old" else bool(_BACKUPS.fullmatch(folder.name.lower()))
-        )
-
-    return copies | {p for p in paths if any(is_put_away(p, root / up) for up in p.relative_to(root).parents[:-1])}
-
-
-def _not_data(formats: dict[Path, str], root: Path, reader: Reader) -> set[Path]:
-    """Below the top of a folder of prose or code, a README or a script is a document like any other."""
-    skipped = {path for path in formats if formats[path] == "binary" or _LEFTOVER.fullmatch(_unpacked_name(path))}
-    skipped |= _copies(formats.keys() - skipped, root)
-    small = [path for path in formats if path.suffix == ".json" and path.stat().st_size <= _LARGEST_SETTINGS]
-    skipped |= {path for path in small if reader.holds_settings(path)}
-    tables = [path for path, kind in formats.items() if kind != "text" and path not in skipped]
-    exposed = [path for path in formats if path not in skipped and (tables or path.parent == root)]
-    skipped |= {path for path in exposed if _ABOUT_THE_DATA.fullmatch(path.name.lower()) or not path.stat().st_size}
-    skipped |= {path for path in exposed if formats[path] == "text" and _is_our_output(path)}
-    tables = [path for path in tables if path not in skipped]
-    texts = [path for path, kind in formats.items() if kind == "text" and path not in skipped]
-    if tables:
-        beside_examples = bool(texts) and reader.holds_examples(tables[0])
-        return skipped | {path for path in texts if beside_examples or not _PROSE.search(_unpacked_name(path))}
-    scripts = {path for path in texts if _SCRIPT.fullmatch(path.name.lower())}
-    is_code = 2 * sum(path.stat().st_size for path in scripts) > sum(path.stat().st_size for path in texts)
-    return skipped if is_code else skipped | {path for path in scripts if path.parent == root}
-
-
-def _words(name: str) -> list[str]:
-    """Of myTestSet-00001-8c7c51af.jsonl: my, test, set."""
-    stem = re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|xlsx?|txt|md|raw|bin|tokens)$", "", name, flags=re.I)
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[0-9a-f]{8,}", " ", stem).lower()
-    spaced = re.sub(r"(?<![a-z])(train|training|test|val|valid|dev|eval)(data|set)", r"\1 \2", spaced)
-    return re.findall(r"[^\W\d_]+", re.sub(r"held[_ -]out|hold[_ -]out", "heldout", spaced))
-
-
-def split_of(path: Path) -> tuple[str | None, Path, tuple[str, ...]]:
-    """The split that the path's last such name stands for, the folder which that name is in, and its other words."""
-    for part in (path, *path.parents):
-        words = _words(_PACKED.sub("", part.name))
-        named = [_SPLITS[word] for word in words if word in _SPLITS]
-        if named and (part == path or len(set(named)) == 1):  # train_test_split/ is neither
-            return named[-1], part.parent, tuple(w for w in words if w not in _SPLITS and w not in _FILLERS)
-    return None, path.parent, tuple(word for word in _words(_unpacked_name(path)) if word not in _FILLERS)
-
-
-def _named_splits(paths: Collection[Path]) -> dict[Path, tuple[str | None, Path, tuple[str, ...]]]:
-    """`split_of` for each, and what only the others show: mytest.csv beside mytrain.csv, and train/ beside test/."""
-    found = {path: split_of(path) for path in paths}
-    by_name = {path.with_name(path.name.lower()): path for path in paths}
-    for name, path in by_name.items():
-        glued = None if found[path][0] else _GLUED.search(name.name)
-        if glued and (partner := by_name.get(name.with_name(name.name.replace(glued[0], "train")))):
-            found[path], found[partner] = (_SPLITS[glued[0]], path.parent, ()), ("train", path.parent, ())
-    folders = {up: _SPLITS[up.name.lower()] for path in paths for up in path.parents if up.name.lower() in _SPLITS}
-    divided = {up.parent for up, split in folders.items() if split == "train"}
-    divided &= {up.parent for up, split in folders.items() if split != "train"}
-    for path in paths:
-        folder = next((up for up in path.parents if up in folders and up.parent in divided), None)
-        if folder and (folders[folder] != "train" or path.stem.lower() not in _SPLITS):
-            found[path] = folders[folder], folder.parent, ()
-    return found
-
-
-def _by_split(formats: dict[Path, str], root: Path) -> dict[Path, str | None]:
-    """A word such as "test" names a split beside a train file, or alone, or added to another file's name."""
-    found = {root / path: split for path, split in _named_splits([p.relative_to(root) for p in formats]).items()}
-    splits = {path: split for path, (split, _, _) in found.items()}
-    named = [path for path in splits if splits[path]]
-    has_train_and_other = {splits[path] == "train" for path in named} == {True, False}
-    is_library = 2 * len(named) < len(splits) and all(kind == "text" for kind in formats.values())
-    if has_train_and_other and not is_library:
-        # A file beside the splits that belongs to none is most often all of them together.
-        divided = {found[path][1] for path in named if splits[path] != "train"}
-        return {
-            path: split or (None if path.parent.relative_to(root) in divided else "train")
-            for path, split in splits.items()
-        }
-    others = {(folder, words) for split, folder, words in found.values() if split in (None, "train")}
-
-    def is_held_out(path: Path) -> bool:
-        split, folder, words = found[path]
-        is_table = formats[path] != "text"
-        is_document = is_table or _PROSE.search(_unpacked_name(path))
-        return bool(split and is_document and ((folder, words) in others if words else is_table or folder == Path()))
-
-    return {path: splits[path] if is_held_out(path) else "train" for path in splits}
-
-
 def _skip(name: str, paths: Collection[Path], why: str) -> None:
     if paths:
         shown = ", ".join(map(str, sorted(paths)[:5])) + " and more" * (len(paths) > 5)
         console.note(f"{name}: skipped {len(paths):,} file(s) {why}: {shown}")
 
 
-def data_files(name: str, found: Sequence[Path], encoding: str | None, reader: Reader, split: str) -> list[Path]:
-    """`split` is the one wanted."""
-    root = (
-        Path(os.path.commonpath([path.parent for path in found])) if found and not os.path.isdir(name) else Path(name)
-    )
-    formats = {path: _format(path, encoding) for path in found}
-    strays = _not_data(formats, root, reader)
-    if len(strays) == len(formats):  # they are what was asked for
-        strays = {path for path in formats if formats[path] == "binary" or _is_our_output(path)}
-    _skip(name, strays, "that are not data, or are copies")
-    if len(strays) == len(formats):
-        raise UserError(f"{name} holds no data files. Check the path.")
-    splits = _by_split({path: kind for path, kind in formats.items() if path not in strays}, root)
-    chosen = next(wanted for wanted in _PREFERRED[split] if wanted in splits.values())
-    _skip(name, [path for path in splits if splits[path] != chosen], f"that are not of the {chosen} split")
-    if chosen == "train" and "validation" in splits.values():
+def _documents(suffixes: dict[Path, str], root: Path, reader: Reader) -> list[Path]:
+    """Tables and prose; or, where most files are code, that and prose."""
+    kinds = {path: _KINDS[suffix] for path, suffix in suffixes.items() if suffix in _KINDS and path.stat().st_size}
+
+    def is_beside_the_data(path: Path) -> bool:
+        if path.name.startswith("~$") or (path.parent == root and _ABOUT_THE_DATA.fullmatch(path.name.lower())):
+            return True
+        if suffixes[path] == ".json" and path.stat().st_size <= _LARGEST_SETTINGS:
+            return reader.holds_settings(path)
+        return kinds[path] == "prose" and _is_our_output(path)
+
+    kinds = {path: kind for path, kind in kinds.items() if not is_beside_the_data(path)}
+    kinds |= {path: "table" for path in kinds if kinds[path] == "prose" and reader.format_of(path) in ("tsv", "json")}
+    counts, tables = Counter(kinds.values()), [path for path in kinds if kinds[path] == "table"]
+    if counts["code"] > counts["prose"] + counts["table"]:
+        wanted = {"code", "prose"}
+    else:
+        wanted = {"table"} if tables and counts["prose"] and reader.holds_examples(tables[0]) else {"table", "prose"}
+    return [path for path in kinds if kinds[path] in wanted]
+
+
+def _check_most_are_read(name: str, others: dict[Path, str], taken: int, reader: Reader) -> None:
+    """`others` have a suffix that is not known."""
+    for suffix, count in Counter(others.values()).most_common():
+        if taken and count <= max(taken, _FEW_FILES):
+            return
+        example = next(path for path in others if others[path] == suffix)
+        if suffix in _UNREADABLE:
+            raise UserError(f"{name} holds {count:,} {suffix} file(s), which cannot be read. Save them as .txt or .md.")
+        if suffix != ".zip" and reader.format_of(example) != "binary":
+            pattern = console.quoted(os.path.join(name, "**", f"*{suffix}" if suffix else f"{example.name[:2]}*"))
+            raise UserError(
+                f"{name} holds {count:,} file(s) such as {example}, which may or may not be documents. Name the files "
+                f"to read with a pattern, as in --data {pattern}."
+            )
+
+
+def _without_copies(stems: dict[Path, Path], suffixes: dict[Path, str], doubt: Callable[[str], None]) -> list[Path]:
+    """A file that is named as a copy of another is left out if it has the same bytes. A backup that differs is a
+    doubt, and so is a table in two formats."""
+    originals: dict[tuple[str, str], tuple[Path, str]] = {}
+    copies = set()
+    for path in sorted(stems, key=lambda path: len(str(path))):
+        unnumbered = _NUMBERED.sub("", stems[path].as_posix().lower())
+        key = _BACKUP.sub("", unnumbered), "" if _KINDS.get(suffixes[path]) == "table" else suffixes[path]
+        original, name = originals.setdefault(key, (path, unnumbered))
+        if original == path:
+            continue
+        if filecmp.cmp(original, path, shallow=False):
+            copies.add(path)
+        elif (name, original.suffix.lower()) != (unnumbered, path.suffix.lower()):
+            doubt(f"{path} may be another version of {original.name}, or more data")
+            copies.add(path)
+    return [path for path in stems if path not in copies]
+
+
+def data_files(
+    name: str, found: Sequence[Path], reader: Reader, split: str, asks: bool
+) -> tuple[list[Path], str | None]:
+    """The files for the `split` that is wanted, and the split that they are named after, if the folder has several."""
+    is_glob = not os.path.isdir(name)
+    root = Path(os.path.commonpath([path.parent for path in found])) if found and is_glob else Path(name)
+    suffixes = {path: _suffix(path) for path in found}
+    taken = _documents(suffixes, root, reader)
+    if is_glob and not taken:  # the pattern says that they are wanted
+        taken = [path for path in found if not _is_our_output(path)]
+    elif asks:
+        unknown = {path: suffix for path, suffix in suffixes.items() if suffix not in _KINDS}
+        _check_most_are_read(name, unknown, len(taken), reader)
+    _skip(name, suffixes.keys() - set(taken), "that are not documents or tables of data")
+    if not taken:
+        raise UserError(f"{name} holds no data files. Check the path, or name a file.")
+    if split == ALL:
+        return taken, None
+
+    def doubt(problem: str | None) -> None:
+        if problem and asks:
+            every = console.quoted(f"{name}#split={ALL}")
+            raise UserError(f"{problem}. Name the files to read one by one, or write --data {every} for all of them.")
+
+    stems = {path: stem_of(path.relative_to(root)) for path in taken}
+    kept = _without_copies(stems, suffixes, doubt)
+    _skip(name, stems.keys() - set(kept), "that are copies")
+    if any(_KINDS.get(suffixes[path]) == "code" for path in kept):  # whose tests/ is no split
+        return kept, None
+    by_split, problem = split_names.of_files({path: stems[path] for path in kept})
+    if len(by_split) == 1:
+        return kept, None
+    chosen = next((wanted for wanted in PREFERRED[split] if wanted in by_split), None)
+    doubt(problem if chosen else f"{name} holds a validation and a test split, and none to train on")
+    chosen = chosen or "validation"
+    _skip(name, set(kept) - set(by_split[chosen]), f"that are not of the {chosen} split")
+    if chosen == "train" and "validation" in by_split:
         console.note(f"{name} has a validation split, which --eval-data {console.quoted(name)} takes as held-out data")
-    taken = [path for path in splits if splits[path] == chosen]
-    doubtful = (p for p in taken if formats[p] != "text" and split_of(Path(p.name))[0] not in (None, "train"))
-    if split == chosen == "train" and (path := next(doubtful, None)):
-        console.say(f"warning: {path} is trained on. If it is held-out data, give --data the other files by name.")
-    return taken
+    return by_split[chosen], chosen

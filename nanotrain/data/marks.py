@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nanotrain.common import UserError
+from nanotrain.common import UserError, console
 from nanotrain.data.readers.row import Row, plain_name
 
 _YES = {"1", "true", "yes", "y", "good", "up", "thumbsup", "like", "liked", "positive", "correct", "accepted", "👍"}
@@ -26,7 +26,8 @@ _SAYS_GOOD = re.compile(
     r"|(is)?(good|accepted|approved|desirable|liked|upvoted|chosen)"
 )
 _SAYS_BAD = re.compile(
-    r"thumbs?down|skip|(is)?(masked|bad|wrong|incorrect|undesirable|disliked|downvoted|rejected|ignored?|excluded?)"
+    r"thumbs?down|skip|is(test|val(idation)?|eval)|h[eo]ldout|"
+    r"(is)?(masked|bad|wrong|incorrect|undesirable|disliked|downvoted|rejected|ignored?|excluded?)"
 )
 _MAY_JUDGE = re.compile(r"(user|human)?(label|rating|feedback|vote|score|reward|quality|verdict|correct|helpful)")
 # These are as often about something else, so they never drop a row unasked.
@@ -90,8 +91,9 @@ def _is_doubtful(name: str) -> bool:
 class Marks:
     """Of one source. `column` is the one that the user named, or "none"."""
 
-    def __init__(self, column: str | None) -> None:
-        self.column = column and plain_name(column)
+    def __init__(self, source: str, column: str | None, asks: bool = True) -> None:
+        """Without `asks`, a column that says an answer is bad drops its row, as it did when an earlier run began."""
+        self._source, self._asks, self.column = source, asks, column and plain_name(column)
         self._is_missing = bool(column) and self.column != "none"
         self._words: dict[str, Counter[str]] = defaultdict(Counter)  # of columns such as label, which may be a class
         self._answers: dict[str, set[tuple[str, str]]] = defaultdict(set)  # the first few, each with its word
@@ -100,7 +102,9 @@ class Marks:
     def _named_is_against(self, row: Row, column: str) -> bool:
         fields = _flat(row.fields, row.fields)
         self._is_missing &= column not in fields
-        if (word := _word(fields.get(column))) not in _YES | _NO | _UNRATED:
+        word = _word(fields.get(column))
+        is_weight = _SWITCH.fullmatch(bare_name(column)) and word.replace(".", "").isdigit()
+        if word not in _YES | _NO | _UNRATED and not is_weight:
             raise UserError(f"{row.where}: {column} is '{word}', and should be true or false, or 1 or 0.")
         is_reversed = _SAYS_BAD.fullmatch(bare_name(column)) or bare_name(column) in ("flagged", "deleted")
         return word in (_YES if is_reversed else _NO)
@@ -122,6 +126,8 @@ class Marks:
             if (word := _word(value)) in _UNRATED:
                 continue
             is_bad = "." not in name and _is_bad(name, word)
+            if is_bad and self._asks:
+                raise self._doubt(name, [word])
             found = found or (name if is_bad else None)
             if _is_doubtful(name):
                 self._words[name][word if word in _YES | _NO else "other"] += 1
@@ -131,16 +137,19 @@ class Marks:
                     self._answers[name].add((answer, word))
         return found
 
-    def check_clear(self, source: str) -> None:
+    def _doubt(self, name: str, words: Collection[str]) -> UserError:
+        source, column = console.quoted(f"{self._source}#marks={name}"), console.quoted(name.partition(".")[0])
+        return UserError(
+            f"{self._source}: the column {name} holds {' and '.join(sorted(words))}, which may mark rows as not to be "
+            f"learned. Write {source} to learn only the others, or add --ignore-columns {column} for all."
+        )
+
+    def check_clear(self) -> None:
         """A label of 0 or 1 may judge the answers. One that follows from a few recurring answers is their class."""
         if self._is_missing:
-            raise UserError(f"no row of {source} has the column {self.column}. Name another in #marks, or none.")
-        for name, words in self._words.items():
-            pairs = self._answers[name]
+            raise UserError(f"no row of {self._source} has the column {self.column}. Name another in #marks, or none.")
+        for name in sorted(self._undecided) if self._asks else ():
+            words, pairs = self._words[name], self._answers[name]
             is_class = len(dict(pairs)) == len(pairs) <= min(_MOST_CLASSES, words.total() / 2)
-            may_judge = "other" not in words and words.keys() & _YES and name in self._undecided
-            if (words.keys() & _PLAINLY_NO and name not in self._undecided) if is_class else may_judge:
-                raise UserError(
-                    f"{source}: the column {name} holds {' and '.join(sorted(words))}, which may mark answers as "
-                    f"bad. Write {source}#marks={name} to learn only the good ones, or {source}#marks=none for all."
-                )
+            if "other" not in words and words.keys() & _YES and not is_class:
+                raise self._doubt(name, words)

@@ -71,7 +71,7 @@ class PairEncoder(RowEncoder):
     def _preferences(self, table: Pairs, tally: Tally) -> Iterator[tuple[Conversation, Conversation]]:
         options = table.source.options
         columns = self.columns.of(options)
-        marks = Marks(options.get("marks", "none"))  # a label beside a pair is seldom a verdict on all of it
+        marks = Marks(table.source.name, options.get("marks", "none"))  # a label is seldom a verdict on both answers
         for row in table.source.rows(lambda names: bool(pairs.answer_columns(names, options)), tally):
             names, chosen, rejected, used = pairs.read(row, columns, options)
             table.count_read(row, names, used)
@@ -81,7 +81,7 @@ class PairEncoder(RowEncoder):
                 continue
             tally[OWN_SYSTEM] += bool(self.system) and chosen.messages[0]["role"] == "system"
             yield chosen.with_system(self.system), rejected.with_system(self.system)
-        marks.check_clear(table.source.name)
+        marks.check_clear()
 
     def _cut(self, chats: tuple[Conversation, ...], rows: list[Tokens], tally: Tally) -> list[Tokens] | None:
         """The longer row is cut as any other is, and the shorter takes over its prompt."""
@@ -103,7 +103,9 @@ class PairEncoder(RowEncoder):
             return EMPTY_ANSWER
         if rows[0] == rows[1]:
             return IDENTICAL
-        if (longest := max(len(tokens) for tokens, _ in rows)) > self.limit:
+        longest = max(len(tokens) for tokens, _ in rows)
+        table.longest = max(table.longest, longest)
+        if longest > self.limit:
             tails_lost = tally[LOST_TAIL]
             cut = self._cut(chats, rows, tally)
             table.cut.append(longest)

@@ -79,16 +79,16 @@ def encode(
     tally: Tally,
 ) -> Prompts:
     """A prompt that leaves no room is dropped, because cutting it would change what the reward asks for."""
-    table, own = Prompts(source), columns.of(source.options)
+    table, own, seen = Prompts(source), columns.of(source.options), set[str]()
     rows = prompts.prompts_of([source], columns, system, tally)
     with console.progress(f"Reading {source.name}", None, iterable=rows, unit=" rows") as questions:
-        for row, conversation, _ in questions:
+        for row, conversation, _, read in questions:
             if isinstance(conversation, UserError):
                 raise conversation
-            table.read += 1
-            table.forms["prompts"] += 1
-            table.used.update(row.fields)
+            table.count_read(row, read[:1], read[1:])
+            seen.update(row.fields)
             ids = [] if conversation.is_empty else ids_of(conversation)
+            table.longest = max(table.longest, len(ids) + new_tokens)
             if not ids or len(ids) + new_tokens > limit:
                 tally[TOO_LONG if ids else EMPTY] += 1
                 table.dropped += 1
@@ -103,7 +103,7 @@ def encode(
             for_rewards = json.dumps([others, reference], default=str)  # a resume must find these unchanged too
             table.hashes[-1] ^= short_hash(for_rewards.encode())
             table.details.append((given, others, reference, row.where))
-    if own.response and table.read and plain_name(own.response) not in table.used:
+    if own.response and table.read and plain_name(own.response) not in seen:
         raise UserError(f"no row of {source.name} has the column {own.response:.60}. Name another as the response.")
     if 20 * len(table.cut) > table.read:
         problem = f"{len(table.cut):,} of the {table.read:,} prompts of {source.name} leave no room for their answer"

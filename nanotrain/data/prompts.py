@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nanotrain.common import UserError
+from nanotrain.data import turns
+from nanotrain.data.doubts import Doubt
 from nanotrain.data.fields import Columns, Conversation
 from nanotrain.data.marks import Marks
 from nanotrain.data.readers.row import ABOVE_HEADER, Row, Tally, plain_name
@@ -21,6 +23,7 @@ class Question(NamedTuple):
     row: Row
     prompt: Conversation | UserError
     reference: str | None = None  # None where there is nothing to compare with
+    columns: tuple[str, ...] = ()  # that the prompt is from
 
 
 def _split_at_last_response(conversation: Conversation) -> tuple[Conversation, Message]:
@@ -40,13 +43,15 @@ def _without_final_responses(messages: Iterable[Message]) -> list[Message]:
 
 def prompt_key(conversation: Conversation) -> int:
     """A hash of what was asked before the last response, but for the system message, case and spacing."""
-    turns = _without_final_responses(m for m in conversation.messages if m["role"] != "system")
-    texts = (" ".join(f"{m['content']} {m.get('context', '')}".lower().split()) for m in turns)
+    asked = _without_final_responses(m for m in conversation.messages if m["role"] != "system")
+    texts = (" ".join(f"{m['content']} {m.get('context', '')}".lower().split()) for m in asked)
     return short_hash("\n".join(texts).encode())
 
 
 def _for_prompts(columns: Columns, names: Collection[str], spare: str) -> Columns:
     """Where no column has a name that is usual for a prompt, `spare` serves."""
+    answers = {*turns.REASONINGS, plain_name(columns.response or "")}
+    columns = dataclasses.replace(columns, ignored=columns.ignored | answers)
     if columns.holds_conversation(names):
         return dataclasses.replace(columns, response=None)
     columns = dataclasses.replace(columns, text=None, prompt=columns.prompt or columns.text, response=_NO_RESPONSE)
@@ -69,9 +74,9 @@ def only_column(rows: Iterable[Row], columns: Columns) -> str | None:
     return next(iter(found - {plain_name(columns.trained.get("response", ""))}), None)
 
 
-def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> Conversation:
-    """A last response is left out. `only` is what only_column found."""
-    row = columns.as_trained(row)
+def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> tuple[Conversation, tuple[str, ...]]:
+    """And the columns that it is from. A last response is left out. `only` is what only_column found."""
+    row = columns.visible(row)
     is_guess = only and not _is_header(columns, row.fields)
     columns = _for_prompts(columns, row.fields, only or "text")
     row = row._replace(fields=row.fields | {_NO_RESPONSE: ""}, is_plain=False)
@@ -83,10 +88,10 @@ def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> Con
         )
     names, conversation, used = columns.read(row)
     assert isinstance(conversation, Conversation)
-    read = ", ".join(dict.fromkeys(name for name in (*names, *used) if name != _NO_RESPONSE))
+    read = tuple(dict.fromkeys(name for name in (*names, *used) if name != _NO_RESPONSE))
     doubt = ", the only column. If that line is a prompt too, put a header above it" if is_guess else ""
-    tally[f"row(s) have their prompt from {read:.200}{doubt}"] += 1
-    return dataclasses.replace(conversation, messages=_without_final_responses(conversation.messages))
+    tally[f"row(s) have their prompt from {', '.join(read):.200}{doubt}"] += 1
+    return dataclasses.replace(conversation, messages=_without_final_responses(conversation.messages)), read
 
 
 def _lines_as_rows(rows: Iterator[Row]) -> Iterator[Row]:
@@ -117,7 +122,10 @@ def prompts_of(sources: Sequence[Source], columns: Columns, system: str | None, 
             )
         for row in _lines_as_rows(source.rows(is_header, tally)):
             try:
-                yield Question(row, prompt_in(row, own, only, tally).with_system(system))
+                prompt, read = prompt_in(row, own, only, tally)
+                yield Question(row, prompt.with_system(system), columns=read)
+            except Doubt:
+                raise
             except UserError as error:
                 yield Question(row, error.with_traceback(None))
 
@@ -125,7 +133,7 @@ def prompts_of(sources: Sequence[Source], columns: Columns, system: str | None, 
 def questions_of(sources: Sequence[Source], columns: Columns, system: str | None) -> Iterator[Question]:
     """Each row's last response is its reference, unless it is empty, a tool call, switched off or marked as bad."""
     for source in sources:
-        own, marks = columns.of(source.options), Marks(source.options.get("marks"))
+        own, marks = columns.of(source.options), Marks(source.name, source.options.get("marks"))
         for row in source.rows(own.usable, Tally()):
             names, content, used = own.read(row)
             if isinstance(content, str):
@@ -134,6 +142,6 @@ def questions_of(sources: Sequence[Source], columns: Columns, system: str | None
                     "--prompt-column and --response-column."
                 )
             prompt, response = _split_at_last_response(content.with_system(system))
-            is_bad = marks.against(row, row.fields.keys() - {*names, *used}, response["content"])
+            is_bad = marks.against(row, row.fields.keys() - {*names, *used, *own.ignored}, response["content"])
             counts = response["content"].strip() and response.get("weight") != 0 and "tool_calls" not in response
             yield Question(row, prompt, response["content"] if counts and not is_bad else None)

@@ -32,6 +32,7 @@ class Rows:
         self.unused: set[str] = set()  # fields that held something
         self.templated = False  # whether any row was more than text
         self.text_bytes = 0  # of the scored tokens of text rows
+        self.longest = 0  # of the rows before any cut, but for those in windows
         self.cut: list[int] = []  # the lengths that the rows which were too long had
         self.endless = 0  # responses that lost their end token, or had no room at all
         self.tokens, self.scored = array("I"), bytearray()

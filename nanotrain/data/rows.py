@@ -35,7 +35,7 @@ class RowEncoder:
     parse_special: bool
     system: str | None = None  # for conversations that have none
     whole_text: bool = False  # a long `text` row becomes several, as a text file does, instead of losing its tail
-    asks: bool = True  # whether to refuse a row that could mean two things; a run that has begun has settled that
+    window: int | None = None  # the length of those, if it is not `limit`
     spare_limit: int | None = None  # for a row whose template alone fills `limit`; without it, the row is dropped
 
     @functools.cached_property
@@ -45,17 +45,18 @@ class RowEncoder:
     def _contents(self, rows: Rows, tally: Tally) -> Iterator[str | Conversation | Iterator[str]]:
         """Each row. A document of a text file comes as its parts, which must be taken before the next row is."""
         source = rows.source
-        columns, marks = self.columns.of(source.options), Marks(source.options.get("marks"))
+        columns = self.columns.of(source.options)
+        marks = Marks(source.name, source.options.get("marks"), columns.asks)
         stream = source.rows(columns.usable, tally)
         for row in stream:
             names, content, used = columns.read(row)
-            unused = rows.count_read(row, names, used)
-            if isinstance(content, str) and self.asks and rows.read == 1 and "format" not in source.options:
+            unused = rows.count_read(row, names, used) - columns.ignored
+            if isinstance(content, str) and columns.asks and rows.read == 1 and "format" not in source.options:
                 columns.check_holds_no_rows(row, content)
             if row.is_plain:
                 yield documents.parts_of(row, stream)
                 continue
-            if isinstance(content, str) and self.asks:
+            if isinstance(content, str) and columns.asks:
                 columns.check_has_no_labels(row, unused - {marks.column})
             answer = content.messages[-1]["content"] if isinstance(content, Conversation) and content.messages else None
             if column := marks.against(row, unused, answer):
@@ -68,13 +69,17 @@ class RowEncoder:
                 yield content.with_system(self.system)
             else:
                 yield content
-        if self.asks:
-            marks.check_clear(source.name)
+        marks.check_clear()
+
+    def check_could_fit(self, conversation: Conversation) -> None:
+        if self.tokenizer.far_exceeds(conversation.texts, self.spare_limit or self.limit):
+            raise UserError(f"{conversation.where} has millions of characters, and cannot fit. Shorten or remove it.")
 
     def _spans(self, content: str | Conversation, tally: Tally) -> list[Span]:
         texts = [content] if isinstance(content, str) else [message["content"] for message in content.messages]
         tally[QUOTED_SPECIAL] += not self.parse_special and any(map(self.tokenizer.special_pattern.search, texts))
         if isinstance(content, Conversation):
+            self.check_could_fit(content)
             tally[EMPTY_PROMPT] += any(m["role"] == "user" and not m["content"].strip() for m in content.messages)
             return self.template.spans(content, tally)
         if not content.strip():
@@ -113,7 +118,7 @@ class RowEncoder:
         return cutting.fitted(conversation, whole, limit, lambda cut: next(self._encoded([cut], Tally())), tally)
 
     def _add_conversation(self, rows: Rows, conversation: Conversation, whole: Tokens, tally: Tally) -> None:
-        before = tally[LOST_TAIL]
+        before, rows.longest = tally[LOST_TAIL], max(rows.longest, len(whole[0]))
         kept = self._fitted(conversation, whole, self.limit, tally)
         if not kept and self.spare_limit:
             tally["row(s) exceed --seq-len, which their template alone would fill"] += 1
@@ -130,7 +135,7 @@ class RowEncoder:
     def _add_text(self, rows: Rows, runs: Iterable[tuple[bytes, list[int]]], in_windows: bool, tally: Tally) -> None:
         """`runs` are the text's bytes and its tokens, in parts."""
         digest, first_row, length, pending = hashlib.blake2b(digest_size=8), len(rows), 0, list[int]()
-        begin = max(1, len(self.tokenizer.begin))
+        begin, limit = max(1, len(self.tokenizer.begin)), (in_windows and self.window) or self.limit
 
         def add(window: list[int]) -> None:
             unscored = begin if len(rows) == first_row else 1
@@ -142,19 +147,20 @@ class RowEncoder:
             if not length and not self.tokenizer.begin:
                 rows.text_bytes -= len(self.tokenizer.decode(tokens[:1]).replace("\ufffd", "?").encode())
             length += len(tokens)
-            pending += tokens if in_windows else tokens[: self.limit - len(pending)]
-            whole_windows = (len(pending) - 1) // self.limit
-            for first in range(0, whole_windows * self.limit, self.limit):
-                add(pending[first : first + self.limit + 1])
-            del pending[: whole_windows * self.limit]
+            pending += tokens if in_windows else tokens[: limit - len(pending)]
+            whole_windows = (len(pending) - 1) // limit
+            for first in range(0, whole_windows * limit, limit):
+                add(pending[first : first + limit + 1])
+            del pending[: whole_windows * limit]
         if len(pending) > 1:
             add(pending)
         text_key = int.from_bytes(digest.digest())
         for number in range(len(rows) - first_row):
             rows.keys[first_row + number] = (
-                short_hash(b"%d/%d" % (text_key, number * self.limit)) if in_windows else text_key
+                short_hash(b"%d/%d" % (text_key, number * limit)) if in_windows else text_key
             )
-        if not in_windows and length > self.limit:
+        rows.longest = max(rows.longest, 0 if in_windows else length)
+        if not in_windows and length > limit:
             tally[LOST_TAIL] += 1
             rows.cut.append(length)
 

@@ -15,12 +15,13 @@ from typing import Any
 from nanotrain.common import UserError, console, validation
 from nanotrain.common.files import check_version, fingerprint, read_json, sampled_sha256, sha256
 from nanotrain.config import recipes, values
-from nanotrain.data import folders, marks, readers
+from nanotrain.data import folders, marks, readers, split_names
 from nanotrain.data.fields import Columns, pair_columns
 from nanotrain.data.folders import PREPARED
 from nanotrain.data.readers import decoding
 from nanotrain.data.readers.hub_rows import hub_rows
 from nanotrain.data.readers.row import Row, Tally, Usable
+from nanotrain.data.split_names import ALL, SPLITS
 
 PREPARED_FORMAT, PREPARED_VERSION = "nanotrain data", 1
 
@@ -38,6 +39,8 @@ class Source:
     weight: float | None = None
     token_limit: int | None = None  # a prepared folder may hold more than its budget
     options: dict[str, str] = field(default_factory=dict)  # by the names in values.SOURCE_OPTIONS
+    split: str = ALL  # the one that is wanted
+    is_selected: bool = False  # whether a column says which rows are of it; else all must be of one split
 
     def _format(self, path: Path | str) -> str:
         return self.options.get("format") or readers.format_of(path, self.options.get("encoding"))
@@ -58,7 +61,8 @@ class Source:
         """Changes with the content and the way it is read, not with where it lies."""
         digests = [(sampled_sha256 if self.holds_tokens else sha256)(path) for path in self.files]
         content = digests or self.name
-        return fingerprint([content, self.options] if self.options and not self.holds_tokens else content)
+        options = {name: value for name, value in self.options.items() if (name, value) != ("split", ALL)}
+        return fingerprint([content, options] if options and not self.holds_tokens else content)
 
     @functools.cached_property
     def guesses(self) -> list[str]:
@@ -93,11 +97,22 @@ class Source:
             )
         return readers.file_rows(path, kind, usable, tally, self.options.get("encoding"), self.options.get("sheet"))
 
-    def rows(self, usable: Usable, tally: Tally, is_quiet: bool = False) -> Generator[Row, None, None]:
+    def _all_rows(self, usable: Usable, tally: Tally, is_quiet: bool) -> Iterator[Row]:
+        def read_url(url: str) -> Iterator[Row]:
+            return self._file_rows(url, self._format(url), usable, tally)
+
         if not self.files:
-            yield from hub_rows(self.name, lambda url: self._file_rows(url, self._format(url), usable, tally), is_quiet)
+            yield from hub_rows(self.name, split_names.PREFERRED[self.split], read_url, is_quiet)
         for path, kind in zip(self.files, self.formats, strict=True):
             yield from self._file_rows(path, kind, usable, tally)
+
+    def rows(self, usable: Usable, tally: Tally, is_quiet: bool = False) -> Generator[Row, None, None]:
+        rows = self._all_rows(usable, tally, is_quiet)
+        if self.is_selected:
+            rows = split_names.rows_of_split(rows, self.split, self.name)
+        elif self.split != ALL and "split" not in self.options:
+            rows = split_names.rows_of_one_split(rows, self.split, self.name)
+        yield from rows
 
     def holds_pairs(self, columns: Columns) -> bool:
         """By its first row. Naming a response, chat or text column says that the row is wanted as one answer."""
@@ -135,7 +150,8 @@ _BUILT_IN: dict[str, Callable[[], list[Path]]] = {
 }
 
 
-def _files(source: Source, columns: Columns, split: str) -> list[Path]:
+def _files(source: Source, columns: Columns, split: str) -> tuple[list[Path], str | None]:
+    """And the split that they were chosen for by their names."""
     name, path, columns = source.name, Path(source.name), columns.of(source.options)
 
     def holds_examples(table: Path) -> bool:
@@ -154,9 +170,9 @@ def _files(source: Source, columns: Columns, split: str) -> list[Path]:
         return False
 
     if name in _BUILT_IN:
-        return _BUILT_IN[name]()
+        return _BUILT_IN[name](), None
     if os.path.isfile(path):
-        return [path]
+        return [path], None
     if os.path.isdir(path):
         found = list(folders.walk(path))
     elif os.path.exists(path):
@@ -165,13 +181,23 @@ def _files(source: Source, columns: Columns, split: str) -> list[Path]:
         matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.lexists(match))
         found = [file for match in matches for file in (folders.walk(match) if match.is_dir() else [match])]
     elif _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name) and not os.path.isdir(name.partition("/")[0]):
-        return []
+        return [], None
     else:
         raise UserError(
             f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
         )
-    reader = folders.Reader(holds_examples, holds_settings)
-    return folders.data_files(name, found, source.options.get("encoding"), reader, split)
+    reader = folders.Reader(source._format, holds_examples, holds_settings)
+    return folders.data_files(name, found, reader, split, columns.asks)
+
+
+def _found(name: str, options: dict[str, str], weight: float | None, columns: Columns, split: str) -> Source:
+    named = options.get("split", "")
+    if not (split := (SPLITS | {ALL: ALL, "": split}).get(named.lower(), "")):
+        raise UserError(f"{name} has #split={named:.40}. Use train, validation, test or {ALL}.")
+    source = Source(name, (), weight, options=options)
+    files, by_name = _files(source, columns, split)
+    is_selected = bool(named) and split not in (ALL, by_name)
+    return replace(source, files=tuple(files), split=split if columns.asks or named else ALL, is_selected=is_selected)
 
 
 @dataclass(frozen=True)
@@ -218,18 +244,22 @@ def _check_has_columns(sources: Sequence[Source], flags: Columns) -> None:
         raise UserError(f"a sheet is named, but {sheetless[0]} is no spreadsheet. Leave the name out.")
 
 
-def warn_of_held_out_files(sources: Sequence[Source]) -> None:
-    """A shell turns data/* into a list of files, and those that are named are all used."""
-    splits = {source.name: folders.split_of(Path(source.files[0].name))[0] for source in sources if source.files}
-    held_out = [name for name, split in splits.items() if split not in (None, "train") and os.path.isfile(name)]
-    if held_out and "train" in splits.values():
-        console.say(f"warning: {held_out[0]} is trained on, since --data names it. --eval-data would hold it out.")
+def _check_none_is_held_out(sources: Sequence[Source]) -> None:
+    """A shell turns data/* into a list of files, whatever their splits."""
+    named = [source.name for source in sources if os.path.isfile(source.name) and "split" not in source.options]
+    splits = {name: split_names.name_of(folders.stem_of(Path(name)).name).split for name in named}
+    held_out = [name for name in named if splits[name] not in (None, "train")]
+    if 0 < len(held_out) < len(sources):
+        raise UserError(
+            f"by its name, {held_out[0]} is held-out data, and --data would train on it. Give it as --eval-data, "
+            f"leave it out, or write {console.quoted(f'{held_out[0]}#split={ALL}')} to train on it."
+        )
 
 
 def find_sources(
     texts: Sequence[str], encoding: str | None = None, columns: Columns | None = None, split: str = "train"
 ) -> list[Source]:
-    """`columns` are those of the flags. `split` is the one to take from a folder: train or validation."""
+    """`columns` are those of the flags. `split` is the one that the command wants: train, validation, test or all."""
     sources, columns = [], columns or Columns()
     for name, options, weight in map(values.split_source, texts):
         if not name:
@@ -241,15 +271,16 @@ def find_sources(
             continue
         if encoding := encoding and values.checked_encoding(encoding):
             options = {"encoding": encoding} | options
-        source = Source(name, (), weight, options=options)
-        sources.append(replace(source, files=tuple(_files(source, columns, split))))
+        sources.append(_found(name, options, weight, columns, split))
     _check_has_columns(sources, columns)
+    if split == "train" and columns.asks:
+        _check_none_is_held_out(sources)
     if len({source.weight is None for source in sources}) > 1:
         raise UserError("only some sources have a weight. Give each an @weight, or none to use all data once an epoch.")
     seen: set[object] = set()
     for source in sources:
-        sheet = source.options.get("sheet", "").lower()
-        parts = {os.path.realpath(path) + f"#{sheet}" * bool(sheet) for path in source.files} or {source.name}
+        part = source.options.get("sheet", "").lower() + source.split * source.is_selected
+        parts = {os.path.realpath(path) + f"#{part}" * bool(part) for path in source.files} or {source.name}
         if twice := parts & seen:
             raise UserError(
                 f"{min(twice)} is named twice, so its held-out part would be trained on. Name it once; an @weight "

@@ -13,7 +13,8 @@ from nanotrain.data.row_table import Rows
 _USUAL_FRACTION, _USUAL_LEAST_ROWS, _USUAL_MOST_ROWS = 0.05, 5, 200
 
 DUPLICATES = "row(s) repeat an earlier one"
-OVERLAP = "held-out row(s) are also in the training data, which flatters the held-out loss"
+OVERLAP = "held-out row(s) are also in the training data, so they are not scored"
+NONE_HELD_OUT = "held-out row(s), which is all, are also in the training data, so their loss is a training loss"
 
 
 def _examples(tables: Sequence[Rows], chosen: np.ndarray) -> Examples:
@@ -48,7 +49,7 @@ def _is_held_out(tables: Sequence[Rows], fraction: float | None, seed: int) -> n
 
 
 def row_loader(
-    tables: Sequence[Rows], eval_tables: Sequence[Rows], eval_fraction: float | None, seed: int, tally: Tally
+    tables: Sequence[Rows], eval_tables: Sequence[Rows], eval_fraction: float | None, seed: int, tally: Tally, scores_overlap: bool = False
 ) -> Loader:
     weights = [table.source.weight for table in tables if table.source.weight]
     groups = [[table] for table in tables] if weights else [list(tables)]
@@ -56,8 +57,11 @@ def row_loader(
     everything = np.concatenate(hashes)
     tally[DUPLICATES] += len(everything) - len(np.unique(everything))
     if eval_tables:
-        tally[OVERLAP] += int(np.isin(np.concatenate([table.hashes for table in eval_tables]), everything).sum())
-        return Loader([every_row(group) for group in groups], weights or [1], [every_row(eval_tables)], seed)
+        is_trained = np.isin(np.concatenate([table.hashes for table in eval_tables]), everything)
+        is_trained &= not scores_overlap
+        tally[NONE_HELD_OUT if is_trained.all() else OVERLAP] += int(is_trained.sum())
+        held_out = _examples(eval_tables, ~is_trained | is_trained.all())
+        return Loader([every_row(group) for group in groups], weights or [1], [held_out], seed)
     held = everything[np.concatenate([_is_held_out(group, eval_fraction, seed) for group in groups])]
     parts = [_examples(group, ~np.isin(own, held)) for group, own in zip(groups, hashes, strict=True)]
     if empty := next((part for part in parts if not part.count), None):

@@ -11,13 +11,14 @@ from typing import Any
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from nanotrain.common import UserError, console, files
-from nanotrain.data import declared_tokens, jinja, tokenizer_classes
+from nanotrain.common import UserError, files
+from nanotrain.data import declared_tokens, jinja
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]")
 _PROBE = "It's 12345 o'clock,  caf\u00e9 cafe\u0301 \ufb01!\n\n\t x_y(\u4e2d\u6587) \u0627\u0631 \U0001f600  "
+_LARGE, _PIECE = 2_000_000, 1 << 16  # characters
 _ALWAYS_SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -118,6 +119,14 @@ class Tokenizer:
             groups[kind] = iter(tokenizer.encode_batch_fast(chosen, add_special_tokens=False))
         return [next(groups[flag]).ids for flag in opens]
 
+    def far_exceeds(self, texts: Sequence[str], limit: int) -> bool:
+        """Whether they are too large to tokenize whole, which takes over 100 bytes a character, and cannot fit."""
+        if sum(map(len, texts)) <= _LARGE:
+            return False
+        pieces = (text[start : start + _PIECE] for text in texts for start in range(0, len(text), _PIECE))
+        counts = itertools.accumulate(len(self.encode([piece], [False])[0]) for piece in pieces)
+        return any(count > 1.01 * limit for count in counts)  # cutting adds a few
+
     def split_special(self, text: str) -> list[str | int]:
         """Runs of text, and the ids of the special tokens between them."""
         parts: list[Any] = self.special_pattern.split(text)
@@ -172,19 +181,6 @@ class Tokenizer:
                 pending = []
                 yield text
         yield self.decode(pending)
-
-    def difference_in_transformers(self, config: dict[str, Any], model_config: dict[str, Any]) -> str | None:
-        """How AutoTokenizer departs from tokenizer.json, given the tokenizer's settings and the model's config.json."""
-        name = tokenizer_classes.rebuilding_class(self.definition, config, model_config)
-        if not name:
-            return None
-        kept = {token["content"] for token in self.definition["added_tokens"]}
-        if "added_tokens_decoder" in config:  # then a class never looks at the file's own
-            kept = declared_tokens.all_declared(config, self.origin) | {self.named["eos_token"]}
-        self._opening.encode_special_tokens = False
-        text = tokenizer_classes.differing_text(name, self._opening, self.definition, config, kept)
-        self._opening.encode_special_tokens = True
-        return text and f"rebuilds the tokenizer of {self.origin} as a {name}, which gives {text!a} other ids"
 
     def save(
         self,
@@ -250,8 +246,7 @@ def _chat_templates(folder: Path, config: dict[str, Any]) -> tuple[str | None, s
 
 def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> Tokenizer:
     """Reads tokenizer.json, unless its `definition` is given, and the settings beside it."""
-    is_the_folders_own = definition is None
-    if is_the_folders_own and not (folder / "tokenizer.json").is_file():
+    if definition is None and not (folder / "tokenizer.json").is_file():
         raise UserError(f"{origin} has no tokenizer.json. Save one there with transformers' save_pretrained.")
     config = _optional_json(folder / "special_tokens_map.json") | _optional_json(folder / "tokenizer_config.json")
     older = {str(id_): token for token, id_ in _optional_json(folder / "added_tokens.json").items()}
@@ -259,11 +254,4 @@ def tokenizer_in(folder: Path, origin: str, definition: str | None = None) -> To
     if re.search("[\ud800-\udfff]", json.dumps(settings, ensure_ascii=False)):
         raise UserError(f"the tokenizer settings of {origin} hold half of a character. Copy them again.")
     definition = definition or read_text(folder / "tokenizer.json")
-    tokenizer = Tokenizer(definition, settings, origin, *_chat_templates(folder, config))
-    model_config = _optional_json(folder / "config.json") if is_the_folders_own else {}
-    if is_the_folders_own and (difference := tokenizer.difference_in_transformers(config, model_config)):
-        console.note(
-            f"transformers 5 {difference} than its tokenizer.json. nanotrain follows the file, and so does "
-            "PreTrainedTokenizerFast.from_pretrained"
-        )
-    return tokenizer
+    return Tokenizer(definition, settings, origin, *_chat_templates(folder, config))

@@ -11,7 +11,7 @@ from typing import Any
 from nanotrain.common import UserError
 from nanotrain.data import marks
 from nanotrain.data.readers import json_rows
-from nanotrain.data.readers.row import LARGEST_ROW, by_plain_name, plain_name, too_large
+from nanotrain.data.readers.row import LARGEST_ROW, UnknownText, by_plain_name, plain_name, too_large
 
 # role and content; perhaps context, reasoning_content, tool_calls, or weight 0 for a turn that is not scored
 Message = dict[str, Any]
@@ -73,6 +73,10 @@ def as_text(value: Any, name: str, where: str) -> str:
         return "".join(_part_text(part, name, where) for part in value)
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{where}: {name} should be text, and is {value!r:.60}. Convert it, or name another column.")
+    if isinstance(value, UnknownText):
+        raise UserError(
+            f"{where}: {name} is {value:.60}, which the sheet may show otherwise. Save it as .xlsx or .csv."
+        )
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if len(text) > LARGEST_ROW:
         raise too_large(where)
@@ -158,10 +162,13 @@ def as_tools(value: Any, where: str) -> list[Any]:
     return [_without_null_properties(_parsed(t, "a tool", where) if isinstance(t, str) else t) for t in tools]
 
 
+def holds_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) and _text_key(part) for part in value)
+
+
 def _result_text(value: Any, where: str) -> str:
     """A tool may return any JSON."""
-    is_parts = isinstance(value, list) and all(isinstance(part, dict) and _text_key(part) for part in value)
-    if isinstance(value, list | dict) and not (value and is_parts):
+    if isinstance(value, list | dict) and not holds_parts(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return as_text(value, "a tool's result", where)
 

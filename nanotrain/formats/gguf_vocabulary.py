@@ -9,11 +9,12 @@ import tokenizers
 
 from nanotrain.common import UserError, console
 from nanotrain.data import Template, jinja
-from nanotrain.data.tokenizer_classes import QWEN3_5_SPLIT, QWEN_SPLIT
+from nanotrain.data.bpe import QWEN_SPLIT
 from nanotrain.formats import gguf_prompts
 from nanotrain.formats.pretrained import Pretrained
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+QWEN3_5_SPLIT = QWEN_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LLAMA3_SPLIT = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
 

@@ -37,6 +37,7 @@ class Notes:
     columns: dict[str, str] = dataclasses.field(default_factory=dict)  # those that were named, by their roles
     further_columns: tuple[str, ...] = ()  # those that were read beside the prompt and the response
     ignored_columns: tuple[str, ...] = ()
+    parse_special_tokens: bool = False
     labels: tuple[str, ...] = ()
 
     @classmethod

@@ -63,6 +63,8 @@ class Generator:
         return self._model
 
     def ids(self, conversation: Conversation) -> list[int]:
+        if self.start.tokenizer.far_exceeds(conversation.texts, self.start.spec.max_length):
+            raise UserError(f"{conversation.where} has millions of characters, and cannot fit the model. Shorten it.")
         return prompt_ids(self.start.tokenizer, self.template, conversation, self.parse_special)
 
     def response_ids(self, text: str) -> list[int]:

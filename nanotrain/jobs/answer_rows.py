@@ -9,6 +9,7 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Generate
 from nanotrain.data import Tally, prompts
 from nanotrain.data.sources import content_of, find_sources
+from nanotrain.data.split_names import ALL
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import Answer, Answerer, blocks
 from nanotrain.inference.generator import Generator
@@ -76,7 +77,7 @@ def _survey(
 def run(settings: Generate, generator: Generator, system: str | None, sampler: Sampler) -> None:
     start, out, tally = generator.start, Path(settings.out or ""), Tally()
     columns, choices = prompting.columns_of(settings, start.notes), prompting.choices_of(settings.choices, start)
-    sources = find_sources(settings.data, settings.encoding, columns)
+    sources = find_sources(settings.data, settings.encoding, columns, ALL)
     answer_files.check_place(out, prompting.files_read(sources, settings.choices), settings.overwrite)
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is answered once")

@@ -43,7 +43,7 @@ class AnswerCheck:
 
     def _survey(self, labels: set[str]) -> None:
         references, self._rows, known = Responses(), 0, 0
-        for row, _, reference in self._questions():
+        for row, _, reference, _ in self._questions():
             self._rows += 1
             if self._out:
                 self._header.add(row)
@@ -72,7 +72,7 @@ class AnswerCheck:
                 file = stack.enter_context(answer_files.writing(self._out, self._header.names, new, self._overwrite))
             for block in blocks(self._questions()):
                 answers, rows = self._answerer.answer([question.prompt for question in block], meter.update), []
-                for (row, prompt, reference), answer in zip(block, answers, strict=True):
+                for (row, prompt, reference, _), answer in zip(block, answers, strict=True):
                     problems.add(answer.problem)
                     is_right = None if reference is None else scores.add(answer.text, reference)
                     compared += reference is not None

@@ -43,7 +43,7 @@ def _checks_answers(settings: Evaluate) -> bool:
 
 
 def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
-    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.notes))
+    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.notes), "test")
     length, tally = start.length(settings.seq_len or start.notes.seq_len), Tally()
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
@@ -51,9 +51,10 @@ def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
     are_pairs = not _checks_answers(settings) and objective.are_pairs(sources, encoder.columns)
     encode = PairEncoder.like(encoder).encode if are_pairs else encoder.encode
     tables = [encode(source, tally) for source in sources]
-    prompting.check_has_prompts(settings, tables)
+    prompting.check_flags_apply(settings, tables)
     audit.show_tally(tally)
-    cutting.check_few_are_cut(row_table.cuts_of(tables), length, start.spec.max_length, is_chosen=True, is_allowed=True)
+    limits = encoder.limit, start.spec.max_length
+    cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, is_chosen=True, is_allowed=True)
     template = encoder.template if any(table.templated for table in tables) else None
     return ReadRows(sources, tables, are_pairs, template, length)
 
@@ -101,7 +102,7 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
     sources, tables, of_pairs, template, length = read_rows(settings, start)
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
-    generator = Generator(start, device, storage, template, settings.parse_special_tokens)
+    generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))
     check = AnswerCheck(settings, generator, sources) if _checks_answers(settings) else None
     result = (_of_pairs if of_pairs else _of_rows)(generator, Machine(device=device, precision=precision), tables)
     if not math.isfinite(result["loss"]):

@@ -10,7 +10,6 @@ from nanotrain.common import console
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Tally, cutting, row_table, splits
-from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.data.fields import Conversation
 from nanotrain.data.responses import Responses
 from nanotrain.formats import lora_setup, pretrained
@@ -45,27 +44,26 @@ def run(
 
     with session.open_folder("adapter" if config else "model") as folder:
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
-        encoder = prompting.row_encoder(settings, start, seq_len, today, asks=not folder.stored)
+        encoder = prompting.row_encoder(settings, start, folder.choose("window", seq_len), today, session.asks)
         with folder.reading_again():
             kind = objectives.choose(settings, session.sources, encoder.columns)
             encode = objectives.reader(defaults.for_objective(settings, kind, seq_len), functions, encoder)
             tables = [encode(source, tally) for source in session.sources]
             eval_tables = [encode(source, tally) for source in session.eval_sources]
-        prompting.check_has_prompts(settings, tables)
         responses = Responses.joined(table.responses for table in tables)
         notes = prompting.notes_of(encoder, tables, responses.labels if kind == "sft" else start.notes.labels)
-        is_allowed = settings.allow_cuts or bool(folder.stored)
-        limits = seq_len, start.spec.max_length
+        all_tables = [*tables, *eval_tables]
+        if session.asks:
+            prompting.check_flags_apply(settings, tables)
+            prompting.check_is_meant(settings, start, sum(table.read for table in all_tables), tally)
+        limits, is_allowed = (encoder.limit, start.spec.max_length), settings.allow_cuts or not session.asks
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)
-        if 2 * tally[QUOTED_SPECIAL] > sum(table.read for table in [*tables, *eval_tables]):
-            console.say(
-                "warning: most rows hold special-token strings, and the model will learn to spell them out. If they "
-                "are meant as tokens, such as those that you added, start again with --parse-special-tokens."
-            )
+        seq_len = min(encoder.limit, max(seq_len, cutting.rounded_up(max(table.longest for table in all_tables))))
         template = encoder.template if any(table.templated for table in tables) else None
         if not template and settings.template != "auto" and encoder.template.kind != "none":
             console.note("the rows are plain text, so the template is not used")
-        loader = splits.row_loader(tables, eval_tables, settings.eval_fraction, settings.seed, tally)
+        scores_overlap = folder.choose("scores_overlap", bool(folder.stored))  # as runs did that lack the key
+        loader = splits.row_loader(tables, eval_tables, settings.eval_fraction, settings.seed, tally, scores_overlap)
         size = defaults.DataSize(loader.epoch, sum(table.scored.count(1) for table in tables), responses.are_exact)
         width, lora = start.spec.config.hidden_size, lora_setup.as_flags(config)
         choices = defaults.for_finetuning(settings, seq_len, width, lora, size, not folder.stored, kind)
@@ -85,7 +83,6 @@ def run(
             answer = generator.continuation(model, start.tokenizer, ids, most, stop, sampling.Sampler())
             return f"> {settings.sample_prompt}\n{''.join(answer)}"
 
-        all_tables = [*tables, *eval_tables]
         built = objectives.build(choices.objective, functions, all_tables, responses, encoder, stop, settings.seed)
         named = {"reward_names": [reward.name for reward in functions]} if functions else {}
         if kind == "dpo" and session.has_start:  # for evaluate, from any folder

@@ -10,6 +10,7 @@ from typing import Any
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
 from nanotrain.data import prompts
+from nanotrain.data.doubts import Doubt
 from nanotrain.data.fields import Conversation
 from nanotrain.data.readers.row import Row, Tally, row_of
 from nanotrain.data.turns import Message, as_text
@@ -32,8 +33,9 @@ def generator_for(settings: Generate) -> Generator:
     choice = settings.template
     if choice == "auto":
         choice = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")
-    template = None if choice == "none" else start.template(choice, None, settings.parse_special_tokens)
-    return Generator(start, device, storage, template, settings.parse_special_tokens)
+    parse_special = prompting.parses_special(settings, start)
+    template = None if choice == "none" else start.template(choice, None, parse_special)
+    return Generator(start, device, storage, template, parse_special)
 
 
 def system_for(generator: Generator, settings: Generate) -> str | None:
@@ -91,8 +93,10 @@ def answer_all(
         item, where = items[index], f"prompts[{index}]"
         try:
             if isinstance(item, dict):
-                return prompts.prompt_in(row_of(item.items(), where), columns, only, Tally()).with_system(system)
+                return prompts.prompt_in(row_of(item.items(), where), columns, only, Tally())[0].with_system(system)
             return conversation_of(generator, item, settings, where)
+        except Doubt:
+            raise
         except UserError as error:
             return error
 

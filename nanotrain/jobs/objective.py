@@ -1,6 +1,7 @@
 """Which objective a fine-tune has, how that reads its rows, and what is said of it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nanotrain.common import UserError
@@ -50,13 +51,16 @@ def reader(
         return PairEncoder.like(encoder).encode
 
     def ids_of(conversation: Conversation) -> list[int]:
+        encoder.check_could_fit(conversation)
         return generator.prompt_ids(encoder.tokenizer, encoder.template, conversation)
 
     def encode(source: Source, tally: Tally) -> Rows:
         end, lengths = encoder.template.end, (encoder.limit, flags["max_new_tokens"])
-        table = prompt_rows.encode(source, encoder.columns, encoder.system, ids_of, end, *lengths, tally)
+        columns = replace(encoder.columns, passes_others_on=not all(reward.is_built_in for reward in functions))
+        table = prompt_rows.encode(source, columns, encoder.system, ids_of, end, *lengths, tally)
         for reward in functions:
             rewards.check_answers(reward, table, tally)
+            table.unused -= rewards.columns_read(reward, table)
         return table
 
     return encode

@@ -9,7 +9,7 @@ from nanotrain.config.settings import Prepare, Pretrain
 from nanotrain.data import Tally, budgets, windows
 from nanotrain.data.corpus import Corpus
 from nanotrain.data.fields import Columns
-from nanotrain.data.sources import Source, find_sources, warn_of_held_out_files
+from nanotrain.data.sources import Source, find_sources
 from nanotrain.formats import shape
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
@@ -42,7 +42,6 @@ def _budgets(settings: Prepare, sources: Sequence[Source]) -> list[int | None]:
 
 def run(settings: Prepare) -> None:
     sources, tally = find_sources(settings.data, settings.encoding, text_columns(settings)), Tally()
-    warn_of_held_out_files(sources)
     if ready := next((source for source in sources if source.holds_tokens), None):
         raise UserError(f"{ready.name} holds token ids already. Give it to pretrain as --data.")
     found = find_shape(settings, settings.model or recipes.DEFAULT_SHAPE, sources)

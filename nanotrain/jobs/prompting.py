@@ -2,20 +2,23 @@
 
 import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
+from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.data.fields import Columns
 from nanotrain.data.prompt_format import PromptFormat
 from nanotrain.data.readers import decoding
+from nanotrain.data.readers.row import NUMBERED, Tally, plain_name
 from nanotrain.data.responses import MOST_LABELS
 from nanotrain.data.row_table import Rows
-from nanotrain.data.rows import RowEncoder
+from nanotrain.data.rows import EMPTY_PROMPT, RowEncoder
 from nanotrain.data.sources import Source
 from nanotrain.formats.pretrained import Notes, Pretrained
 
-_MOST_CHOICES = 100_000
+_MOST_CHOICES, _FEW_ROWS = 100_000, 10
 
 
 def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = None) -> Columns:
@@ -23,13 +26,22 @@ def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = N
     form = PromptFormat(settings.prompt_format) if settings.prompt_format else None
     if settings.prompt_format is None and notes.prompt_format:
         form = PromptFormat(notes.prompt_format, is_inherited=True)
-    text, response = (
-        (None, None) if isinstance(settings, Generate) else (settings.text_column, settings.response_column)
+    columns = Columns(
+        prompt=settings.prompt_column,
+        system=settings.system_column,
+        ignored=frozenset(map(plain_name, [*settings.ignore_columns, *notes.ignored_columns])),
+        prompt_format=form,
+        trained=notes.columns,
+        trained_beside=None if isinstance(settings, Finetune) else notes.further_columns,
     )
-    beside = None if isinstance(settings, Finetune) else notes.further_columns
-    return Columns(
-        text, settings.prompt_column, response, prompt_format=form, trained=notes.columns, trained_beside=beside
-    )
+    if isinstance(settings, Generate):
+        return replace(columns, passes_others_on=True)
+    text, response, reasoning = settings.text_column, settings.response_column, settings.reasoning_column
+    return replace(columns, text=text, response=response, reasoning=reasoning)
+
+
+def parses_special(settings: Evaluate | Finetune | Generate, start: Pretrained) -> bool:
+    return start.notes.parse_special_tokens if settings.parse_special_tokens is None else settings.parse_special_tokens
 
 
 def system_of(settings: Evaluate | Finetune | Generate, start: Pretrained) -> str | None:
@@ -41,42 +53,60 @@ def system_of(settings: Evaluate | Finetune | Generate, start: Pretrained) -> st
 
 
 def row_encoder(
-    settings: Evaluate | Finetune, start: Pretrained, limit: int, today: datetime.date | None, asks: bool = True
+    settings: Evaluate | Finetune, start: Pretrained, window: int, today: datetime.date | None, asks: bool = True
 ) -> RowEncoder:
+    """Without --seq-len, a row may be as long as the model allows."""
+    parse_special = parses_special(settings, start)
     return RowEncoder(
         tokenizer=start.tokenizer,
-        make_template=lambda: start.template(settings.template, today, settings.parse_special_tokens),
-        columns=columns_of(settings, start.notes),
-        limit=limit,
-        parse_special=settings.parse_special_tokens,
+        make_template=lambda: start.template(settings.template, today, parse_special),
+        columns=replace(columns_of(settings, start.notes), asks=asks),
+        limit=settings.seq_len or start.spec.max_length,
+        parse_special=parse_special,
         system=system_of(settings, start),
         whole_text=isinstance(settings, Evaluate),
-        asks=asks,
+        window=window,
         spare_limit=start.spec.max_length if isinstance(settings, Evaluate) else None,
     )
 
 
-def check_has_prompts(settings: Evaluate | Finetune, tables: Sequence[Rows]) -> None:
+def check_flags_apply(settings: Evaluate | Finetune, tables: Sequence[Rows]) -> None:
     given = [flag(name) for name in ("system", "prompt_format") if getattr(settings, name)]
     if given and not any(table.templated for table in tables):
         raise UserError(f"{given[0]} is for rows with a prompt and a response, and these are plain text. Leave it out.")
+    for name in ("system_column", "reasoning_column"):
+        if (column := getattr(settings, name)) and not any(plain_name(column) in table.used for table in tables):
+            raise UserError(f"no row has anything for {flag(name)} in a column {column:.60}. Check the name.")
+
+
+def check_is_meant(settings: Finetune, start: Pretrained, rows: int, tally: Tally) -> None:
+    """What is an oddity in a few rows is a mistake in most."""
+    if 2 * tally[EMPTY_PROMPT] > rows:
+        raise UserError(f"{tally[EMPTY_PROMPT]:,} of {rows:,} rows have an empty prompt. Check --prompt-column.")
+    if settings.parse_special_tokens is None and tally[QUOTED_SPECIAL] > max(rows / 2, _FEW_ROWS):
+        raise UserError(
+            f"most rows hold strings that are special tokens of {start.name}. If they are meant as tokens, add "
+            "--parse-special-tokens; for the model to spell them out as text, add --no-parse-special-tokens."
+        )
 
 
 def notes_of(encoder: RowEncoder, tables: Sequence[Rows], labels: tuple[str, ...]) -> Notes:
     """What a run remembers of these rows."""
-    columns: dict[str, str] = {}
+    own = encoder.columns
+    named = {role: name for role, name in (("system", own.system), ("reasoning", own.reasoning)) if name}
     for table in reversed(tables):  # those of the first source count most
-        columns |= encoder.columns.of(table.source.options).named
-    columns = {**encoder.columns.trained, **columns}
+        named |= own.of(table.source.options).named
+    # A place in one file says nothing of the next, which may have a header.
+    columns = {**own.trained, **{role: name for role, name in named.items() if not name.startswith(NUMBERED)}}
     if not any(table.templated for table in tables):
         return Notes(columns=columns)
-    form = encoder.columns.prompt_format
-    further = tuple(sorted({name for table in tables for name in table.used}))
     return Notes(
         system=encoder.system,
-        prompt_format=form.text if form else None,
+        prompt_format=own.prompt_format.text if own.prompt_format else None,
         columns=columns,
-        further_columns=further,
+        further_columns=tuple(sorted({name for table in tables for name in table.used})),
+        ignored_columns=tuple(sorted(own.ignored)),
+        parse_special_tokens=encoder.parse_special,
         labels=labels,
     )
 

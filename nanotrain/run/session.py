@@ -15,7 +15,7 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, run_record
 from nanotrain.config.settings import Training
 from nanotrain.data.fields import Columns
-from nanotrain.data.sources import find_sources, warn_of_held_out_files
+from nanotrain.data.sources import find_sources
 from nanotrain.formats import hub, model_folder, upload
 from nanotrain.formats.pretrained import Pretrained
 from nanotrain.formats.spec import Spec
@@ -57,9 +57,14 @@ class Session:
     def __init__(self, settings: Training, columns: Columns, listeners: Sequence[Listener] = ()) -> None:
         self.settings, self.listeners, self.started = settings, listeners, time.monotonic()
         self.out = Path(settings.out or "")
+        self._goes_on = run_record.has_saved(self.out) and not (settings.overwrite or settings.dry_run)
+        self.asks = settings.allow_new_data or not self._goes_on  # else the run has settled how its data is read
+        columns = dataclasses.replace(columns, asks=self.asks)
         self.sources = find_sources(settings.data, settings.encoding, columns)
         self.eval_sources = find_sources(settings.eval_data, settings.encoding, columns, "validation")
-        warn_of_held_out_files(self.sources)
+        trained = [source.files for source in self.sources if source.files and not source.is_selected and self.asks]
+        if same := next((own for own in self.eval_sources if own.is_folder and own.files in trained), None):
+            raise UserError(f"{same.name} has no validation or test files for --eval-data. Leave that flag out.")
         if any(source.weight for source in self.eval_sources):
             console.note("the weights of --eval-data are not used: all of it is scored once")
         if any(self.out.resolve() == Path(source.name).resolve() for source in self.sources + self.eval_sources):
@@ -80,9 +85,7 @@ class Session:
     @property
     def revision(self) -> str | None:
         """A run goes on with the commit that it began with, wherever its branch has moved since."""
-        settings = self.settings
-        goes_on = run_record.has_saved(self.out) and not (settings.overwrite or settings.dry_run)
-        record = run_record.read(self.out) if goes_on else None
+        settings, record = self.settings, run_record.read(self.out) if self._goes_on else None
         is_same = record and all(record.settings.get(name) == vars(settings)[name] for name in ("model", "revision"))
         return (record and is_same and record.chosen.get("commit")) or settings.revision
 

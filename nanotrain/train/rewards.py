@@ -134,6 +134,13 @@ def check_answers(reward: Reward, table: Prompts, tally: Tally) -> None:
     tally[f"row(s) have no answer that {reward.name} can compare with, so it does not apply to them"] += unfit
 
 
+def columns_read(reward: Reward, table: Prompts) -> set[str]:
+    """Those that it is known to read."""
+    if reward.is_built_in:
+        return table.answer_columns if reward.function("", None) is None else set()
+    return set(map(plain_name, inspect.signature(reward.function).parameters))
+
+
 def for_rows(reward: Reward, columns: Collection[str]) -> Reward:
     """Decides what it is called with, and refuses one that these columns cannot serve."""
     if reward.is_built_in:

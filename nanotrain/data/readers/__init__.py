@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from nanotrain.data.readers import arrow_rows, decoding, json_rows, plain_text, table_rows
+from nanotrain.data.readers import arrow_rows, decoding, json_rows, plain_text, sheet_rows, table_rows
 from nanotrain.data.readers.row import Row, Tally, Usable, lines_of
 from nanotrain.data.token_file import LLMC_MAGICS, MAGIC
 
@@ -66,7 +66,7 @@ def file_rows(
         if kind == "arrow":
             yield from arrow_rows.arrow_rows(arrow_rows.batches_in(file), name)
         elif kind == "sheet":
-            yield from table_rows.sheet_rows(file, name, usable, sheet, tally)
+            yield from sheet_rows.sheet_rows(file, name, usable, sheet, tally)
         else:
             with decoding.decoded(file, name, encoding) as text:
                 tally[f"file(s) read as {text.encoding}, which --encoding overrules"] += "utf" not in text.encoding

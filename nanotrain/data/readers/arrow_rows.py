@@ -2,7 +2,8 @@
 
 import datetime
 import itertools
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from nanotrain.data.readers.json_rows import DECODER, shallow
@@ -40,10 +41,26 @@ def _restored(value: Any, kind: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
 
 
-def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
+def class_names(features: Any, schema: Any = None) -> dict[str, dict[int, str]]:
+    """Of each ClassLabel column, by the `features` of a data set, or else as `datasets` has stored them in a schema."""
+    stored = json.loads((getattr(schema, "metadata", None) or {}).get(b"huggingface", "{}"))
+    columns = features.to_dict() if features else stored.get("info", {}).get("features") or {}
+    labels = {
+        name: kind for name, kind in columns.items() if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
+    }
+    return {name: dict(enumerate(kind["names"])) for name, kind in labels.items()}
+
+
+def with_class_names(fields: Mapping[str, Any], names: Mapping[str, Mapping[int, str]]) -> dict[str, Any]:
+    """A number without a name, which is -1, stands for no label."""
+    return {column: names[column].get(value) if column in names else value for column, value in fields.items()}
+
+
+def arrow_rows(batches: Iterable[Any], name: str, features: Any = None) -> Iterator[Row]:
     places = (f"{name}, row {number}" for number in itertools.count(1))
     for batch in (whole.slice(at, ROWS_AT_ONCE) for whole in batches for at in range(0, len(whole), ROWS_AT_ONCE)):
         nested = [(f.name, f.type) for f in batch.schema if f.type.num_fields or hasattr(f.type, "extension_name")]
+        names = class_names(features, batch.schema)
         for fields, where in zip(batch.to_pylist(), places, strict=False):
             fields |= {column: _restored(fields[column], kind) for column, kind in nested}
-            yield row_of(fields.items(), where)
+            yield row_of(with_class_names(fields, names).items(), where)

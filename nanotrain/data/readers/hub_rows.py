@@ -1,6 +1,6 @@
 """Data sets on the Hugging Face Hub, streamed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nanotrain.common import UserError, console
@@ -14,20 +14,25 @@ def _rows(builder: Any, split: str, name: str, read_file: Callable[[str], Iterat
     has_layout = any(getattr(builder.config, key, None) for key in ("names", "column_names", "field", "skiprows"))
     if urls and builder.name in ("csv", "json") and not has_layout and not any(".zip" in url for url in urls):
         return (row for url in urls for row in read_file(url))
-    return arrow_rows(builder.as_streaming_dataset(split).with_format("arrow").iter(ROWS_AT_ONCE), name)
+    stream = builder.as_streaming_dataset(split)
+    return arrow_rows(stream.with_format("arrow").iter(ROWS_AT_ONCE), name, stream.features)
 
 
-def hub_rows(name: str, read_file: Callable[[str], Iterator[Row]], is_quiet: bool = False) -> Iterator[Row]:
-    """`name` is owner/name[:config[:split]]."""
+def hub_rows(
+    name: str, preferred: Sequence[str], read_file: Callable[[str], Iterator[Row]], is_quiet: bool = False
+) -> Iterator[Row]:
+    """`name` is owner/name[:config[:split]]. Without a split, it is the first of the `preferred` that there is."""
     import datasets
 
     repository, config, split = [*name.split(":"), "", ""][:3]
     number = 0
     try:
         builder = datasets.load_dataset_builder(repository, config or None)
-        if not (split or is_quiet) and "validation" in (builder.config.data_files or ()):
-            console.note(f"{name} has a validation split, which --eval-data {repository}:{config}:validation would use")
-        for number, row in enumerate(_rows(builder, split or "train", name, read_file), 1):  # noqa: B007
+        splits = builder.config.data_files or ()
+        if not (split or is_quiet) and "validation" in splits and "train" in preferred:
+            console.note(f"{name} has a validation split, which --eval-data {name} takes as held-out data")
+        split = split or next((wanted for wanted in preferred if wanted in splits), "train")
+        for number, row in enumerate(_rows(builder, split, name, read_file), 1):  # noqa: B007
             yield row
     except UserError:
         raise

@@ -10,9 +10,14 @@ from nanotrain.common import UserError
 LARGEST_ROW = 64 << 20  # characters
 DEEPEST_JSON = 100
 ABOVE_HEADER = "line(s) above a header skipped"
+NUMBERED = "column_"  # starts the name of a column that has none
 
 Tally = Counter[str]  # all that was skipped, cut or assumed, by a description that follows its count
 Usable = Callable[[Collection[str]], bool]  # whether a row with these columns can be trained on
+
+
+class UnknownText(str):
+    """A spreadsheet's number or date, which it may show in another way."""
 
 
 class Row(NamedTuple):
