@@ -101,7 +101,7 @@ def base_model(tmp_path_factory):
 @pytest.fixture
 def finetuning(tmp_path, base_model):
     examples = commands.write_examples(tmp_path / "examples.jsonl")
-    return ["--model", base_model, "--data", examples, "--lora", "--batch-size", 4, "--steps", 6, "--lr", 0.01]
+    return ["--model", base_model, "--data", examples, "--lora", "--batch-size", 4, "--steps", 6, "--lr", 0.002]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from commands import run, write_shape
 from shared_data import ROOT, real_model
 
 import nanotrain
+from nanotrain.config.settings import Finetune
 
 PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "chat", "own-text"))]
 
@@ -27,7 +28,7 @@ def clone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", PAGES[1:])
 def test_with_a_tiny_model(tmp_path, base_model, page):
     for command, *flags in commands_in(page):
         if command == "finetune" and not any(flag.startswith("runs/") for flag in flags[:-1]):
@@ -37,6 +38,14 @@ def test_with_a_tiny_model(tmp_path, base_model, page):
             flags += ["--model", write_shape(tmp_path / "shape.json"), "--seq-len", 32]
         run(command, *flags)
     assert list(tmp_path.glob("runs/*/final/*.safetensors"))
+
+
+def test_the_readme_with_an_empty_cache_and_a_mirror_that_lists_nothing(tmp_path, base_model, hub, online):
+    hub.repositories[Finetune.model] = {path.name: path.read_bytes() for path in base_model.iterdir()}
+    hub.is_mirror = True
+    printed = [online(0, *words) for words in commands_in("README.md")]
+    assert (tmp_path / "runs/tickets/tickets-q4_1.gguf").is_file()
+    assert not [line for line in "".join(printed).splitlines() if line.startswith("warning")]
 
 
 @pytest.mark.slow
@@ -51,7 +60,7 @@ def test_with_the_real_models(tmp_path, page):
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / path if path else page
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)

@@ -2,4 +2,4 @@
 
 from nanotrain.common.errors import Stopped, UserError, did_you_mean
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"

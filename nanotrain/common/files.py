@@ -144,8 +144,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def check_is_free(path: Path) -> None:
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists already, and nothing is overwritten. Remove it, or choose another --out.")
+
+
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, replaces: bool = True) -> Iterator[Path]:
     """Yields a path at which to write a file or a folder, which is then synced and renamed to `path`."""
     partial = path.with_name(path.name + PARTIAL)
     remove(partial)
@@ -153,6 +158,8 @@ def atomic(path: Path) -> Iterator[Path]:
         yield partial
         for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
             sync(written)
+        if not replaces:
+            check_is_free(path)
         rename(partial, path)
         sync(path.parent)
     finally:
@@ -166,14 +173,28 @@ def make_folder(folder: Path) -> None:
         raise UserError(f"cannot make the folder {folder}: {error.strerror}. Choose another --out.") from None
 
 
-def lock(path: Path) -> contextlib.AbstractContextManager[Any]:
-    """The system frees it when its process dies."""
+def lock(path: Path, guarded: Path | None = None) -> contextlib.AbstractContextManager[Any]:
+    """For its folder, unless something else is `guarded`. The system frees it when its process dies."""
     import filelock
 
     try:
         return filelock.FileLock(path).acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(f"another process is using {path.parent}. Let it finish, or choose another --out.") from None
+        problem = f"another process is using {guarded or path.parent}"
+        raise UserError(f"{problem}. Let it finish, or choose another --out.") from None
+
+
+@contextlib.contextmanager
+def writing_alone(out: Path) -> Iterator[None]:
+    """Holds a lock beside an output, and leaves no file behind."""
+    make_folder(out.parent)
+    file = out.with_name(f".{out.name}.lock")
+    with lock(file, out):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows keeps what is open, and there filelock removes it
+                file.unlink()
 
 
 def refuse_foreign(folder: Path, names: Iterable[str]) -> None:

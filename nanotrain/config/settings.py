@@ -46,6 +46,7 @@ _ENCODING = "Of the text files, such as cp1250. By default it is detected."
 _CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
 _REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
 _REVISION = "The branch, tag or commit of a model on the Hub, or of a local adapter's base."
+_NEW_TOKENS = "Of an answer. By default 200, or twice the longest response that is known."
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
 
 
@@ -322,11 +323,11 @@ class Generate(Prompting, Computing):
     prompt: str | None = _flag(_WHAT, None, "The text to continue or, with a template, the user's turn.")
     data: tuple[str, ...] = _flag(_WHAT, (), "Rows to answer: files, folders, globs or Hub data sets.")
     out: str | None = _flag(_WHAT, None, "A .jsonl or .csv file for the rows of --data, each with its prediction.")
-    overwrite: bool = _flag(_WHAT, False, "Replace --out, and start a stopped job again.")
+    overwrite: bool = _flag(_WHAT, False, "Replace --out, and the saved answers of another job.")
     choices: str | None = _flag(_WHAT, None, _CHOICES)
     encoding: str | None = _flag(_DATA, None, _ENCODING)
     base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Of the blocks' matrices. Fewer bits take less memory.")
-    max_new_tokens: PositiveInt = _flag(_SAMPLING, 200, "Generation also stops at any of the model's end tokens.")
+    max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, _NEW_TOKENS)
     temperature: NonNegativeFloat = _flag(_SAMPLING, 0.0, "0 takes the likeliest token.")
     top_k: NonNegativeInt = _flag(_SAMPLING, 0, "Sample among this many tokens; 0 for all.")
     top_p: Annotated[float, up_to(1)] = _flag(_SAMPLING, 1.0, "Sample among the likeliest tokens that sum to this.")
@@ -358,7 +359,7 @@ class Evaluate(Responding, Computing, Reading):
     choices: str | None = _flag(_WHAT, None, f"{_CHOICES} It implies --answers.")
     out: str | None = _flag(_WHAT, None, "A .jsonl or .csv file for each row with its answer. It implies --answers.")
     overwrite: bool = _flag(_WHAT, False, "Replace --out.")
-    max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, "Of an answer. By default 200.")
+    max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, _NEW_TOKENS)
     json: bool = _flag(_WHAT, False, "Print one JSON object.")
 
     def check(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from nanotrain.common import UserError, console
 from nanotrain.data.escapes import HIDDEN, MARK
 from nanotrain.data.fields import Conversation, Message
-from nanotrain.data.jinja import compile_template
+from nanotrain.data.jinja import compile_template, fixed_thinking
 from nanotrain.data.tokenizer import Tokenizer
 
 _LOOKS_SPECIAL = re.compile(r"<[^\s<>]+>")
@@ -49,7 +49,6 @@ class ChatFormat:
     ) -> None:
         self.source, self.origin, self.tokenizer = source, origin, tokenizer
         self._jinja = compile_template(source, origin, today)
-        self.reads_generation_flag = "add_generation_prompt" in source
         self._probe_tools = _TOOLS if needs_tools else None
         self._takes_parts = False  # a vision model's template reads content as a list of typed parts
         if MARK not in self._probe([_QUESTION, _ANSWER]):
@@ -91,7 +90,7 @@ class ChatFormat:
             return bool(self._render([self._as_read(message) for message in messages], tools))
         return False
 
-    def _render(self, messages: list[Message], tools: Any, for_generation: bool = False, **more: str) -> str:
+    def _render(self, messages: list[Message], tools: Any, for_generation: bool = False, **more: Any) -> str:
         variables = {"bos_token": "", **self.tokenizer.named, "tools": tools, "documents": None, **more}
         text = self._jinja.render(variables, messages=messages, add_generation_prompt=for_generation)
         return text.replace(HIDDEN, "")
@@ -107,7 +106,7 @@ class ChatFormat:
     def _with_parts(message: Message) -> Message:
         return message | {"content": [{"type": "text", "text": message["content"]}]}
 
-    def _probe(self, messages: list[Message], for_generation: bool = False, **more: str) -> str:
+    def _probe(self, messages: list[Message], for_generation: bool = False, **more: Any) -> str:
         """Nothing, where the template rejects the messages."""
         tools = _TOOLS if "tool_calls" in messages[-1] else self._probe_tools
         if self._takes_parts:
@@ -209,8 +208,8 @@ class ChatFormat:
         return _THOUGHT in self._probe([_QUESTION, _THINKING, _QUESTION, _ANSWER])
 
     @functools.cached_property
-    def scored_opening(self) -> str:
-        """The <think> with which the generation prompt ends, if the template's generation block takes it in."""
-        opening, key = self.generation_prompt.removeprefix(self.header), self.reasoning_key(_ANSWER)
-        marked = self._probe([_QUESTION, _ANSWER | {key: _THOUGHT} if key else _THINKING], generation_start=MARK)
-        return opening if self.header and self.header + MARK + opening in marked else ""
+    def thinks(self) -> bool | None:
+        """The value of enable_thinking that gives its prompts, or None for a template that lacks this switch."""
+        if (fixed := fixed_thinking(self.source)) is not None or "enable_thinking" not in self.source:
+            return fixed
+        return self._probe([_QUESTION], True) == self._probe([_QUESTION], True, enable_thinking=True)

@@ -98,6 +98,15 @@ def check_text_has_no_label(row: Row, unused: Collection[str]) -> None:
             )
 
 
+def check_is_a_name(row: Row, only: str) -> None:
+    """The first line of a single column may be its first prompt."""
+    if any(len(name.split()) > 1 or _SENTENCE.search(name) for name in row.as_given()):
+        raise Doubt(
+            f"{row.where}: the first line, {only!r:.60}, may be a prompt or a header. For a prompt, add "
+            f"--prompt-column {NUMBERED}1; for a header, add --prompt-column {console.quoted(only):.200}"
+        )
+
+
 def of_two_columns(row: Row, prompts: Collection[str], responses: Collection[str]) -> Doubt:
     """Proposes the likelier way round: by their names, or else with a short phrase as the answer to a longer text."""
     first, second = (name for name in row.fields if name)

@@ -37,6 +37,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     where: str = field(default="the prompt", compare=False)
+    whole: list[Message] | None = field(default=None, compare=False)  # that it is a part of
 
     @property
     def is_empty(self) -> bool:
@@ -284,17 +285,18 @@ class Columns:
         """A column is read, or left out, by a convention or because the user said so."""
         names, conversation, used = content
         assert isinstance(conversation, Conversation)
-        prompt, has_prompt = row.fields[names[0]], len(names) == 2
+        prompt = row.fields[names[0]]
+        has_prompt = len(names) == 2 and not turns.holds_turns(prompt)  # a chat holds all that it needs
         for name in (name for name in used if name not in self._meant):
             if name in turns.REASONINGS[1:] and "reasoning_content" in conversation.messages[-1]:
                 raise doubts.of_reasoning(row, name)
             if name == "system" and has_prompt:
                 doubts.check_system(row)
-            if name in _CONTEXTS and not turns.holds_turns(prompt):
+            if name in _CONTEXTS and has_prompt:
                 is_repeated = (names[0], name) == ("prompt", "question") and str(row.fields[name]) in str(prompt)
                 if is_repeated or names[0] not in _PROMPTS:
                     raise doubts.of_context(row, names[0], name)
-        if has_prompt and names[0] not in self._meant and not turns.holds_turns(prompt):
+        if has_prompt and names[0] not in self._meant:
             unused = row.fields.keys() - {*names, *used, *self._meant}
             doubts.check_prompt_is_whole(row, names, unused, by_name_only=self.passes_others_on)
 

@@ -1,13 +1,18 @@
 """Renders a chat template in a sandbox, with the settings and helpers that transformers gives it."""
 
 import datetime
+import functools
 import json
+import re
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from nanotrain.common import UserError
+
+_THINKING = re.compile(r"\A\{%- set enable_thinking = (\w+) %\}\n")
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class _Generation(ext.Extension):
@@ -41,6 +46,21 @@ def system_prefix(system: str | None) -> str:
     )
 
 
+def fixed_thinking(source: str) -> bool | None:
+    return found[1] == "true" if (found := _THINKING.match(source)) else None
+
+
+def with_thinking(source: str, is_on: bool) -> str:
+    """The template with its switch fixed, whatever the program that renders it passes."""
+    return f"{{%- set enable_thinking = {str(is_on).lower()} %}}\n" + _THINKING.sub("", source)
+
+
+def with_date(source: str, today: datetime.date) -> str:
+    """The template as it renders on that day."""
+    return _DATE.sub(lambda call: json.dumps(today.strftime(call[2])), source)
+
+
+@functools.lru_cache(16)
 def compile_template(source: str, origin: str, today: datetime.date) -> jinja2.Template:
     """`today` is fixed by the caller: some templates print the date, and a resumed run must get the same tokens."""
     environment = sandbox.ImmutableSandboxedEnvironment(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nanotrain.common import UserError
-from nanotrain.data import turns
+from nanotrain.data import doubts, turns
 from nanotrain.data.doubts import Doubt
 from nanotrain.data.fields import Columns, Conversation
 from nanotrain.data.marks import Marks
@@ -77,7 +77,8 @@ def only_column(rows: Iterable[Row], columns: Columns) -> str | None:
 def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> tuple[Conversation, tuple[str, ...]]:
     """And the columns that it is from. A last response is left out. `only` is what only_column found."""
     row = columns.visible(row)
-    is_guess = only and not _is_header(columns, row.fields)
+    if only and not _is_header(columns, row.fields):
+        doubts.check_is_a_name(row, only)
     columns = _for_prompts(columns, row.fields, only or "text")
     row = row._replace(fields=row.fields | {_NO_RESPONSE: ""}, is_plain=False)
     if not columns.usable(row.fields):
@@ -89,8 +90,7 @@ def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> tup
     names, conversation, used = columns.read(row)
     assert isinstance(conversation, Conversation)
     read = tuple(dict.fromkeys(name for name in (*names, *used) if name != _NO_RESPONSE))
-    doubt = ", the only column. If that line is a prompt too, put a header above it" if is_guess else ""
-    tally[f"row(s) have their prompt from {', '.join(read):.200}{doubt}"] += 1
+    tally[f"row(s) have their prompt from {', '.join(read):.200}"] += 1
     return dataclasses.replace(conversation, messages=_without_final_responses(conversation.messages)), read
 
 

@@ -25,9 +25,7 @@ def _hidden(text: str) -> str:
     return text.replace("think>", f"think{HIDDEN}>")
 
 
-def placed(
-    message: Message, form: ChatFormat, escape: Callable[[str], str], is_scored: bool, is_current: bool
-) -> Response:
+def placed(message: Message, form: ChatFormat, escape: Callable[[str], str], is_current: bool) -> Response:
     """`message` has its content as the user gave it, and all else escaped. A turn `is_current` if it answers the last
     question: a template may strip the reasoning of earlier ones, as it does in use."""
     content, field = message["content"], str(message.get("reasoning_content") or "")
@@ -46,7 +44,7 @@ def placed(
     if has_place and (field or not form.keeps_think_block):
         return Response(message | {"content": _hidden(answer), "reasoning_content": reasoning}, reasoning, answer)
 
-    is_inlined = bool(field) and (is_current or (is_scored and form.keeps_earlier_think_blocks))
+    is_inlined = bool(field) and (is_current or form.keeps_earlier_think_blocks)
     if is_inlined or (block and not opening and not form.keeps_think_block):
         opening, inside, closing, rest = "<think>", f"\n{reasoning.strip()}\n", "</think>", f"\n\n{answer}"
     if is_current and not form.keeps_think_block:

@@ -1,19 +1,13 @@
 """What kind of responses some rows have: labels, JSON or prose."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from nanotrain.data.readers.json_rows import shallow
+from nanotrain.data.thoughts import without_reasoning
 
 MOST_LABELS, _LONGEST_LABEL = 2000, 100  # the latter in characters
-_REASONING = re.compile(r"\A.*</think>", re.DOTALL)
-
-
-def without_reasoning(text: str) -> str:
-    """And stripped."""
-    return _REASONING.sub("", text).strip()
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """A source's rows as tokens, in flat arrays."""
 
 import hashlib
+import itertools
 from array import array
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -68,6 +69,11 @@ class Rows:
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
+
+    @property
+    def longest_response(self) -> int:
+        """The most scored tokens in a row."""
+        return max(self.scored.count(1, start, end) for start, end in itertools.pairwise(self.starts))
 
     @property
     def row_lengths(self) -> np.ndarray:

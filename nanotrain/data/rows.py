@@ -66,7 +66,7 @@ class RowEncoder:
                 rows.prompt_keys.append(prompts.prompt_key(content))
                 rows.responses.add(answer if answer and content.messages[-1]["role"] == "assistant" else "")
                 tally[OWN_SYSTEM] += bool(self.system) and content.messages[0]["role"] == "system"
-                yield content.with_system(self.system)
+                yield from self.template.divided(content.with_system(self.system))
             else:
                 yield content
         marks.check_clear()
@@ -127,7 +127,8 @@ class RowEncoder:
             rows.cut.append(len(whole[0]))
             rows.endless += not kept or tally[LOST_TAIL] > before
         if kept:
-            rows.add(*kept, json.dumps(conversation.messages, sort_keys=True, default=str).encode())
+            messages = conversation.whole or conversation.messages  # so that its parts are held out together
+            rows.add(*kept, json.dumps(messages, sort_keys=True, default=str).encode())
         else:
             tally[cutting.NO_ROOM] += 1
             rows.dropped += 1

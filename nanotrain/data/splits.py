@@ -49,7 +49,12 @@ def _is_held_out(tables: Sequence[Rows], fraction: float | None, seed: int) -> n
 
 
 def row_loader(
-    tables: Sequence[Rows], eval_tables: Sequence[Rows], eval_fraction: float | None, seed: int, tally: Tally, scores_overlap: bool = False
+    tables: Sequence[Rows],
+    eval_tables: Sequence[Rows],
+    eval_fraction: float | None,
+    seed: int,
+    tally: Tally,
+    scores_overlap: bool = False,
 ) -> Loader:
     weights = [table.source.weight for table in tables if table.source.weight]
     groups = [[table] for table in tables] if weights else [list(tables)]

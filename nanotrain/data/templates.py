@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 from nanotrain.common import UserError
-from nanotrain.data import reasoning
+from nanotrain.data import jinja, reasoning, thoughts
 from nanotrain.data.chat_format import ChatFormat, common_prefix
 from nanotrain.data.dropped_text import DROPS_TOOLS, DropFinder, shows, shows_tools
 from nanotrain.data.escapes import MARK, escaped, unescaped
@@ -39,6 +39,12 @@ def _last_question(messages: list[Message], before: int) -> int:
     return max((index for index in range(before) if messages[index]["role"] == "user"), default=-1)
 
 
+def _scoring_only(conversation: Conversation, indices: list[int]) -> Conversation:
+    messages = conversation.messages[: indices[-1] + 1]
+    messages = [m if at in indices or not _is_scored(m) else m | {"weight": 0} for at, m in enumerate(messages)]
+    return dataclasses.replace(conversation, messages=messages, whole=conversation.whole or conversation.messages)
+
+
 class Template:
     def __init__(
         self,
@@ -54,6 +60,7 @@ class Template:
         self.kind, self.origin, self.tokenizer, self.parse_special = kind, origin, tokenizer, parse_special
         self._today, self._tool_source = today, tool_source
         self._tool_template: Template | None = None
+        self._reasons: set[bool] = set()  # whether the responses so far had reasoning
         self._form = ChatFormat(source, origin, tokenizer, today, needs_tools)
         self._drops = DropFinder(self._form)
         self.end = self._form.stops[0]
@@ -76,8 +83,25 @@ class Template:
 
     @property
     def to_save(self) -> tuple[str | None, str | None]:
-        """The chat template, and the one for conversations with tools."""
-        return self.for_transformers, self._tool_template.for_transformers if self._tool_template else self._tool_source
+        """The chat template, and the one for conversations with tools. They keep the date that was trained."""
+        for_tools = self._tool_template.for_transformers if self._tool_template else self._tool_source
+        chat, for_tools = (text and jinja.with_date(text, self._today) for text in (self.for_transformers, for_tools))
+        return chat, for_tools
+
+    @property
+    def thinks(self) -> bool | None:
+        return self._form.thinks
+
+    def fitted_to_responses(self) -> "Template | None":
+        """With thinking switched on or off, if its prompt does otherwise than the responses so far."""
+        prompt, reasons = self._form.generation_prompt, True in self._reasons
+        is_contrary = thoughts.is_closed_by(prompt) if reasons else self._reasons and thoughts.opened_by(prompt)
+        if self.thinks is None or not is_contrary:
+            return None
+        source = jinja.with_thinking(self.source, reasons)
+        return Template(
+            self.kind, source, self.origin, self.tokenizer, self._today, self.parse_special, self._tool_source
+        )
 
     def _chosen_for(self, conversation: Conversation) -> "Template":
         if not (conversation.tools and self._tool_source):
@@ -94,7 +118,7 @@ class Template:
 
     def _prepared(self, conversation: Conversation, scored: list[int]) -> tuple[Conversation, dict[int, Response]]:
         """The conversation as the template gets it, and its assistant turns by index."""
-        question = _last_question(conversation.messages, scored[-1]) if scored else len(conversation.messages)
+        question = _last_question(conversation.messages, scored[-1] if scored else len(conversation.messages))
         messages, responses = [], {}
         for index, given in enumerate(conversation.messages):
             message = {key: value if key == "content" else self._escaped(value) for key, value in given.items()}
@@ -102,9 +126,7 @@ class Template:
                 message["content"] += f"\n\n{given['context']}"
                 del message["context"]
             if given["role"] == "assistant":
-                is_scored = index in scored
-                is_current = is_scored and index > question
-                responses[index] = reasoning.placed(message, self._form, self._escaped, is_scored, is_current)
+                responses[index] = reasoning.placed(message, self._form, self._escaped, is_current=index > question)
                 messages.append(responses[index].message)
             else:
                 messages.append(message | {"content": self._escaped(message["content"])})
@@ -122,8 +144,35 @@ class Template:
     def prompt(self, conversation: Conversation) -> list[str | int]:
         if (chosen := self._chosen_for(conversation)) is not self:
             return chosen.prompt(conversation)
-        conversation, _ = self._prepared(conversation, [])
-        return self._parts([self._form.render(conversation, conversation.messages, for_generation=True)])[0]
+        return self._parts([self._prompt_for(conversation, len(conversation.messages))])[0]
+
+    def _prompt_for(self, conversation: Conversation, index: int) -> str:
+        """What every command sends, to get the turn at this index."""
+        earlier, _ = self._prepared(dataclasses.replace(conversation, messages=conversation.messages[:index]), [])
+        return self._form.render(earlier, earlier.messages, for_generation=True)
+
+    def divided(self, conversation: Conversation) -> list[Conversation]:
+        """A template may write a finished turn otherwise than it asks for it. Such a response gets a row of its own,
+        in which it is the last turn and the only one that is scored."""
+        if (chosen := self._chosen_for(conversation)) is not self:
+            return chosen.divided(conversation)
+        scored = [index for index, message in enumerate(conversation.messages) if _is_scored(message)]
+        if len(scored) < 2:
+            return [conversation]
+        prepared, _ = self._prepared(conversation, scored)
+        text = self._form.render(prepared, prepared.messages)
+
+        def follows_its_prompt(index: int) -> bool:
+            asked = self._prompt_for(conversation, index)
+            at_the_edge = text[len(asked) - 1 : len(asked) + 1]
+            splits_a_token = index != scored[-1] and at_the_edge == "\n\n"  # which later prompts have whole
+            return text.startswith(asked) and not splits_a_token
+
+        if not (apart := [index for index in scored if index and not follows_its_prompt(index)]):
+            return [conversation]
+        rest = [index for index in scored if index not in apart]
+        rows = [_scoring_only(conversation, [index]) for index in apart]
+        return rows + (self.divided(_scoring_only(conversation, rest)) if rest else [])
 
     def _first_difference(self, conversation: Conversation, index: int, stand_in: Message, text: str) -> int:
         messages = conversation.messages
@@ -131,15 +180,8 @@ class Template:
         return len(common_prefix(text, marked))
 
     def _start_of_response(self, conversation: Conversation, index: int, text: str) -> int:
-        form, earlier = self._form, conversation.messages[:index]
-        if earlier and form.reads_generation_flag:
-            prompt = form.render(conversation, earlier, for_generation=True)
-            is_usual = form.generation_prompt and earlier[-1]["role"] == "user"
-            if text.startswith(prompt) and (is_usual or prompt != form.render(conversation, earlier)):
-                return len(prompt)
-
-        # The generation prompt is not how this turn starts, or the template rewrites earlier turns: see where a
-        # stand-in first shows, and go back to the header before that.
+        """For a turn that does not follow its prompt: see where a stand-in first shows, and go back to its header."""
+        form = self._form
         stand_in: Message = {"role": "assistant", "content": MARK}
         if form.header:
             calls = conversation.messages[index].get("tool_calls", ())
@@ -149,18 +191,12 @@ class Template:
             header = text.rfind(form.header, 0, shown)
             if header >= 0 and not form.ends.search(text, header + len(form.header), shown):
                 return header + len(next(opening for opening in form.openings if text.startswith(opening, header)))
-        start = self._first_difference(conversation, index, stand_in, text)
-        if self.kind == "chat" and text.endswith(" ", 0, start) and not text.endswith("  ", 0, start):
-            prompt = form.render(conversation, earlier, for_generation=True) if earlier else " "
-            return start - (not prompt.endswith(" "))  # the model writes that space, as part of its first word
-        return start
+        return self._first_difference(conversation, index, stand_in, text)
 
-    def _find_response(self, conversation: Conversation, index: int, text: str, done: int) -> tuple[int, int]:
-        start = self._start_of_response(conversation, index, text)
-        if self._form.scored_opening and text.endswith(self._form.generation_prompt, 0, start):
-            start -= len(self._form.scored_opening)
-        elif text.endswith("<think>\n", 0, start) and text.startswith("\n", start):
-            start += 1  # the two newlines of an empty block are one token
+    def _find_response(
+        self, conversation: Conversation, index: int, text: str, asked: str, done: int
+    ) -> tuple[int, int]:
+        start = len(asked) if asked and text.startswith(asked) else self._start_of_response(conversation, index, text)
         end = self._form.ends.search(text, start)
         if not end or start < done:
             raise UserError(
@@ -227,10 +263,14 @@ class Template:
 
         pieces, done = [], 0
         for index in scored:
-            start, end = self._find_response(conversation, index, text, done)
+            asked = self._prompt_for(given, index) if index else ""
+            start, end = self._find_response(conversation, index, text, asked, done)
             self._check_response(conversation, responses[index], text[start:end], index == last)
             pieces += [text[done:start], text[start:end]]
             done = end
+        if len(scored) == 1 and not text.startswith(asked):
+            pieces = [asked, thoughts.after(asked, thoughts.opened_by(pieces[0]) + pieces[1])]
+        self._reasons |= {bool(responses[index].reasoning.strip()) for index in scored}
         prompts = "".join(pieces[::2])
         if conversation.tools and not shows_tools(conversation.tools, prompts):
             return self._rearranged_or_refused(given, last, DROPS_TOOLS, tally)

@@ -115,21 +115,31 @@ def _stored_progress(folder: Path) -> Progress | None:
     return progress if progress.job != NOT_RESUMED and rows.stat().st_size >= progress.size else None
 
 
+def _progress_of(job: str, folder: Path) -> Progress | None:
+    stored = _stored_progress(folder)
+    if stored and stored.job != job:
+        raise UserError(
+            f"{folder} holds {stored.rows:,} answers for other data, another model or other flags. Go back to those to "
+            "finish it, choose another --out, or add --overwrite to start again."
+        )
+    return stored
+
+
 @contextlib.contextmanager
-def writing(out: Path, names: Sequence[str], new: Progress, starts_again: bool) -> Iterator[AnswerFile]:
+def writing(out: Path, names: Sequence[str], new: Progress, overwrites: bool) -> Iterator[AnswerFile]:
     """Goes on with the same job's rows, if there are any. The file takes its place when the block ends."""
-    folder = out.with_name(out.name + files.PARTIAL)
-    files.make_folder(folder)
-    with files.lock(folder / "lock"):
-        stored = None if starts_again else _stored_progress(folder)
-        if stored and stored.job != new.job:
-            raise UserError(
-                f"{folder} holds {stored.rows:,} answers for other data, another model or other flags. Go back to "
-                "those to finish it, choose another --out, or add --overwrite to start again."
-            )
+    folder, stored = out.with_name(out.name + files.PARTIAL), None
+    with files.writing_alone(out):
+        files.make_folder(folder)
+        with contextlib.suppress(UserError) if overwrites else contextlib.nullcontext():
+            stored = _progress_of(new.job, folder)
         if not stored:
             files.remove(folder / "progress.json")
         yield AnswerFile(out, folder, names, stored or new)
+        if os.path.lexists(out) and not overwrites:
+            raise UserError(
+                f"{out} has appeared meanwhile. Move it away or add --overwrite, and run the command again."
+            )
         files.rename(folder / "rows", out)
         files.sync(out.parent)
-    files.remove(folder)
+        files.remove(folder)

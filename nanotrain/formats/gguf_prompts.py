@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nanotrain.common import UserError, console
 from nanotrain.data import Template, Tokenizer
 from nanotrain.data.fields import Conversation, Message
-from nanotrain.data.jinja import compile_template
+from nanotrain.data.jinja import compile_template, with_thinking
 from nanotrain.formats.pretrained import Pretrained
 
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
@@ -65,7 +65,7 @@ def _their_ids(prompting: Prompting, tokenizer: Tokenizer, messages: list[Messag
     return ids if ids[: len(begin)] == begin else begin + ids
 
 
-def choose(tokenizer: Tokenizer, template: Template | None, has_prefix_space: bool) -> Prompting:
+def choose(tokenizer: Tokenizer, template: Template | None, has_prefix_space: bool, is_trained_here: bool) -> Prompting:
     if not template:
         if has_prefix_space and not tokenizer.opens_after_special:
             console.say(
@@ -81,9 +81,12 @@ def choose(tokenizer: Tokenizer, template: Template | None, has_prefix_space: bo
             trials.append((messages, _our_ids(template, messages)))
     adds_begin = bool(tokenizer.begin) and all(ids[0] == tokenizer.begin[0] for _, ids in trials)
     source = template.for_transformers or ""
+    if is_trained_here and template.thinks is not None:  # llama.cpp would switch it on
+        source = with_thinking(source, template.thinks)
     candidates = [Prompting(source, has_prefix_space, adds_begin)]
     if has_prefix_space:
-        with_space = source.removesuffix(template.source) + "{{- ' ' }}" + template.source
+        own = template.source if source.endswith(template.source) else source
+        with_space = source.removesuffix(own) + "{{- ' ' }}" + own
         candidates += [Prompting(source, False, adds_begin), Prompting(with_space, False, adds_begin)]
     for prompting in candidates:
         if all(_their_ids(prompting, tokenizer, messages) == ids for messages, ids in trials):

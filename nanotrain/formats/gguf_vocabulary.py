@@ -118,11 +118,17 @@ class Vocabulary:
             console.note("llama.cpp splits words at ASCII capitals only, and at combining marks, so those can differ")
         differs = self.split and bool(model.get("ignore_merges")) != (self.split in _IGNORE_MERGES)
         if differs and (word := _word_beyond_merges(tokenizer.definition)):
-            console.say(f"warning: llama.cpp cannot follow ignore_merges here, so words such as {word!a} get other ids")
+            raise UserError(
+                f"llama.cpp cannot follow the ignore_merges of {tokenizer.origin}, so words such as {word!a} would get "
+                "other ids. Export a folder instead."
+            )
         template = gguf_prompts.trained_template(start)
         self.system = start.notes.system
-        self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space)
+        self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space, bool(start.notes.template))
+        if template and start.spec.model_type == "gemma4_text":  # Ollama's renderer writes it, as the template does
+            self.prompting = self.prompting._replace(adds_begin=False)
         self.end_tokens, self.has_template = _end_tokens(start, template), bool(template)
+        self.is_for_chats = bool(tokenizer.chat_template) and start.notes.template != "none"
         self.stops = start.stop_tokens(template)
 
     def model_name(self, name: str) -> str:
@@ -154,12 +160,12 @@ class Vocabulary:
         if self.split:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(self.split)
-            writer.add_token_merges([" ".join(merge) for merge in self.merges])
         else:  # it joins the pair whose result scores highest, as BPE takes the earliest merge
             ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self.merges)))}
             writer.add_tokenizer_model("llama")
             writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in tokens])
             writer.add_add_space_prefix(self.prompting.adds_space)
+        writer.add_token_merges([" ".join(merge) for merge in self.merges])  # Ollama's Gemma 4 reads them, not scores
         if (unknown := tokenizer.id_of(tokenizer.named.get("unk_token"))) is not None:
             writer.add_unk_token_id(unknown)
         writer.add_token_list(tokens)

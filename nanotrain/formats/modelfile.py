@@ -18,6 +18,7 @@ from nanotrain.formats.gguf_vocabulary import Vocabulary
 
 _TURN = "Zq{}Zq"  # stands for a turn's text
 _PLAIN = "{{ .Prompt }}"
+_GEMMA4_OPENING, _GEMMA4_CLOSING = "<|turn>user\n", "<turn|>\n<|turn>model\n"
 
 
 class Frame(NamedTuple):
@@ -54,7 +55,7 @@ def frame_of(vocabulary: Vocabulary) -> Frame | None:
     roles = ["system"] * bool(around_system) + ["user", "assistant"] * 2 + ["user"]
     expected = [*(around_system or [opening]), *(around_answer or ()) * 2, closing]
     if _between_turns(vocabulary, *roles) != expected:
-        console.say("warning: Ollama gets a first question as in training, but not the later turns of a chat.")
+        console.note("Ollama gets a first question as in training, but not the later turns of a chat")
     return Frame(opening, around_system, around_answer, closing)
 
 
@@ -82,22 +83,34 @@ def _template(frame: Frame) -> str:
     return opening + "{{ range .Messages }}" + question + answer + "{{ end }}" + _literal(frame.closing)
 
 
-def text(vocabulary: Vocabulary, gguf_name: str) -> str:
+def _gemma4_renderer(frame: Frame | None) -> list[str] | None:
+    """Ollama passes over the template of a Gemma 4 for one of its own, and thinks unless the parser cannot."""
+    opening, closing = (frame.opening.removeprefix("<bos>"), frame.closing) if frame else ("", "")
+    if (opening, closing) == (f"<|turn>system\n<|think|>\n<turn|>\n{_GEMMA4_OPENING}", _GEMMA4_CLOSING):
+        return ["RENDERER gemma4-small"]
+    size = {_GEMMA4_CLOSING: "small", f"{_GEMMA4_CLOSING}<|channel>thought\n<channel|>": "large"}.get(closing)
+    return [f"RENDERER gemma4-{size}", "PARSER passthrough"] if size and opening == _GEMMA4_OPENING else None
+
+
+def text(vocabulary: Vocabulary, gguf_name: str, architecture: str, context: int) -> str | None:
+    """None where Ollama cannot build the model's prompt."""
     frame, system = frame_of(vocabulary) if vocabulary.has_template else None, vocabulary.system
-    if vocabulary.has_template and not frame:
-        console.say("warning: the chat template has no form for Ollama, which will pass prompts on as they are.")
+    renderer = _gemma4_renderer(frame) if architecture == "gemma4" else []
+    if renderer is None or (vocabulary.is_for_chats and not frame):
+        return None
     if frame and frame.around_system and system and not _fits_quotes(system):
         frame, system = frame._replace(opening=system.join(frame.around_system)), None
-    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_template(frame) if frame else _PLAIN}"""']
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_template(frame) if frame else _PLAIN}"""', *renderer]
     lines += [f'SYSTEM """{system}"""'] if frame and system else []
     stops = [name for name, id_ in vocabulary.tokenizer.special.items() if id_ in vocabulary.stops]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable()]
+    lines += ["# Ollama cuts a prompt that is longer than this.", f"PARAMETER num_ctx {context}"]
     lines += ["# Greedy, as nanotrain answers by default.", "PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
     return "\n".join(lines) + "\n"
 
 
-def write(vocabulary: Vocabulary, gguf: Path) -> Path:
-    path, content = gguf.with_name(gguf.name.removesuffix(".gguf") + ".Modelfile"), text(vocabulary, gguf.name)
+def write(content: str, gguf: Path) -> Path:
+    path = gguf.with_name(gguf.name.removesuffix(".gguf") + ".Modelfile")
     encoded = content.encode(errors="surrogateescape")
     if path.exists() and (path.is_dir() or path.read_bytes() != encoded):
         console.note(f"the earlier {path.name} is now {files.set_aside(path, 'earlier')}")

@@ -38,6 +38,7 @@ class Notes:
     further_columns: tuple[str, ...] = ()  # those that were read beside the prompt and the response
     ignored_columns: tuple[str, ...] = ()
     parse_special_tokens: bool = False
+    longest_response: validation.NonNegativeInt = 0  # in tokens
     labels: tuple[str, ...] = ()
 
     @classmethod
@@ -103,11 +104,6 @@ class Pretrained:
         family, base = self.base_spec.family, self.base_spec.config
         entries = adapter.read_entries(self.folder, self.name, family)
         self.adapter = config = adapter.with_current_names(config, entries)
-        if adapter.adapts_other_parts(self.folder, family):
-            console.say(
-                f"warning: {self.name} also adapts parts for images or sound. Text gives the same results without "
-                "those, but whatever is trained or exported from here lacks them."
-            )
         tables = adapter.table_entries(entries, family)
         size = adapter.stored_vocab_size(entries, family) or base.vocab_size
         if not tables and any(id_ >= size for ids in config.listed_rows(family).values() for id_ in ids):
@@ -115,6 +111,13 @@ class Pretrained:
         tied = base.tied and not config.unties(family)
         self.spec = self.base_spec.changed(vocab_size=size, tie_word_embeddings=tied)
         self.replaces_tables = size != base.vocab_size or bool(tables.keys() - config.saved_tables(family, base.tied))
+
+    def check_is_all_text(self) -> None:
+        """Before it is trained or merged. Text gives the same results without the rest."""
+        if self.adapter and adapter.adapts_other_parts(self.folder, self.base_spec.family):
+            raise UserError(
+                f"{self.name} also adapts parts for images or sound, which would be lost. Merge it with peft first."
+            )
 
     @property
     def reference(self) -> str:

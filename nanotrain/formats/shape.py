@@ -61,7 +61,7 @@ def config_shape(name: str) -> Spec:
     spec = _new_spec(raw, name)
     for key in raw.keys() - {*config_keys.known(spec.family), *_OTHER_KEYS, "text_config"}:
         if hint := did_you_mean(key, spec.family.keys.keys() - raw.keys(), cutoff=0.85):
-            console.say(f"warning: {name} has the key '{key:.60}', which is not used. {hint}")
+            raise UserError(f"{name} has the key '{key:.60}', which would not be used. {hint} Rename or remove it.")
     return spec
 
 

@@ -1,7 +1,6 @@
 """Answers any number of prompts, in order and in bounded memory."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -10,7 +9,7 @@ from nanotrain.common import UserError
 from nanotrain.data.fields import Conversation
 from nanotrain.inference.choices import Choice, Choices
 from nanotrain.inference.engine import Engine
-from nanotrain.inference.generator import Generator
+from nanotrain.inference.generator import Generator, shown
 from nanotrain.inference.sampling import Completion, Sampler
 
 T = TypeVar("T")
@@ -18,7 +17,6 @@ T = TypeVar("T")
 # Rounding depends on what shares a pass. So prompts go to the engine in fixed blocks, and a job that goes on at the
 # start of a block gives the bits that it would have given anyway.
 BLOCK_ROWS = 256
-_NO_THOUGHTS = re.compile(r"\A\s*<think>\s*</think>\s*")  # which Qwen3's template teaches before every response
 
 
 class Answer(NamedTuple):
@@ -85,8 +83,9 @@ class Answerer:
             text, probability = request.winner
             return Answer(text, probability=probability)
         if isinstance(request, Completion):
-            text = "".join(self._generator.start.tokenizer.decode_stream(request.prompt, request.tokens))
-            return Answer(_NO_THOUGHTS.sub("", text), request.is_cut)
+            return Answer(
+                "".join(shown(self._generator.start.tokenizer, request.prompt, request.tokens)), request.is_cut
+            )
         return request
 
     def skip(self, block: Sequence[Conversation | UserError]) -> None:

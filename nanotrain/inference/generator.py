@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 
 from nanotrain.common import UserError, console
-from nanotrain.data import Tally, Template, Tokenizer
+from nanotrain.data import Tally, Template, Tokenizer, thoughts
 from nanotrain.data.fields import Conversation
 from nanotrain.data.turns import as_text
 from nanotrain.formats import calibration, model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
+
+_OPENING_TOKENS = 32  # enough to hold the opening of a thought
 
 
 def prompt_ids(
@@ -34,10 +36,15 @@ def prompt_ids(
     return ids or [tokenizer.end]
 
 
+def shown(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """The text of a completion, as it comes."""
+    return thoughts.as_shown(tokenizer.decode(prompt[-_OPENING_TOKENS:]), tokenizer.decode_stream(prompt, tokens))
+
+
 def continuation(
     model: Decoder, tokenizer: Tokenizer, prompt: list[int], most: int, stop: Collection[int], sampler: Sampler
 ) -> Iterator[str]:
-    return tokenizer.decode_stream(prompt, generate(model, prompt, most, stop, sampler, tokenizer.size))
+    return shown(tokenizer, prompt, generate(model, prompt, most, stop, sampler, tokenizer.size))
 
 
 class Generator:
@@ -74,11 +81,6 @@ class Generator:
         question = {"role": "user", "content": "Hello"}
         spans = template.spans(Conversation([question, {"role": "assistant", "content": text}], where=text), Tally())
         (runs,) = tokenizer.encode_parts([[part for span in spans for part in span.parts]], [True])
-        whole = [id_ for run in runs for id_ in run]
-        (asked,) = tokenizer.encode_parts([template.prompt(Conversation([question]))], [True])
-        prompt = [id_ for run in asked for id_ in run]
-        if whole[: len(prompt)] == prompt:  # then what the template puts before the response counts too
-            return whole[len(prompt) :]
         return [id_ for run in runs[-len(spans[-1].parts) :] for id_ in run]
 
     def room_after(self, prompt: list[int], needed: int = 1) -> int:

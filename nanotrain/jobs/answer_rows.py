@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Generate
 from nanotrain.data import Tally, prompts
-from nanotrain.data.sources import content_of, find_sources
+from nanotrain.data.sources import Source, content_of, find_sources
 from nanotrain.data.split_names import ALL
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import Answer, Answerer, blocks
@@ -19,6 +20,8 @@ from nanotrain.run import audit
 
 _SHOWN_PROBLEMS = 100
 _SAME_ANSWERS = ("data", "model", "revision", "out", "overwrite", "device", "threads", "choices", "template")
+_LATER_FLAGS = ("system_column", "ignore_columns")
+_LATER_NOTES = ("ignored_columns", "parse_special_tokens", "longest_response")
 
 
 class Problems:
@@ -38,6 +41,28 @@ class Problems:
         if self.count:
             named = f"; the first {_SHOWN_PROBLEMS} are named above" * (self.count > _SHOWN_PROBLEMS)
             console.say(f"warning: {self.count:,} row(s) have no answer{named}.")
+
+
+class TwoReadings:
+    """Rows are read once to be checked, and again to be answered. Both times they must be the same."""
+
+    def __init__(self, questions: Callable[[Tally], Iterable[prompts.Question]]) -> None:
+        self._questions, self._hashes = questions, list[int]()
+
+    @staticmethod
+    def _hash(block: list[prompts.Question]) -> int:
+        return hash(tuple(hash(repr(question.row.as_given())) for question in block))
+
+    def first(self, tally: Tally) -> Iterator[prompts.Question]:
+        for block in blocks(self._questions(tally)):
+            self._hashes.append(self._hash(block))
+            yield from block
+
+    def second(self) -> Iterator[list[prompts.Question]]:
+        for block, expected in itertools.zip_longest(blocks(self._questions(Tally())), self._hashes):
+            if not block or self._hash(block) != expected:
+                raise UserError("the data has changed while it was being answered. Restore it, or add --overwrite.")
+            yield block
 
 
 def added_columns(has_choices: bool) -> list[str]:
@@ -74,6 +99,17 @@ def _survey(
     return count, problems
 
 
+def _job(settings: Generate, generator: Generator, sources: Sequence[Source], choices: Sequence[str]) -> str:
+    """A fingerprint of all that decides the answers. Later keys count only where set, so stored jobs go on."""
+    start, flags = generator.start, vars(settings)
+    flags = {
+        name: flags[name] for name in flags if name not in _SAME_ANSWERS and (flags[name] or name not in _LATER_FLAGS)
+    }
+    notes = {name: value for name, value in vars(start.notes).items() if value or name not in _LATER_NOTES}
+    prompted = notes, generator.template and generator.template.source, choices
+    return files.fingerprint([flags, prompted, content_of(sources), start.content()])
+
+
 def run(settings: Generate, generator: Generator, system: str | None, sampler: Sampler) -> None:
     start, out, tally = generator.start, Path(settings.out or ""), Tally()
     columns, choices = prompting.columns_of(settings, start.notes), prompting.choices_of(settings.choices, start)
@@ -81,22 +117,20 @@ def run(settings: Generate, generator: Generator, system: str | None, sampler: S
     answer_files.check_place(out, prompting.files_read(sources, settings.choices), settings.overwrite)
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is answered once")
-    questions = functools.partial(prompts.prompts_of, sources, columns, system)
-    header = answer_files.Header(added_columns(bool(choices)))
-    count, problems = _survey(questions(tally), Answerer(generator, settings.max_new_tokens, sampler, choices), header)
+    questions = TwoReadings(functools.partial(prompts.prompts_of, sources, columns, system))
+    header, most = answer_files.Header(added_columns(bool(choices))), prompting.max_new_tokens(settings, start)
+    count, problems = _survey(questions.first(tally), Answerer(generator, most, sampler, choices), header)
     audit.show_tally(tally)
 
-    flags = {name: value for name, value in vars(settings).items() if name not in _SAME_ANSWERS}
-    prompted = dataclasses.asdict(start.notes), generator.template and generator.template.source, choices
-    job = files.fingerprint([flags, prompted, content_of(sources), start.content()])
-    new = answer_files.Progress(job, sampler.seed)
+    used = dataclasses.replace(settings, max_new_tokens=most, parse_special_tokens=generator.parse_special)
+    new = answer_files.Progress(_job(used, generator, sources, choices), sampler.seed)
     with answer_files.writing(out, header.names, new, settings.overwrite) as file:
         done, sampler = file.progress.rows, dataclasses.replace(sampler, seed=file.progress.seed)
         if done:
             console.say(f"Resuming after row {done:,}")
-        answerer, read = Answerer(generator, settings.max_new_tokens, sampler, choices), 0
+        answerer, read = Answerer(generator, most, sampler, choices), 0
         with console.Meter("Answering", count, done) as meter:
-            for block in blocks(questions(Tally())):
+            for block in questions.second():
                 asked, read = [question.prompt for question in block], read + len(block)
                 if read <= done:
                     answerer.skip(asked)

@@ -1,7 +1,6 @@
 """evaluate --answers: a model's greedy answers beside the references."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,29 +9,29 @@ import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate
-from nanotrain.data import Source, prompts
+from nanotrain.data import Source, Tally, prompts
 from nanotrain.data.fields import Conversation
-from nanotrain.data.responses import Responses, without_reasoning
+from nanotrain.data.responses import Responses
+from nanotrain.data.thoughts import without_reasoning
 from nanotrain.formats import answer_files
-from nanotrain.inference.answers import Answerer, blocks
+from nanotrain.inference.answers import Answerer
 from nanotrain.inference.generator import Generator
 from nanotrain.inference.metrics import Scores
 from nanotrain.inference.sampling import Sampler
 from nanotrain.jobs import answer_rows, prompting
 from nanotrain.run import trained_prompts
 
-_MAX_NEW_TOKENS = 200
-
 
 class AnswerCheck:
     """Making one reads the rows and refuses what is wrong, and needs no weights."""
 
-    def __init__(self, settings: Evaluate, generator: Generator, sources: Sequence[Source]) -> None:
+    def __init__(
+        self, settings: Evaluate, generator: Generator, sources: Sequence[Source], longest_response: int
+    ) -> None:
         start, self._out = generator.start, Path(settings.out) if settings.out else None
         columns, system = prompting.columns_of(settings, start.notes), prompting.system_of(settings, start)
-        self._questions = functools.partial(prompts.questions_of, sources, columns, system)
+        self._questions = answer_rows.TwoReadings(lambda tally: prompts.questions_of(sources, columns, system))
         self._choices = prompting.choices_of(settings.choices, start)
-        self._answerer = Answerer(generator, settings.max_new_tokens or _MAX_NEW_TOKENS, Sampler(), self._choices)
         self._header = answer_files.Header([*answer_rows.added_columns(bool(self._choices)), "correct"])
         is_same_format = settings.prompt_format in (None, start.notes.prompt_format or "")  # else no hash would match
         self._trained = trained_prompts.of_model(start.folder) if is_same_format else None
@@ -40,10 +39,12 @@ class AnswerCheck:
         if self._out:
             answer_files.check_place(self._out, prompting.files_read(sources, settings.choices), settings.overwrite)
         self._survey(set(self._choices or start.notes.labels))
+        most = prompting.max_new_tokens(settings, start, longest_response)
+        self._answerer = Answerer(generator, most, Sampler(), self._choices)
 
     def _survey(self, labels: set[str]) -> None:
         references, self._rows, known = Responses(), 0, 0
-        for row, _, reference, _ in self._questions():
+        for row, _, reference, _ in self._questions.first(Tally()):
             self._rows += 1
             if self._out:
                 self._header.add(row)
@@ -70,7 +71,7 @@ class AnswerCheck:
             if self._out:
                 new = answer_files.Progress(answer_files.NOT_RESUMED, 0)
                 file = stack.enter_context(answer_files.writing(self._out, self._header.names, new, self._overwrite))
-            for block in blocks(self._questions()):
+            for block in self._questions.second():
                 answers, rows = self._answerer.answer([question.prompt for question in block], meter.update), []
                 for (row, prompt, reference, _), answer in zip(block, answers, strict=True):
                     problems.add(answer.problem)

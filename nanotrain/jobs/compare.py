@@ -75,7 +75,7 @@ def run(settings: Compare) -> None:
     ]
     if {*differing} & {*run_record.DATA, "seed", "eval_fraction"} and not all(own.get("eval_data") for own in given):
         console.note("these runs may hold out different rows, so evaluate them on one file to compare their losses")
-    files.make_folder(out.parent)
-    plot.draw_comparison([Path(found["run"]) for found in runs], out)
+    with files.writing_alone(out):
+        plot.draw_comparison([Path(found["run"]) for found in runs], out)
     print(json.dumps({"runs": described, "plot": str(out)}) if settings.json else console.printable(_table(described)))
     console.say(f"Wrote {out}")

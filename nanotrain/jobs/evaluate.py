@@ -103,7 +103,8 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     sources, tables, of_pairs, template, length = read_rows(settings, start)
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))
-    check = AnswerCheck(settings, generator, sources) if _checks_answers(settings) else None
+    longest = max(table.longest_response for table in tables)
+    check = AnswerCheck(settings, generator, sources, longest) if _checks_answers(settings) else None
     result = (_of_pairs if of_pairs else _of_rows)(generator, Machine(device=device, precision=precision), tables)
     if not math.isfinite(result["loss"]):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")

@@ -38,8 +38,7 @@ def _out(settings: Export, dtype: str) -> Path:
         raise UserError(f"{out} would be a transformers folder. Add --gguf, or choose another name.")
     if settings.gguf and out.is_dir():
         raise UserError(f"{out} is a folder, and --gguf writes one file. Name that file, such as {out / 'model.gguf'}.")
-    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already, and nothing is overwritten. Remove it, or choose another --out.")
+    files.check_is_free(out)
     return out
 
 
@@ -70,18 +69,20 @@ def _write(settings: Export) -> Path:
     start, dtype = pretrained.Pretrained(settings.model, settings.revision), _dtype(settings)
     if start.adapter and not settings.merge and not settings.gguf:
         raise UserError(f"{settings.model} is an adapter, which peft loads as it is. Add --merge or --gguf.")
+    if not settings.gguf:
+        start.check_is_all_text()
     if settings.merge and not start.adapter:
         console.note(f"{settings.model} is no adapter, so there is nothing to merge")
     out, gguf = _out(settings, dtype), GgufExport(settings, start, dtype) if settings.gguf else None
     if settings.push:
         upload.check(settings.push, settings.public, "gguf" if gguf else "model")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if gguf:
-        gguf.write(out, _plain_model(start, dtype))
-    else:
-        with files.atomic(out) as partial:
-            _write_folder(partial, start, dtype, settings.push)
-        console.say(f"Wrote {out}")
+    with files.writing_alone(out):
+        if gguf:
+            gguf.write(out, _plain_model(start, dtype))
+        else:
+            with files.atomic(out, replaces=False) as partial:
+                _write_folder(partial, start, dtype, settings.push)
+            console.say(f"Wrote {out}")
     if start.notes.prompt_format:
         console.note(f"other programs must be given prompts in the run's format, {start.notes.prompt_format!r:.200}")
     return out

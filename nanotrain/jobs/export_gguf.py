@@ -23,6 +23,7 @@ from nanotrain.train.engine import Machine
 from nanotrain.train.objectives import Metrics
 
 _MUCH_LOSS, _MUCH_ACCURACY = 0.1, 0.02
+_LEAST_CONTEXT = 8192
 
 
 def _given_rows(settings: Export, start: Pretrained) -> list[Example]:
@@ -44,6 +45,12 @@ class GgufExport:
         self.training, self.checked, self.checked_name = kept.training, kept.held_out, "held-out rows"
         if settings.data:
             self.checked, self.checked_name = _given_rows(settings, start), "rows of --data"
+
+    @property
+    def _context(self) -> int:
+        """For Ollama, which sets memory aside for all of it, so that a model's 128k would be too much."""
+        wanted = max(_LEAST_CONTEXT, 2 * (self.start.notes.seq_len or 0))
+        return min(wanted, self.writer.description.keys["context_length"])
 
     def _squares(self, model: Decoder) -> gguf_rounding.Squares:
         console.say(f"Choosing how to round each weight, on some {'training' if self.training else 'built-in'} rows")
@@ -69,24 +76,33 @@ class GgufExport:
         checked = f"on {len(self.checked):,} {self.checked_name}; a close answer can differ in llama.cpp"
         return {"Checked": checked, **lines}
 
-    def _commands(self, out: Path, for_ollama: Path) -> dict[str, str]:
-        gguf, modelfile_path = console.quoted(_nearby(out)), console.quoted(_nearby(for_ollama))
+    def _commands(self, out: Path, for_ollama: Path | None) -> dict[str, str]:
+        gguf = console.quoted(_nearby(out))
         name = modelfile.model_name(out, run_record.holding(self.start.folder))
         llama, ollama = f"llama-cli --jinja --temp 0 -m {gguf}", f"ollama run {name}"
         if not self.writer.vocabulary.has_template:
             llama = f"llama-completion -no-cnv -n 100 --temp 0 -m {gguf} -p TEXT"
         elif self.start.notes.labels:  # in a chat, earlier turns would sway each answer
             llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
-        return {"llama.cpp": llama, "Ollama": f"ollama create {name} -f {modelfile_path}\n{ollama}"}
+        if not for_ollama:
+            return {"llama.cpp": llama, "Ollama": "cannot build this model's prompts, so there is no Modelfile"}
+        return {
+            "llama.cpp": llama,
+            "Ollama": f"ollama create {name} -f {console.quoted(_nearby(for_ollama))}\n{ollama}",
+        }
 
     def write(self, out: Path, model: Decoder) -> None:
         """It leaves `model` rounded."""
         tensors = gguf_tensors.named_tensors(model, self.writer.description.architecture)
         stored = gguf_rounding.rounded(tensors, self.dtype, self._squares(model) if self.dtype == "q4_1" else None)
-        with files.atomic(out) as partial:
+        with files.atomic(out, replaces=False) as partial:
             self.writer.write(partial, stored, self.dtype)
-        for_ollama = modelfile.write(self.writer.vocabulary, out)
-        console.say(f"Wrote {_nearby(out)} ({out.stat().st_size / 1e6:,.1f} MB), and {for_ollama.name} beside it")
+        text = modelfile.text(
+            self.writer.vocabulary, out.name, self.writer.description.architecture.name, self._context
+        )
+        for_ollama = modelfile.write(text, out) if text else None
+        beside = f", and {for_ollama.name} beside it" if for_ollama else ""
+        console.say(f"Wrote {_nearby(out)} ({out.stat().st_size / 1e6:,.1f} MB){beside}")
         cost = {}
         if self.checked:
             before = self._score(model, "Before rounding")

@@ -1,8 +1,10 @@
 """From a model and examples to an adapter folder or a model folder."""
 
+import dataclasses
 import datetime
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from nanotrain.config.settings import Finetune
 from nanotrain.data import Tally, cutting, row_table, splits
 from nanotrain.data.fields import Conversation
 from nanotrain.data.responses import Responses
+from nanotrain.data.row_table import Rows
+from nanotrain.data.rows import RowEncoder
 from nanotrain.formats import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs import objective as objectives
@@ -25,17 +29,31 @@ from nanotrain.train import rewards
 from nanotrain.train.objectives import Objective
 
 
+def _read(
+    session: Session, flags: Mapping[str, Any], functions: Sequence[rewards.Reward], encoder: RowEncoder
+) -> tuple[list[Rows], list[Rows], Tally]:
+    """The training and the held-out rows. They are read again if they show that the template should think, or not."""
+    encode, tally = objectives.reader(flags, functions, encoder), Tally()
+    tables = [encode(source, tally) for source in session.sources]
+    if any(table.templated for table in tables) and (fitted := encoder.template.fitted_to_responses()):
+        encoder.template = fitted
+        encode, tally = objectives.reader(flags, functions, encoder), Tally()
+        tables = [encode(source, tally) for source in session.sources]
+    return tables, [encode(source, tally) for source in session.eval_sources], tally
+
+
 def run(
     settings: Finetune,
     listeners: Sequence[report.Listener] = (),
     objective: Objective | None = None,
     reward_functions: Mapping[str, rewards.Function] | None = None,
 ) -> None:
-    session, tally = Session(settings, prompting.columns_of(settings), listeners), Tally()
+    session = Session(settings, prompting.columns_of(settings), listeners)
     functions = rewards.load(settings.reward, reward_functions or {})
     name = settings.model if settings.lora else session.starting_weights(settings.model)
     start = pretrained.Pretrained(name, session.revision)
     start.spec.check_trainable()
+    start.check_is_all_text()
     session.fit_precision(start.spec)
     session.check_overwrite_spares(start)
     lora_flags = {name: getattr(settings, name) for name in lora_setup.PEFT_KEYS}
@@ -47,11 +65,12 @@ def run(
         encoder = prompting.row_encoder(settings, start, folder.choose("window", seq_len), today, session.asks)
         with folder.reading_again():
             kind = objectives.choose(settings, session.sources, encoder.columns)
-            encode = objectives.reader(defaults.for_objective(settings, kind, seq_len), functions, encoder)
-            tables = [encode(source, tally) for source in session.sources]
-            eval_tables = [encode(source, tally) for source in session.eval_sources]
+            flags = defaults.for_objective(settings, kind, seq_len)
+            tables, eval_tables, tally = _read(session, flags, functions, encoder)
         responses = Responses.joined(table.responses for table in tables)
         notes = prompting.notes_of(encoder, tables, responses.labels if kind == "sft" else start.notes.labels)
+        longest = max(flags.get("max_new_tokens", 0), *(table.longest_response for table in tables))
+        notes = dataclasses.replace(notes, longest_response=max(longest, start.notes.longest_response))
         all_tables = [*tables, *eval_tables]
         if session.asks:
             prompting.check_flags_apply(settings, tables)

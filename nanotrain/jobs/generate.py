@@ -65,10 +65,13 @@ def conversation_of(
 
 
 def answer(generator: Generator, messages: Sequence[Message], settings: Generate) -> Iterator[str]:
-    conversation = conversation_of(generator, messages, settings)
+    conversation, most = (
+        conversation_of(generator, messages, settings),
+        prompting.max_new_tokens(settings, generator.start),
+    )
     if not (choices := prompting.choices_of(settings.choices, generator.start)):
-        return generator.stream(conversation, settings.max_new_tokens, sampler_for(settings))
-    (chosen,) = Answerer(generator, settings.max_new_tokens, Sampler(), choices).answer([conversation])
+        return generator.stream(conversation, most, sampler_for(settings))
+    (chosen,) = Answerer(generator, most, Sampler(), choices).answer([conversation])
     if chosen.text is None:
         raise UserError(chosen.problem)
     console.say(f"probability {chosen.probability}")
@@ -101,7 +104,7 @@ def answer_all(
             return error
 
     choices = prompting.choices_of(settings.choices, start)
-    answerer = Answerer(generator, settings.max_new_tokens, sampler_for(settings), choices)
+    answerer = Answerer(generator, prompting.max_new_tokens(settings, start), sampler_for(settings), choices)
     if items and all(isinstance(prompt_of(index), UserError) for index in range(len(items))):
         raise UserError(answerer.problem(prompt_of(0)))
     with console.Meter("Answering", len(items)) as meter:
@@ -132,7 +135,7 @@ def _typed_lines() -> Iterator[str]:
 
 def _reply(generator: Generator, history: list[Message], settings: Generate) -> str:
     limit = generator.start.spec.max_length
-    room = limit - min(settings.max_new_tokens, limit // 2)
+    room = limit - min(prompting.max_new_tokens(settings, generator.start), limit // 2)
     while len(history) > 1 and len(generator.ids(conversation_of(generator, history, settings))) > room:
         console.note("the chat is longer than the model takes, so its first exchange is dropped")
         del history[:2]

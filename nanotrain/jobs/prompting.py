@@ -18,7 +18,7 @@ from nanotrain.data.rows import EMPTY_PROMPT, RowEncoder
 from nanotrain.data.sources import Source
 from nanotrain.formats.pretrained import Notes, Pretrained
 
-_MOST_CHOICES, _FEW_ROWS = 100_000, 10
+_MOST_CHOICES, _FEW_ROWS, _NEW_TOKENS = 100_000, 10, 200
 
 
 def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = None) -> Columns:
@@ -42,6 +42,10 @@ def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = N
 
 def parses_special(settings: Evaluate | Finetune | Generate, start: Pretrained) -> bool:
     return start.notes.parse_special_tokens if settings.parse_special_tokens is None else settings.parse_special_tokens
+
+
+def max_new_tokens(settings: Evaluate | Generate, start: Pretrained, longest_reference: int = 0) -> int:
+    return settings.max_new_tokens or max(_NEW_TOKENS, 2 * start.notes.longest_response, 2 * longest_reference)
 
 
 def system_of(settings: Evaluate | Finetune | Generate, start: Pretrained) -> str | None:

@@ -104,7 +104,9 @@ class Divergence:
         if end is None or not is_clearly_above(end, start):
             return None
         what = "held-out loss" if self._uses_held_out else "loss on a sample of the training data"
-        return Problem(f"the run ended worse than it began: its {what} went from {start:.3f} to {end:.3f}", True)
+        # From scratch, the start is the loss of other examples, so the training loss must agree.
+        is_sure = bool(self._task.start) or is_clearly_above(self._state.trend.lately, start)
+        return Problem(f"the run ended worse than it began: its {what} went from {start:.3f} to {end:.3f}", is_sure)
 
     def _exploded(self) -> Problem | None:
         trend = self._state.trend

@@ -66,7 +66,7 @@ class RewardWatch:
         names = [reward.name for reward in self._objective.functions]
         with file.open("a", encoding="ascii", newline="\n") as lines:
             for index in ranked[:1] + ranked[-1:]:
-                prompt, _, text, is_cut = completions[index]
+                prompt, _, text, is_cut, _ = completions[index]
                 line = {"step": self._state.step, "prompt": prompt.given, "completion": text, "cut_off": is_cut}
                 own = finite_or_none(dict(zip(names, values[index].tolist(), strict=True)))
                 print(json.dumps(line | {"rewards": own}, default=str), file=lines)

@@ -1,29 +1,44 @@
 """The rewards that --reward knows by name. Each judges a completion's text, and may see the row's own answer."""
 
 import re
+import sys
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 
-from nanotrain.data.responses import parsed_json, without_reasoning
+from nanotrain.data.responses import parsed_json
+from nanotrain.data.thoughts import without_reasoning
 from nanotrain.inference.metrics import is_right
 
-_NUMBER = re.compile(  # a minus after a word or digit is a hyphen
-    r"(?P<minus>(?<![\w)])[-−][$€£]?)?"
-    r"(?P<digits>((\d{1,3}(,\d{3})+(?!\d)|\d+)(\.\d+)?|(?<![\w.])\.\d+)([eE][-+]?\d{1,3}\b)?)"
-    r"(/(?P<divisor>[1-9]\d*))?"
+_THOUSANDS = re.compile(r"(?<=\d)(\\[,; ]|\{,\}|,\\!|[\xa0\u2009\u202f])(?=\d{3}(?!\d))")
+_MINUS = str.maketrans(dict.fromkeys("\u2212\u2013\u2012\uff0d", "-"))
+_BOX = re.compile(r"\\boxed\b")
+_FORMULA = re.compile(r"(?=.*\\[a-z])(\\[a-z]+|[^\\a-zA-Z\x80-\U0010ffff])+")  # LaTeX, and no word beside it
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![^\W\u3040-\ud7af])(?<!\))-\\?[$€£]?)?"  # after a word or digit it is a hyphen, but not in Chinese
+    r"(?<![\d^])(?<!\^[{-])"  # nor is a unit's exponent a number
+    r"((?P<fraction>\d*\\[dt]?frac\{-?\d+\}\{\d+\})|((?P<whole>\d+) )?(?P<above>\d+)/(?P<below>[1-9]\d*)"
+    r"|(?P<digits>((\d{1,3}(,\d{3})+(?!\d)|\d+)(\.\d+)?|(?<![\w.])\.\d+)([eE][-+]?\d{1,3}\b)?)(?P<power>\^\d+)?)"
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d\d?|\d{4,})\s*")  # or a list of two
+_SECONDS, _DIGITS = 5, 15
 
 
-def last_number(text: str) -> Decimal | None:
-    answer = without_reasoning(text).partition("<think>")[0]  # reasoning that was cut off is no answer
-    matches = list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", answer)))
-    if not matches:
+def _final_expression(text: str) -> str | None:
+    """The last box, or else the last number, in LaTeX. math-verify's own search misreads numbers in prose."""
+    answer = _THOUSANDS.sub("", without_reasoning(text).translate(_MINUS))
+    if boxes := list(_BOX.finditer(answer)):
+        return answer[boxes[-1].start() :]
+    if _FORMULA.fullmatch(answer):
+        return rf"\boxed{{{answer.strip('$.')}}}"
+    if not (numbers := list(_NUMBER.finditer(answer))):
         return None
-    value = Decimal(matches[-1]["digits"].replace(",", ""))
-    value = value / Decimal(matches[-1]["divisor"]) if matches[-1]["divisor"] else value
-    return value.copy_negate() if matches[-1]["minus"] else value
+    last = numbers[-1].groupdict("")
+    if last["digits"]:
+        value = f"{Decimal(last['digits'].replace(',', '')):f}^{{{last['power'][1:]}}}".removesuffix("^{}")
+    else:
+        value = last["fraction"] or rf"{last['whole']}\frac{{{last['above']}}}{{{last['below']}}}"
+    return rf"\boxed{{{'-' * bool(last['minus'])}{value}}}"
 
 
 def exact_match(text: str, reference: str | None) -> float | None:
@@ -31,8 +46,17 @@ def exact_match(text: str, reference: str | None) -> float | None:
 
 
 def final_number(text: str, reference: str | None) -> float | None:
-    wanted = None if not reference or _DECIMAL_COMMA.fullmatch(reference) else last_number(reference)
-    return None if wanted is None else float(last_number(text) == wanted)
+    if not reference or _DECIMAL_COMMA.fullmatch(reference) or not (wanted := _final_expression(reference)):
+        return None
+    if not (given := _final_expression(text)) or given == wanted:
+        return float(given == wanted)
+    import math_verify
+
+    # Its time limit is an alarm signal, which Windows and other threads do not get.
+    seconds = _SECONDS if sys.platform != "win32" and threading.current_thread() is threading.main_thread() else None
+    box = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+    values = [math_verify.parse(latex, box, parsing_timeout=seconds) for latex in (wanted, given)]
+    return float(math_verify.verify(*values, float_rounding=_DIGITS, timeout_seconds=seconds))
 
 
 def valid_json(text: str, reference: str | None) -> float | None:

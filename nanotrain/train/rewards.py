@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import inspect
 import math
 import re
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +36,9 @@ class RewardError(UserError):
 class Completion(NamedTuple):
     prompt: Prompt
     tokens: list[int]  # with the stop token
-    text: str
+    text: str  # without special tokens, as TRL gives it
     is_cut: bool
+    whole: str  # with them, and with the opening of a thought that the prompt began
 
 
 class Reward(NamedTuple):
@@ -161,9 +163,23 @@ def for_rows(reward: Reward, columns: Collection[str]) -> Reward:
     return reward._replace(columns=found, takes=[name for name in _ALWAYS_GIVEN if takes_any or name in named])
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all steps, since a client's connections and locks belong to it. A notebook's thread has its own."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with contextlib.suppress(SystemExit):  # a reward's, which its caller gets too
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
 def _returned(reward: Reward, completions: Sequence[Completion]) -> Any:
     if reward.is_built_in:
-        return [reward.function(completion.text, completion.prompt.reference) for completion in completions]
+        return [reward.function(completion.whole, completion.prompt.reference) for completion in completions]
     prompts = [completion.prompt for completion in completions]
     usual: dict[str, list[Any]] = {
         "prompts": [prompt.given for prompt in prompts],
@@ -176,10 +192,7 @@ def _returned(reward: Reward, completions: Sequence[Completion]) -> Any:
     arguments = {name: [prompt.columns.get(column) for prompt in prompts] for name, column in reward.columns.items()}
     arguments |= {name: usual[name] for name in reward.takes}
     result = reward.function(**copy.deepcopy(arguments))  # one that changed a row would change later steps
-    if inspect.iscoroutine(result):
-        with ThreadPoolExecutor(1) as other_thread:  # a notebook has an event loop running in this one
-            return other_thread.submit(asyncio.run, result).result()
-    return result
+    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
 
 
 def _rows_named(completions: Sequence[Completion]) -> str:

@@ -102,11 +102,11 @@ def test_the_folder_alone_starts_again_a_run_that_saved_nothing(tmp_path, pretra
 
 
 def test_what_a_finished_run_took_over_is_said(finetuning, capsys):
-    run("finetune", *finetuning, "--steps", 2, "--base-precision", "int8", "--out", "out")
+    run("finetune", *finetuning, "--steps", 2, "--lr", 1e-4, "--base-precision", "int8", "--out", "out")
     capsys.readouterr()
     run("finetune", *finetuning[:5], "--out", "out")
     printed = capsys.readouterr().err
-    assert all(part in printed for part in ("--steps 2", "--lr 0.01", '--base-precision "int8"', "has finished"))
+    assert all(part in printed for part in ("--steps 2", "--lr 0.0001", '--base-precision "int8"', "has finished"))
     assert "--schedule" not in printed and "--data" not in printed
 
 
@@ -167,7 +167,7 @@ def test_a_run_from_an_adapter_whose_targets_are_a_pattern_resumes(tmp_path, fin
     run("finetune", *finetuning, "--out", "first")
     path = tmp_path / "first/final/adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"target_modules": "all-linear"}))
-    arguments = [*finetuning, "--model", "first"]
+    arguments = [*finetuning, "--model", "first", "--lr", 1e-4]
     run("finetune", *arguments, "--out", "whole")
     run("finetune", *arguments, *ONE_STEP, "--out", "out")
     run("finetune", *arguments, "--out", "out")

@@ -1,11 +1,13 @@
 """A row that is too long loses some of the user's text, and none of the template's."""
 
 import datetime
+import json
 import random
 import re
+import shutil
 
 import pytest
-from commands import refused, run, sentences, summary, write_rows
+from commands import refused, run, sentences, summary, write_rows, write_text
 from reading import TOKENIZER, encoded, lines
 from stock_templates import STOCK
 from tokenizer_kinds import byte_level
@@ -45,9 +47,9 @@ def test_the_template_survives_any_cut(saved, seed):
 
 def test_a_long_answer_keeps_its_prompt_and_a_long_prompt_its_answer(saved):
     long, short = " ".join(sentences(200)), "Which harbour is deepest?"
-    example = cut(saved("a.jsonl", lines([{"system": "Hi", "prompt": short, "response": long}])), 100)
+    example = cut(saved("a.jsonl", lines([{"system_prompt": "Hi", "prompt": short, "response": long}])), 100)
     assert LAYOUT.fullmatch(PLAIN.decode(example.tokens.tolist()))[2] == short and len(example.tokens) == 100
-    example = cut(saved("a.jsonl", lines([{"system": "Hi", "prompt": long, "response": short}])), 100)
+    example = cut(saved("a.jsonl", lines([{"system_prompt": "Hi", "prompt": long, "response": short}])), 100)
     assert LAYOUT.fullmatch(PLAIN.decode(example.tokens.tolist())).group(1, 3) == ("Hi", short + "<|im_end|>")
 
 
@@ -70,7 +72,7 @@ def test_a_long_text_is_tokenized_in_parts_to_the_same_windows(saved, monkeypatc
 
 @pytest.mark.parametrize(
     "cut_rows, endless, is_chosen, outcome",
-    [(5, 5, False, ""), (6, 0, False, "error"), (40, 40, True, "warning"), (60, 60, True, "error")],
+    [(0, 0, False, ""), (1, 0, False, "error"), (40, 40, True, "note"), (60, 60, True, "error")],
 )
 def test_how_many_rows_in_a_hundred_may_be_cut(capsys, cut_rows, endless, is_chosen, outcome):
     try:
@@ -93,8 +95,25 @@ def test_many_cuts_stop_a_run_until_they_are_allowed(tmp_path, base_model, capsy
 
 def test_a_long_history_loses_its_oldest_exchanges_and_keeps_its_question(saved):
     history = [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(sentences(61))]
-    row = {"system": "Hi", "prompt": history, "completion": "Oban"}
+    row = {"system_prompt": "Hi", "prompt": history, "completion": "Oban"}
     text = PLAIN.decode(cut(saved("a.jsonl", lines([row])), 150).tokens.tolist())
     system, *kept, answer = re.findall(r"<\|im_start\|>\w+\n(.*?)<\|im_end\|>", text)
     assert (system, answer) == ("Hi", "Oban") and len(kept) in range(3, 61, 2)
     assert kept == [turn["content"] for turn in history[-len(kept) :]]
+
+
+@pytest.mark.parametrize("kind", ["response", "text", "pair"])
+def test_rows_stay_whole_where_the_model_has_room(tmp_path, base_model, kind):
+    model = shutil.copytree(base_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 4096}
+    (model / "config.json").write_text(json.dumps(config))
+    texts = [" ".join(sentences(1 + 200 * (n == 0), n)) for n in range(30)]
+    forms = {"response": {"prompt": "a"}, "text": {}, "pair": {"prompt": "a", "rejected": "b"}}
+    rows = [forms[kind] | {"chosen" if kind == "pair" else kind: text} for text in texts]
+    prose = [] if kind == "pair" else [write_text(tmp_path / "a.txt")]  # whose windows must not change on a resume
+    flags = ["--model", model, "--lora", "--steps", 2, "--out", tmp_path / "run"]
+    flags += ["--data", write_rows(tmp_path / "a.jsonl", rows), *prose]
+    run("finetune", *flags, "--stop-after-minutes", 1e-9)
+    run("finetune", *flags)
+    found = summary(tmp_path / "run")
+    assert not any(found["rows_truncated"].values()) and 1024 < found["settings"]["seq_len"] < 4096

@@ -59,7 +59,7 @@ def test_two_unknown_columns_are_refused_with_flags_that_work(base_model, saved,
 
 
 def test_a_system_message_fills_in_where_a_row_has_none(base_model, saved, capsys):
-    data = saved("a.csv", "system,prompt,response\n,Q,A\nOwn,R,B\n")
+    data = saved("a.csv", "system_prompt,prompt,response\n,Q,A\nOwn,R,B\n")
     flags = ["--lora", "--model", base_model, "--dry-run", "--system", "Given"]
     run("finetune", *flags, "--data", data, "--template", "chatml")
     printed = capsys.readouterr().err

@@ -12,7 +12,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from commands import SAMPLES
-from reading import TOKENIZER, lines, table, tokens
+from reading import TOKENIZER, learned, lines, table, tokens
 
 from nanotrain.common import UserError
 from nanotrain.data import documents
@@ -241,6 +241,8 @@ def test_no_part_of_a_prompt_is_lost(saved, fields):
     assert tokens(saved("a.jsonl", lines([row | fields]))) == tokens(saved("b.jsonl", lines([row | {"context": "b"}])))
 
 
-def test_a_stray_quote_that_joins_rows_is_pointed_out(saved):
-    tokens(saved("a.tsv", 'prompt\tcompletion\n"To be\ta\nsecond\tb\nA 12"\tc\n'), tally := Tally())
-    assert any("stray quote" in description for description in +tally)
+def test_a_stray_quote_that_joins_rows_is_refused(saved):
+    path = saved("a.tsv", 'prompt\tcompletion\n"To be\ta\nsecond\tb\nA 12"\tc\n')
+    with pytest.raises(UserError, match="#format=csv"):
+        tokens(path)
+    assert learned(f"{path}#format=csv") == ["c$"]

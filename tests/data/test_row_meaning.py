@@ -8,6 +8,7 @@ from commands import refused, run, summary
 from pyarrow import parquet
 from reading import learned, lines, table, tokens
 
+import nanotrain
 from nanotrain.common import UserError
 from nanotrain.data.fields import Columns
 from nanotrain.data.readers.row import Tally
@@ -49,13 +50,15 @@ def test_a_text_with_its_origin_is_a_text(saved):
 def test_answers_marked_as_bad_are_not_learned(saved, column, good, bad):
     rows = [{"prompt": "2+2", "response": "4", column: good}, {"prompt": "2+2", "response": "5", column: bad}]
     for path in (saved("a.jsonl", lines(rows)), saved("a.csv", table(rows))):
-        assert learned(path) == learned(f"{path}#marks={column}") == ["4$"]
+        with pytest.raises(UserError, match=f"#marks={column.lower()}"):
+            tokens(path)
+        assert learned(f"{path}#marks={column}") == ["4$"]
         assert learned(f"{path}#marks=none") == ["4$", "5$"]
 
 
 def test_a_label_that_may_judge_the_answers_is_asked_about(saved):
     path = saved("a.jsonl", lines({"prompt": "a", "response": str(n), "label": n % 2} for n in range(4)))
-    with pytest.raises(UserError, match="#marks=label to learn only the good ones"):
+    with pytest.raises(UserError, match="#marks=label"):
         tokens(path)
     assert learned(f"{path}#marks=label") == ["1$", "3$"]
     classes = [{"prompt": str(n), "response": ["ham", "spam"][n % 2], "label": n % 2} for n in range(4)]
@@ -107,8 +110,7 @@ def test_parquet_gives_the_tools_and_calls_that_json_had(tmp_path, saved):
         {"messages": [turn("user", "a"), turn("assistant", "b", reasoning="why")]},
         {"messages": [turn("user", "a"), turn("assistant", "b", thinking="why")]},
         {"messages": [turn("user", "a"), turn("assistant", [{"type": "thinking", "thinking": "why"}, "b"])]},
-        {"question": "a", "reasoning": "why", "answer": "b"},
-        {"Question": "a", "Complex_CoT": "why", "Response": "b"},
+        {"question": "a", "reasoning_content": "why", "answer": "b"},
         [turn("user", "a"), turn("assistant", "b", reasoningContent="why")],
         [turn("user", "a"), turn("assistant", "b", reasoning={"text": "why"})],
         [turn("user", "a"), turn("assistant", "b", reasoning_details=[{"type": "reasoning.text", "text": "why"}])],
@@ -189,7 +191,7 @@ def test_the_cure_for_a_doubtful_mark_keeps_good_and_unrated_rows(saved, column,
     name, _, key = column.partition(".")
     rows = [{"prompt": "a", "response": n, name: {key: v} if key else v} for n, v in enumerate([good, bad, None])]
     path = saved("a.jsonl", lines(rows))
-    with pytest.raises(UserError, match=f"#marks={column} to learn"):
+    with pytest.raises(UserError, match=f"#marks={column}"):
         tokens(path)
     assert learned(f"{path}#marks={column}") == ["0$", "2$"]
     with pytest.raises(UserError, match="has the column typo"):
@@ -271,7 +273,7 @@ def test_tools_in_the_system_turn_and_calls_beside_a_response(saved):
         {"systemInstruction": {"parts": [{"text": "s"}]}, "prompt": "a", "response": "b"},
         {"system_message": "s", "messages": {"role": ["user", "assistant"], "content": ["a", "b"]}},
         {"system": "s", "input": [turn("user", "a")], "output": "b", "reasoning": "off"},
-        {"system": "s", "prompt": "a", "response": "b", "thinking": True, "tool_calls": 2},
+        {"system_prompt": "s", "prompt": "a", "response": "b", "thinking": True, "tool_calls": 2},
     ],
 )
 def test_other_spellings_of_one_exchange(saved, row):
@@ -294,7 +296,13 @@ def test_rows_are_not_learned_as_text_unasked(saved, name, text):
     assert "response" in learned(f"{path}#{str(refusal.value).rpartition('#')[2].rstrip('.')}")[0]
 
 
-def test_a_warning_where_most_rows_spell_out_special_tokens(saved, base_model, capsys):
-    path = saved("a.jsonl", lines([{"prompt": "a", "response": "b<|im_start|>"}]))
-    run("finetune", "--model", base_model, "--data", path, "--dry-run")
-    assert "warning: most rows hold special-token strings" in capsys.readouterr().err
+def test_where_most_rows_spell_out_special_tokens_the_user_says_what_they_are(tmp_path, saved, base_model, capsys):
+    path = saved("a.jsonl", lines({"prompt": f"{n}<|im_start|>", "response": "b"} for n in range(20)))
+    flags = ["--model", base_model, "--lora", "--data", path, "--steps", 1, "--out", tmp_path / "out"]
+    assert "--no-parse-special-tokens" in refused(capsys, "finetune", *flags)
+    run("finetune", *flags, "--no-parse-special-tokens", "--dry-run")
+    run("finetune", *flags, "--parse-special-tokens")
+    losses = [
+        nanotrain.evaluate(tmp_path / "out", path, parse_special_tokens=way)["loss"] for way in (None, True, False)
+    ]
+    assert losses[0] == losses[1] != losses[2]

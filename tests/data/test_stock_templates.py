@@ -65,6 +65,10 @@ REFUSED = [  # the cause, the conversations, and the templates with their traini
 ]
 TAKES_PARTS = "idefics* llava_next smolvlm"
 TAKES_JSON_ARGUMENTS = "deepseekv3 deepseekv3_v[2456]"
+ASKS_OTHERWISE = (
+    "deepseek_r1_distill deepseekv3 diffusion_gemma gemma4_v[6-9] gemma4_v10 glm4_7 glm5 lfm2_2_5_v3 nemotron_3* "
+    "olmo3_think* qwen3_5_think qwen3_[68]* qwen3_thinking_2507"
+)
 MASK_LACKS_REASONING = "laguna laguna_v2 qwen3_5_nothink"
 
 
@@ -125,8 +129,16 @@ def check(theirs, name, template, conversation):
     twin_tokens, twin_marks = apply(SOURCES.get(f"{name}_training", SOURCES[name]), messages)
     if inlined and name.startswith("deepseek"):  # it strips the block, and its twin keeps it
         expected = twin_tokens
-    assert tokens == expected
     marks = twin_marks if twin_tokens == tokens else marks
+    for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
+        options = {"chat_template": SOURCES[name], "add_generation_prompt": True, "return_dict": False}
+        prompt = theirs.apply_chat_template(messages[:index], conversation.tools, **options)
+        is_alone = sum(message["role"] == "assistant" for message in messages) == 1
+        assert not is_alone or tokens[: len(prompt)] == prompt
+        is_scored_from_there = not any(marks) or marks[len(prompt) - 1 : len(prompt) + 1] == [0, 1]
+        if is_among(name, ASKS_OTHERWISE) and not (expected[: len(prompt)] == prompt and is_scored_from_there):
+            return  # transformers would train after another prompt than it sends; see test_trained_prompts.py
+    assert tokens == expected
     if any(marks) and not ("Reason " in scored and is_among(name, MASK_LACKS_REASONING)):
         # Whitespace beside a response may differ: no model writes the newline that follows its end token.
         differing = [index for index in range(len(tokens)) if mask[index] != marks[index]]

@@ -95,9 +95,9 @@ def test_each_way_of_splitting_bytes(tmp_path, capsys, name, pattern, options):
         assert_same_ids(ask, tokenizer, [*texts, "zqzq"])
 
 
-def test_a_word_that_llama_cpp_would_not_take_whole_is_named(tmp_path, capsys):
-    exported(saved(tmp_path, with_unmerged_word(tokenizer_kinds.split_by(GPT_4O, SAMPLES, ignore_merges=True))))
-    assert "such as 'zqzq' get other ids" in capsys.readouterr().err
+def test_a_word_that_llama_cpp_would_not_take_whole_is_refused(tmp_path, capsys):
+    model = saved(tmp_path, with_unmerged_word(tokenizer_kinds.split_by(GPT_4O, SAMPLES, ignore_merges=True)))
+    assert "'zqzq'" in refused(capsys, "export", "--model", model, "--gguf")
 
 
 def test_gemmas_vocabulary(tmp_path):

@@ -10,11 +10,17 @@ import time
 import urllib.request
 
 import pytest
+import tokenizer_kinds
+import tokenizers
 from commands import run
+from stock_templates import SOURCES
 from test_gguf import CHAT, CHATML, MISTRAL, ZEPHYR, chat_model
+from tiny import random_model
 
 import nanotrain
 from nanotrain.data.fields import Conversation
+from nanotrain.data.jinja import with_thinking
+from nanotrain.data.tokenizer import Tokenizer
 from nanotrain.formats import gguf_prompts
 from nanotrain.formats.gguf_vocabulary import Vocabulary
 from nanotrain.formats.pretrained import Notes, Pretrained
@@ -96,3 +102,38 @@ def test_an_edited_modelfile_is_kept_and_the_commands_are_shown(tmp_path, base_m
     run("export", "--model", base_model, "--gguf", "--out", "My.Model.gguf")
     assert (tmp_path / "My.Model.Modelfile-earlier").read_text() == "mine"
     assert "ollama create my-model -f My.Model.Modelfile" in capsys.readouterr().err
+
+
+def exported_gemma4(folder, template):
+    own = tokenizers.Tokenizer.from_str(json.dumps(tokenizer_kinds.gemma_like(["user model thought"]).definition))
+    own.add_special_tokens(["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>"])
+    sizes = {"vocab_size": 512, "vocab_size_per_layer_input": 512, "attention_bias": False}
+    random_model("gemma4", **sizes).save_pretrained(folder / "model")
+    Tokenizer(own.to_str(), {"bos_token": "<bos>", "eos_token": "<eos>"}, "a test").save(
+        folder / "model", 256, template
+    )
+    Notes(template="chat").save(folder / "model")
+    return nanotrain.export(folder / "model", gguf=True, dtype="fp32", out=folder / "a.gguf").with_suffix(".Modelfile")
+
+
+@pytest.mark.parametrize("name, thinks", [("gemma4", False), ("gemma4_v10", False), ("gemma4_v10", True)])
+def test_ollamas_own_engine_gives_gemma_4_our_prompt(tmp_path, ollama, name, thinks):
+    ask = ollama(exported_gemma4(tmp_path, with_thinking(SOURCES[name], thinks)))
+    start, messages = Pretrained(str(tmp_path / "model")), [{"role": "user", "content": "The cat sat on the mat."}]
+    ids = prompt_ids(start.tokenizer, start.template("auto"), Conversation(messages))
+    text = ask("chat", messages=messages, _debug_render_only=True, keep_alive=9)["_debug_info"]["rendered_template"]
+    assert text == start.tokenizer.decode(ids)
+    assert ask("chat", messages=messages, options={"num_predict": 1})["prompt_eval_count"] == len(ids)
+
+
+def test_there_is_no_modelfile_where_ollama_would_send_another_prompt(tmp_path):
+    assert not exported_gemma4(tmp_path, SOURCES["gemma3"]).exists()
+
+
+def test_ollama_takes_a_prompt_beyond_its_default_context(tmp_path, ollama):
+    tokenizer = tokenizer_kinds.byte_level()
+    random_model("llama", vocab_size=384, max_position_embeddings=8192).save_pretrained(tmp_path / "model")
+    tokenizer.save(tmp_path / "model")
+    ask = ollama(nanotrain.export(tmp_path / "model", gguf=True, out=tmp_path / "a.gguf").with_suffix(".Modelfile"))
+    counted = ask("generate", prompt="7" * 4500, options={"num_predict": 1})["prompt_eval_count"]
+    assert counted == 4500

@@ -105,6 +105,9 @@ def test_evaluate_needs_no_flag_again_and_agrees_with_scikit_learn_and_with_trai
     assert 0 < result["rows_in_training_data"] == sum(row["Ticket Text"] in trained for row in rows) < 60
     assert (result["rows"], result["cut_answers"]) == (60, 0)
 
+    seen = {(row["Ticket Text"], row["Kind"]) for row in read(job / "train.csv")}  # which the run did not score
+    held_out = write_rows(tmp_path / "b.jsonl", [row for row in given if (row["Ticket Text"], row["Kind"]) not in seen])
+    result = evaluated(capsys, "--model", job / "run", "--data", held_out, "--answers")
     assert metrics(job / "run")[-1]["eval_accuracy"] == pytest.approx(result["accuracy"])
     assert summary(job / "run")["final_eval_accuracy"] == pytest.approx(result["accuracy"])
     assert summary(job / "run")["final_eval_loss"] == pytest.approx(result["loss"], rel=1e-4)
@@ -146,7 +149,7 @@ def test_peft_and_exports_give_our_answers_without_being_told_the_system_message
 
 
 def test_a_run_that_goes_on_from_another_inherits_its_prompts_once(job, tmp_path):
-    flags = ["--lora", "--model", job / "run", "--data", job / "train.csv", "--steps", 1]
+    flags = ["--lora", "--model", job / "run", "--data", job / "train.csv", "--steps", 1, "--lr", 1e-6]
     run("finetune", *flags, "--out", tmp_path / "same")
     for name in ("chat_template.jinja", "nanotrain.json"):
         assert (tmp_path / "same/final" / name).read_text() == (job / "run/final" / name).read_text()
@@ -347,11 +350,11 @@ def test_columns_that_training_never_read_stay_out_of_the_prompt(job, tmp_path, 
 
 
 def test_a_column_that_training_read_joins_the_prompt(base_model, tmp_path, capsys):
-    data = write_rows(tmp_path / "a.jsonl", [{"ask": "a", "context": "b", "say": "c"}])
-    columns = ["--prompt-column", "ask", "--response-column", "say"]
+    data = write_rows(tmp_path / "a.jsonl", [{"question": "a", "context": "b", "say": "c"}])
+    columns = ["--prompt-column", "question", "--response-column", "say"]
     run("finetune", "--lora", "--model", base_model, "--data", data, *columns, "--steps", 1, "--out", tmp_path / "run")
     run("generate", "--model", tmp_path / "run", "--data", data, "--max-new-tokens", 1, "--out", tmp_path / "b.csv")
-    assert "have their prompt from ask, context" in capsys.readouterr().err
+    assert "have their prompt from question, context" in capsys.readouterr().err
 
 
 def test_only_a_whole_file_of_one_column_has_its_prompts_there(job, saved, tmp_path, capsys):
@@ -360,8 +363,8 @@ def test_only_a_whole_file_of_one_column_has_its_prompts_there(job, saved, tmp_p
         *generate, write_rows(tmp_path / "a.jsonl", [{"id": 3}, {"id": 1, "Ticket Text": "a a a cat"}, {"Kind": "pet"}])
     )
     assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == [None, "pet", None]
-    run(*generate, saved("bare.csv", "a cat\na hill\n"))
-    assert "from a_cat, the only column. If that line is a prompt too" in capsys.readouterr().err
+    assert "--prompt-column column_1" in refused(capsys, *generate, saved("bare.csv", "a cat\na hill\n"))
+    run(*generate, saved("named.csv", "Message\na hill\n"))
     doubtful = saved("late.csv", "Message\na cat\na hill\nQuestion\na red\n")
     assert "3 lines above it may be prompts" in refused(capsys, *generate, doubtful)
     run(*generate, doubtful, "--prompt-column", "Message")

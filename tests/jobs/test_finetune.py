@@ -112,7 +112,7 @@ def test_training_goes_on_from_an_adapter(tmp_path, finetuning, capsys):
 
 def test_an_adapter_goes_on_with_the_dropout_that_is_given(tmp_path, finetuning):
     run("finetune", *finetuning, "--lora-dropout", 0.5, "--out", tmp_path / "first")
-    every_row = ["--eval-data", finetuning[3], "--batch-size", 24, "--steps", 1, "--precision", "fp32"]
+    every_row = ["--eval-data", finetuning[3], "--batch-size", 24, "--steps", 1, "--lr", 1e-6, "--precision", "fp32"]
     out = tmp_path / "second"
     run("finetune", *finetuning, *every_row, "--model", tmp_path / "first", "--lora-dropout", 0, "--out", out)
     assert metrics(out)[0]["loss"] == pytest.approx(summary(out)["initial_eval_loss"], rel=1e-5)
@@ -233,7 +233,7 @@ def test_a_text_file_is_trained_on_whole(tmp_path, base_model):
 
 def test_columns_that_are_not_used_are_named(tmp_path, base_model, capsys):
     rows = write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "choices": ["a", "b"], "answer": 1, "hint": ""}])
-    run("finetune", "--model", base_model, "--data", rows, "--dry-run")
+    run("finetune", "--model", base_model, "--data", rows, "--prompt-column", "question", "--dry-run")
     assert "question/answer; not used: choices\n" in capsys.readouterr().err
     flags = ["--model", base_model, "--prompt-column", "answer", "--dry-run", "--data"]
     assert "both prompt and response" in refused(capsys, "finetune", *flags, rows)

@@ -12,6 +12,7 @@ from commands import (
     refused,
     run,
     sentences,
+    status_of,
     summary,
     write_rows,
 )
@@ -197,10 +198,10 @@ def test_grpo_raises_rewards_that_are_given_as_functions(tmp_path, base_model):
     assert best["completion"].count("cat") == best["rewards"]["cats"] >= worst["rewards"]["cats"]
 
 
-def test_ten_steps_without_signal_get_a_warning(tmp_path, jobs, capsys):
-    run(*jobs["grpo"][:-1], f"{tmp_path}/rewards.py:same", "--steps", 11, "--out", tmp_path / "out")
+def test_ten_steps_without_signal_fail_the_run(tmp_path, jobs, capsys):
+    assert status_of(*jobs["grpo"][:-1], f"{tmp_path}/rewards.py:same", "--steps", 11, "--out", tmp_path / "out") == 2
     assert capsys.readouterr().err.count("for 10 steps, no group has had any signal") == 1
-    assert "nothing was learned" in summary(tmp_path / "out")["warnings"][0]
+    assert "nothing was learned" in summary(tmp_path / "out")["failure"]
 
 
 @pytest.mark.parametrize("kind,shown", [("dpo", "[[The dog"), ("grpo", "4 completions of up to 10 tokens")])

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from commands import assert_same_run, run, weights, write_examples
+from commands import assert_same_run, run, status_of, weights, write_examples
 from safetensors.torch import save_file
 from tiny import CPU, config_of, load_theirs, packed, random_documents, shaken, their_logits
 
@@ -109,7 +109,8 @@ def test_pefts_adapters_load_under_either_name_of_the_decoder(tmp_path, base_mod
     theirs = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False))
     theirs.save_pretrained(tmp_path / "adapter")
     assert_same_logits(tmp_path / "adapter", theirs)
-    assert ("also adapts parts for images" in capsys.readouterr().err) == (model_type == "gemma3")
+    status = status_of("export", "--model", tmp_path / "adapter", "--merge", "--out", tmp_path / "merged")
+    assert (status == 2) == ("also adapts parts for images" in capsys.readouterr().err) == (model_type == "gemma3")
 
 
 def test_end_tokens_come_from_the_outer_config_too(tmp_path, base_model):

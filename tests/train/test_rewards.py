@@ -33,6 +33,28 @@ from nanotrain.train.built_in_rewards import BUILT_IN
         ("final_number", "-0.5", r"\dfrac{-1}{2}", 1),
         ("final_number", "0.00001", "1e-05", 1),
         ("final_number", "<think>so 4", "4", 0),
+        ("final_number", r"So \boxed{3{,}250}.", "3250", 1),
+        ("final_number", r"That makes 3\,250 in all", "3250", 1),
+        ("final_number", r"That makes 3\,250 in all", "250", 0),
+        ("final_number", r"\boxed{3\,250}", "3,250", 1),
+        ("final_number", r"1\frac{3}{4}", "1.75", 1),
+        ("final_number", r"We need $1\frac{3}{4}$ cups", "0.75", 0),
+        ("final_number", "We need 1 3/4 cups", "1.75", 1),
+        ("final_number", "结果为-12度", "-12", 1),
+        ("final_number", "结果为-12度", "12", 0),
+        ("final_number", "It fell to \u201312", "-12", 1),
+        ("final_number", "A loss of -$5", "-5", 1),
+        ("final_number", r"\boxed{9} m^3", "9", 1),
+        ("final_number", r"\boxed{3}, no: \boxed{9\text{ m}} in 2 steps", "9", 1),
+        ("final_number", "It holds 9 m^3", "9", 1),
+        ("final_number", "It is 10^3", "1000", 1),
+        ("final_number", r"\boxed{\sqrt{12}}", r"2\sqrt{3}", 1),
+        ("final_number", "3", r"2\sqrt{3}", 0),
+        ("final_number", "0.0000001", "0.0000002", 0),
+        ("final_number", "1200.0", "1.2e3", 1),
+        ("final_number", "123456789012345678901", "123456789012345678902", 0),
+        ("exact_match", "<|channel>thought\nHm\n<channel|>Paris", "Paris", 1),
+        ("final_number", "<|channel>thought\nso 4", "4", 0),
         ("valid_json", ' {"a": [1]}\n', None, 1),
         ("valid_json", '{"a": NaN}', None, 0),
         ("valid_json", 'Here: {"a": 1}', None, 0),
@@ -46,7 +68,7 @@ def test_the_built_in_ones(name, text, reference, expected):
 
 def values_of(function, given="Q"):
     prompts = [Prompt(np.zeros(1), given, {"Gold Answer": n, "notes": [n]}, None, f"row {n}") for n in (1, 2)]
-    completions = [rewards.Completion(prompt, [7, 0], text, False) for prompt in prompts for text in "ab"]
+    completions = [rewards.Completion(prompt, [7, 0], text, False, text) for prompt in prompts for text in "ab"]
     reward = rewards.for_rows(rewards.Reward("mine", function), ["Gold Answer", "notes"])
     found = rewards.of_completions([reward], completions)[:, 0].tolist()
     assert prompts[0].columns["notes"] == [1]

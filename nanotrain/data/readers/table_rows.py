@@ -82,10 +82,10 @@ def csv_rows(lines: Iterator[str], name: str, usable: Usable, tabs: bool, tally:
         where = f"{name}, line {skipped + 1}"
         try:
             for cells in reader:
-                if delimiter == "\t" and any(0 < c.count("\t") == c.count("\n") * gaps for c in cells):
+                if tabs and delimiter == "\t" and any(0 < c.count("\t") == c.count("\n") * gaps for c in cells):
                     raise UserError(
                         f"{where}: a quoted cell spans lines that look like rows. If its quote is only text, put the "
-                        'cell in quotes and write "" for it; if the cell is meant so, save the file as CSV.'
+                        f'cell in quotes and write "" for it; if the cell is meant so, write {name}#format=csv'
                     )
                 yield cells, where
                 where = f"{name}, line {skipped + reader.line_num + 1}"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nanotrain.common import UserError
 from nanotrain.data import Example, Group, Prompt, Tokenizer
+from nanotrain.inference import generator
 from nanotrain.inference import groups as sampling
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
@@ -73,6 +74,7 @@ class GRPO(OnPolicy):
         seed: int,
     ) -> None:
         self.functions, self.tokenizer, self.stop, self.seed = functions, tokenizer, stop, seed
+        self._special = set(tokenizer.special.values())
         self.groups_per_example, self.max_new_tokens = group_size, max_new_tokens
         self.temperature, self.kl_weight = temperature, kl_weight
         self.latest = Rollout([], np.empty((0, len(functions))))  # of the last step
@@ -95,8 +97,12 @@ class GRPO(OnPolicy):
         for prompt, group in zip(prompts, groups, strict=True):
             for tokens in group:
                 is_cut = tokens[-1] not in self.stop
-                text = "".join(self.tokenizer.decode_stream(prompt.tokens.tolist(), tokens if is_cut else tokens[:-1]))
-                completions.append(Completion(prompt, tokens, text, is_cut))
+                asked, written = prompt.tokens.tolist(), tokens if is_cut else tokens[:-1]
+                text = "".join(
+                    self.tokenizer.decode_stream(asked, (id_ for id_ in written if id_ not in self._special))
+                )
+                whole = "".join(generator.shown(self.tokenizer, asked, written))
+                completions.append(Completion(prompt, tokens, text, is_cut, whole))
         return completions
 
     def _rewarded(self, engine: Engine, completions: list[Completion]) -> tuple[np.ndarray, _Outcomes]:
