@@ -32,9 +32,9 @@ def started(tmp_path, command, *arguments, size=2, on_each=None, on_last=None):
     return [Process(tmp_path / f"log{n}", command, *arguments, before=setup) for n, setup in enumerate(setups)]
 
 
-def together(tmp_path, command, *arguments, **options):
+def together(tmp_path, command, *arguments, status=0, **options):
     ranks = started(tmp_path, command, *arguments, **options)
-    assert [rank.wait() for rank in ranks] == [0] * len(ranks), [rank.printed for rank in ranks]
+    assert [rank.wait() for rank in ranks] == [status] * len(ranks), [rank.printed for rank in ranks]
     assert "Result" not in ranks[1].printed and "step" not in ranks[1].printed
     return ranks[0].printed
 

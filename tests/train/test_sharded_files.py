@@ -78,7 +78,7 @@ def test_the_best_step_is_the_result_unless_it_is_damaged(tmp_path, finetuning):
     torch.testing.assert_close(weights(out / "final"), weights(out / "checkpoints/step-1"), atol=0, rtol=0)
     shutil.rmtree(out / "final")
     (out / "checkpoints/step-1/optimizer.safetensors").write_text("damaged")
-    assert "last step instead of the best" in together(tmp_path, *job)
+    assert "last step instead of the best" in together(tmp_path, *job, status=2)  # which is worse than the start
     torch.testing.assert_close(weights(out / "final"), weights(out / "checkpoints/step-2"), atol=0, rtol=0)
 
 
