@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -74,6 +74,18 @@ def with_named_rewards(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dic
     return {**given, "reward": specs}, functions
 
 
+@contextlib.contextmanager
+def _without_file_options(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if f"{path}#" not in str(error):
+            raise
+        raise UserError(
+            f"{error}\nRows from Python take no #options: select them first, or give ignore_columns=."
+        ) from None
+
+
 def as_sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Name | list[Any] | None:
     """Rows pass through a file, so that they are read, checked and recognised on resume as any others are."""
     if data is None or isinstance(data, str | os.PathLike):
@@ -84,6 +96,7 @@ def as_sources(data: Data | None, name: str, stack: contextlib.ExitStack) -> Nam
     if isinstance(data, Mapping):
         raise UserError(f"{name} is a mapping with the keys {list(data)!r:.80}. Give rows, such as one split's.")
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rows-given-in-python-")), "rows.jsonl")
+    stack.enter_context(_without_file_options(path))
     names, count = [], 0
     with path.open("w", encoding="ascii", newline="\n") as file:
         for count, item in enumerate(data, 1):

@@ -20,11 +20,11 @@ _ABOUT_AN_ANSWER = re.compile(
     rf"|{_BOOKKEEPING}"
 )
 _OF_A_PROMPT = re.compile(
-    r"(.*_)?(choices?|options?|candidates|endings?)(_?\w)?|answers|answer_?\w|op[a-e]|[a-e]"
+    r"(.*_)?(choices?|options?|candidates|endings?)(_?\w)?|answers|answer_?\w|(ans|alt|distractor)_?\d|op[a-e]|[a-e]"
     r"|body|passages?|paragraphs?|article|documents?|contexts|table|schema"
 )
 _LABEL = re.compile(r"(labels?|class|category|intent|target)(_(ids?|idx|index|number))?")
-_SENTENCE = re.compile(r"[.!?:](\s|\Z)|[。！？：]|\Ayou\b|(\S+\s+){5}|\S{40}", re.IGNORECASE)
+_SENTENCE = re.compile(r"[.!?:]\s*\Z|[。！？：]|\Ayou\b|(\S+\s+){5}|\S{40}", re.IGNORECASE)
 _LONGEST_LABEL = 40  # characters
 
 
@@ -58,8 +58,14 @@ def of_context(row: Row, prompt: str, name: str) -> Doubt:
     return _either(row, name, problem, "To put it there", _format_flag([prompt, name]))
 
 
+def _is_long(text: str) -> bool:
+    return len(text[:41].encode(errors="replace")) > 40  # in bytes, since not every script has spaces
+
+
 def _is_prose(value: Any) -> bool:
-    return isinstance(value, list | dict) or (isinstance(value, str) and (len(value) > 40 or len(value.split()) > 2))
+    return isinstance(value, list | dict) or (
+        isinstance(value, str) and (len(value.split(None, 4)) > 3 or _is_long(value))
+    )
 
 
 def _repeats(value: Any, prompt: str, response: str) -> bool:
@@ -70,7 +76,7 @@ def _repeats(value: Any, prompt: str, response: str) -> bool:
 
 
 def check_prompt_is_whole(row: Row, names: Sequence[str], unused: Collection[str], by_name_only: bool) -> None:
-    """`names` are the columns of the prompt, which nobody named, and of the response."""
+    """`names` are the columns of the prompt and of the response."""
     prompt, response = (str(row.fields[name] or "") for name in names)
 
     def may_be_needed(name: str) -> bool:
@@ -79,11 +85,23 @@ def check_prompt_is_whole(row: Row, names: Sequence[str], unused: Collection[str
         return bool(value and (is_unknown or _OF_A_PROMPT.fullmatch(name))) and not _repeats(value, prompt, response)
 
     if needed := [name for name in row.fields if name in unused and may_be_needed(name)]:
-        whole = _format_flag([name for name in row.fields if name in (names[0], *needed)])
-        raise Doubt(
-            f"{row.where}: the model would see {names[0]} without {', '.join(needed):.200}, which the answer may need. "
-            f"To put that into the prompt, add {whole:.400}; to leave it out, add --prompt-column {names[0]}"
-        )
+        whole = [name for name in row.fields if name in (names[0], *needed)]
+        raise of_left_out(f"{row.where}: the model would see {names[0]:.60} without", needed, whole)
+
+
+def of_left_out(problem: str, left_out: Sequence[str], whole: Sequence[str]) -> Doubt:
+    ignored = " ".join(map(console.quoted, left_out))
+    return Doubt(
+        f"{problem} {', '.join(left_out):.200}, which the answer may need. To put that into the prompt, add "
+        f"{_format_flag(whole):.400}; to leave it out, add --ignore-columns {ignored:.400}"
+    )
+
+
+def of_two_responses(row: Row, first: str, second: str) -> Doubt:
+    return Doubt(
+        f"{row.where}: the columns {first} and {second} could each be the response. To learn the first, add "
+        f"--response-column {first}; for the other, add --response-column {second}"
+    )
 
 
 def check_text_has_no_label(row: Row, unused: Collection[str]) -> None:
@@ -115,13 +133,15 @@ def of_two_columns(row: Row, prompts: Collection[str], responses: Collection[str
     is_in_order = first in prompts or second in responses or _LABEL.fullmatch(second)
     is_reversed = first in responses or _LABEL.fullmatch(first) or second in prompts or (is_label and not is_in_order)
     prompt, response = (second, first) if is_reversed else (first, second)
+    columns = "--prompt-column {:.200} --response-column {:.200}".format
     found, rest = f"the columns found are: {first:.200}, {second:.200}", ""
     if first.startswith(NUMBERED):
         found = "the file has no header"
     elif all(isinstance(value, str) for value in row.fields.values()):
-        rest = f" In a table without a header, the columns are {NUMBERED}1 and {NUMBERED}2."
+        places = (f"{NUMBERED}{2 if name == second else 1}" for name in (prompt, response))
+        rest = f" If the file's first line is data, the flags are {columns(*places)}."
+    flags = columns(console.quoted(prompt), console.quoted(response))
     return Doubt(
         f"{row.where}: {found}, and nothing says which is the prompt.{rest} To answer {row.fields[prompt]!r:.60} with "
-        f"{row.fields[response]!r:.60}, add --prompt-column {console.quoted(prompt):.200} --response-column "
-        f"{console.quoted(response):.200}"
+        f"{row.fields[response]!r:.60}, and not the reverse, add {flags}"
     )

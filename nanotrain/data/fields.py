@@ -239,7 +239,8 @@ class Columns:
         `text` repeats the other columns, and is no row of its own where the response is empty."""
         filled = [name for name in fields if fields[name] not in (None, "")]
         names = self.recognise(filled)
-        if not names or (names == ("text",) and any(name in filled for name in _PROMPTS)):
+        prompts = (*_PROMPTS, plain_name(self.trained.get("prompt", "prompt")))
+        if not names or (names == ("text",) and any(name in filled for name in prompts)):
             return self.recognise(fields)
         return names
 
@@ -296,9 +297,16 @@ class Columns:
                 is_repeated = (names[0], name) == ("prompt", "question") and str(row.fields[name]) in str(prompt)
                 if is_repeated or names[0] not in _PROMPTS:
                     raise doubts.of_context(row, names[0], name)
-        if has_prompt and names[0] not in self._meant:
-            unused = row.fields.keys() - {*names, *used, *self._meant}
-            doubts.check_prompt_is_whole(row, names, unused, by_name_only=self.passes_others_on)
+        if not has_prompt:
+            return
+        unused = row.fields.keys() - {*names, *used, *self._meant}
+        if names[1] not in self._meant:
+            for name in (name for name in RESPONSES if name in unused):
+                if row.fields[name] not in (None, "", row.fields[names[1]]):
+                    raise doubts.of_two_responses(row, names[1], name)
+        if not self.prompt_format and names[0] != plain_name(self.trained.get("prompt", "")):
+            by_name_only = self.passes_others_on or names[0] in self._meant
+            doubts.check_prompt_is_whole(row, names, unused, by_name_only)
 
     def _in_format(self, row: Row, names: tuple[str, ...], form: PromptFormat) -> Content:
         """A format that names the prompt's column makes the whole prompt: no context is added to it."""

@@ -35,6 +35,7 @@ _ABOUT_THE_DATA = re.compile(
 )
 _NUMBERED = re.compile(r"^copy of |[ _-]+copy\b( \d+)?| ?\(\d+\)")  # as browsers and file managers name a second file
 _BACKUP = re.compile(r"[\d _.-]*(?<![a-z])(old|bak|backups?|orig|original|archive|raw)(?![a-z])[\d _.-]*/?")
+_SECRET = re.compile(r"passwords?|secrets?|credentials|(api|private|secret).?(keys?|tokens?)|id_(rsa|ed25519|ecdsa)")
 _OUR_OUTPUT = re.compile(rb"^(Held out  +(nothing|\d)|Training a tokenizer of \d|note: .*: skipped \d)", re.MULTILINE)
 _LARGEST_SETTINGS = 64 << 10  # bytes
 
@@ -123,8 +124,8 @@ def _documents(suffixes: dict[Path, str], root: Path, reader: Reader) -> list[Pa
 def _check_most_are_read(name: str, others: dict[Path, str], taken: int, reader: Reader) -> None:
     """`others` have a suffix that is not known."""
     for suffix, count in Counter(others.values()).most_common():
-        if taken and count <= max(taken, _FEW_FILES):
-            return
+        if taken and count <= max(taken, 0 if suffix in _UNREADABLE else _FEW_FILES):
+            continue
         example = next(path for path in others if others[path] == suffix)
         if suffix in _UNREADABLE:
             raise UserError(f"{name} holds {count:,} {suffix} file(s), which cannot be read. Save them as .txt or .md.")
@@ -145,7 +146,7 @@ def _without_copies(stems: dict[Path, Path], suffixes: dict[Path, str], doubt: C
         unnumbered = _NUMBERED.sub("", stems[path].as_posix().lower())
         key = _BACKUP.sub("", unnumbered), "" if _KINDS.get(suffixes[path]) == "table" else suffixes[path]
         original, name = originals.setdefault(key, (path, unnumbered))
-        if original == path:
+        if original == path or name != key[0]:  # the latter for archive_1 beside archive_2
             continue
         if filecmp.cmp(original, path, shallow=False):
             copies.add(path)
@@ -176,20 +177,28 @@ def data_files(
 
     def doubt(problem: str | None) -> None:
         if problem and asks:
-            every = console.quoted(f"{name}#split={ALL}")
-            raise UserError(f"{problem}. Name the files to read one by one, or write --data {every} for all of them.")
+            without, every = (console.quoted(f"{name}#split={own}") for own in (split, ALL))
+            raise UserError(
+                f"{problem}. To leave it out, write --data {without}; for all files, {every}. Or name them one by one."
+            )
 
     stems = {path: stem_of(path.relative_to(root)) for path in taken}
+    for path in [path for path in taken if _SECRET.fullmatch(stems[path].name.lower())]:
+        doubt(f"by its name, {path} may hold secrets")
+        del stems[path]
     kept = _without_copies(stems, suffixes, doubt)
-    _skip(name, stems.keys() - set(kept), "that are copies")
+    _skip(name, set(taken) - set(kept), "that are copies or secrets")
+    if not kept:
+        raise UserError(f"{name} holds no other data files. Check the path, or name a file.")
     if any(_KINDS.get(suffixes[path]) == "code" for path in kept):  # whose tests/ is no split
         return kept, None
     by_split, problem = split_names.of_files({path: stems[path] for path in kept})
-    if len(by_split) == 1:
+    if len(by_split) < 2:
         return kept, None
     chosen = next((wanted for wanted in PREFERRED[split] if wanted in by_split), None)
-    doubt(problem if chosen else f"{name} holds a validation and a test split, and none to train on")
-    chosen = chosen or "validation"
+    if not chosen:
+        raise UserError(f"{name} has no split to train on. Name a file, or write --data {name}#split={ALL}.")
+    doubt(problem)
     _skip(name, set(kept) - set(by_split[chosen]), f"that are not of the {chosen} split")
     if chosen == "train" and "validation" in by_split:
         console.note(f"{name} has a validation split, which --eval-data {console.quoted(name)} takes as held-out data")

@@ -8,6 +8,7 @@ from nanotrain.common import UserError, console
 from nanotrain.data import prompts, turns
 from nanotrain.data.example import Prompt
 from nanotrain.data.fields import RESPONSES, Columns, Conversation
+from nanotrain.data.marks import Marks
 from nanotrain.data.readers.row import Row, Tally, plain_name
 from nanotrain.data.row_table import Rows, short_hash
 from nanotrain.data.sources import Source
@@ -39,8 +40,11 @@ class Prompts(Rows):
         return [reference for _, _, reference, _ in self.details]
 
 
-def _reference(row: Row, columns: Columns, found_in: set[str]) -> str | None:
-    """Its response column, or else the last turn of its chat."""
+def _reference(
+    row: Row,
+    columns: Columns,
+) -> tuple[str | None, str]:
+    """And where it is: in its response column, or else in the last turn of its chat."""
     usual = [columns.response] if columns.response else [*_REFERENCES, columns.trained.get("response", "")]
     name = next((name for name in map(plain_name, usual) if name and name in row.fields), None)
     value = None
@@ -52,10 +56,7 @@ def _reference(row: Row, columns: Columns, found_in: set[str]) -> str | None:
         last = turns.as_messages(value, "the response", row.where)[-1]
         value = last["content"] if last["role"] == "assistant" else None
     text = json.dumps(value, default=str) if isinstance(value, dict | list) else turns.as_text(value, "", row.where)
-    if not text.strip():
-        return None
-    found_in.add(name or "the last turn")
-    return text
+    return text if text.strip() else None, name or "the last turn"
 
 
 def _as_given(row: Row, conversation: Conversation) -> str | list[dict[str, Any]]:
@@ -80,13 +81,20 @@ def encode(
 ) -> Prompts:
     """A prompt that leaves no room is dropped, because cutting it would change what the reward asks for."""
     table, own, seen = Prompts(source), columns.of(source.options), set[str]()
+    marks = Marks(source.name, source.options.get("marks", None if own.asks else "none"))
     rows = prompts.prompts_of([source], columns, system, tally)
     with console.progress(f"Reading {source.name}", None, iterable=rows, unit=" rows") as questions:
         for row, conversation, _, read in questions:
             if isinstance(conversation, UserError):
                 raise conversation
-            table.count_read(row, read[:1], read[1:])
+            unused = table.count_read(row, read[:1], read[1:])
             seen.update(row.fields)
+            reference, answer_column = _reference(row, own)
+            unused = set() if own.passes_others_on else unused - {answer_column, *own.ignored}
+            if column := marks.against(row, unused, reference):
+                tally[f"row(s) dropped: {column:.60} marks their answer as bad"] += 1
+                table.dropped += 1
+                continue
             ids = [] if conversation.is_empty else ids_of(conversation)
             table.longest = max(table.longest, len(ids) + new_tokens)
             if not ids or len(ids) + new_tokens > limit:
@@ -96,13 +104,14 @@ def encode(
                     table.cut.append(len(ids) + new_tokens)
                 continue
             given, others = _as_given(row, conversation), _other_columns(row)
-            reference = _reference(row, own, table.answer_columns)
+            table.answer_columns.update([answer_column] if reference else [])
             key = prompts.prompt_key(conversation)
             table.prompt_keys.append(key)
             table.add([*ids, end], [False] * len(ids) + [True], b"%d" % key)
             for_rewards = json.dumps([others, reference], default=str)  # a resume must find these unchanged too
             table.hashes[-1] ^= short_hash(for_rewards.encode())
             table.details.append((given, others, reference, row.where))
+    marks.check_clear()
     if own.response and table.read and plain_name(own.response) not in seen:
         raise UserError(f"no row of {source.name} has the column {own.response:.60}. Name another as the response.")
     if 20 * len(table.cut) > table.read:

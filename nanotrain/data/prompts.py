@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nanotrain.common import UserError
-from nanotrain.data import doubts, turns
+from nanotrain.data import doubts
 from nanotrain.data.doubts import Doubt
 from nanotrain.data.fields import Columns, Conversation
 from nanotrain.data.marks import Marks
@@ -50,8 +50,8 @@ def prompt_key(conversation: Conversation) -> int:
 
 def _for_prompts(columns: Columns, names: Collection[str], spare: str) -> Columns:
     """Where no column has a name that is usual for a prompt, `spare` serves."""
-    answers = {*turns.REASONINGS, plain_name(columns.response or "")}
-    columns = dataclasses.replace(columns, ignored=columns.ignored | answers)
+    ignored = columns.ignored | {plain_name(columns.response)} if columns.response else columns.ignored
+    columns = dataclasses.replace(columns, ignored=ignored, reasoning=_NO_RESPONSE)
     if columns.holds_conversation(names):
         return dataclasses.replace(columns, response=None)
     columns = dataclasses.replace(columns, text=None, prompt=columns.prompt or columns.text, response=_NO_RESPONSE)

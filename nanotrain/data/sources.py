@@ -41,6 +41,7 @@ class Source:
     options: dict[str, str] = field(default_factory=dict)  # by the names in values.SOURCE_OPTIONS
     split: str = ALL  # the one that is wanted
     is_selected: bool = False  # whether a column says which rows are of it; else all must be of one split
+    ignored: frozenset[str] = frozenset()  # columns that say nothing of that
 
     def _format(self, path: Path | str) -> str:
         return self.options.get("format") or readers.format_of(path, self.options.get("encoding"))
@@ -111,7 +112,7 @@ class Source:
         if self.is_selected:
             rows = split_names.rows_of_split(rows, self.split, self.name)
         elif self.split != ALL and "split" not in self.options:
-            rows = split_names.rows_of_one_split(rows, self.split, self.name)
+            rows = split_names.rows_of_one_split(rows, self.split, self.name, self.ignored)
         yield from rows
 
     def holds_pairs(self, columns: Columns) -> bool:
@@ -187,14 +188,14 @@ def _files(source: Source, columns: Columns, split: str) -> tuple[list[Path], st
             f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
         )
     reader = folders.Reader(source._format, holds_examples, holds_settings)
-    return folders.data_files(name, found, reader, split, columns.asks)
+    return folders.data_files(name, found, reader, split, columns.asks and "split" not in source.options)
 
 
 def _found(name: str, options: dict[str, str], weight: float | None, columns: Columns, split: str) -> Source:
     named = options.get("split", "")
     if not (split := (SPLITS | {ALL: ALL, "": split}).get(named.lower(), "")):
         raise UserError(f"{name} has #split={named:.40}. Use train, validation, test or {ALL}.")
-    source = Source(name, (), weight, options=options)
+    source = Source(name, (), weight, options=options, ignored=columns.ignored)
     files, by_name = _files(source, columns, split)
     is_selected = bool(named) and split not in (ALL, by_name)
     return replace(source, files=tuple(files), split=split if columns.asks or named else ALL, is_selected=is_selected)

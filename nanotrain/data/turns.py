@@ -42,7 +42,8 @@ def _parsed(text: str, name: str, where: str) -> Any:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
             return json_rows.shallow(json.loads(json.dumps(value)))
-        raise UserError(f"{where}: {name} should hold JSON, and does not ({error}). Repair it.") from None
+        cure = "Repair it, or leave its column out with --ignore-columns."
+        raise UserError(f"{where}: {name} should hold JSON, and does not ({error}). {cure}") from None
 
 
 def _text_key(part: dict[str, Any]) -> str | None:
@@ -74,9 +75,7 @@ def as_text(value: Any, name: str, where: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{where}: {name} should be text, and is {value!r:.60}. Convert it, or name another column.")
     if isinstance(value, UnknownText):
-        raise UserError(
-            f"{where}: {name} is {value:.60}, which the sheet may show otherwise. Save it as .xlsx or .csv."
-        )
+        raise UserError(f"{where}: {name} is {value:.60}, in a format that cannot be read. Save the sheet as CSV.")
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if len(text) > LARGEST_ROW:
         raise too_large(where)

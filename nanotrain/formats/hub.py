@@ -68,9 +68,27 @@ def fetch(name: str, revision: str | None = None, weights: bool = True) -> Path:
     with _explained(name, revision):
         folder = _snapshot(name, revision)
         _fetch_small_files(name, folder)
-        if weights:
-            _fetch_weights(name, folder)
+    if weights:
+        fetch_weights(name, folder)
     return folder
+
+
+def fetch_weights(name: str, folder: Path) -> None:
+    """`folder` is what `fetch` returned."""
+
+    def lacks_model() -> bool:
+        return (folder / "config.json").exists() and not (folder / MODEL_FILE).exists()
+
+    if not commit_of(name, folder):
+        return
+    with _explained(name, folder.name):
+        if (folder / ADAPTER_CONFIG_FILE).exists():
+            _fetch_existing(name, folder, [ADAPTER_FILE])
+        if lacks_model() and not (folder / INDEX_FILE).exists():
+            _fetch_existing(name, folder, [MODEL_FILE, INDEX_FILE])
+        if lacks_model() and (folder / INDEX_FILE).exists():
+            for shard in shards_in(folder / INDEX_FILE):
+                _download(name, folder.name, shard)
 
 
 def fetch_card(name: str, folder: Path) -> Path | None:
@@ -83,10 +101,10 @@ def fetch_card(name: str, folder: Path) -> Path | None:
 
 def _exists(name: str, revision: str | None, file: str) -> bool:
     """Asked apart from the download, whose retries would hold up a machine that is offline."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
     try:
-        get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
+        get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except errors.HfHubHTTPError as error:
         lacks_more = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
         if lacks_more or refusals.failure_of(error).status != 404:
@@ -120,7 +138,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
 def _fetch_existing(name: str, folder: Path, wanted: Sequence[str], may_be_offline: bool = False) -> None:
     missing = [file for file in wanted if not (folder / file).exists()]
     try:
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(len(SMALL_FILES)) as pool:
             found = list(pool.map(functools.partial(_exists, name, folder.name), missing))
     except Exception:  # the client's transport errors have no common base
         if may_be_offline:
@@ -134,19 +152,6 @@ def _fetch_small_files(name: str, folder: Path) -> None:
     """Without the Hub, a file that the cache lacks is taken not to exist, unless the download had broken off."""
     was_complete = any((folder / file).exists() for file in _FETCHED_LAST)
     _fetch_existing(name, folder, sorted(SMALL_FILES, key=_FETCHED_LAST.__contains__), may_be_offline=was_complete)
-
-
-def _fetch_weights(name: str, folder: Path) -> None:
-    def lacks_model() -> bool:
-        return (folder / "config.json").exists() and not (folder / MODEL_FILE).exists()
-
-    if (folder / ADAPTER_CONFIG_FILE).exists():
-        _fetch_existing(name, folder, [ADAPTER_FILE])
-    if lacks_model() and not (folder / INDEX_FILE).exists():
-        _fetch_existing(name, folder, [MODEL_FILE, INDEX_FILE])
-    if lacks_model() and (folder / INDEX_FILE).exists():
-        for shard in shards_in(folder / INDEX_FILE):
-            _download(name, folder.name, shard)
 
 
 @contextlib.contextmanager

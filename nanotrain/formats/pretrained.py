@@ -70,7 +70,7 @@ class Pretrained:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         """For an adapter in a local folder, `revision` is that of its base."""
-        self.name, self._has_weights = name, False
+        self.name = name
         self.folder = self.base_folder = hub.fetch(name, revision, weights=False)
         self.commit = hub.commit_of(name, self.folder)
         self.base_name, self.adapter = name, None
@@ -100,7 +100,7 @@ class Pretrained:
 
     def _fit_to_adapter(self, config: AdapterConfig) -> None:
         """An adapter may change the size of the vocabulary, which only its tensors show, and untie the head."""
-        hub.fetch(self.name, self.commit)
+        hub.fetch_weights(self.name, self.folder)
         family, base = self.base_spec.family, self.base_spec.config
         entries = adapter.read_entries(self.folder, self.name, family)
         self.adapter = config = adapter.with_current_names(config, entries)
@@ -169,9 +169,7 @@ class Pretrained:
         return length
 
     def _download(self) -> None:
-        if not self._has_weights:
-            hub.fetch(self.base_name, self.base_commit)
-            self._has_weights = True
+        hub.fetch_weights(self.base_name, self.base_folder)
 
     @functools.cached_property
     def base_weights(self) -> str:

@@ -74,6 +74,8 @@ def run(
         all_tables = [*tables, *eval_tables]
         if session.asks:
             prompting.check_flags_apply(settings, tables)
+            for table in tables if kind == "sft" else ():
+                prompting.check_prompts_differ(table, encoder.columns)
             prompting.check_is_meant(settings, start, sum(table.read for table in all_tables), tally)
         limits, is_allowed = (encoder.limit, start.spec.max_length), settings.allow_cuts or not session.asks
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)

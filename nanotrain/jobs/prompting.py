@@ -1,12 +1,14 @@
 """How rows become prompts: as the flags say, or else as the model was trained."""
 
 import datetime
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
+from nanotrain.data import doubts
 from nanotrain.data.documents import QUOTED_SPECIAL
 from nanotrain.data.fields import Columns
 from nanotrain.data.prompt_format import PromptFormat
@@ -19,6 +21,7 @@ from nanotrain.data.sources import Source
 from nanotrain.formats.pretrained import Notes, Pretrained
 
 _MOST_CHOICES, _FEW_ROWS, _NEW_TOKENS = 100_000, 10, 200
+_NO_INPUT = re.compile(r"(.*_)?(id|idx|index|score|rating|split)|unnamed:_\d+")
 
 
 def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = None) -> Columns:
@@ -92,6 +95,16 @@ def check_is_meant(settings: Finetune, start: Pretrained, rows: int, tally: Tall
             f"most rows hold strings that are special tokens of {start.name}. If they are meant as tokens, add "
             "--parse-special-tokens; for the model to spell them out as text, add --no-parse-special-tokens."
         )
+
+
+def check_prompts_differ(table: Rows, columns: Columns) -> None:
+    """Where many rows have one prompt, what they are about is in another column."""
+    left_out = sorted(name for name in table.unused - columns.ignored if not _NO_INPUT.fullmatch(name))
+    rows, names = len(table.prompt_keys), next(iter(table.forms)).split("/")
+    is_judged = "marks" in table.source.options  # then it may well have many answers to a prompt
+    if left_out and len(names) == 2 and not is_judged and len(set(table.prompt_keys)) <= max(1, rows // 5) < rows:
+        problem = f"most rows of {table.source.name} have the same prompt, and the model would not see"
+        raise doubts.of_left_out(problem, left_out, [names[0], *left_out])
 
 
 def notes_of(encoder: RowEncoder, tables: Sequence[Rows], labels: tuple[str, ...]) -> Notes:

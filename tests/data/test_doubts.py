@@ -77,6 +77,53 @@ def test_what_the_answer_may_need_is_not_left_out_unasked(saved, dry_run, advice
     assert needed not in printed and f"not used: {', '.join(more).lower()}\n" in printed
 
 
+def test_naming_the_prompt_does_not_pass_over_its_choices(saved, dry_run, advice):
+    path = saved("a.jsonl", lines([{"stem": "Where from?", "choices": {"text": ["Oban", "Mull"]}, "key": "B"}]))
+    named = ["--prompt-column", "stem", "--response-column", "key"]
+    uses, ignores = advice(path, *named)
+    assert "Mull" in dry_run(path, *named, *uses) and "Mull" not in dry_run(path, *named, *ignores)
+
+
+def test_rows_with_one_prompt_have_their_input_elsewhere(saved, dry_run, advice):
+    rows = [{"instruction": "In French:", "source": word, "output": word[::-1]} for word in ("boat", "mast")]
+    uses, ignores = advice(path := saved("a.csv", table(rows)))
+    assert "French:\nboat" in dry_run(path, *uses) and "boat" not in dry_run(path, *ignores)
+
+
+def test_two_columns_that_could_be_the_response(saved, dry_run, advice):
+    first, second = advice(path := saved("a.csv", table(beside(answer=["Nine"]))))
+    assert "[[Berth" in dry_run(path, *first) and "[[Nine" in dry_run(path, *second)
+
+
+def test_a_reward_is_not_given_for_answers_that_are_marked_as_bad(saved, dry_run, advice):
+    path, reward = saved("a.jsonl", lines(beside(label=[True, False]))), ["--reward", "exact_match"]
+    assert advice(path, *reward) and "a.jsonl: 2 prompts, " in dry_run(f"{path}#marks=label", *reward)
+
+
+def test_a_row_without_a_label_is_not_taken_for_text_by_the_trained_model(tmp_path, base_model):
+    rows, columns = [{"text": "a", "kind": "b"}, {"text": "c", "kind": None}], {"prompt_column": "text"}
+    done = nanotrain.finetune(rows, model=base_model, steps=1, response_column="kind", out=tmp_path / "out", **columns)
+    assert nanotrain.evaluate(done, rows)["loss"] == nanotrain.evaluate(done, rows[:1])["loss"]
+
+
+@pytest.mark.parametrize(
+    "column, train, test",
+    [
+        ("split", "train_sft", "test_ood"),
+        ("split", "", "test"),
+        ("group", "train", "dev"),
+        ("Usage", "Training", "PublicTest"),
+        ("meta", {"split": "train"}, {"split": "test"}),
+    ],
+)
+def test_other_spellings_of_a_split_column(saved, column, train, test):
+    path = saved("a.jsonl", lines(beside(**{column: [train, train, test, train]})))
+    with pytest.raises(UserError, match="#split=train"):
+        learned(path)
+    assert learned(f"{path}#split=train") == ["Berth 0.$", "Berth 3.$", "Berth 9.$"]
+    assert len(learned(path, ignored=frozenset([column.lower()]))) == 4
+
+
 def test_a_context_joins_only_a_prompt_that_usually_has_one(saved, dry_run, advice):
     path = saved("a.csv", table([{"ticket": "Lost key", "context": "mobile", "team": "locks"}]))
     named = ["--prompt-column", "ticket", "--response-column", "team"]
@@ -150,6 +197,7 @@ def test_cells_are_read_as_their_formats_show_them(tmp_path):
         "2025-11-04": (day, "mm-dd-yy"),
         "12345678901234": (12345678901234, "General"),
     }
+    cells |= {"04.11.2025": (day, "dd.mm.yyyy"), "4. Nov": (day, r"d\. mmm")}
     sheet = (book := openpyxl.Workbook()).active
     sheet["B2"], sheet["C2"] = "prompt", "response"
     for row, (value, code) in enumerate(cells.values(), 3):
@@ -173,7 +221,7 @@ def test_a_number_whose_format_cannot_be_read_is_refused_where_it_is_used(tmp_pa
             "content.xml", f'<office:spreadsheet><table:table table:name="s">{body}</table:table></office:spreadsheet>'
         )
     assert learned(path) == ["b$"]
-    with pytest.raises(UserError, match=r"Save it as \.xlsx"):
+    with pytest.raises(UserError, match="as CSV"):
         learned(path, prompt="prompt", response="share")
 
 

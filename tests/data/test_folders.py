@@ -16,18 +16,20 @@ SPLITS = [  # what is trained on, and what is not
         "test-00000-of-00001-8c7c51af.jsonl",
     ),
     ("pretrain_train.jsonl", "pretrain_test.jsonl"),
-    ("sft_train_v2_clean.jsonl", "TestSet(final).jsonl dev.jsonl"),
+    ("sft_train_v2_clean.jsonl", "TestSet(2).jsonl dev.jsonl"),
     ("data/train/a.jsonl data/train/b.jsonl", "data/test/c.jsonl data/validation/a.jsonl"),
     ("trainData.jsonl", "testData.jsonl held_out.jsonl"),
     ("tickets.jsonl", "tickets_test.jsonl valid.jsonl"),
     ("wiki.train.raw", "wiki.valid.raw wiki.test.raw"),
     ("east.jsonl training_ships.jsonl latest.jsonl contest.jsonl", ""),
+    ("archive_2022.jsonl archive_2023.jsonl", ""),
+    ("auxiliary_train/a.jsonl", "dev/a_dev.jsonl test/a_test.jsonl"),
     ("boats.jsonl", "final_test.jsonl"),
     ("test.jsonl", ""),
     ("mytrain.jsonl", "mytest.jsonl myval.jsonl"),
     ("trn.jsonl", "tst.jsonl"),
     ("train.jsonl", "tests.jsonl evals.jsonl"),
-    ("sft_data.jsonl", "eval_questions.jsonl test_cases.jsonl"),
+    ("sft_data.jsonl", "validation_questions.jsonl test_cases.jsonl"),
     ("en/rows.jsonl de/rows.jsonl", "en/test.jsonl de/test.jsonl"),
     ("train/dev_tools.jsonl train/test_001.jsonl", "test/train_times.jsonl train/valid.jsonl"),
     ("training/train.jsonl", "training/test.jsonl"),
@@ -131,6 +133,11 @@ def test_numbered_files_are_read_unless_they_are_the_same(tmp_path, saved):
         "train.jsonl test.jsonl all.jsonl",
         "east.jsonl west.jsonl test_tubes.jsonl",
         "a.txt b.txt the_acid_test.txt",
+        "symptoms.jsonl blood_tests.jsonl",
+        "support.jsonl web_dev.jsonl",
+        "staff_training.jsonl staff_yearly_evaluation.jsonl",
+        "intro.md testing.md",
+        "diary.txt passwords.txt",
         "rows.jsonl rows_old.jsonl",
         "rows.jsonl backup/rows.jsonl",
         "rows.jsonl rows.json",
@@ -142,6 +149,8 @@ def test_names_that_may_mean_two_things(tmp_path, saved, names):
     with pytest.raises(UserError, match="#split=all"):
         find_sources([str(tmp_path)])
     assert set(find_sources([f"{tmp_path}#split=all"])[0].files) == paths
+    if "validation" not in names:
+        assert set(find_sources([f"{tmp_path}#split=train"])[0].files) < paths
 
 
 def test_many_files_of_an_unknown_kind_are_not_passed_over(tmp_path, saved):

@@ -31,7 +31,7 @@ def each(kind, only=None):
     for release, record in RECORDS.items():
         for name, stored in record[kind].items():
             if only is None or name in only:
-                marks = [pytest.mark.slow] if release == "0.7" else []  # it came out only as part of 0.8
+                marks = [pytest.mark.slow] if "0.3" <= release <= "0.7" else []  # they came out only as part of 0.8
                 cases.append(pytest.param(release, stored, id=f"{release}-{name}", marks=marks))
     return pytest.mark.parametrize("release, stored", cases)
 

@@ -1,6 +1,7 @@
 """Spreadsheets. A cell is the text that it shows: 0.15 formatted as a percentage is 15%."""
 
 import contextlib
+import re
 import zipfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -11,6 +12,8 @@ from nanotrain.data.readers.table_rows import HEADER_WITHIN, find_header, table_
 
 # Each viewer shows these two in the way of its own country.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
+_DOT_IN_A_DATE = re.compile(r'("[^"]*"|\\.)|\.(?!0)')  # which the formatter takes only in quotes
+_FOREIGN_NAMES = re.compile(r"\[\$-(?!F[48]00|\w*09\]|en).*(mmm|ddd)")  # of months and days, which it gives in English
 
 
 def _is_formatted(cell: Any) -> bool:
@@ -41,6 +44,9 @@ def _shown(cells: list[list[Any]], file: BinaryIO, title: str) -> list[list[str]
         for index, cell in enumerate(styled):
             if isinstance(row[index], UnknownText):
                 code = _LOCAL_DATES.get(cell.number_format, cell.number_format)
+                code = _DOT_IN_A_DATE.sub(lambda found: found[1] or '"."', code) if cell.is_date else code
+                if _FOREIGN_NAMES.search(code):
+                    continue
                 with contextlib.suppress(Exception):  # whatever the formatter fails on stays unknown
                     row[index] = str(row[index]) if code == "General" else formatter.format(code, cell.value).strip()
     return rows

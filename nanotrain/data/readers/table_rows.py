@@ -19,6 +19,7 @@ from nanotrain.data.readers.row import (
 )
 
 HEADER_WITHIN = 30  # lines
+_STATEMENT = re.compile(r"([^\s?]+\s+){3,}[^\s?]+|\S+\s+\S+\s.*[.!]")
 _IN_A_TITLE = re.compile(r"\d.*[-/.:]\d|.*:$")  # a date, or "Exported:"
 
 
@@ -37,7 +38,7 @@ def find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]:
 def _is_data(first: list[str], below: list[list[str]]) -> bool:
     """No column's name is a statement, or stands in that column again."""
     recurs = any(a.strip() and a == b for row in below if row != first for a, b in zip(first, row, strict=False))
-    return len(first) > 1 and (recurs or any(len(cell.split()) > 4 and "?" not in cell for cell in first))
+    return len(first) > 1 and (recurs or any(map(_STATEMENT.fullmatch, first)))
 
 
 def table_rows(records: Iterator[tuple[list[str], str]], skipped: int, usable: Usable, tally: Tally) -> Iterator[Row]:
