@@ -92,9 +92,13 @@ class Template:
     def thinks(self) -> bool | None:
         return self._form.thinks
 
+    @property
+    def has_met_reasoning(self) -> bool:
+        return True in self._reasons
+
     def fitted_to_responses(self) -> "Template | None":
         """With thinking switched on or off, if its prompt does otherwise than the responses so far."""
-        prompt, reasons = self._form.generation_prompt, True in self._reasons
+        prompt, reasons = self._form.generation_prompt, self.has_met_reasoning
         is_contrary = thoughts.is_closed_by(prompt) if reasons else self._reasons and thoughts.opened_by(prompt)
         if self.thinks is None or not is_contrary:
             return None

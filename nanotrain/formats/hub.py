@@ -132,26 +132,37 @@ def _snapshot(name: str, revision: str | None) -> Path:
         if _exists(name, revision, file):
             return _download(name, revision, file).parent
     at = f" at the revision {revision}" if revision else ""
-    raise UserError(f"{name} is no folder, and the Hub has no config.json for it{at}. Check the spelling.")
+    raise UserError(f"{name} is no folder, and the Hub has no config.json for it{at}. Check the name.")
 
 
-def _fetch_existing(name: str, folder: Path, wanted: Sequence[str], may_be_offline: bool = False) -> None:
+def _existing(name: str, folder: Path, wanted: Sequence[str]) -> list[str]:
+    """Those that the Hub has, and the cache lacks."""
     missing = [file for file in wanted if not (folder / file).exists()]
-    try:
-        with ThreadPoolExecutor(len(SMALL_FILES)) as pool:
-            found = list(pool.map(functools.partial(_exists, name, folder.name), missing))
-    except Exception:  # the client's transport errors have no common base
-        if may_be_offline:
-            return
-        raise
-    for file in itertools.compress(missing, found):
+    with ThreadPoolExecutor(len(SMALL_FILES)) as pool:
+        return list(itertools.compress(missing, pool.map(functools.partial(_exists, name, folder.name), missing)))
+
+
+def _fetch_existing(name: str, folder: Path, wanted: Sequence[str]) -> None:
+    for file in _existing(name, folder, wanted):
         _download(name, folder.name, file)
 
 
 def _fetch_small_files(name: str, folder: Path) -> None:
-    """Without the Hub, a file that the cache lacks is taken not to exist, unless the download had broken off."""
-    was_complete = any((folder / file).exists() for file in _FETCHED_LAST)
-    _fetch_existing(name, folder, sorted(SMALL_FILES, key=_FETCHED_LAST.__contains__), may_be_offline=was_complete)
+    """Where the Hub cannot say, a file that the cache lacks is taken not to exist if we have asked for all before. A
+    cache that another program filled is trusted too, unless the Hub is only busy or its download broke off."""
+    asked_before = folder.parents[1] / ".no_exist" / folder.name / ".nanotrain"
+    try:
+        wanted = _existing(name, folder, sorted(SMALL_FILES, key=_FETCHED_LAST.__contains__))
+    except Exception as error:  # the client's transport errors have no common base
+        looks_whole = any((folder / file).exists() for file in _FETCHED_LAST)
+        if asked_before.exists() or (looks_whole and not refusals.failure_of(error).is_passing):
+            return
+        raise
+    for file in wanted:
+        _download(name, folder.name, file)
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        asked_before.parent.mkdir(parents=True, exist_ok=True)
+        asked_before.touch()
 
 
 @contextlib.contextmanager
@@ -180,8 +191,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         failure = refusals.failure_of(error)
         if failure.blames_token or failure.status == 404:
             raise UserError(
-                f"{name} is no folder, and the Hub refused it ({failure.name}).{failure.quoted} Check the spelling; "
-                "if it is private or gated, run `hf auth login` or set HF_TOKEN."
+                f"{name} is no folder, and the Hub refused {failure.file or 'it'} ({failure.name}).{failure.quoted} "
+                "Check the spelling; if it is private or gated, run `hf auth login` or set HF_TOKEN."
             ) from None
         if failure.status or failure.reason:
             raise UserError(

@@ -32,6 +32,7 @@ class Notes:
     template: Kind | None = None
     seq_len: validation.PositiveInt | None = None
     base: str | None = None  # the fingerprint of the weights under an adapter
+    local_base: str | None = None  # that of all their bytes and the config, where no commit names them
     system: str | None = None
     prompt_format: str | None = None
     columns: dict[str, str] = dataclasses.field(default_factory=dict)  # those that were named, by their roles
@@ -39,6 +40,7 @@ class Notes:
     ignored_columns: tuple[str, ...] = ()
     parse_special_tokens: bool = False
     longest_response: validation.NonNegativeInt = 0  # in tokens
+    reasons: bool = False  # whether responses had reasoning
     labels: tuple[str, ...] = ()
 
     @classmethod
@@ -82,7 +84,10 @@ class Pretrained:
                 self.base_folder = hub.fetch(self.base_name, base_revision, weights=False)
             except UserError as error:
                 problem = f"{name} is an adapter for the model named in its {hub.ADAPTER_CONFIG_FILE}"
-                raise UserError(f"{problem}: {error}") from None
+                cure = " If the Hub has lost that commit, try --revision main." * bool(
+                    base_revision and not self.commit
+                )
+                raise UserError(f"{problem}: {error}{cure}") from None
         self.base_commit = hub.commit_of(self.base_name, self.base_folder)
         self.spec = self.base_spec = model_folder.read_spec(self.base_folder, self.base_name)
         if self.spec.unknown_keys:
@@ -177,6 +182,19 @@ class Pretrained:
         self._download()
         return _content_of(tensor_files.model_files(self.base_folder, self.base_name))
 
+    @functools.cached_property
+    def base_in_full(self) -> str:
+        """A fingerprint of every byte of its tensors, however they are sharded, and of its config."""
+        self._download()
+        entries = tensor_files.read_headers(*tensor_files.model_files(self.base_folder, self.base_name))
+        config = files.read_json(self.base_folder / "config.json") | {"transformers_version": None}
+        return files.fingerprint([config, {name: tensor_files.checksum(entry) for name, entry in entries.items()}])
+
+    def _has_its_base(self) -> bool:
+        if self.notes.local_base:
+            return self.notes.local_base == self.base_in_full
+        return not self.notes.base or self.base_weights in ("", self.notes.base)
+
     def content(self) -> str:
         """A fingerprint of the configuration and all weights."""
         base = self.base_weights  # first, because it downloads
@@ -199,9 +217,9 @@ class Pretrained:
 
     def load(self, device: torch.device, storage: model_folder.Storage, deferred: Collection[str] = ()) -> Decoder:
         self._download()
-        if self.adapter and self.notes.base and self.base_weights not in ("", self.notes.base):
+        if self.adapter and not self._has_its_base():
             raise UserError(
-                f"the weights of {self.base_name} have changed since {self.name} was trained on them. Restore them, "
+                f"the files of {self.base_name} have changed since {self.name} was trained on them. Restore them, "
                 f"or name the earlier ones with --revision, or as base_model_name_or_path in {hub.ADAPTER_CONFIG_FILE}."
             )
         model = model_folder.load_model(self.base_folder, self.base_spec, device, storage, deferred)

@@ -1,7 +1,7 @@
 """Why a request to the Hub failed, in the server's own words."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nanotrain.common import console
 
@@ -14,6 +14,7 @@ class Failure(NamedTuple):
     status: int | None  # None where no answer with an error status came
     name: str  # such as "HTTP 403", or else the kind of error
     reason: str
+    file: str = ""  # that was asked for
 
     @property
     def quoted(self) -> str:
@@ -28,9 +29,13 @@ class Failure(NamedTuple):
         return self.status in (401, 403)
 
     @property
+    def is_passing(self) -> bool:
+        return self.status == 429 or (self.status or 0) >= 500
+
+    @property
     def cure(self) -> str:
         """For a failure that is neither the token's nor the connection's."""
-        if self.status and (self.status == 429 or self.status >= 500):
+        if self.is_passing:
             return "Wait, and run the command again"
         if _ABOUT_A_LIMIT.search(self.reason):
             return "Bring the account within that limit, or have it raised"
@@ -46,8 +51,11 @@ def failure_of(error: BaseException) -> Failure:
         if type(error).__module__.startswith("httpx"):
             break
         error = error.__cause__
-    if status := getattr(getattr(error, "response", None), "status_code", None):
-        return Failure(status, f"HTTP {status}", _cleaned(getattr(error, "server_message", None) or ""))
+    response: Any = getattr(error, "response", None)
+    if status := getattr(response, "status_code", None):
+        file = re.search(r"/resolve/[^/]+/([^?]+)", str(response.url))
+        reason = _cleaned(getattr(error, "server_message", None) or "")
+        return Failure(status, f"HTTP {status}", reason, file[1] if file else "")
     # The storage for large files refuses inside a successful answer, which the client raises as a plain error.
     has_reason = isinstance(error, ValueError | RuntimeError) or "HTTP status" in str(error)
     return Failure(None, type(error).__name__, _cleaned(str(error)) if has_reason else "")

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,6 +87,10 @@ def check_entries(entries: Mapping[str, Entry], layout: Layout, tensors: Mapping
 def read_tensor(entry: Entry) -> Tensor:
     with _opened(entry.path) as file:  # opened anew, so that mapped pages do not add up to a second model
         return file.get_tensor(entry.name)
+
+
+def checksum(entry: Entry) -> int:
+    return zlib.crc32(read_tensor(entry).reshape(-1).view(torch.uint8).numpy().data)
 
 
 def read(

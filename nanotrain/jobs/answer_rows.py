@@ -21,7 +21,7 @@ from nanotrain.run import audit
 _SHOWN_PROBLEMS = 100
 _SAME_ANSWERS = ("data", "model", "revision", "out", "overwrite", "device", "threads", "choices", "template")
 _LATER_FLAGS = ("system_column", "ignore_columns")
-_LATER_NOTES = ("ignored_columns", "parse_special_tokens", "longest_response")
+_LATER_NOTES = ("ignored_columns", "parse_special_tokens", "longest_response", "reasons", "local_base")
 
 
 class Problems:

@@ -60,7 +60,7 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
     writer = model_folder.writer(model, start.spec, generation, DTYPES[dtype], start.base_folder)
     writer.save(path, dict(model.named_parameters()))
     tokenizer.save(path, start.spec.max_length, system=start.notes.system)
-    dataclasses.replace(start.notes, base=None).save(path)
+    dataclasses.replace(start.notes, base=None, local_base=None).save(path)
     merged_into = start.base_name if start.adapter else None
     card.write_exported(path, hub.fetch_card(start.name, start.folder), start.name, merged_into, repository)
 

@@ -35,7 +35,9 @@ def _read(
     """The training and the held-out rows. They are read again if they show that the template should think, or not."""
     encode, tally = objectives.reader(flags, functions, encoder), Tally()
     tables = [encode(source, tally) for source in session.sources]
-    if any(table.templated for table in tables) and (fitted := encoder.template.fitted_to_responses()):
+    sets_style = flags["objective"] == "sft" and any(table.templated for table in tables)
+    if sets_style and (fitted := encoder.template.fitted_to_responses()):
+        console.note(f"the template's thinking is switched {'on' if fitted.thinks else 'off'}, to suit the responses")
         encoder.template = fitted
         encode, tally = objectives.reader(flags, functions, encoder), Tally()
         tables = [encode(source, tally) for source in session.sources]
@@ -70,7 +72,6 @@ def run(
         responses = Responses.joined(table.responses for table in tables)
         notes = prompting.notes_of(encoder, tables, responses.labels if kind == "sft" else start.notes.labels)
         longest = max(flags.get("max_new_tokens", 0), *(table.longest_response for table in tables))
-        notes = dataclasses.replace(notes, longest_response=max(longest, start.notes.longest_response))
         all_tables = [*tables, *eval_tables]
         if session.asks:
             prompting.check_flags_apply(settings, tables)
@@ -81,6 +82,8 @@ def run(
         cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, bool(settings.seq_len), is_allowed)
         seq_len = min(encoder.limit, max(seq_len, cutting.rounded_up(max(table.longest for table in all_tables))))
         template = encoder.template if any(table.templated for table in tables) else None
+        reasons = bool(template and template.has_met_reasoning) if kind == "sft" else start.notes.reasons
+        notes = dataclasses.replace(notes, longest_response=max(longest, start.notes.longest_response), reasons=reasons)
         if not template and settings.template != "auto" and encoder.template.kind != "none":
             console.note("the rows are plain text, so the template is not used")
         scores_overlap = folder.choose("scores_overlap", bool(folder.stored))  # as runs did that lack the key

@@ -139,6 +139,8 @@ def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
     """For --choices."""
     if given is None:
         return ()
+    if start.notes.reasons:
+        raise UserError(f"{start.name} has learned to reason first, which --choices leaves no room for. Leave it out.")
     if given == "auto":
         if not start.notes.labels:
             raise UserError(

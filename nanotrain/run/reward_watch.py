@@ -85,7 +85,10 @@ class RewardWatch:
         start, best = self._state.initial.get("eval_reward"), self._state.best.get("eval_reward")
         is_long = self._state.step >= _MOST_STEPS_WITHOUT_SIGNAL
         if not self._had_signal:  # which, in a trial of a few steps, may be chance
-            text, is_failure = "no group ever had any signal, so nothing was learned", is_long
+            text, is_failure = (
+                "no group ever had any signal, so nothing was learned: the task is too hard, or is solved",
+                is_long,
+            )
         elif start is not None and best is not None and best <= start:
             text = f"the held-out reward never rose above where it started: {start:.3f}, and at best {best:.3f}"
             is_failure = is_clearly_above(start, best)

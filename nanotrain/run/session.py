@@ -193,8 +193,7 @@ class Session:
             plan = self._timed_plan(folder, task, trainer, plan)
         used = self._settings_used(task.choices)
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, folder.begin(plan.steps, used))
-        start = task.start.folder if task.start else None
-        self.processes.on_main(lambda: trained_prompts.add(folder.path, task.prompt_keys, start))
+        self.processes.on_main(lambda: trained_prompts.add(folder.path, task.prompt_keys, task.start))
         has_new_rows = not folder.stored or folder.has_new_data
         self.processes.on_main(lambda: export_rows.write(folder.path, task, replaces=has_new_rows))
         if isinstance(task.objective, DPO):  # before a checkpoint replaces the starting weights

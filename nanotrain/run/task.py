@@ -110,4 +110,5 @@ class Task:
         if self.input_squares:
             calibration.write(folder, self.input_squares)
         base = start.base_weights if start and self.adapter_config else None
-        dataclasses.replace(notes, seq_len=self.choices.seq_len, base=base).save(folder)
+        local_base = start.base_in_full if start and base and not start.base_commit else None
+        dataclasses.replace(notes, seq_len=self.choices.seq_len, base=base, local_base=local_base).save(folder)

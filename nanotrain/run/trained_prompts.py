@@ -10,6 +10,7 @@ import safetensors.numpy
 from nanotrain.common import console, files
 from nanotrain.config import run_record
 from nanotrain.data.row_table import Rows
+from nanotrain.formats.pretrained import Pretrained
 
 FILE, VERSION = "prompts.safetensors", 1
 
@@ -30,10 +31,12 @@ def read(run: Path) -> np.ndarray | None:
         return None
 
 
-def add(run: Path, keys: np.ndarray | None, start: Path | None) -> None:
-    """A run has also seen its earlier data, and whatever the model in the folder `start` had."""
-    known = [found for found in (keys, read(run), of_model(start) if start else None) if found is not None]
-    if not known:
+def add(run: Path, keys: np.ndarray | None, start: Pretrained | None) -> None:
+    """A run has also seen its earlier data, and whatever its starting model had. Where that was fine-tuned here on rows
+    that are no longer known, there is no file: it would claim that they are new."""
+    own, inherited = read(run), of_model(start.folder) if start else None
+    known = [found for found in (keys, own, inherited) if found is not None]
+    if not known or (own is None and inherited is None and start and start.notes.template):
         return
     keys = np.unique(np.concatenate(known))
     with files.atomic(run / FILE) as partial:

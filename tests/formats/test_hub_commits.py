@@ -9,6 +9,8 @@ import tiny
 from commands import assert_same_run, refused, run, weights, write_examples, write_text
 from safetensors.torch import load, save
 
+import nanotrain.common.files
+
 NAME = "some/model"
 
 
@@ -87,3 +89,27 @@ def test_a_local_base_that_has_changed_is_refused(tmp_path, base_model, finetuni
     run("finetune", *finetuning, "--model", base, "--out", tmp_path / "out")
     (base / "model.safetensors").write_bytes(retrained(files_of(base))["model.safetensors"])
     assert "have changed" in refused(capsys, *command, "--model", tmp_path / "out")
+
+
+def test_a_local_base_is_known_by_every_byte_and_its_config(tmp_path, base_model, finetuning, capsys, monkeypatch):
+    monkeypatch.setattr(
+        nanotrain.common.files, "samples", lambda path: []
+    )  # as for a large file, whose samples miss a change
+    base, asking = shutil.copytree(base_model, tmp_path / "base"), ["--model", tmp_path / "out", "--prompt", "a"]
+    run("finetune", *finetuning, "--model", base, "--out", tmp_path / "out")
+    whole = files_of(base)
+    config = json.dumps(json.loads(whole["config.json"]) | {"rms_norm_eps": 0.1}).encode()
+    for name, changed in (("config.json", config), ("model.safetensors", whole["model.safetensors"][:-4] + bytes(4))):
+        (base / name).write_bytes(changed)
+        assert "have changed" in refused(capsys, "generate", *asking)
+        (base / name).write_bytes(whole[name])
+    run("generate", *asking)
+
+
+def test_a_busy_hub_does_not_say_that_a_file_is_missing(tmp_path, mirror, online):
+    asking = ["generate", "--model", NAME, "--prompt", "a"]
+    answer = online(0, *asking)
+    mirror.objections["chat_template"] = 503, "Busy"
+    assert online(0, *asking).endswith(answer)  # it has been asked before
+    shutil.rmtree(next(tmp_path.rglob(".no_exist")))  # as if transformers had filled the cache
+    assert "HTTP 503" in online(2, *asking)

@@ -45,6 +45,9 @@ def test_what_was_learned_is_found(tmp_path, name, reasoning):
     if not reasoning:
         assert model.generate_all(ANSWERS.keys()) == list(ANSWERS.values())
         assert model.generate("The dog", choices=list(ANSWERS.values())) == "old 7"
+    else:
+        with pytest.raises(nanotrain.UserError, match="reason first"):
+            model.generate("The dog", choices=list(ANSWERS.values()))
 
     tokenizer, start = transformers.AutoTokenizer.from_pretrained(done.final), Pretrained(str(done.final))
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "The dog"}], add_generation_prompt=True)
@@ -62,6 +65,8 @@ def first_rewards(done, rows, out, **settings):
 
 def test_a_thought_that_the_prompt_opened_must_be_closed(tmp_path):
     done, _ = by_heart(tmp_path, "qwen3_5_think", "7 on a mat and a hill")
+    pairs = [{"prompt": "The dog", "chosen": "old 7", "rejected": "red"}]
+    done = nanotrain.finetune(pairs, model=done, steps=1, lr=1e-9, out=tmp_path / "dpo")  # which leaves it thinking
     rows = [{"prompt": "The dog", "answer": "7"}]
     assert first_rewards(done, rows, tmp_path / "a", reward="final_number", max_new_tokens=3) == {"final_number": 0}
     assert first_rewards(done, rows, tmp_path / "b", reward="final_number", max_new_tokens=40) == {"final_number": 1}

@@ -141,3 +141,8 @@ def test_a_run_knows_the_rows_of_the_runs_that_it_went_on_from(tmp_path, finetun
     run("finetune", *finetuning[4:], "--model", tmp_path / "first", "--data", later, "--out", tmp_path / "second")
     found = nanotrain.evaluate(tmp_path / "second", [finetuning[3], later], answers=True, max_new_tokens=2)
     assert found["rows_in_training_data"] == found["rows"] == 33
+    merged = nanotrain.export(tmp_path / "first", merge=True, out=tmp_path / "merged")
+    run("finetune", *finetuning[4:], "--model", merged, "--data", later, "--out", tmp_path / "third")
+    assert (
+        nanotrain.evaluate(tmp_path / "third", later, answers=True, max_new_tokens=2)["rows_in_training_data"] is None
+    )
