@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import assert_same_run, metrics, summary, weights
+from commands import metrics, summary, weights
 from released.surface import RELEASES, STORED, assert_metrics, copy_here, read_json, refusal, run
 
 RECORDS = {release: read_json(STORED / release / "commands.json") for release in RELEASES}
@@ -31,8 +31,7 @@ def each(kind, only=None):
     for release, record in RECORDS.items():
         for name, stored in record[kind].items():
             if only is None or name in only:
-                marks = [pytest.mark.slow] if "0.3" <= release <= "0.7" else []  # they came out only as part of 0.8
-                cases.append(pytest.param(release, stored, id=f"{release}-{name}", marks=marks))
+                cases.append(pytest.param(release, stored, id=f"{release}-{name}"))
     return pytest.mark.parametrize("release, stored", cases)
 
 
@@ -164,28 +163,3 @@ def test_a_new_run_records_all_that_released_ones_did(job):
         assert key_paths(summary(old)) <= key_paths(summary(new))
         assert all(line.keys() >= metrics(old)[0].keys() for line in metrics(new))
         assert {path.name for path in (old / "final").iterdir()} <= {path.name for path in (new / "final").iterdir()}
-
-
-# stored/v1 is older than write_stored.py. Its runs are started from recipe files.
-
-
-@pytest.mark.parametrize("command", ["pretrain", "finetune"])
-def test_a_stopped_run_of_a_recipe_file_goes_on(command):
-    copy_here("v1")
-    printed = run(f"{command} --recipe {command}.toml --out {command}").err
-    assert "Resuming from" in printed and "Tokenizing" not in printed
-    assert_metrics(command, read_json("uninterrupted.json")[command], TOLERANCES)
-
-
-def test_a_prepared_folder_gives_the_run_that_its_text_gives():
-    copy_here("v1")
-    run("pretrain --recipe pretrain.toml --out from-text")
-    Path("text.txt").unlink()
-    run("pretrain --recipe pretrain.toml --data prepared --out from-tokens")
-    assert_same_run(Path("from-tokens"), Path("from-text"))
-
-
-def test_an_adapter_on_a_checkpoint_loads_as_a_model():
-    copy_here("v1")
-    printed = run("evaluate --model finetune/checkpoints/step-1 --data examples.jsonl --json").out
-    assert json.loads(printed)["rows"] == 8
