@@ -21,7 +21,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from nanotrain.config.settings import Generate
-from nanotrain.data.fields import Conversation
+from nanotrain.data.chat.fields import Conversation
 from nanotrain.inference.engine import Engine
 from nanotrain.inference.sampling import Completion, Sampler
 from nanotrain.jobs.generate import generator_for

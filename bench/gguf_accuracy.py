@@ -17,8 +17,8 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import nanotrain
-from nanotrain.data.fields import Conversation
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference.generator import prompt_ids
 
 MAX_NEW_TOKENS = 32

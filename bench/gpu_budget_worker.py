@@ -17,7 +17,7 @@ from bench.stand_in import counting
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Example, Loader
-from nanotrain.data.example import Examples
+from nanotrain.data.datasets.example import Examples
 from nanotrain.train.compiling import warn_uncompiled
 
 _STEPS = 20

@@ -22,10 +22,10 @@ import nanotrain
 from nanotrain import ops
 from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Pretrain
-from nanotrain.data.example import Example
-from nanotrain.formats import model_folder
-from nanotrain.formats.adapter import AdapterConfig
-from nanotrain.formats.spec import parse_spec
+from nanotrain.data.datasets.example import Example
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.adapter import AdapterConfig
+from nanotrain.formats.hf.spec import parse_spec
 from nanotrain.inference.engine import Engine as Decoding
 from nanotrain.inference.sampling import Completion, Sampler
 from nanotrain.model.layers import linears_in

@@ -71,7 +71,9 @@ def _rehearse() -> None:
     gpu_checks.kernels("cuda")
     # The stand-in's count of updates would be 0, which a run takes for divergence.
     counted = mock.patch.object(GradScaler, "store", lambda _, state: setattr(state, "updates", state.step))
-    unchecked = mock.patch("nanotrain.formats.calibration.check_finite")  # it computes nothing, so its sums are garbage
+    unchecked = mock.patch(
+        "nanotrain.formats.hf.calibration.check_finite"
+    )  # it computes nothing, so its sums are garbage
     with tempfile.TemporaryDirectory() as scratch, counted, unchecked:
         _commands(Path(scratch))
     _check_for_spills()

@@ -38,7 +38,7 @@ def train_with_trl(objective: str, model: str, data: str, out: str, precision: s
     import transformers
     import trl
 
-    from nanotrain.data.loader import shuffled
+    from nanotrain.data.datasets.loader import shuffled
     from nanotrain.train.built_in_rewards import final_number
 
     def reward(completions: list[Any], answer: list[int], **others: Any) -> list[float | None]:

@@ -9,12 +9,12 @@ import torch
 from bench.shapes import LR, Shape
 from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Finetune, Training
-from nanotrain.data.corpus import Tokenized
-from nanotrain.data.loader import Loader
-from nanotrain.data.sources import Source
-from nanotrain.data.token_file import TokenFile
-from nanotrain.data.windows import window_loader
-from nanotrain.formats import hub, model_folder
+from nanotrain.data.corpus.corpus import Tokenized
+from nanotrain.data.corpus.token_file import TokenFile
+from nanotrain.data.corpus.windows import window_loader
+from nanotrain.data.datasets.loader import Loader
+from nanotrain.data.read.sources import Source
+from nanotrain.formats.hf import hub, model_folder
 from nanotrain.model.decoder import Decoder
 from nanotrain.ops.hardware import DTYPES
 from nanotrain.run import free_memory, setup

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nanotrain.formats import model_folder
-from nanotrain.formats.adapter import AdapterConfig, target_names
-from nanotrain.formats.shape import recipe_shape
-from nanotrain.formats.spec import Spec, parse_spec
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.adapter import AdapterConfig, target_names
+from nanotrain.formats.hf.shape import recipe_shape
+from nanotrain.formats.hf.spec import Spec, parse_spec
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.mixers import MixerConfig
 from nanotrain.model.mixers.attention import AttentionConfig

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from bench import contestant, own_step
 from nanotrain.config import defaults
 from nanotrain.config.settings import Pretrain
-from nanotrain.data.corpus import Corpus, tokenizer_of_token_files
-from nanotrain.data.example import Example
-from nanotrain.data.loader import Loader
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import find_sources
-from nanotrain.data.windows import window_loader
-from nanotrain.formats.shape import recipe_shape
-from nanotrain.formats.spec import Spec
+from nanotrain.data.corpus.corpus import Corpus, tokenizer_of_token_files
+from nanotrain.data.corpus.windows import window_loader
+from nanotrain.data.datasets.example import Example
+from nanotrain.data.datasets.loader import Loader
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
+from nanotrain.formats.hf.shape import recipe_shape
+from nanotrain.formats.hf.spec import Spec
 from nanotrain.model.decoder import Decoder
 from nanotrain.ops import hardware
 from nanotrain.run import setup

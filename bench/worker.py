@@ -15,7 +15,7 @@ import torch
 from bench import contestant, limits, op_profile, own_step, peers
 from bench.shapes import LR, SHAPES, Shape
 from nanotrain.config.settings import Finetune
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.ops import hardware
 
 _WARM_UP_STEPS = {"cpu": 2, "cuda": 5}

@@ -35,7 +35,7 @@ def rows_of(data: Any, name: str) -> Any:
         cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
         return (dict(zip(map(str, data.columns), row, strict=True)) for row in cells)
     if hasattr(data, "features") or hasattr(data, "to_pylist"):  # `datasets` or Arrow
-        from nanotrain.data.readers.arrow_rows import class_names, with_class_names
+        from nanotrain.data.read.arrow_rows import class_names, with_class_names
 
         names = class_names(getattr(data, "features", None), getattr(data, "schema", None))
         data = data.to_pylist() if hasattr(data, "to_pylist") else data

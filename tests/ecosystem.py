@@ -14,8 +14,8 @@ def write(root):
     import tiny
     from commands import run, write_examples, write_text
 
-    from nanotrain.formats.model_folder import Storage
-    from nanotrain.formats.pretrained import Pretrained
+    from nanotrain.formats.hf.model_folder import Storage
+    from nanotrain.formats.hf.pretrained import Pretrained
     from nanotrain.ops.batch import Batch
 
     root.mkdir()
@@ -54,8 +54,8 @@ def harness(root):
     from commands import sentences, write_rows
     from tiny import packed, summed_loss
 
-    from nanotrain.formats.model_folder import Storage
-    from nanotrain.formats.pretrained import Pretrained
+    from nanotrain.formats.hf.model_folder import Storage
+    from nanotrain.formats.hf.pretrained import Pretrained
 
     texts, folder = sentences(20, seed=9), root / "llama/final"
     rows = write_rows(root / "task.jsonl", [{"text": text} for text in texts])

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from nanotrain.data.example import Example
+from nanotrain.data.datasets.example import Example
 
 VOCABULARY = 301
 

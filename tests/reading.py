@@ -7,12 +7,12 @@ import json
 
 from commands import sentences
 
-from nanotrain.data import bpe
-from nanotrain.data.fields import Columns
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.rows import RowEncoder
-from nanotrain.data.sources import find_sources
-from nanotrain.data.templates import choose_template
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.chat.templates import choose_template
+from nanotrain.data.datasets.rows import RowEncoder
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
+from nanotrain.data.tokenizer import bpe
 
 TOKENIZER = bpe.train_bpe(sentences(100), 300)
 TEMPLATE = choose_template("instruction", TOKENIZER, datetime.date(2000, 1, 1))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nanotrain.common import UserError
-from nanotrain.formats import hub
+from nanotrain.formats.hf import hub
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("NANOTRAIN_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -8,8 +8,8 @@ from pathlib import Path
 import tokenizers
 from commands import sentences
 
-from nanotrain.data import bpe
-from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.data.tokenizer import bpe
+from nanotrain.data.tokenizer.tokenizer import Tokenizer
 
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(STOCK.glob("*.jinja"))}

@@ -23,11 +23,11 @@ from nanotrain.common import UserError
 from nanotrain.common.files import sha256, with_checksum
 from nanotrain.config import recipes, settings
 from nanotrain.config.resolve import resolve
-from nanotrain.data.fields import Columns
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import find_sources
-from nanotrain.data.token_file import LLMC_MAGICS, TokenFile
-from nanotrain.formats.shape import recipe_shape
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.corpus.token_file import LLMC_MAGICS, TokenFile
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
+from nanotrain.formats.hf.shape import recipe_shape
 
 SECONDS = float(os.environ.get("NANOTRAIN_TEST_FUZZ_SECONDS", 0))
 VALUES = [None, True, 0, 1, -1, 3, 2**31, 2**64, 10**400, 0.5, 1e308, float("nan"), float("inf")]

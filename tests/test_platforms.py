@@ -19,7 +19,7 @@ from shared_data import ROOT
 
 from nanotrain import cli
 from nanotrain.common import UserError, console, files
-from nanotrain.data import token_file
+from nanotrain.data.corpus import token_file
 from nanotrain.ops.cpu import library
 from nanotrain.run import free_memory, signals
 

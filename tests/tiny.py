@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from nanotrain.data.example import Example, Group
+from nanotrain.data.datasets.example import Example, Group
 from nanotrain.data.packing import collate
-from nanotrain.formats import model_folder
+from nanotrain.formats.hf import model_folder
 from nanotrain.ops.cpu import library
 from nanotrain.train.engine import Engine, Machine
 from nanotrain.train.objectives.sft import SFT

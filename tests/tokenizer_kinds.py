@@ -6,8 +6,8 @@ import tokenizers
 from commands import sentences
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from nanotrain.data import bpe
-from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.data.tokenizer import bpe
+from nanotrain.data.tokenizer.tokenizer import Tokenizer
 
 
 def _with_begin(tokenizer, begin):

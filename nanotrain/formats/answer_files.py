@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nanotrain.common import UserError, files, validation
-from nanotrain.data.readers.row import Row, plain_name
+from nanotrain.data.read.row import Row, plain_name
 
 VERSION = 1
 NOT_RESUMED = "evaluate"  # as a job: whatever comes next writes over its rows

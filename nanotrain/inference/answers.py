@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from nanotrain.common import UserError
-from nanotrain.data.fields import Conversation
+from nanotrain.data.chat.fields import Conversation
 from nanotrain.inference.choices import Choice, Choices
 from nanotrain.inference.engine import Engine
 from nanotrain.inference.generator import Generator, shown

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 
 from nanotrain.common import UserError, console
-from nanotrain.data import Tally, Template, Tokenizer, thoughts
-from nanotrain.data.fields import Conversation
-from nanotrain.data.turns import as_text
-from nanotrain.formats import calibration, model_folder, pretrained
+from nanotrain.data import Tally, Template, Tokenizer
+from nanotrain.data.chat import thoughts
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.chat.turns import as_text
+from nanotrain.formats.hf import calibration, model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.data import Example, Group, forest
+from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder
 from nanotrain.ops import Batch, Heads, Lines, Paths, Scoring, Segments
 
@@ -46,8 +46,8 @@ def bytes_per_state(model: Decoder) -> int:
 
 def _forest_of(lines: Sequence[Line]) -> tuple[Segments, np.ndarray]:
     rows = [Example(np.append(line.path, 0), np.empty(0)) for line in lines]  # a row's last token is only a target
-    (leaves,) = forest.leaves_by_group([Group(rows, 0)], shares=True)
-    lengths, parents, _, is_own = forest.grow(leaves)
+    (leaves,) = packing.leaves_by_group([Group(rows, 0)], shares=True)
+    lengths, parents, _, is_own = packing.grow(leaves)
     return Segments.of_lengths(lengths, parents), np.concatenate([leaf.row.tokens[:-1] for leaf in leaves])[is_own]
 
 

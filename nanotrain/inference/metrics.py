@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from nanotrain.data.responses import parsed_json
-from nanotrain.data.thoughts import without_reasoning
+from nanotrain.data.chat.thoughts import without_reasoning
+from nanotrain.data.datasets.responses import parsed_json
 
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")  # these scripts have no spaces
 _LISTED = 10

@@ -9,10 +9,11 @@ import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate
-from nanotrain.data import Source, Tally, prompts
-from nanotrain.data.fields import Conversation
-from nanotrain.data.responses import Responses
-from nanotrain.data.thoughts import without_reasoning
+from nanotrain.data import Source, Tally
+from nanotrain.data.chat import prompts
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.chat.thoughts import without_reasoning
+from nanotrain.data.datasets.responses import Responses
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import Answerer
 from nanotrain.inference.generator import Generator

@@ -9,13 +9,15 @@ import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate
-from nanotrain.data import Tally, Template, cutting, row_table, splits
-from nanotrain.data.pair_rows import PairEncoder
-from nanotrain.data.row_table import Rows
-from nanotrain.data.sources import Source, find_sources
-from nanotrain.formats import calibration
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data import Tally, Template
+from nanotrain.data.chat import cutting
+from nanotrain.data.datasets import row_table, splits
+from nanotrain.data.datasets.pair_rows import PairEncoder
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.read.sources import Source, find_sources
+from nanotrain.formats.hf import calibration
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference.generator import Generator
 from nanotrain.jobs import evaluate_pairs, objective, prompting
 from nanotrain.jobs.check_answers import AnswerCheck

@@ -8,7 +8,7 @@ import numpy as np
 from nanotrain.common import UserError, console
 from nanotrain.config import defaults, run_record
 from nanotrain.data import Pair
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.train.engine import Engine
 from nanotrain.train.objectives import dpo
 

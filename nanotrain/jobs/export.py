@@ -8,7 +8,8 @@ import torch
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Export
-from nanotrain.formats import card, gguf_file, hub, model_folder, pretrained, tensor_files, upload
+from nanotrain.formats.gguf import gguf_file
+from nanotrain.formats.hf import card, hub, model_folder, pretrained, tensor_files, upload
 from nanotrain.jobs.export_gguf import GgufExport
 from nanotrain.model import Decoder, lora
 from nanotrain.ops.hardware import DTYPES

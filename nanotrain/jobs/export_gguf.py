@@ -11,10 +11,12 @@ from nanotrain.common import console, files
 from nanotrain.config import run_record
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Evaluate, Export
-from nanotrain.data import Example, splits
-from nanotrain.formats import calibration, gguf_rounding, gguf_tensors, modelfile
-from nanotrain.formats.gguf_file import GgufWriter
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data import Example
+from nanotrain.data.datasets import splits
+from nanotrain.formats.gguf import gguf_rounding, gguf_tensors, modelfile
+from nanotrain.formats.gguf.gguf_file import GgufWriter
+from nanotrain.formats.hf import calibration
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.jobs import evaluate
 from nanotrain.model import Decoder
 from nanotrain.run import export_rows, trained_prompts

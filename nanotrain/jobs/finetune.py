@@ -11,12 +11,14 @@ import numpy as np
 from nanotrain.common import console
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
-from nanotrain.data import Tally, cutting, row_table, splits
-from nanotrain.data.fields import Conversation
-from nanotrain.data.responses import Responses
-from nanotrain.data.row_table import Rows
-from nanotrain.data.rows import RowEncoder
-from nanotrain.formats import lora_setup, pretrained
+from nanotrain.data import Tally
+from nanotrain.data.chat import cutting
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.datasets import row_table, splits
+from nanotrain.data.datasets.responses import Responses
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.rows import RowEncoder
+from nanotrain.formats.hf import lora_setup, pretrained
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs import objective as objectives
 from nanotrain.jobs import prompting

@@ -9,13 +9,13 @@ from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
-from nanotrain.data import prompts
-from nanotrain.data.doubts import Doubt
-from nanotrain.data.fields import Conversation
-from nanotrain.data.readers.row import Row, Tally, row_of
-from nanotrain.data.turns import Message, as_text
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data.chat import prompts
+from nanotrain.data.chat.doubts import Doubt
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.chat.turns import Message, as_text
+from nanotrain.data.read.row import Row, Tally, row_of
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference.answers import Answer, Answerer, blocks
 from nanotrain.inference.generator import Generator
 from nanotrain.inference.sampling import Sampler

@@ -6,12 +6,13 @@ from typing import Any
 
 from nanotrain.common import UserError
 from nanotrain.config.settings import Finetune
-from nanotrain.data import Source, Tally, prompt_rows
-from nanotrain.data.fields import Columns, Conversation
-from nanotrain.data.pair_rows import PairEncoder
-from nanotrain.data.responses import Responses
-from nanotrain.data.row_table import Rows
-from nanotrain.data.rows import RowEncoder
+from nanotrain.data import Source, Tally
+from nanotrain.data.chat.fields import Columns, Conversation
+from nanotrain.data.datasets import prompt_rows
+from nanotrain.data.datasets.pair_rows import PairEncoder
+from nanotrain.data.datasets.responses import Responses
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.rows import RowEncoder
 from nanotrain.inference import generator
 from nanotrain.train import rewards
 from nanotrain.train.objectives import Objective, dpo, grpo, sft

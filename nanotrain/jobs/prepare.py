@@ -6,13 +6,14 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import recipes
 from nanotrain.config.settings import Prepare, Pretrain
-from nanotrain.data import Tally, budgets, windows
-from nanotrain.data.corpus import Corpus
-from nanotrain.data.fields import Columns
-from nanotrain.data.sources import Source, find_sources
-from nanotrain.formats import shape
-from nanotrain.formats.pretrained import Pretrained
-from nanotrain.formats.spec import Spec
+from nanotrain.data import Tally
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.corpus import budgets, windows
+from nanotrain.data.corpus.corpus import Corpus
+from nanotrain.data.read.sources import Source, find_sources
+from nanotrain.formats.hf import shape
+from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.spec import Spec
 from nanotrain.run import audit
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import Pretrain
-from nanotrain.data import Tally, budgets, token_file
-from nanotrain.data.corpus import Corpus
-from nanotrain.data.sources import Source, content_of
-from nanotrain.data.tokenizer import tokenizer_in
-from nanotrain.data.windows import USUAL_FRACTION, window_loader
-from nanotrain.formats.shape import Shape
-from nanotrain.formats.spec import Spec, parse_spec
+from nanotrain.data import Tally
+from nanotrain.data.corpus import budgets, token_file
+from nanotrain.data.corpus.corpus import Corpus
+from nanotrain.data.corpus.windows import USUAL_FRACTION, window_loader
+from nanotrain.data.read.sources import Source, content_of
+from nanotrain.data.tokenizer.tokenizer import tokenizer_in
+from nanotrain.formats.hf.shape import Shape
+from nanotrain.formats.hf.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
 from nanotrain.jobs.prepare import find_shape, text_columns
 from nanotrain.model import Decoder

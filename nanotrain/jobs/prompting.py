@@ -8,17 +8,17 @@ from pathlib import Path
 
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
-from nanotrain.data import doubts
-from nanotrain.data.documents import QUOTED_SPECIAL
-from nanotrain.data.fields import Columns
-from nanotrain.data.prompt_format import PromptFormat
-from nanotrain.data.readers import decoding
-from nanotrain.data.readers.row import NUMBERED, Tally, plain_name
-from nanotrain.data.responses import MOST_LABELS
-from nanotrain.data.row_table import Rows
-from nanotrain.data.rows import EMPTY_PROMPT, RowEncoder
-from nanotrain.data.sources import Source
-from nanotrain.formats.pretrained import Notes, Pretrained
+from nanotrain.data.chat import doubts
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.chat.prompt_format import PromptFormat
+from nanotrain.data.corpus.documents import QUOTED_SPECIAL
+from nanotrain.data.datasets.responses import MOST_LABELS
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.rows import EMPTY_PROMPT, RowEncoder
+from nanotrain.data.read import decoding
+from nanotrain.data.read.row import NUMBERED, Tally, plain_name
+from nanotrain.data.read.sources import Source
+from nanotrain.formats.hf.pretrained import Notes, Pretrained
 
 _MOST_CHOICES, _FEW_ROWS, _NEW_TOKENS = 100_000, 10, 200
 _NO_INPUT = re.compile(r"(.*_)?(id|idx|index|score|rating|split)|unnamed:_\d+")

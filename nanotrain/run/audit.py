@@ -8,9 +8,9 @@ import numpy as np
 
 from nanotrain.common import console
 from nanotrain.data import Example, Group, Loader, Pair, Prompt, Source, Tally, Tokenizer
-from nanotrain.data.corpus import Tokenized
-from nanotrain.data.row_table import Rows
-from nanotrain.formats.pretrained import Notes
+from nanotrain.data.corpus.corpus import Tokenized
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.formats.hf.pretrained import Notes
 from nanotrain.ops import hardware
 from nanotrain.run.task import Task
 from nanotrain.train import sharing

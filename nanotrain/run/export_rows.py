@@ -13,8 +13,8 @@ import safetensors.numpy
 from nanotrain.common import console, files
 from nanotrain.config import run_record
 from nanotrain.data import Example
-from nanotrain.formats import calibration
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf import calibration
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run.task import Task
 from nanotrain.train.objectives import OnPolicy
 

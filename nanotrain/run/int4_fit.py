@@ -1,8 +1,8 @@
 """What a run's int4 base is fitted to."""
 
 from nanotrain.common import console
-from nanotrain.formats import calibration
-from nanotrain.formats.model_folder import Storage
+from nanotrain.formats.hf import calibration
+from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.run.checkpoints import saved_adapter
 from nanotrain.run.folder import RunFolder
 from nanotrain.run.task import Task

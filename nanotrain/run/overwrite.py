@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record
-from nanotrain.formats import hub
+from nanotrain.formats.hf import hub
 from nanotrain.run import export_rows, reference_file, reward_watch, trained_prompts
 
 RECORDS = ("metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE, export_rows.FILE)

@@ -14,11 +14,11 @@ from typing import Any
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, run_record
 from nanotrain.config.settings import Training
-from nanotrain.data.fields import Columns
-from nanotrain.data.sources import find_sources
-from nanotrain.formats import hub, model_folder, upload
-from nanotrain.formats.pretrained import Pretrained
-from nanotrain.formats.spec import Spec
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.read.sources import find_sources
+from nanotrain.formats.hf import hub, model_folder, upload
+from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import fp8
 from nanotrain.ops import hardware
 from nanotrain.run import (

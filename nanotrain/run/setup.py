@@ -5,7 +5,7 @@ from dataclasses import replace
 from nanotrain.common import console
 from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Finetune, Training
-from nanotrain.formats.model_folder import Storage
+from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.model import Decoder
 from nanotrain.model.transformer_engine import TransformerEngine
 from nanotrain.ops import hardware

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from nanotrain.formats import model_folder
-from nanotrain.formats.layout import stored_modules
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.layout import stored_modules
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.model import Decoder
 from nanotrain.run.task import Task
 from nanotrain.train import distributed

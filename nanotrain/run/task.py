@@ -11,8 +11,8 @@ import torch
 
 from nanotrain.config.defaults import Choices
 from nanotrain.data import Loader, Tally, Template, Tokenizer
-from nanotrain.formats import adapter, calibration, model_folder, pretrained, tensor_files
-from nanotrain.formats.spec import Spec
+from nanotrain.formats.hf import adapter, calibration, model_folder, pretrained, tensor_files
+from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import Decoder, lora
 from nanotrain.train import objectives, optimizer
 

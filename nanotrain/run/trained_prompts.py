@@ -9,8 +9,8 @@ import safetensors.numpy
 
 from nanotrain.common import console, files
 from nanotrain.config import run_record
-from nanotrain.data.row_table import Rows
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.formats.hf.pretrained import Pretrained
 
 FILE, VERSION = "prompts.safetensors", 1
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from nanotrain.common import console
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.row_table import Rows
-from nanotrain.formats import model_folder, untrained_tokens
-from nanotrain.formats.adapter_config import AdapterConfig
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.formats.hf import model_folder, untrained_tokens
+from nanotrain.formats.hf.adapter_config import AdapterConfig
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run import free_memory, setup
 from nanotrain.run.checkpoints import saved_adapter
 from nanotrain.run.folder import RunFolder

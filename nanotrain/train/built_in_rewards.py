@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from decimal import Decimal
 
-from nanotrain.data.responses import parsed_json
-from nanotrain.data.thoughts import without_reasoning
+from nanotrain.data.chat.thoughts import without_reasoning
+from nanotrain.data.datasets.responses import parsed_json
 from nanotrain.inference.metrics import is_right
 
 _THOUSANDS = re.compile(r"(?<=\d)(,|\\[,; ]|\{,\}|,\\!|[\xa0\u2009\u202f])(?=\d{3}(?!\d))")

@@ -19,8 +19,8 @@ import numpy as np
 
 from nanotrain.common import UserError, did_you_mean, files
 from nanotrain.data import Prompt, Tally
-from nanotrain.data.prompt_rows import Prompts
-from nanotrain.data.readers.row import plain_name
+from nanotrain.data.datasets.prompt_rows import Prompts
+from nanotrain.data.read.row import plain_name
 from nanotrain.train.built_in_rewards import BUILT_IN
 
 Function = Callable[..., Any]

@@ -13,11 +13,12 @@ from stock_templates import STOCK
 from tokenizer_kinds import byte_level
 
 from nanotrain.common import UserError
-from nanotrain.data import cutting, rows
-from nanotrain.data.fields import Columns
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import find_sources
-from nanotrain.data.templates import choose_template
+from nanotrain.data.chat import cutting
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.chat.templates import choose_template
+from nanotrain.data.datasets import rows
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
 
 PLAIN = byte_level()
 CHAT = choose_template(str(STOCK / "smollm2.jinja"), PLAIN, datetime.date(2000, 1, 1))

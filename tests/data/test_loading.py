@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from commands import run, sentences, summary, write_rows
 
-from nanotrain.data.corpus import Tokenized
-from nanotrain.data.loader import shuffled
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.row_table import Rows
-from nanotrain.data.sources import Source
-from nanotrain.data.splits import DUPLICATES, OVERLAP, row_loader
-from nanotrain.data.token_file import TokenFile
-from nanotrain.data.windows import window_loader
+from nanotrain.data.corpus.corpus import Tokenized
+from nanotrain.data.corpus.token_file import TokenFile
+from nanotrain.data.corpus.windows import window_loader
+from nanotrain.data.datasets.loader import shuffled
+from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.splits import DUPLICATES, OVERLAP, row_loader
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import Source
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from forests import KINDS, random_rows, rows_of_kind
 
-from nanotrain.data.example import Example, Group
+from nanotrain.data.datasets.example import Example, Group
 from nanotrain.data.packing import FixedShapes, collate, computed_tokens, passes
 
 

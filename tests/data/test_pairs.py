@@ -11,11 +11,12 @@ from commands import sentences, write_rows
 from shared_data import shared
 
 from nanotrain.common import UserError
-from nanotrain.data import Tally, pair_rows, splits
-from nanotrain.data.fields import Columns
-from nanotrain.data.pair_rows import PairEncoder
-from nanotrain.data.sources import find_sources
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data import Tally
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.datasets import pair_rows, splits
+from nanotrain.data.datasets.pair_rows import PairEncoder
+from nanotrain.data.read.sources import find_sources
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run.audit import marked
 
 ASKED = {"role": "user", "content": "What is two plus two?"}

@@ -4,9 +4,9 @@ import pytest
 from commands import refused, run
 
 from nanotrain.common import UserError
-from nanotrain.data.fields import Columns
-from nanotrain.data.prompt_format import PromptFormat
-from nanotrain.data.readers.row import row_of
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.chat.prompt_format import PromptFormat
+from nanotrain.data.read.row import row_of
 
 ROW = {"Title": "T", "Body Text": "B {title}", "context": "C", "answer": "A"}
 CHAT = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}

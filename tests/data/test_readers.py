@@ -15,11 +15,11 @@ from commands import SAMPLES
 from reading import TOKENIZER, learned, lines, table, tokens
 
 from nanotrain.common import UserError
-from nanotrain.data import documents
-from nanotrain.data.fields import Columns
-from nanotrain.data.readers import json_rows, plain_text
-from nanotrain.data.readers.row import LARGEST_ROW, Tally
-from nanotrain.data.sources import find_sources
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.corpus import documents
+from nanotrain.data.read import json_rows, plain_text
+from nanotrain.data.read.row import LARGEST_ROW, Tally
+from nanotrain.data.read.sources import find_sources
 
 ROWS = [json.loads(line) for line in (SAMPLES / "instruction.jsonl").read_text().splitlines()]
 CLEAN = ["sample.txt", "text.jsonl", "instruction.jsonl", "alpaca.json", "instruction.csv", "instruction.tsv"]

@@ -11,10 +11,10 @@ from stock_templates import SOURCES, STOCK, tokenizer_for_all
 from tokenizer_kinds import byte_level
 
 from nanotrain.common import UserError
-from nanotrain.data import templates
-from nanotrain.data.fields import Conversation
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.tokenizer import TOOL_TEMPLATE_FILE, tokenizer_in
+from nanotrain.data.chat import templates
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.read.row import Tally
+from nanotrain.data.tokenizer.tokenizer import TOOL_TEMPLATE_FILE, tokenizer_in
 
 ALL = tokenizer_for_all()
 BLOCK = "<think>\nTwo and two.\n</think>\n\n"

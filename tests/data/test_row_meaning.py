@@ -10,9 +10,9 @@ from reading import learned, lines, table, tokens
 
 import nanotrain
 from nanotrain.common import UserError
-from nanotrain.data.fields import Columns
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import find_sources
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
 
 
 def turn(role, content, **more):

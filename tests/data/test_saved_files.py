@@ -14,7 +14,7 @@ from commands import refused, run
 from reading import learned, lines, table, tokens
 
 from nanotrain.common import UserError
-from nanotrain.data.readers import json_rows
+from nanotrain.data.read import json_rows
 
 ROWS = [
     {"prompt": "Name a fruit.", "response": 'A pear, "ripe".\nOr two.'},

@@ -10,9 +10,9 @@ import transformers
 from stock_templates import SOURCES, STOCK, tokenizer_for_all
 
 from nanotrain.common import UserError
-from nanotrain.data.fields import Conversation
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.templates import INLINED_REASONING, choose_template
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.chat.templates import INLINED_REASONING, choose_template
+from nanotrain.data.read.row import Tally
 
 TOKENIZER = tokenizer_for_all()
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": []}

@@ -13,15 +13,15 @@ from tokenizer_kinds import byte_level, sentencepiece_like
 from tokenizers import AddedToken
 
 from nanotrain.common import UserError
-from nanotrain.data import cutting
-from nanotrain.data import rows as reasons
-from nanotrain.data.fields import Columns, Conversation
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.rows import RowEncoder
-from nanotrain.data.sources import find_sources
-from nanotrain.data.splits import row_loader
-from nanotrain.data.templates import choose_template
-from nanotrain.data.tokenizer import tokenizer_in
+from nanotrain.data.chat import cutting
+from nanotrain.data.chat.fields import Columns, Conversation
+from nanotrain.data.chat.templates import choose_template
+from nanotrain.data.datasets import rows as reasons
+from nanotrain.data.datasets.rows import RowEncoder
+from nanotrain.data.datasets.splits import row_loader
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
+from nanotrain.data.tokenizer.tokenizer import tokenizer_in
 from nanotrain.inference.generator import prompt_ids
 
 PLAIN = byte_level()

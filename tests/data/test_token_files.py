@@ -10,12 +10,13 @@ from shared_data import shared
 from tokenizer_kinds import sentencepiece_like
 
 from nanotrain.common import UserError
-from nanotrain.data import bpe, documents, token_file
-from nanotrain.data.corpus import Corpus
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.sources import find_sources
-from nanotrain.data.token_file import Header, TokenFile, TokenWriter
-from nanotrain.data.tokenizer import Tokenizer, tokenizer_in
+from nanotrain.data.corpus import documents, token_file
+from nanotrain.data.corpus.corpus import Corpus
+from nanotrain.data.corpus.token_file import Header, TokenFile, TokenWriter
+from nanotrain.data.read.row import Tally
+from nanotrain.data.read.sources import find_sources
+from nanotrain.data.tokenizer import bpe
+from nanotrain.data.tokenizer.tokenizer import Tokenizer, tokenizer_in
 
 TOKENIZER = bpe.train_bpe(sentences(100), 300)
 

@@ -8,7 +8,7 @@ from shared_data import real_model
 from tokenizer_kinds import byte_level
 
 from nanotrain.common import UserError
-from nanotrain.data.tokenizer import tokenizer_in
+from nanotrain.data.tokenizer.tokenizer import tokenizer_in
 from nanotrain.model.families import FAMILIES
 
 PLAIN = byte_level()

@@ -8,10 +8,10 @@ from data.test_stock_templates import SYSTEM, TOKENIZER, TOOLS, answer, call_and
 from stock_templates import SOURCES, STOCK
 
 from nanotrain.common import UserError
-from nanotrain.data.fields import Conversation
-from nanotrain.data.readers.row import Tally
-from nanotrain.data.templates import choose_template
-from nanotrain.data.thoughts import without_reasoning
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.chat.templates import choose_template
+from nanotrain.data.chat.thoughts import without_reasoning
+from nanotrain.data.read.row import Tally
 from nanotrain.inference import generator
 
 WRAP_ANSWERS = ("cohere2", "diffusion", "inkling", "muse")  # in marks of their own; no family that loads has these

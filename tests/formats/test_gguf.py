@@ -14,9 +14,9 @@ from tiny import load_theirs, random_model
 
 from bench.gguf_accuracy import llama_server
 from nanotrain.data import Tokenizer
-from nanotrain.data.fields import Conversation
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Notes, Pretrained
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Notes, Pretrained
 from nanotrain.inference.generator import prompt_ids
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.ops import Batch

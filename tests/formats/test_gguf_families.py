@@ -14,10 +14,10 @@ from test_gguf import llama_cpp
 from tiny import FULL, SLIDING, config_of, random_model, shaken
 
 from nanotrain.common import UserError
-from nanotrain.formats import gguf_description, gguf_tensors
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
-from nanotrain.formats.spec import parse_spec
+from nanotrain.formats.gguf import gguf_description, gguf_tensors
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.spec import parse_spec
 from nanotrain.model import Decoder
 from nanotrain.ops import Batch
 

@@ -11,9 +11,9 @@ from commands import refused, run, summary, write_examples
 from tiny import VARIANTS, load_theirs, random_model
 
 import nanotrain
-from nanotrain.formats import gguf_description, gguf_rounding, gguf_tensors
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.gguf import gguf_description, gguf_rounding, gguf_tensors
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.ops import Batch
 from nanotrain.run import export_rows
 

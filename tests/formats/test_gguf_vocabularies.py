@@ -11,8 +11,8 @@ from tiny import random_model
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from nanotrain.data import Tokenizer
-from nanotrain.data.fields import Conversation
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference.generator import prompt_ids
 
 MARKED = "\u0939\u093f\u0902\u0926\u0940"

@@ -10,7 +10,7 @@ from commands import run, sentences, summary, write_shape
 from pyarrow import parquet
 from reading import lines, table
 
-from nanotrain.data.token_file import TokenFile
+from nanotrain.data.corpus.token_file import TokenFile
 
 WEB, WIKIPEDIA = "HuggingFaceFW/fineweb-edu", "wikimedia/wikipedia"
 

@@ -18,12 +18,12 @@ from test_gguf import CHAT, CHATML, MISTRAL, ZEPHYR, chat_model
 from tiny import random_model
 
 import nanotrain
-from nanotrain.data.fields import Conversation
-from nanotrain.data.jinja import with_thinking
-from nanotrain.data.tokenizer import Tokenizer
-from nanotrain.formats import gguf_prompts
-from nanotrain.formats.gguf_vocabulary import Vocabulary
-from nanotrain.formats.pretrained import Notes, Pretrained
+from nanotrain.data.chat.fields import Conversation
+from nanotrain.data.chat.jinja import with_thinking
+from nanotrain.data.tokenizer.tokenizer import Tokenizer
+from nanotrain.formats.gguf import gguf_prompts
+from nanotrain.formats.gguf.gguf_vocabulary import Vocabulary
+from nanotrain.formats.hf.pretrained import Notes, Pretrained
 from nanotrain.inference.generator import prompt_ids
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

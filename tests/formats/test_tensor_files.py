@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from tiny import load_ours, random_model
 
-from nanotrain.formats import model_folder, tensor_files
-from nanotrain.formats.layout import TensorSlice
+from nanotrain.formats.hf import model_folder, tensor_files
+from nanotrain.formats.hf.layout import TensorSlice
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])

@@ -3,7 +3,7 @@ import random
 import pytest
 from sklearn import metrics
 
-from nanotrain.data.responses import Responses
+from nanotrain.data.datasets.responses import Responses
 from nanotrain.inference.metrics import Scores, token_f1
 
 

@@ -8,8 +8,8 @@ import transformers
 from commands import assert_same_run, metrics, refused, run, summary, write_examples, write_rows, write_text
 from tiny import CPU, config_of, load_theirs, packed, random_documents, their_logits
 
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 
 
 def pretraining_of(folder, variant, **changes):

@@ -6,7 +6,7 @@ import pytest
 from commands import refused, run, status_of, write_rows
 
 from nanotrain.common import files
-from nanotrain.data.tokenizer import Tokenizer
+from nanotrain.data.tokenizer.tokenizer import Tokenizer
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import BLOCK_ROWS
 from nanotrain.jobs import export

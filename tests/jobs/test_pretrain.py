@@ -11,9 +11,9 @@ from tiny import load_ours, load_theirs, packed, their_logits
 from nanotrain.config import recipes
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Finetune, Pretrain
-from nanotrain.data.tokenizer import tokenizer_in
-from nanotrain.formats import model_folder
-from nanotrain.formats.shape import recipe_shape
+from nanotrain.data.tokenizer.tokenizer import tokenizer_in
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.shape import recipe_shape
 
 HARD_TEXTS = [
     "یہ ایک جملہ ہے۔",

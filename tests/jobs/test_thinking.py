@@ -10,7 +10,7 @@ from stock_templates import SOURCES, tokenizer_for_all
 from tiny import config_of
 
 import nanotrain
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained
 
 TOKENIZER = tokenizer_for_all()
 ANSWERS = {"The cat": "red", "The dog": "old 7"}

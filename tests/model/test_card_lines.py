@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from stock_templates import STOCK
 from tiny import load_theirs
 
-from nanotrain.formats import card
+from nanotrain.formats.hf import card
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about resized tables
 

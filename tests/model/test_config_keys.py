@@ -24,8 +24,8 @@ from tiny import (
 )
 
 from nanotrain.common import UserError
-from nanotrain.formats import config_keys, model_folder
-from nanotrain.formats.spec import parse_spec
+from nanotrain.formats.hf import config_keys, model_folder
+from nanotrain.formats.hf.spec import parse_spec
 from nanotrain.model.families import FAMILIES
 
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 16}

@@ -20,8 +20,8 @@ from tiny import (
 )
 
 from nanotrain.common import UserError
-from nanotrain.formats import model_folder
-from nanotrain.formats.layout import model_layout
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.layout import model_layout
 from nanotrain.ops.arguments import DropoutSeed
 
 

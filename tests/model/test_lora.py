@@ -20,8 +20,8 @@ from tiny import (
 )
 
 from nanotrain.common import UserError
-from nanotrain.formats import adapter, model_folder
-from nanotrain.formats.adapter import AdapterConfig, adapter_layout, load_adapter, target_names
+from nanotrain.formats.hf import adapter, model_folder
+from nanotrain.formats.hf.adapter import AdapterConfig, adapter_layout, load_adapter, target_names
 from nanotrain.model import lora
 
 

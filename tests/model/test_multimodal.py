@@ -10,8 +10,8 @@ from commands import assert_same_run, run, status_of, weights, write_examples
 from safetensors.torch import save_file
 from tiny import CPU, config_of, load_theirs, packed, random_documents, shaken, their_logits
 
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 
 AUTO = transformers.AutoModelForImageTextToText
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -11,9 +11,9 @@ from commands import run, write_examples
 from shared_data import shared
 
 from nanotrain.common import UserError
-from nanotrain.formats import model_folder
-from nanotrain.formats.layout import model_layout, stored_tensors
-from nanotrain.formats.spec import parse_spec
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.layout import model_layout, stored_tensors
+from nanotrain.formats.hf.spec import parse_spec
 
 NAMES = [
     *("Llama-2-7b-hf", "Llama-3-8B", "Llama-3.2-1B-Instruct", "Mistral-7B-v0.1", "phi-2", "Phi-3-mini-128k-instruct"),

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from tiny import CPU, assert_same_gradient, load_theirs, packed, random_model, save_ours, summed_loss, their_logits
 
 from nanotrain.common import UserError
-from nanotrain.formats import adapter, model_folder
-from nanotrain.formats.model_folder import Storage
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf import adapter, model_folder
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.model import lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied and resized tables

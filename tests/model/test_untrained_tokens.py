@@ -13,8 +13,8 @@ from commands import assert_same_run, refused, run, write_rows
 from shared_data import real_model
 from tiny import load_theirs
 
-from nanotrain.formats import untrained_tokens
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.formats.hf import untrained_tokens
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run import free_memory
 
 ROWS = [{"prompt": "The cat sat", "completion": "<yes>"}, {"prompt": "A dog ran", "completion": "<no>"}]

@@ -9,7 +9,7 @@ from commands import assert_same_run, metrics, refused, run, summary, write_rows
 from tiny import load_ours, load_theirs, packed, random_documents, random_model, their_logits
 
 from nanotrain import ops
-from nanotrain.formats import calibration
+from nanotrain.formats.hf import calibration
 from nanotrain.ops.cpu import library
 from nanotrain.ops.quantized import KINDS, Int4, Int8
 

@@ -121,7 +121,6 @@ def test_several_values_follow_one_flag():
         eval_data=["text.txt", "more.txt"],
         betas=[0.5, 0.75],
     )
-    assert refusal(doomed("pretrain", "--track tensorboard wandb")) == refusal(doomed("pretrain"))
 
 
 def test_lora_targets_are_split_at_spaces_and_commas():

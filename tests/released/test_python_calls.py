@@ -38,7 +38,7 @@ def test_pretrain_resumes_a_commands_run_and_reports_its_steps(stored):
     assert_metrics(out, expected, {"loss": 1e-4})
     for step, line in zip(steps, metrics(out)[1:], strict=True):
         assert isinstance(step, nanotrain.Step)
-        assert all(getattr(step, name) == line[name] for name in STEP_FIELDS)
+        assert all(getattr(step, name) == line[name] for name in line)
     assert all(callable(getattr(nanotrain, name)) for name in FUNCTIONS)
 
 

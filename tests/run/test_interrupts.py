@@ -13,7 +13,7 @@ import tokenizers
 from commands import refused, run, sentences, status_of
 
 import nanotrain
-from nanotrain.data import bpe, bpe_worker
+from nanotrain.data.tokenizer import bpe, bpe_worker
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 

@@ -12,7 +12,7 @@ from commands import assert_same_run, metrics, refused, run, summary, write_shap
 from processes import Process
 
 from nanotrain.common.files import with_checksum
-from nanotrain.data.loader import Loader
+from nanotrain.data.datasets.loader import Loader
 from nanotrain.train.step import Trainer
 
 AFTER_ONE_STEP = ["--stop-after-minutes", 1e-9]

@@ -13,11 +13,11 @@ from tiny import CPU, load_ours, load_theirs, random_model
 
 from nanotrain import ops
 from nanotrain.data import Prompt, Tally
-from nanotrain.data.fields import Columns
-from nanotrain.data.pair_rows import PairEncoder
-from nanotrain.data.sources import find_sources
-from nanotrain.formats import adapter, model_folder
-from nanotrain.formats.pretrained import Pretrained
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.datasets.pair_rows import PairEncoder
+from nanotrain.data.read.sources import find_sources
+from nanotrain.formats.hf import adapter, model_folder
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.train import rewards
 from nanotrain.train.engine import Engine, Machine, StepShape
 from nanotrain.train.objectives import dpo, grpo

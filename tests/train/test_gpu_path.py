@@ -17,10 +17,10 @@ from bench import gpu_checks
 from bench.shapes import SHAPES
 from nanotrain.common import UserError
 from nanotrain.config.settings import Pretrain
-from nanotrain.data.fields import Columns
-from nanotrain.formats import model_folder
-from nanotrain.formats.adapter import AdapterConfig
-from nanotrain.formats.spec import parse_spec
+from nanotrain.data.chat.fields import Columns
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.adapter import AdapterConfig
+from nanotrain.formats.hf.spec import parse_spec
 from nanotrain.ops import cuda, hardware
 from nanotrain.run import setup
 from nanotrain.run.session import Session

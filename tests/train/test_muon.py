@@ -14,9 +14,9 @@ from tiny import example, load_ours, load_theirs, random_model, trainer_for
 from nanotrain import ops
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Pretrain
-from nanotrain.formats import model_folder
-from nanotrain.formats.layout import model_layout
-from nanotrain.formats.shape import recipe_shape
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.layout import model_layout
+from nanotrain.formats.hf.shape import recipe_shape
 from nanotrain.ops import orthogonal
 from nanotrain.train.optimizer import OptimizerConfig, muon_momentum
 from nanotrain.train.step import Trainer

@@ -9,8 +9,8 @@ from commands import assert_close_metrics, assert_same_run, run, sentences, summ
 from forests import KINDS, random_rows, rows_of_kind
 from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for, with_backends
 
-from nanotrain.formats.adapter import AdapterConfig
-from nanotrain.formats.layout import model_layout
+from nanotrain.formats.hf.adapter import AdapterConfig
+from nanotrain.formats.hf.layout import model_layout
 from nanotrain.ops.cpu import library
 from nanotrain.train import sharing
 from nanotrain.train.engine import Machine

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 import transformers
 from tiny import example, load_ours, random_model, trainer_for
 
-from nanotrain.data.example import Examples
-from nanotrain.data.loader import Loader
-from nanotrain.formats.layout import model_layout
+from nanotrain.data.datasets.example import Examples
+from nanotrain.data.datasets.loader import Loader
+from nanotrain.formats.hf.layout import model_layout
 from nanotrain.train.optimizer import OptimizerConfig
 from nanotrain.train.plan import count_examples, make_plan
 

@@ -10,7 +10,7 @@ from tiny import CPU, example, load_ours, random_model
 from nanotrain.common import Stopped
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Finetune
-from nanotrain.data.example import Example, Group
+from nanotrain.data.datasets.example import Example, Group
 from nanotrain.jobs import finetune
 from nanotrain.train.engine import Engine, Machine, StepShape
 from nanotrain.train.objectives import Objective

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanotrain.data import Example, Group, Pair, forest
-from nanotrain.data.row_table import short_hash
+from nanotrain.data import Example, Group, Pair, packing
+from nanotrain.data.datasets.row_table import short_hash
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
 from nanotrain.train.engine import Engine
@@ -59,7 +59,7 @@ class DPO(Objective):
 def distinct_answers(pairs: Iterable[Pair]) -> list[Example]:
     """Those that start alike stand together."""
     rows = {key_of(row): row for pair in pairs for row in pair}
-    return [group.rows[0] for group in forest.in_trie_order(Group([row], 0) for row in rows.values())]
+    return [group.rows[0] for group in packing.in_trie_order(Group([row], 0) for row in rows.values())]
 
 
 def answer_log_probs(engine: Engine, rows: Sequence[Example]) -> Iterator[dict[int, float]]:

@@ -1,0 +1,1 @@
+"""From a row to a conversation, and from that to tokens."""

@@ -1,0 +1,215 @@
+"""One chat template, and what rendering made-up conversations shows about it: what it reads, and how turns end."""
+
+import contextlib
+import datetime
+import functools
+import json
+import os
+import re
+from typing import Any
+
+from nanotrain.common import UserError, console
+from nanotrain.data.chat.escapes import HIDDEN, MARK
+from nanotrain.data.chat.fields import Conversation, Message
+from nanotrain.data.chat.jinja import compile_template, fixed_thinking
+from nanotrain.data.tokenizer.tokenizer import Tokenizer
+
+_LOOKS_SPECIAL = re.compile(r"<[^\s<>]+>")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+# They end a turn that calls a tool, in Llama 3.1, gpt-oss, GLM and Gemma 4.
+_CALL_ENDS = ("<|eom_id|>", "<|call|>", "<|observation|>", "<|tool_response>")
+
+_QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": MARK}
+_THOUGHT = "Pondering"
+_THINKING = {"role": "assistant", "content": f"<think>\n{_THOUGHT}\n</think>\n\n{MARK}"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+_TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds", "parameters": _PARAMETERS}}]
+
+
+def common_prefix(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+
+
+def _calling(arguments: Any) -> Message:
+    call = {"id": "123456789", "type": "function", "function": {"name": "find", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+class ChatFormat:
+    """Takes messages with text as `content`, `reasoning_content`, and objects as a tool call's arguments."""
+
+    def __init__(
+        self, source: str, origin: str, tokenizer: Tokenizer, today: datetime.date, needs_tools: bool = False
+    ) -> None:
+        self.source, self.origin, self.tokenizer = source, origin, tokenizer
+        self._jinja = compile_template(source, origin, today)
+        self._probe_tools = _TOOLS if needs_tools else None
+        self._takes_parts = False  # a vision model's template reads content as a list of typed parts
+        if MARK not in self._probe([_QUESTION, _ANSWER]):
+            self._takes_parts = MARK in self._probe([self._with_parts(_QUESTION), self._with_parts(_ANSWER)])
+
+        self._find_openings()
+        earlier_end, end = self._find_ends()
+        if unknown := sorted({earlier_end, end} - tokenizer.special.keys()):
+            for token in unknown:
+                self._replace_with_own_end(token)
+            self._jinja = compile_template(self.source, origin, today)
+            self._find_openings()
+            earlier_end, end = (tokenizer.named["eos_token"] if t in unknown else t for t in (earlier_end, end))
+
+        call_ends = [token for token in _CALL_ENDS if token in tokenizer.special and token in source]
+        stops, patterns = [end, *call_ends], [re.escape(token) for token in (end, *call_ends)]
+        if earlier_end != end and earlier_end in self._between_reasoning_and_answer():
+            # The turn may go on, as in gpt-oss.
+            patterns.append(f"{re.escape(earlier_end)}(?!{re.escape(self.header)})")
+        elif earlier_end != end:
+            stops.append(earlier_end)
+            patterns.append(re.escape(earlier_end))
+        self.ends = re.compile("|".join(patterns))
+        self.stops = [tokenizer.special[token] for token in stops]  # the first ends the last response
+
+    def render(self, conversation: Conversation, messages: list[Message], for_generation: bool = False) -> str:
+        try:
+            return self._render([self._as_read(message) for message in messages], conversation.tools, for_generation)
+        except Exception as error:  # a template can raise anything
+            cure = "Change it, or name another --template"
+            if messages and messages[0]["role"] == "system" and self._takes(messages[1:], conversation.tools):
+                cure = "Move the system message or --system into --prompt-format, or name another --template"
+            raise UserError(
+                f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). {cure}."
+            ) from None
+
+    def _takes(self, messages: list[Message], tools: Any) -> bool:
+        with contextlib.suppress(Exception):
+            return bool(self._render([self._as_read(message) for message in messages], tools))
+        return False
+
+    def _render(self, messages: list[Message], tools: Any, for_generation: bool = False, **more: Any) -> str:
+        variables = {"bos_token": "", **self.tokenizer.named, "tools": tools, "documents": None, **more}
+        text = self._jinja.render(variables, messages=messages, add_generation_prompt=for_generation)
+        return text.replace(HIDDEN, "")
+
+    def _as_read(self, message: Message) -> Message:
+        if "reasoning_content" in message and (key := self.reasoning_key(message)):
+            message = message | {key: message["reasoning_content"]}
+        if "tool_calls" in message and self._takes_json_arguments:
+            message = message | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
+        return self._with_parts(message) if self._takes_parts else message
+
+    @staticmethod
+    def _with_parts(message: Message) -> Message:
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+    def _probe(self, messages: list[Message], for_generation: bool = False, **more: Any) -> str:
+        """Nothing, where the template rejects the messages."""
+        tools = _TOOLS if "tool_calls" in messages[-1] else self._probe_tools
+        if self._takes_parts:
+            messages = [self._with_parts(message) for message in messages]
+        try:
+            return self._render(messages, tools, for_generation, **more)
+        except Exception:  # a template can raise anything
+            return ""
+
+    def _find_openings(self) -> None:
+        """`generation_prompt` is the `header` that every response has, and perhaps the start of a <think> block."""
+        prompt = self._probe([_QUESTION], for_generation=True)
+        start = len(common_prefix(prompt, self._probe([_QUESTION])))
+        self.generation_prompt = prompt[start:]
+        text = self._probe([_QUESTION, _ANSWER] * 2)
+        before_thinking = re.split("</?think>", self.generation_prompt)[0]
+        header = common_prefix(before_thinking, text[start:]) if text.startswith(prompt[:start]) else ""
+        is_whole = before_thinking.removeprefix(header)[:1] in ("", "<")  # Gemma 4 opens its thoughts with another tag
+        self.header = header if header.strip() and is_whole else ""
+        # What may stand before a response, longest first. A lone </think> is the prompt that switches thinking off,
+        # unless the template's generation block takes it in.
+        marked = self._probe([_QUESTION, _ANSWER] * 2, generation_start=MARK)
+        without_thinking = [header + "</think>"] if header + "</think>" in marked else []
+        self.openings = [self.generation_prompt, *without_thinking, header]
+
+    def _closing_tokens(self, tail: str) -> list[str]:
+        """Those that follow a response without a gap, up to the tokenizer's end token."""
+        tokens: list[str] = []
+        tail = tail.lstrip()
+        while match := self.tokenizer.special_pattern.match(tail) or _LOOKS_SPECIAL.match(tail):
+            tokens.append(match[0])
+            tail = "" if match[0] == self.tokenizer.named["eos_token"] else tail[match.end() :]
+        return tokens
+
+    def _find_ends(self) -> tuple[str, str]:
+        """The tokens that end an earlier response and the last one."""
+        exchange = Conversation([_QUESTION, _ANSWER] * 2, self._probe_tools, "a plain exchange")
+        tails = self.render(exchange, exchange.messages).split(MARK)[1:]
+        closings = [self._closing_tokens(tail) for tail in tails]
+        if len(closings) != 2 or not all(closings):
+            raise UserError(
+                f"{self.origin} does not follow every response with an end token, so a model could not learn to stop. "
+                "Add {{ eos_token }} after the assistant's content, and name that file as --template."
+            )
+        shared = os.path.commonprefix(closings)  # noqa: RUF071 (these are no paths)
+        if not shared:
+            return closings[0][0], closings[1][0]
+        if self.generation_prompt and shared[-1] in self.source:  # one closes the text, and the last one the turn
+            return shared[-1], shared[-1]
+        end = next((token for token in shared if token in self.tokenizer.special), shared[0])
+        return end, end
+
+    def _replace_with_own_end(self, token: str) -> None:
+        own = self.tokenizer.named["eos_token"]
+        if token not in self.source:
+            raise UserError(
+                f"{self.origin} ends a turn with {token}, which is no special token of this model. Name a --template "
+                "that ends it with {{ eos_token }}."
+            )
+        console.note(f"this model has no token {token}, so turns end with its own {own}")
+        self.source = self.source.replace(token, own)
+
+    def _between_reasoning_and_answer(self) -> str:
+        key = self.reasoning_key(_ANSWER)
+        text = self._probe([_QUESTION, _ANSWER | {key: _THOUGHT}]) if key else ""
+        return text.partition(_THOUGHT)[2].partition(MARK)[0]
+
+    def reasoning_key(self, message: Message) -> str | None:
+        """Where the template looks for the reasoning of such a turn. Some show it only beside tool calls."""
+        return self._key_beside_calls if "tool_calls" in message else self._key_beside_answer
+
+    def _key_shown_in(self, turn: Message) -> str | None:
+        return next((k for k in _REASONING_KEYS if _THOUGHT in self._probe([_QUESTION, turn | {k: _THOUGHT}])), None)
+
+    @functools.cached_property
+    def _key_beside_answer(self) -> str | None:
+        return self._key_shown_in(_ANSWER)
+
+    @functools.cached_property
+    def _key_beside_calls(self) -> str | None:
+        return self._key_shown_in(_calling("{}" if self._takes_json_arguments else {}))
+
+    @functools.cached_property
+    def _takes_json_arguments(self) -> bool:
+        """Whether a tool call's arguments must be a string, as in OpenAI's API."""
+        arguments = {"key": _THOUGHT}
+        if _THOUGHT in self._probe([_QUESTION, _calling(arguments)]):
+            return False
+        return json.dumps(arguments) in self._probe([_QUESTION, _calling(json.dumps(arguments))])
+
+    @functools.cached_property
+    def keeps_think_block(self) -> bool:
+        """Whether a <think> block in the last response comes out once: not stripped, and not after an empty one."""
+        turn = self._probe([_QUESTION, _THINKING]).rpartition(_QUESTION["content"])[2]
+        return _THOUGHT in turn and turn.count("</think>") <= 1
+
+    @functools.cached_property
+    def keeps_earlier_think_blocks(self) -> bool:
+        return _THOUGHT in self._probe([_QUESTION, _THINKING, _QUESTION, _ANSWER])
+
+    @functools.cached_property
+    def thinks(self) -> bool | None:
+        """The value of enable_thinking that gives its prompts, or None for a template that lacks this switch."""
+        if (fixed := fixed_thinking(self.source)) is not None or "enable_thinking" not in self.source:
+            return fixed
+        return self._probe([_QUESTION], True) == self._probe([_QUESTION], True, enable_thinking=True)

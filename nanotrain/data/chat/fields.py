@@ -1,0 +1,366 @@
+"""Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
+
+import functools
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from nanotrain.common import UserError
+from nanotrain.data.chat import doubts, turns
+from nanotrain.data.chat.prompt_format import PromptFormat
+from nanotrain.data.chat.turns import Message, as_text
+from nanotrain.data.read.row import Row, plain_name
+
+_ROLES = ("text", "messages", "prompt", "response")
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+RESPONSES = ("response", "output", "completion", "answer")
+_PAIRS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
+_PROMPTS = ("instruction", "prompt", "question", "input")
+_CONTEXTS = ("context", "input", "question")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEMS_IN_CAMEL_CASE = tuple(name.replace("_", "") for name in _SYSTEMS[1:])
+_TOOLS = ("tools", "functions", "available_tools")
+_IN_A_PROMPT = {*_CONVERSATIONS, *_CONTEXTS, *_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE, *_TOOLS, "history"}
+_ROW_NAME = "|".join((*_CONVERSATIONS, *_PROMPTS))
+_ROWS_IN_A_TEXT = re.compile(rf'\s*(\[?\s*\{{\s*"({_ROW_NAME})"\s*:|(---\s+)?(\w+:\s+)?- ({_ROW_NAME}):\s)')
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    where: str = field(default="the prompt", compare=False)
+    whole: list[Message] | None = field(default=None, compare=False)  # that it is a part of
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether, as a prompt, it ends with nothing to answer."""
+        last = self.messages[-1] if self.messages else {"role": "system"}
+        return last["role"] == "system" or not f"{last['content'] or ''}{last.get('context', '')}".strip()
+
+    @property
+    def texts(self) -> list[str]:
+        keys = ("content", "context", "reasoning_content", "tool_calls")
+        return [str(message[key]) for message in self.messages for key in keys if message.get(key)] + [str(self.tools)]
+
+    def with_system(self, system: str | None) -> "Conversation":
+        """A system message of its own stays."""
+        if not system or not self.messages or self.messages[0]["role"] == "system":
+            return self
+        return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
+
+    def formatted(self, prompt_format: PromptFormat) -> "Conversation":
+        turns = [
+            m | {"content": prompt_format.around(m["content"])} if m["role"] == "user" else m for m in self.messages
+        ]
+        return replace(self, messages=turns)
+
+
+class Content(NamedTuple):
+    names: tuple[str, ...]  # of the fields that it was recognised by
+    value: str | Conversation
+    used: tuple[str, ...] = ()  # further fields
+
+
+def _exchange(prompt: Any, response: Any, where: str, context: str = "") -> list[Message]:
+    if turns.holds_turns(prompt):
+        return turns.answered(turns.as_messages(prompt, "the prompt", where), response, where)
+    asked = {
+        "role": "user",
+        "content": as_text(prompt, "the prompt", where),
+        **({"context": context} if context else {}),
+    }
+    if isinstance(response, list) and turns.holds_turns(response):
+        later = turns.as_messages(response, "the response", where)
+        return later if later[0]["role"] != "assistant" else [asked, *later]
+    return [asked, {"role": "assistant", "content": as_text(response, "the response", where)}]
+
+
+def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[list[Message], list[str]]:
+    """The turns, and the further fields that went into them."""
+    fields, where = {name: value for name, value in row.fields.items() if name not in (prompt, response)}, row.where
+    if prompt == response:
+        raise UserError(f"{where}: {prompt} would be both prompt and response. Name both of their columns.")
+    contexts = {name: text for name in _CONTEXTS if name in fields and (text := as_text(fields[name], name, where))}
+    messages = _exchange(row.fields[prompt], row.fields[response], where, "\n\n".join(contexts.values()))
+    history = fields.get("history")
+    is_prose = isinstance(history, str) and not history.lstrip().startswith("[")  # that only shares the name
+    if history is None or is_prose:
+        return messages, list(contexts)
+    if turns.holds_turns(history):
+        return turns.as_messages(history, "history", where) + messages, [*contexts, "history"]
+    for pair in reversed(turns.as_list(history, "history", where)):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
+        messages = _exchange(pair[0], pair[1], where) + messages
+    return messages, [*contexts, "history"]
+
+
+def _in_a_format(row: Row, name: str) -> str:
+    """A list or an object, such as a question's choices, is written as JSON."""
+    value = row.fields[name]
+    if isinstance(value, list | dict) and not turns.holds_parts(value):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return as_text(value, name, row.where)
+
+
+def pair_columns(names: Collection[str]) -> tuple[str, str] | None:
+    """Those of a chosen and a rejected answer."""
+    return next((pair for pair in _PAIRS if all(name in names for name in pair)), None)
+
+
+def _refuse_pair(row: Row) -> None:
+    if row.fields.get("chosen") and row.fields.get("rejected"):
+        has_prompt = any(name in row.fields for name in _PROMPTS + _CONVERSATIONS)
+        option = "response" if has_prompt else "messages" if turns.holds_turns(row.fields["chosen"]) else "text"
+        raise UserError(
+            f"{row.where} is a preference pair, of chosen and rejected, and here a row has one answer. Pairs are for "
+            f"--objective dpo, in a run of their own. To take the chosen answers alone, write FILE#{option}=chosen."
+        )
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the user named, if any. With `text_only`, nothing but text is recognised."""
+
+    text: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    text_only: bool = False
+    messages: str | None = None
+    prompt_format: PromptFormat | None = None
+    trained: Mapping[str, str] = field(default_factory=dict)  # the model's own, by those names; they are tried first
+    trained_beside: Collection[str] | None = None  # if given, no other column joins the model's own prompt column
+    system: str | None = None
+    reasoning: str | None = None
+    ignored: frozenset[str] = frozenset()  # by their plain names
+    passes_others_on: bool = False  # whether further columns have a use, in an output or a reward
+    asks: bool = True  # whether to refuse what could mean two things; a run that has begun has settled that
+
+    def __post_init__(self) -> None:
+        if self.text and (self.prompt or self.response or self.messages):
+            raise UserError("--text-column trains on all of a text, and the other column flags on responses. Give one.")
+        if self.text and self._format_columns:
+            raise UserError("--text-column trains on all of a text, and --prompt-format makes a prompt. Give one.")
+        if self.text_only and (self.prompt or self.response or self.messages):
+            raise UserError("pretraining takes text, not prompts and responses. Name one column, with #text=NAME.")
+
+    @property
+    def _format_columns(self) -> list[str]:
+        """Those that a row must have."""
+        form = self.prompt_format
+        return form.columns if form and not (form.is_inherited or form.takes_any_prompt) else []
+
+    @property
+    def named(self) -> dict[str, str]:
+        return {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self._format_columns, *self.named.values()]))
+
+    def of(self, options: Mapping[str, str]) -> "Columns":
+        """Those of a source that names its own, or else these."""
+        if self.text_only and options.get("marks", "none") != "none":
+            raise UserError("pretraining takes every row, whatever its #marks. Remove the bad rows from the file.")
+        own: dict[str, Any] = {role: options.get(role) for role in _ROLES}
+        if own["text"]:
+            own["prompt_format"] = None
+        return replace(self, **own) if options.keys() & _ROLES else self
+
+    def _first(self, role: str, usual: Sequence[str], names: Collection[str]) -> str | None:
+        chosen = getattr(self, role)
+        tried = [chosen] if chosen else [self.trained[role], *usual] if role in self.trained else usual
+        return next((name for name in map(plain_name, tried) if name in names), None)
+
+    def holds_conversation(self, names: Collection[str]) -> bool:
+        is_other = self.text or self.text_only or self.prompt or self._format_columns
+        return not is_other and bool(self._first("messages", _CONVERSATIONS, names))
+
+    def recognise(self, names: Collection[str]) -> tuple[str, ...]:
+        """(text,), (conversation,), (prompt, response), or nothing."""
+        if not (self.text or self.text_only):
+            conversation = self._first("messages", _CONVERSATIONS, names)
+            if conversation and self.holds_conversation(names) and not self.response:
+                return (conversation,)
+            prompts = [*(self.prompt_format.columns[:1] if self.prompt_format else ()), *_PROMPTS, *_CONVERSATIONS]
+            prompt = conversation if self.messages else self._first("prompt", prompts, names)
+            if prompt and (response := self._first("response", RESPONSES, names)):
+                return prompt, response
+            if self.names:
+                return ()
+        text = self._first("text", ("text",), names)
+        return (text,) if text else ()
+
+    def usable(self, names: Collection[str]) -> bool:
+        return bool(self.recognise(names))
+
+    def _unrecognised(self, row: Row) -> UserError:
+        named = " and ".join(f"'{name}'" for name in self.names)
+        if self.text_only:
+            wanted, cure = named or "'text'", "--text-column, or for one source with FILE#text=NAME"
+        else:
+            wanted = named or "messages, conversations, instruction and response, prompt and completion, or text"
+            cure = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
+            cure += "; for pairs, FILE#chosen=A,rejected=B" if len(row.fields) > 2 else ""
+        found = ", ".join(row.fields) or "none"
+        if self.trained and not self.names:
+            own = " and ".join(f"'{name}'" for name in self.trained.values())
+            wanted = f"{own}, which the model was trained on"
+        elif sum(map(bool, row.fields)) == 2 and not (self.names or self.text_only):
+            return doubts.of_two_columns(row, _PROMPTS, RESPONSES)
+        cure += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
+        return UserError(f"{row.where}: expected {wanted}; the columns found are: {found:.400}. Choose with {cure}.")
+
+    def check_has_no_labels(self, row: Row, unused: Collection[str]) -> None:
+        """A `text` that was not asked for by name may be only the prompt."""
+        if self.text or not unused or plain_name(self.trained.get("text", "")) in row.fields.keys() - {"", *unused}:
+            return
+        _refuse_pair(row)
+        doubts.check_text_has_no_label(row, unused)
+
+    def check_holds_no_rows(self, row: Row, text: str) -> None:
+        """JSON that was dumped twice, and YAML, would be learned with their keys and quotes."""
+        if not self.text and _ROWS_IN_A_TEXT.match(text):
+            raise UserError(
+                f"{row.where} would be learned as one text, but holds rows in YAML or quoted JSON: {text!r:.60}. Save "
+                f"them as JSON lines; for the text as it is, write FILE#{'format' if row.is_plain else 'text'}=text."
+            )
+
+    def _names_in(self, fields: Mapping[str, Any]) -> tuple[str, ...]:
+        """A table that joins several forms has all their columns, and nothing where a row is of another. But Alpaca's
+        `text` repeats the other columns, and is no row of its own where the response is empty."""
+        filled = [name for name in fields if fields[name] not in (None, "")]
+        names = self.recognise(filled)
+        prompts = (*_PROMPTS, plain_name(self.trained.get("prompt", "prompt")))
+        if not names or (names == ("text",) and any(name in filled for name in prompts)):
+            return self.recognise(fields)
+        return names
+
+    def _declared(self, role: str) -> list[str]:
+        """The column for a system message or for reasoning, if this run or the model's has named one."""
+        name = getattr(self, role) or self.trained.get(role)
+        return [plain_name(name)] if name else []
+
+    @functools.cached_property
+    def _meant(self) -> set[str]:
+        """Those whose use is known."""
+        named = [*self.names, *self.trained.values(), *self._declared("system"), *self._declared("reasoning")]
+        in_format = self.prompt_format.columns if self.prompt_format else ()
+        return {*map(plain_name, named), *in_format, *(self.trained_beside or ())}
+
+    def visible(self, row: Row) -> Row:
+        """Without the ignored columns. A ticket's `input` or `system` is only data to a model that never saw one."""
+        own = plain_name(self.trained.get("prompt", ""))
+        is_own = own and own in row.fields and plain_name(self.prompt or own) == own
+        unseen = (self.ignored | (_IN_A_PROMPT if is_own and self.trained_beside is not None else set())) - self._meant
+        if not unseen:
+            return row
+        return row._replace(fields={name: value for name, value in row.fields.items() if name not in unseen})
+
+    def read(self, row: Row) -> Content:
+        if row.is_plain:
+            return Content(("plain text",), row.fields["text"], ("text",))
+        row = self.visible(row)
+        names = self._names_in(row.fields)
+        if not names:
+            if not self.names and not self.text_only:
+                _refuse_pair(row)
+            raise self._unrecognised(row)
+        if len(names) == 1 and not self.holds_conversation(names):
+            return Content(names, as_text(row.fields[names[0]], names[0], row.where))
+        form = self.prompt_format
+        content = self._in_format(row, names, form) if form else self._conversation(row, names)
+        if self.asks and len(row.fields) > len(names):
+            self._check_is_clear(row, content)
+        return content
+
+    def _check_is_clear(self, row: Row, content: Content) -> None:
+        """A column is read, or left out, by a convention or because the user said so."""
+        names, conversation, used = content
+        assert isinstance(conversation, Conversation)
+        prompt = row.fields[names[0]]
+        has_prompt = len(names) == 2 and not turns.holds_turns(prompt)  # a chat holds all that it needs
+        for name in (name for name in used if name not in self._meant):
+            if name in turns.REASONINGS[1:] and "reasoning_content" in conversation.messages[-1]:
+                raise doubts.of_reasoning(row, name)
+            if name == "system" and has_prompt:
+                doubts.check_system(row)
+            if name in _CONTEXTS and has_prompt:
+                is_repeated = (names[0], name) == ("prompt", "question") and str(row.fields[name]) in str(prompt)
+                if is_repeated or names[0] not in _PROMPTS:
+                    raise doubts.of_context(row, names[0], name)
+        if not has_prompt:
+            return
+        unused = row.fields.keys() - {*names, *used, *self._meant}
+        if names[1] not in self._meant:
+            for name in (name for name in RESPONSES if name in unused):
+                if row.fields[name] not in (None, "", row.fields[names[1]]):
+                    raise doubts.of_two_responses(row, names[1], name)
+        if not self.prompt_format and names[0] != plain_name(self.trained.get("prompt", "")):
+            by_name_only = self.passes_others_on or names[0] in self._meant
+            doubts.check_prompt_is_whole(row, names, unused, by_name_only)
+
+    def _in_format(self, row: Row, names: tuple[str, ...], form: PromptFormat) -> Content:
+        """A format that names the prompt's column makes the whole prompt: no context is added to it."""
+        missing = [name for name in form.columns if name not in row.fields]
+        if len(names) == 2 and names[1] in form.columns:
+            raise UserError(f"--prompt-format holds {{{names[1]:.60}}}, which is the response. Take it out.")
+        if len(names) == 2 and names[0] in form.columns and not (missing or turns.holds_turns(row.fields[names[0]])):
+            prompt = form.filled({name: _in_a_format(row, name) for name in form.columns})
+            rest = {name: value for name, value in row.fields.items() if name not in _CONTEXTS or name == names[1]}
+            _, conversation, used = self._conversation(row._replace(fields=rest | {names[0]: prompt}), names)
+            return Content(names, conversation, (*used, *form.columns))
+        if form.takes_any_prompt:
+            _, conversation, used = self._conversation(row, names)
+            assert isinstance(conversation, Conversation)
+            return Content(names, conversation.formatted(form), used)
+        problem = f"needs the column {missing[0]:.60}" if missing else f"has no text in braces for {names[0]:.60}"
+        found = ", ".join(filter(str.isprintable, row.fields))
+        raise UserError(
+            f"{row.where}: the prompt format {form.text!r:.100} {problem}; the columns are: {found:.400}. Give a "
+            '--prompt-format that fits them, or "" for none.'
+        )
+
+    def _conversation(self, row: Row, names: tuple[str, ...]) -> Content:
+        fields, where = row.fields, row.where
+        used: list[str] = []
+
+        def first(*usual: str) -> Any:
+            for name in usual:
+                if fields.get(name) and name not in names:
+                    used.append(name)
+                    return fields[name]
+            return None
+
+        if len(names) == 2:
+            messages, used = _with_context_and_history(row, *names)
+        else:
+            messages = turns.as_messages(fields[names[0]], names[0], where)
+            if messages and messages[-1]["role"] != "assistant":
+                _refuse_pair(row)
+                if response := first(*RESPONSES):
+                    messages = turns.answered(messages, response, where)
+        is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
+        reasonings = self._declared("reasoning") or (() if self.response else turns.REASONINGS)
+        if is_open and (reasoning := turns.as_reasoning(first(*reasonings), where)):
+            messages[-1]["reasoning_content"] = reasoning
+        has_calls = len(names) == 2 and str(fields.get("tool_calls")).lstrip().startswith(("[", "{"))  # not a count
+        if has_calls and messages and (calls := turns.as_tool_calls(first("tool_calls"), where)):
+            messages[-1].setdefault("tool_calls", calls)
+        systems = self._declared("system") or (*_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE)
+        if messages and messages[0]["role"] != "system" and (system := first(*systems)):
+            system = system.get("parts", system) if isinstance(system, dict) else system  # Gemini's
+            messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
+        in_first_turn = [messages[0].pop(key, None) for key in ("tools", "functions") if messages]
+        tools = first(*_TOOLS) or next(filter(None, in_first_turn), None)
+        return Content(
+            names, Conversation(messages, (tools and turns.as_tools(tools, where)) or None, where), tuple(used)
+        )

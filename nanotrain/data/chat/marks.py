@@ -1,0 +1,155 @@
+"""Finds the rows and turns that their file marks as not to be learned."""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nanotrain.common import UserError, console
+from nanotrain.data.read.row import Row, plain_name
+
+_YES = {"1", "true", "yes", "y", "good", "up", "thumbsup", "like", "liked", "positive", "correct", "accepted", "👍"}
+_YES |= {"approved", "chosen", "desirable", "helpful", "upvote", "pass", "passed", "wahr", "vrai", "verdadero"}
+_PLAINLY_NO = {"false", "bad", "down", "thumbsdown", "dislike", "disliked", "wrong", "incorrect", "rejected", "👎"}
+_PLAINLY_NO |= {"notgood", "undesirable", "unhelpful", "nothelpful", "downvote", "falsch", "faux", "falso"}
+_NO = _PLAINLY_NO | {"0", "-1", "no", "n", "negative", "fail", "failed"}
+_UNRATED = {"", "none", "nan", "neutral"}
+
+# Names are matched without their separators, so is_correct, isCorrect and is-correct are one.
+_SWITCH = re.compile(
+    r"(do|is|should)?train(ing|able|onturn)?|learn|(compute|calculate|step|message)?loss(weight|mask|scale)?s?"
+    r"|(sample)?weights?"
+)
+_SAYS_GOOD = re.compile(
+    rf"{_SWITCH.pattern}|thumbs?(up)?|ktotag|keep|include|is(correct|helpful)"
+    r"|(is)?(good|accepted|approved|desirable|liked|upvoted|chosen)"
+)
+_SAYS_BAD = re.compile(
+    r"thumbs?down|skip|is(test|val(idation)?|eval)|h[eo]ldout|"
+    r"(is)?(masked|bad|wrong|incorrect|undesirable|disliked|downvoted|rejected|ignored?|excluded?)"
+)
+_MAY_JUDGE = re.compile(r"(user|human)?(label|rating|feedback|vote|score|reward|quality|verdict|correct|helpful)")
+# These are as often about something else, so they never drop a row unasked.
+_MIGHT_JUDGE = re.compile(r"labels|correctness|(review)?status|reaction|preference|(is)?(valid|passed)|flagged|deleted")
+_MOST_CLASSES = 10
+
+
+@functools.lru_cache(1024)
+def bare_name(name: str) -> str:
+    """The last part of a.b, without separators."""
+    return re.sub(r"[\W_]", "", name.rpartition(".")[2]).lower()
+
+
+def _word(value: Any) -> str:
+    text = "" if isinstance(value, list | dict) else plain_name(str(value)[:40])
+    return re.sub(r"^\+|\.0*$|(?<=[a-z])[_-]|[\U0001f3fb-\U0001f3ff\ufe0f]", "", text)  # also an emoji's skin tone
+
+
+def _flat(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """With the keys of an object as feedback.rating."""
+    flat = {name: fields[name] for name in sorted(names)}
+    objects = {name: value for name, value in flat.items() if isinstance(value, dict)}
+    return flat | {f"{name}.{plain_name(str(key))}": item for name in objects for key, item in objects[name].items()}
+
+
+def _is_bad(name: str, word: str) -> bool:
+    if _SAYS_BAD.fullmatch(name := bare_name(name)):
+        return word in ("1", "true", "yes", "y")
+    return word in _NO if _SAYS_GOOD.fullmatch(name) else word in _PLAINLY_NO and bool(_MAY_JUDGE.fullmatch(name))
+
+
+def is_yes_or_no(value: Any) -> bool:
+    return not isinstance(value, list | dict) and _word(value) in _YES | _NO | _UNRATED
+
+
+def is_switched_off(turn: dict[str, Any], is_response: bool, where: str) -> bool:
+    is_off = False
+    for name, value in _flat(turn, turn).items():
+        word, bare = _word(value), bare_name(name)
+        if bare.endswith(("traindetail", "trainingdetail")) and value:
+            raise UserError(f"{where}: {name} scores a part of a turn, and only whole turns can be. Remove it.")
+        if "." not in name and _SWITCH.fullmatch(bare) and value != "" and word not in _YES | _NO:
+            raise UserError(f"{where}: a turn has the {name} {value!r:.20}. Use 0 or 1, or false or true.")
+        is_unclear = word in _YES | _NO if bare == "mask" else word in _NO - _PLAINLY_NO and _MAY_JUDGE.fullmatch(bare)
+        if is_response and is_unclear and "." not in name and "weight" not in turn:
+            raise UserError(
+                f"{where}: a turn has the {name:.60} {value!r:.20}, which may switch it off. Give the turn a weight: 0 "
+                "to leave it unscored, or 1 to learn it."
+            )
+        is_off |= _is_bad(name, word)
+    return is_off
+
+
+@functools.lru_cache(1024)
+def _is_doubtful(name: str) -> bool:
+    """Whether only the values of the whole column can tell if it judges the answers."""
+    patterns = [_MAY_JUDGE, _MIGHT_JUDGE, *([_SAYS_GOOD, _SAYS_BAD] if "." in name else [])]
+    return any(pattern.fullmatch(bare_name(name)) for pattern in patterns)
+
+
+class Marks:
+    """Of one source. `column` is the one that the user named, or "none"."""
+
+    def __init__(self, source: str, column: str | None, asks: bool = True) -> None:
+        """Without `asks`, a column that says an answer is bad drops its row, as it did when an earlier run began."""
+        self._source, self._asks, self.column = source, asks, column and plain_name(column)
+        self._is_missing = bool(column) and self.column != "none"
+        self._words: dict[str, Counter[str]] = defaultdict(Counter)  # of columns such as label, which may be a class
+        self._answers: dict[str, set[tuple[str, str]]] = defaultdict(set)  # the first few, each with its word
+        self._undecided: set[str] = set()  # columns that said no of a row that was kept
+
+    def _named_is_against(self, row: Row, column: str) -> bool:
+        fields = _flat(row.fields, row.fields)
+        self._is_missing &= column not in fields
+        word = _word(fields.get(column))
+        is_weight = _SWITCH.fullmatch(bare_name(column)) and word.replace(".", "").isdigit()
+        if word not in _YES | _NO | _UNRATED and not is_weight:
+            raise UserError(f"{row.where}: {column} is '{word}', and should be true or false, or 1 or 0.")
+        is_reversed = _SAYS_BAD.fullmatch(bare_name(column)) or bare_name(column) in ("flagged", "deleted")
+        return word in (_YES if is_reversed else _NO)
+
+    def against(self, row: Row, unused: set[str], answer: str | None) -> str | None:
+        """The column that marks the row as bad, if one does. A text has no `answer`, and its label is its class."""
+        if self.column and self.column != "none":
+            return self.column if self._named_is_against(row, self.column) else None
+        if self.column or answer is None:
+            return None
+        found = None
+        is_pair = "chosen" in row.fields and "rejected" in row.fields  # whose answers may be yes and no
+        for name, value in _flat(row.fields, unused - {"chosen", "rejected"} if is_pair else unused).items():
+            if isinstance(value, list) and _SWITCH.fullmatch(bare_name(name)) and _NO & set(map(_word, value)):
+                raise UserError(
+                    f"{row.where}: {name:.60} switches parts of the row off, and is not read. Give each such turn a "
+                    "weight of 0 and remove the list, or write FILE#marks=none to learn every response."
+                )
+            if (word := _word(value)) in _UNRATED:
+                continue
+            is_bad = "." not in name and _is_bad(name, word)
+            if is_bad and self._asks:
+                raise self._doubt(name, [word])
+            found = found or (name if is_bad else None)
+            if _is_doubtful(name):
+                self._words[name][word if word in _YES | _NO else "other"] += 1
+                if word in _NO and not is_bad:
+                    self._undecided.add(name)
+                if len(self._answers[name]) <= _MOST_CLASSES:
+                    self._answers[name].add((answer, word))
+        return found
+
+    def _doubt(self, name: str, words: Collection[str]) -> UserError:
+        source, column = console.quoted(f"{self._source}#marks={name}"), console.quoted(name.partition(".")[0])
+        return UserError(
+            f"{self._source}: the column {name} holds {' and '.join(sorted(words))}, which may mark rows as not to be "
+            f"learned. Write {source} to learn only the others, or add --ignore-columns {column} for all."
+        )
+
+    def check_clear(self) -> None:
+        """A label of 0 or 1 may judge the answers. One that follows from a few recurring answers is their class."""
+        if self._is_missing:
+            raise UserError(f"no row of {self._source} has the column {self.column}. Name another in #marks, or none.")
+        for name in sorted(self._undecided) if self._asks else ():
+            words, pairs = self._words[name], self._answers[name]
+            is_class = len(dict(pairs)) == len(pairs) <= min(_MOST_CLASSES, words.total() / 2)
+            if "other" not in words and words.keys() & _YES and not is_class:
+                raise self._doubt(name, words)

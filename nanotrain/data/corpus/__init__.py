@@ -1,0 +1,1 @@
+"""Text as tokens: the token files and windows of pretraining."""

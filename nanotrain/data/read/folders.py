@@ -1,0 +1,204 @@
+"""Which of the files in a folder, or matched by a glob, are its training data."""
+
+import contextlib
+import filecmp
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nanotrain.common import UserError, console
+from nanotrain.data.read import decoding, readers, split_names
+from nanotrain.data.read.split_names import ALL, PREFERRED, SPLITS
+
+PREPARED = "prepared.json"
+
+_PROSE = "txt text md markdown mdx rst adoc org tex raw html htm srt vtt"
+_CODE = "py pyi c h cc cpp hpp cu cs go rs java kt scala js jsx ts tsx css rb php swift lua r jl hs ml ex pl sql sh"
+_KINDS = {  # by suffix; a folder's other files are not read
+    **dict.fromkeys(readers.BY_SUFFIX, "table"),
+    **{f".{suffix}": "prose" for suffix in _PROSE.split()},
+    **{f".{suffix}": "code" for suffix in _CODE.split()},
+}
+_UNREADABLE = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub")
+_FEW_FILES = 10
+
+_NOT_ENTERED = ("__pycache__", "__MACOSX")
+_OF_TOOLS = ("node_modules", "wandb", "mlruns", "lightning_logs")
+_PACKED = re.compile(r"(\.(tar|tgz|zip|gz|gzip|bz2|xz|zstd?|lz4))+$", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e)([-_.]\w\w(-\w\w)?)?\.(txt|md|rst)|requirements([-_](dev|test|gpu|cpu))?\.txt"
+    r"|(dataset.?(infos?|metadata)|package(-lock)?|tokenizer)\.json|sample.?submission\.csv"
+)
+_NUMBERED = re.compile(r"^copy of |[ _-]+copy\b( \d+)?| ?\(\d+\)")  # as browsers and file managers name a second file
+_BACKUP = re.compile(r"[\d _.-]*(?<![a-z])(old|bak|backups?|orig|original|archive|raw)(?![a-z])[\d _.-]*/?")
+_SECRET = re.compile(r"passwords?|secrets?|credentials|(api|private|secret).?(keys?|tokens?)|id_(rsa|ed25519|ecdsa)")
+_OUR_OUTPUT = re.compile(rb"^(Held out  +(nothing|\d)|Training a tokenizer of \d|note: .*: skipped \d)", re.MULTILINE)
+_LARGEST_SETTINGS = 64 << 10  # bytes
+
+
+class Reader(NamedTuple):
+    """What only reading a file tells."""
+
+    format_of: Callable[[Path], str]
+    holds_examples: Callable[[Path], bool]  # prompts and responses
+    holds_settings: Callable[[Path], bool]  # one object, with no column to train on
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    if (folder / "state.json").is_file() and (shards := sorted(folder.glob("*.arrow"))):  # from save_to_disk
+        yield from (shard for shard in shards if not shard.name.startswith("cache-"))
+        return
+    is_dataset_dict = (folder / "dataset_dict.json").is_file()
+    if is_dataset_dict and not (folder / "train").is_dir():
+        raise UserError(f"{folder} holds several splits and none is called train. Name the folder of one.")
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):
+        if path.name.startswith(".") or path.name in _NOT_ENTERED or (is_dataset_dict and path.name not in SPLITS):
+            continue
+        if path.is_file():
+            yield path
+        elif not path.is_dir() or folder.resolve().is_relative_to(path.resolve()):
+            console.note(f"skipped {path}, which is no file or leads back to its own folder")
+        elif (path / "run.lock").exists() or (path / PREPARED).exists():
+            console.note(f"skipped {path}, which nanotrain wrote")
+        elif path.name in _OF_TOOLS or (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
+            console.note(f"skipped {path}, which holds installed packages or a tracker's records")
+        else:
+            yield from walk(path)
+
+
+def stem_of(path: Path) -> Path:
+    path = path.with_name(_PACKED.sub("", path.name) or path.name)
+    return path.with_suffix("") if path.suffix.lower() in _KINDS else path
+
+
+def _suffix(path: Path) -> str:
+    """Of an archive, that of its one file."""
+    if not _PACKED.search(path.name):
+        return path.suffix.lower()
+    with contextlib.suppress(decoding.SeveralFiles), decoding.unpacked(path) as (name, _):
+        return Path(name).suffix
+    return ".zip"
+
+
+def _is_our_output(path: Path) -> bool:
+    """The file that this command's messages go to, or went to when it was run before."""
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(stream), path.stat()):
+                return True
+    with path.open("rb") as file:
+        return bool(_OUR_OUTPUT.search(file.read(4096)))
+
+
+def _skip(name: str, paths: Collection[Path], why: str) -> None:
+    if paths:
+        shown = ", ".join(map(str, sorted(paths)[:5])) + " and more" * (len(paths) > 5)
+        console.note(f"{name}: skipped {len(paths):,} file(s) {why}: {shown}")
+
+
+def _documents(suffixes: dict[Path, str], root: Path, reader: Reader) -> list[Path]:
+    """Tables and prose; or, where most files are code, that and prose."""
+    kinds = {path: _KINDS[suffix] for path, suffix in suffixes.items() if suffix in _KINDS and path.stat().st_size}
+
+    def is_beside_the_data(path: Path) -> bool:
+        if path.name.startswith("~$") or (path.parent == root and _ABOUT_THE_DATA.fullmatch(path.name.lower())):
+            return True
+        if suffixes[path] == ".json" and path.stat().st_size <= _LARGEST_SETTINGS:
+            return reader.holds_settings(path)
+        return kinds[path] == "prose" and _is_our_output(path)
+
+    kinds = {path: kind for path, kind in kinds.items() if not is_beside_the_data(path)}
+    kinds |= {path: "table" for path in kinds if kinds[path] == "prose" and reader.format_of(path) in ("tsv", "json")}
+    counts, tables = Counter(kinds.values()), [path for path in kinds if kinds[path] == "table"]
+    if counts["code"] > counts["prose"] + counts["table"]:
+        wanted = {"code", "prose"}
+    else:
+        wanted = {"table"} if tables and counts["prose"] and reader.holds_examples(tables[0]) else {"table", "prose"}
+    return [path for path in kinds if kinds[path] in wanted]
+
+
+def _check_most_are_read(name: str, others: dict[Path, str], taken: int, reader: Reader) -> None:
+    """`others` have a suffix that is not known."""
+    for suffix, count in Counter(others.values()).most_common():
+        if taken and count <= max(taken, 0 if suffix in _UNREADABLE else _FEW_FILES):
+            continue
+        example = next(path for path in others if others[path] == suffix)
+        if suffix in _UNREADABLE:
+            raise UserError(f"{name} holds {count:,} {suffix} file(s), which cannot be read. Save them as .txt or .md.")
+        if suffix != ".zip" and reader.format_of(example) != "binary":
+            pattern = console.quoted(os.path.join(name, "**", f"*{suffix}" if suffix else f"{example.name[:2]}*"))
+            raise UserError(
+                f"{name} holds {count:,} file(s) such as {example}, which may or may not be documents. Name the files "
+                f"to read with a pattern, as in --data {pattern}."
+            )
+
+
+def _without_copies(stems: dict[Path, Path], suffixes: dict[Path, str], doubt: Callable[[str], None]) -> list[Path]:
+    """A file that is named as a copy of another is left out if it has the same bytes. A backup that differs is a
+    doubt, and so is a table in two formats."""
+    originals: dict[tuple[str, str], tuple[Path, str]] = {}
+    copies = set()
+    for path in sorted(stems, key=lambda path: len(str(path))):
+        unnumbered = _NUMBERED.sub("", stems[path].as_posix().lower())
+        key = _BACKUP.sub("", unnumbered), "" if _KINDS.get(suffixes[path]) == "table" else suffixes[path]
+        original, name = originals.setdefault(key, (path, unnumbered))
+        if original == path or name != key[0]:  # the latter for archive_1 beside archive_2
+            continue
+        if filecmp.cmp(original, path, shallow=False):
+            copies.add(path)
+        elif (name, original.suffix.lower()) != (unnumbered, path.suffix.lower()):
+            doubt(f"{path} may be another version of {original.name}, or more data")
+            copies.add(path)
+    return [path for path in stems if path not in copies]
+
+
+def data_files(
+    name: str, found: Sequence[Path], reader: Reader, split: str, asks: bool
+) -> tuple[list[Path], str | None]:
+    """The files for the `split` that is wanted, and the split that they are named after, if the folder has several."""
+    is_glob = not os.path.isdir(name)
+    root = Path(os.path.commonpath([path.parent for path in found])) if found and is_glob else Path(name)
+    suffixes = {path: _suffix(path) for path in found}
+    taken = _documents(suffixes, root, reader)
+    if is_glob and not taken:  # the pattern says that they are wanted
+        taken = [path for path in found if not _is_our_output(path)]
+    elif asks:
+        unknown = {path: suffix for path, suffix in suffixes.items() if suffix not in _KINDS}
+        _check_most_are_read(name, unknown, len(taken), reader)
+    _skip(name, suffixes.keys() - set(taken), "that are not documents or tables of data")
+    if not taken:
+        raise UserError(f"{name} holds no data files. Check the path, or name a file.")
+    if split == ALL:
+        return taken, None
+
+    def doubt(problem: str | None) -> None:
+        if problem and asks:
+            without, every = (console.quoted(f"{name}#split={own}") for own in (split, ALL))
+            raise UserError(
+                f"{problem}. To leave it out, write --data {without}; for all files, {every}. Or name them one by one."
+            )
+
+    stems = {path: stem_of(path.relative_to(root)) for path in taken}
+    for path in [path for path in taken if _SECRET.fullmatch(stems[path].name.lower())]:
+        doubt(f"by its name, {path} may hold secrets")
+        del stems[path]
+    kept = _without_copies(stems, suffixes, doubt)
+    _skip(name, set(taken) - set(kept), "that are copies or secrets")
+    if not kept:
+        raise UserError(f"{name} holds no other data files. Check the path, or name a file.")
+    if any(_KINDS.get(suffixes[path]) == "code" for path in kept):  # whose tests/ is no split
+        return kept, None
+    by_split, problem = split_names.of_files({path: stems[path] for path in kept})
+    if len(by_split) < 2:
+        return kept, None
+    chosen = next((wanted for wanted in PREFERRED[split] if wanted in by_split), None)
+    if not chosen:
+        raise UserError(f"{name} has no split to train on. Name a file, or write --data {name}#split={ALL}.")
+    doubt(problem)
+    _skip(name, set(kept) - set(by_split[chosen]), f"that are not of the {chosen} split")
+    if chosen == "train" and "validation" in by_split:
+        console.note(f"{name} has a validation split, which --eval-data {console.quoted(name)} takes as held-out data")
+    return by_split[chosen], chosen

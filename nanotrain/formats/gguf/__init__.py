@@ -1,0 +1,1 @@
+"""GGUF files for llama.cpp, and Modelfiles for Ollama."""

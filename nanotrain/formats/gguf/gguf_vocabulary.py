@@ -1,0 +1,180 @@
+"""A tokenizer in llama.cpp's terms. It knows ways of splitting text only by name, so ours must be one of them."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tokenizers
+
+from nanotrain.common import UserError, console
+from nanotrain.data import Template
+from nanotrain.data.chat import jinja
+from nanotrain.data.tokenizer.bpe import QWEN_SPLIT
+from nanotrain.formats.gguf import gguf_prompts
+from nanotrain.formats.hf.pretrained import Pretrained
+
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+QWEN3_5_SPLIT = QWEN_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_LLAMA3_SPLIT = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+
+
+def _cased_split(suffix: str, digits: str) -> str:
+    """Begins a new word at a capital."""
+    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{lead}{upper}*{lower}+{suffix}|{lead}{upper}+{lower}*{suffix}"
+    return words + rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+_SPLITS = {
+    (QWEN_SPLIT,): "qwen2",
+    (QWEN3_5_SPLIT,): "qwen35",
+    (_LLAMA3_SPLIT,): "llama-bpe",
+    (_cased_split("", r"\p{N}"),): "tekken",
+    (_cased_split("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),): "gpt-4o",
+    ("each digit", "gpt-2"): "smollm",
+    ("gpt-2",): "gpt-2",
+}
+_SPLIT_AT_SPACES = ("Split", {"String": " "})
+_IGNORE_MERGES = ("llama-bpe", "tekken")  # under these names, a word that is in the vocabulary is one token
+# GGUF has no list of end tokens. llama.cpp stops at the token under each of these keys, and at these names.
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_ENDS_BY_NAME = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
+
+
+def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if part and part["type"] == "Sequence":
+        for step in part.get("pretokenizers") or part.get("normalizers") or ():
+            yield from _steps(step)
+    elif part:
+        yield part
+
+
+def _splits(step: dict[str, Any]) -> list[str]:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return ["gpt-2"] * step["use_regex"]
+    # Keeping only the matches is the same as isolating them, as the known patterns match all text.
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+        return [step["pattern"].get("Regex", "")]
+    return ["each digit" if step["type"] == "Digits" and step["individual_digits"] else step["type"]]
+
+
+def _split_name(splitting: list[dict[str, Any]], model: dict[str, Any]) -> str | None:
+    name = _SPLITS.get(tuple(split for step in splitting for split in _splits(step)))
+    return "dbrx" if name == "llama-bpe" and not model.get("ignore_merges") else name
+
+
+def _word_beyond_merges(definition: dict[str, Any]) -> str | None:
+    """One whose ids depend on ignore_merges."""
+    model = definition["model"] | {"ignore_merges": False}
+    merging = tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": model}))
+    added, bpe = {token["content"] for token in definition["added_tokens"]}, merging.model
+    for token, id_ in model["vocab"].items():
+        if token not in added and len(bpe.tokenize(token)) > 1:
+            word = merging.decode([id_])
+            if [piece for piece, _ in merging.pre_tokenizer.pre_tokenize_str(word)] == [token]:
+                return str(word)
+    return None
+
+
+def _end_tokens(start: Pretrained, template: Template | None) -> dict[str, int]:
+    """By their keys. Templates print the first as eos_token, and llama.cpp closes a turn with the second."""
+    tokenizer = start.tokenizer
+    declared = [tokenizer.end, template.end if template else tokenizer.end, *start.end_tokens]
+    ends = [id_ for id_ in dict.fromkeys(declared) if 0 <= id_ < start.spec.config.vocab_size]
+    known = {tokenizer.id_of(name) for name in _ENDS_BY_NAME}
+    keyed = ends[:2] + [id_ for id_ in ends[2:] if id_ not in known]
+    if len(keyed) > len(_END_KEYS):
+        raise UserError(
+            f"{start.name} has {len(ends)} end tokens, and llama.cpp would not stop at {keyed[len(_END_KEYS) :]}. "
+            f"Leave {len(_END_KEYS)} under eos_token_id in generation_config.json and config.json, or export a folder."
+        )
+    return dict(zip(_END_KEYS, keyed, strict=False))
+
+
+class Vocabulary:
+    def __init__(self, start: Pretrained) -> None:
+        tokenizer = start.tokenizer
+        self.tokenizer, model = tokenizer, tokenizer.definition["model"]
+        splitting = list(_steps(tokenizer.definition["pre_tokenizer"]))
+        normalizing = list(_steps(tokenizer.definition["normalizer"]))
+        replaces_spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"} in normalizing
+        if replaces_spaces:  # so Gemma's split finds none
+            splitting = [step for step in splitting if (step["type"], step.get("pattern")) != _SPLIT_AT_SPACES]
+        kinds = {step["type"] for step in splitting + normalizing}
+        self.merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
+        self.split = _split_name(splitting, model)
+        schemes = {step.get("prepend_scheme", "never") for step in splitting}
+        has_prefix_space = "Prepend" in kinds or bool(schemes - {"never"})
+        is_byte_level = self.split and "ByteLevel" in kinds and {step["type"] for step in normalizing} <= {"NFC"}
+        is_sentencepiece = model.get("byte_fallback") and kinds and kinds <= {"Prepend", "Replace", "Metaspace"}
+        if model["type"] != "BPE" or not (is_byte_level or is_sentencepiece):
+            raise UserError(
+                f"llama.cpp has no name for the way in which the tokenizer of {tokenizer.origin} splits text "
+                f"({json.dumps(splitting + normalizing):.200}), so it would give other ids. Export a folder instead."
+            )
+        if "NFC" in kinds:
+            console.note("llama.cpp does not join accents to their letters, so give it text in Unicode's usual NFC")
+        if self.split in ("tekken", "gpt-4o"):
+            console.note("llama.cpp splits words at ASCII capitals only, and at combining marks, so those can differ")
+        differs = self.split and bool(model.get("ignore_merges")) != (self.split in _IGNORE_MERGES)
+        if differs and (word := _word_beyond_merges(tokenizer.definition)):
+            raise UserError(
+                f"llama.cpp cannot follow the ignore_merges of {tokenizer.origin}, so words such as {word!a} would get "
+                "other ids. Export a folder instead."
+            )
+        template = gguf_prompts.trained_template(start)
+        self.system = start.notes.system
+        self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space, bool(start.notes.template))
+        if template and start.spec.model_type == "gemma4_text":  # Ollama's renderer writes it, as the template does
+            self.prompting = self.prompting._replace(adds_begin=False)
+        self.end_tokens, self.has_template = _end_tokens(start, template), bool(template)
+        self.is_for_chats = bool(tokenizer.chat_template) and start.notes.template != "none"
+        self.stops = start.stop_tokens(template)
+
+    def model_name(self, name: str) -> str:
+        """llama.cpp takes the tokenizer for Phi 3's if the model's name says so, and then fails on most others."""
+        other = re.sub("(?i)(phi)-?3", r"\1_3", name)
+        if not gguf_prompts.strips_as_phi3(self.tokenizer):
+            return other
+        return name if other != name else f"{name} (phi3)"
+
+    def _added(self, added: dict[str, Any]) -> tuple[str, int]:
+        content = added["content"]
+        if added["special"]:
+            return content, _CONTROL
+        if self.split or set(content) != {"▁"}:
+            return content, _USER_DEFINED
+        # Gemma's runs of spaces. llama.cpp finds and prints a user's token as it is written, and merges a normal one.
+        return (" " * len(content), _USER_DEFINED) if added["normalized"] else (content, _NORMAL)
+
+    def write(self, writer: Any, size: int) -> None:
+        """`size` is the model's, whose spare rows get tokens that no text reaches."""
+        tokenizer = self.tokenizer
+        tokens, kinds = [f"[PAD{id_}]" for id_ in range(size)], [_UNUSED] * size
+        for token, id_ in tokenizer.definition["model"]["vocab"].items():
+            is_byte = not self.split and len(token) == 6 and token.startswith("<0x")
+            tokens[id_], kinds[id_] = token, _BYTE if is_byte else _NORMAL
+        for added in tokenizer.definition["added_tokens"]:
+            if added["id"] < size:  # a Gemma 3 without vision has no row for the image token
+                tokens[added["id"]], kinds[added["id"]] = self._added(added)
+        if self.split:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(self.split)
+        else:  # it joins the pair whose result scores highest, as BPE takes the earliest merge
+            ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self.merges)))}
+            writer.add_tokenizer_model("llama")
+            writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in tokens])
+            writer.add_add_space_prefix(self.prompting.adds_space)
+        writer.add_token_merges([" ".join(merge) for merge in self.merges])  # Ollama's Gemma 4 reads them, not scores
+        if (unknown := tokenizer.id_of(tokenizer.named.get("unk_token"))) is not None:
+            writer.add_unk_token_id(unknown)
+        writer.add_token_list(tokens)
+        writer.add_token_types(kinds)
+        named_begin = tokenizer.id_of(tokenizer.named.get("bos_token"))
+        writer.add_bos_token_id(next(iter(tokenizer.begin), tokenizer.end if named_begin is None else named_begin))
+        writer.add_add_bos_token(self.prompting.adds_begin)
+        for key, id_ in self.end_tokens.items():
+            writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id_)
+        if self.prompting.chat_template:
+            writer.add_chat_template(jinja.system_prefix(self.system) + self.prompting.chat_template)

@@ -1,0 +1,1 @@
+"""Models and adapters as transformers and peft store them, and the Hub."""
