@@ -16,7 +16,7 @@ from bench.shapes import LR, SHAPES
 from bench.stand_in import counting
 from nanotrain.config import defaults
 from nanotrain.config.settings import Finetune
-from nanotrain.data import Example, Loader
+from nanotrain.data import Example, Group, Loader
 from nanotrain.data.datasets.example import Examples
 from nanotrain.train.compiling import warn_uncompiled
 
@@ -27,11 +27,10 @@ def _rows_like_dollys(max_length: int) -> Loader:
     """Random tokens after one common start. Half are under 150 tokens long, and a few reach the limit."""
     lengths = np.random.default_rng(0).lognormal(np.log(150), 0.8, 1000).clip(32, max_length).astype(int)
 
-    def row(index: int) -> Example:
+    def row(index: int) -> Group:
         place = np.arange(lengths[index] + 1)
-        return Example(
-            np.random.default_rng(index).integers(256, size=len(place)) * (place >= 24), place > place.mean()
-        )
+        tokens = np.random.default_rng(index).integers(256, size=len(place)) * (place >= 24)
+        return Group.of(Example(tokens, place > place.mean()))
 
     return Loader([Examples("rows", len(lengths), int(lengths.sum()), row)], [1], [], seed=0)
 
@@ -60,7 +59,7 @@ def count(name: str, scratch: Path) -> dict[str, Any]:
     return {
         "peak_gb": torch.cuda.max_memory_reserved() / 1e9,
         "allocated_gb": torch.cuda.max_memory_allocated() / 1e9,
-        "estimate_gb": estimate.peak(trainer.engine.pass_tokens) / 1e9,
+        "estimate_gb": estimate.peak(trainer.pass_tokens) / 1e9,
         **counts,
         "pointwise_gb": moved.total() / 1e9,
         "norm_gb": norm_bytes / 1e9,

@@ -20,9 +20,8 @@ import torch
 
 import nanotrain
 from nanotrain import ops
-from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Pretrain
-from nanotrain.data.datasets.example import Example
+from nanotrain.data.datasets.example import Example, Group
 from nanotrain.formats.hf import model_folder
 from nanotrain.formats.hf.adapter import AdapterConfig
 from nanotrain.formats.hf.spec import parse_spec
@@ -36,9 +35,9 @@ from nanotrain.ops.cuda import checked
 from nanotrain.ops.quantized import Int8
 from nanotrain.run import setup
 from nanotrain.train.compiling import warn_uncompiled
-from nanotrain.train.engine import Engine, StepShape
+from nanotrain.train.machine import StepShape
 from nanotrain.train.objectives.sft import SFT
-from nanotrain.train.step import Trainer, evaluate
+from nanotrain.train.trainer import Trainer
 
 SKIPPED = 3  # exit status
 LENGTH, ROWS = 64, 6
@@ -100,35 +99,42 @@ def _trainer(
                 values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
                 parameter.detach().copy_(0.05 * values)
     step = StepShape(examples=ROWS, max_length=LENGTH, uniform=not rows)
-    engine = Engine(
-        model, SFT(), machine, (2 if shares else 3) * LENGTH, step, shares
-    )  # so that some steps take two passes
-    return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=LENGTH, lr=1e-3)))
+    pass_tokens = (2 if shares else 3) * LENGTH  # so that some steps take two micro-batches
+    return Trainer(model, SFT(), machine, pass_tokens, setup.optimizer_config(settings), step, shares)
 
 
 def without_kernels() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(library, "selected", lambda: None)
 
 
-def _examples(step: int, rows: bool) -> list[Example]:
+def _examples(step: int, rows: bool) -> list[Group]:
     """Rows begin as the one before them does, for a stretch that may be empty."""
     draw = np.random.default_rng(step)
     lengths = draw.integers(2, LENGTH + 1, ROWS) if rows else [LENGTH] * ROWS
     tokens = draw.integers(40, size=(ROWS, LENGTH + 1))
     for row, common in enumerate(draw.integers(LENGTH, size=ROWS - 1) * rows, 1):
         tokens[row, :common] = tokens[row - 1, :common]
-    return [Example(row[: n + 1], np.arange(n + 1) > n // 2 * rows) for row, n in zip(tokens, lengths, strict=True)]
+    return [
+        Group.of(Example(row[: n + 1], np.arange(n + 1) > n // 2 * rows))
+        for row, n in zip(tokens, lengths, strict=True)
+    ]
+
+
+def _step(trainer: Trainer, examples: list[Group], lr: float) -> None:
+    trainer.forward_backward(trainer.prepare(examples))
+    trainer.step(lr)
 
 
 def _outcomes(trainer: Trainer, rows: bool, steps: int = 4) -> torch.Tensor:
     """Each step's loss and gradient norm. The rate varies, and other work comes between the steps."""
     found = []
     for step in range(steps):
-        found.append(list(trainer.step(_examples(step, rows), 1e-3 / (1 + step % 3)).values()))
+        _step(trainer, _examples(step, rows), 1e-3 / (1 + step % 3))
+        found.append(list(trainer.read().values()))
         if step % 7 == 3:
-            found.append([evaluate(trainer.engine, _examples(99, rows))[0]["loss"]] * 2)
+            found.append([trainer.evaluate(_examples(99, rows))["loss"]] * 2)
         if step == 12:
-            trainer.engine.release_graphs()
+            trainer.release_graphs()
     return torch.tensor(found)
 
 
@@ -151,7 +157,7 @@ def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
     errors = {name: float((means[name].cpu() - mean).norm() / (mean.norm() + floor)) for name, mean in wanted.items()}
     assert all(error < 5 * tolerance for error in errors.values()), errors
     if on == "cuda" and flags.get("compile") and "fp8_backend" not in flags:
-        assert trainer.engine.graphs and trainer.engine.graphs.hold_memory, "no CUDA graph was recorded"
+        assert trainer.graphs and trainer.graphs.hold_memory, "no CUDA graph was recorded"
 
 
 def _usual(on: str) -> str:
@@ -175,7 +181,7 @@ def kernels(on: str) -> None:
 
 def generation(on: str) -> None:
     """Prompts that share starts, in batches of three: each token must be the CPU's likeliest, to within rounding."""
-    prompts = [example.tokens[:40].tolist() for example in _examples(0, rows=True)]
+    prompts = [example.rows[0].tokens[:40].tolist() for example in _examples(0, rows=True)]
     yardstick = _trainer("cpu", lora=True).model
     for precision in {"fp32", _usual(on)}:
         completions = [Completion(prompt, 12, (), Sampler()) for prompt in prompts]
@@ -243,9 +249,10 @@ def no_waiting(on: str) -> None:
         raise Skipped("needs CUDA")
     for precision, shares in itertools.product(("fp16", _usual(on)), (False, True)):
         trainer = _trainer(on, lora=True, shares=shares, precision=precision)
-        trainer.step(_examples(0, True), 1e-3)
+        _step(trainer, _examples(0, True), 1e-3)
+        trainer.read()
         torch.cuda.set_sync_debug_mode("error")
-        trainer.launch(trainer.prepare(_examples(1, True)), 1e-3)
+        _step(trainer, _examples(1, True), 1e-3)
         torch.cuda.set_sync_debug_mode("default")
 
 

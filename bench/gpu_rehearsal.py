@@ -65,7 +65,7 @@ def _check_for_spills() -> None:
 def _rehearse() -> None:
     from bench import gpu_checks
     from bench.stand_in import counting
-    from nanotrain.train.grad_scaler import GradScaler
+    from nanotrain.train.optimizer import GradScaler
 
     counting.switch_on()
     gpu_checks.kernels("cuda")

@@ -39,7 +39,7 @@ def train_with_trl(objective: str, model: str, data: str, out: str, precision: s
     import trl
 
     from nanotrain.data.datasets.loader import shuffled
-    from nanotrain.train.built_in_rewards import final_number
+    from nanotrain.train.objectives.built_in_rewards import final_number
 
     def reward(completions: list[Any], answer: list[int], **others: Any) -> list[float | None]:
         texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from bench.shapes import LR, Shape
-from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Finetune, Training
 from nanotrain.data.corpus.corpus import Tokenized
 from nanotrain.data.corpus.token_file import TokenFile
@@ -17,13 +16,12 @@ from nanotrain.data.read.sources import Source
 from nanotrain.formats.hf import hub, model_folder
 from nanotrain.model.decoder import Decoder
 from nanotrain.ops.hardware import DTYPES
-from nanotrain.run import free_memory, setup
-from nanotrain.train.engine import Engine, StepShape
-from nanotrain.train.loop import launched_steps
+from nanotrain.run import loop, setup
+from nanotrain.train.machine import StepShape, free_memory
 from nanotrain.train.memory import MemoryEstimate
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.plan import make_plan
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 Step = Callable[[], float]  # returns the loss
 
@@ -41,7 +39,7 @@ def launches(trainer: Trainer, loader: Loader, settings: Training, lr: float) ->
     assert settings.steps
     examples = settings.steps * settings.batch_size
     plan = make_plan(loader, examples, settings.batch_size, lr, settings.schedule, settings.warmup, None)
-    return launched_steps(trainer, loader, plan)
+    return loop.steps(trainer, SFT(), loader, plan)
 
 
 def stepper(trainer: Trainer, loader: Loader, settings: Training, lr: float) -> Step:
@@ -67,7 +65,7 @@ def trainer_for(
     """Rows that vary in length share their starts, as they do in a fine-tune."""
     machine, uniform = setup.machine_for(settings), loader.mean_length == shape.length
     step = StepShape(examples=shape.windows, max_length=shape.length, uniform=uniform)
-    free, storage = free_memory.available(machine.device), setup.storage_for(settings, machine)
+    free, storage = free_memory(machine.device), setup.storage_for(settings, machine)
     estimate = setup.estimate_for(settings, machine, shape.on_meta(), shape.length, free, step)
     pass_tokens = settings.pass_tokens or estimate.pass_tokens(step, float(loader.mean_length), free)
     estimate = estimate.using_spare_memory(pass_tokens, free)
@@ -76,12 +74,12 @@ def trainer_for(
     else:
         model = _random_model(shape, storage, machine.device)
     model.recompute = estimate.recompute
-    engine = Engine(shape.add_lora(model), SFT(), estimate.machine, pass_tokens, step, shares_starts=not uniform)
-    return Trainer(engine, setup.optimizer_config(settings, Choices(seq_len=shape.length, lr=LR))), estimate
+    config = setup.optimizer_config(settings)
+    return Trainer(shape.add_lora(model), SFT(), estimate.machine, pass_tokens, config, step, not uniform), estimate
 
 
 def ours(shape: Shape, settings: Finetune, weights: str | None, scratch: Path) -> tuple[Step, MemoryEstimate, int]:
     """The loop's own step: loader, forward, backward, clipping and optimizer. Also its memory, and its pass size."""
     loader = random_windows(shape, scratch)
     trainer, estimate = trainer_for(shape, settings, loader, weights)
-    return stepper(trainer, loader, settings, LR), estimate, trainer.engine.pass_tokens
+    return stepper(trainer, loader, settings, LR), estimate, trainer.pass_tokens

@@ -16,7 +16,7 @@ from nanotrain.config import defaults
 from nanotrain.config.settings import Pretrain
 from nanotrain.data.corpus.corpus import Corpus, tokenizer_of_token_files
 from nanotrain.data.corpus.windows import window_loader
-from nanotrain.data.datasets.example import Example
+from nanotrain.data.datasets.example import Example, Group
 from nanotrain.data.datasets.loader import Loader
 from nanotrain.data.read.row import Tally
 from nanotrain.data.read.sources import find_sources
@@ -25,10 +25,10 @@ from nanotrain.formats.hf.spec import Spec
 from nanotrain.model.decoder import Decoder
 from nanotrain.ops import hardware
 from nanotrain.run import setup
-from nanotrain.train.engine import Engine, StepShape
+from nanotrain.train.machine import StepShape
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.optimizer import rescale_for_muon
-from nanotrain.train.step import Trainer, evaluate
+from nanotrain.train.trainer import Trainer
 
 Score = Callable[[list[Example]], float]  # nats on some windows
 
@@ -37,17 +37,15 @@ def _ours(spec: Spec, loader: Loader, settings: Pretrain) -> tuple[own_step.Step
     machine, model, length = setup.machine_for(settings), Decoder(spec.config), spec.max_length
     model.initialize(settings.seed)
     rescale_for_muon(model)
-    choices = defaults.for_pretraining(settings, length, spec.config.hidden_size, from_scratch=True)
+    settings = defaults.for_pretraining(settings, length, spec.config.hidden_size, from_scratch=True)
     step = StepShape(examples=settings.batch_size, max_length=length, uniform=True)
     pass_tokens = setup.estimate_for(settings, machine, model, length, None).pass_tokens(step, length, None)
-    engine = Engine(model.to(machine.device), SFT(), machine, pass_tokens, step)
-    trainer = Trainer(engine, setup.optimizer_config(settings, choices))
+    trainer = Trainer(model.to(machine.device), SFT(), machine, pass_tokens, setup.optimizer_config(settings), step)
 
     def score(windows: list[Example]) -> float:
-        metrics, tokens = evaluate(engine, windows)
-        return metrics["loss"] * tokens
+        return trainer.evaluate(map(Group.of, windows))["loss"] * sum(window.targets for window in windows)
 
-    return own_step.stepper(trainer, loader, settings, choices.lr), score
+    return own_step.stepper(trainer, loader, settings, settings.lr or 0), score
 
 
 def _transformers(spec: Spec, loader: Loader, settings: Pretrain) -> tuple[own_step.Step, Score]:
@@ -73,7 +71,7 @@ def _transformers(spec: Spec, loader: Loader, settings: Pretrain) -> tuple[own_s
 
     def train() -> Iterator[float]:
         for step in range(steps):
-            loss = nats([loader.at(step * size + index) for index in range(size)]) / (size * spec.max_length)
+            loss = nats([loader.at(step * size + index).rows[0] for index in range(size)]) / (size * spec.max_length)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

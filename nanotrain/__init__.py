@@ -4,13 +4,20 @@ The public surface is the commands (`nanotrain pretrain` and its siblings) and t
 submodule is internal and may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from nanotrain.api import Model, Run, Step, evaluate, export, finetune, generate, load, pretrain
 from nanotrain.common import UserError, __version__
+
+if TYPE_CHECKING:
+    from nanotrain.trainer import Trainer
 
 __all__ = [
     "Model",
     "Run",
     "Step",
+    "Trainer",
     "UserError",
     "__version__",
     "evaluate",
@@ -20,3 +27,10 @@ __all__ = [
     "load",
     "pretrain",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Trainer needs torch, which `nanotrain --help` should not wait for."""
+    if name != "Trainer":
+        raise AttributeError(f"module 'nanotrain' has no attribute {name!r}")
+    return importlib.import_module("nanotrain.trainer").Trainer

@@ -15,20 +15,29 @@ from nanotrain import python_data
 from nanotrain.common import Stopped, UserError, files
 from nanotrain.config import values
 from nanotrain.config.resolve import resolve
-from nanotrain.config.settings import Evaluate, Export, Finetune, Generate, Pretrain, Settings, Training
-from nanotrain.keywords import (
-    EvaluateKeywords,
-    ExportKeywords,
-    FinetuneKeywords,
-    LoadKeywords,
-    Name,
-    PretrainKeywords,
-    SamplingKeywords,
+from nanotrain.config.settings import (
+    ONLY_FOR_COMMAND,
+    SAMPLING,
+    Evaluate,
+    Export,
+    Finetune,
+    Generate,
+    Pretrain,
+    Settings,
+    Training,
 )
-from nanotrain.python_data import Data, Table
+from nanotrain.python_data import Data, Name, Table
 
 if TYPE_CHECKING:
     from nanotrain.inference.generator import Generator
+    from nanotrain.keywords import (
+        EvaluateKeywords,
+        ExportKeywords,
+        FinetuneKeywords,
+        LoadKeywords,
+        PretrainKeywords,
+        SamplingKeywords,
+    )
 
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
@@ -67,7 +76,7 @@ class Run:
         return str(self.out)
 
 
-def _flags(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
+def flags_of(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given.keys() - kind.flags().keys():
         raise values.unknown(kind, name, spell=lambda name: f"{name}=")
     return {name: values.setting(kind, name, value, name) for name, value in given.items() if value is not None}
@@ -82,16 +91,16 @@ def _train(
     def listener(line: dict[str, Any]) -> None:
         on_step(Step(**{field.name: line[field.name] for field in dataclasses.fields(Step) if field.name in line}))
 
-    given, functions = python_data.with_named_rewards(given)
+    given, functions = python_data.with_named_functions(given)
     with contextlib.ExitStack() as stack:
         sources = {
             "data": python_data.as_sources(data, "data", stack),
             "eval_data": python_data.as_sources(held_out, "eval_data", stack),
         }
-        settings = resolve(kind, _flags(kind, {**given, **sources}))
+        settings = resolve(kind, flags_of(kind, {**given, **sources}))
         job = importlib.import_module(f"nanotrain.jobs.{kind.command()}")
         try:
-            job.run(settings, [listener] if on_step else [], **{"reward_functions": functions} if functions else {})
+            job.run(settings, [listener] if on_step else [], **{"functions": functions} if functions else {})
             has_finished = not settings.dry_run
         except Stopped as stop:
             if stop.status == _INTERRUPTED:
@@ -110,7 +119,7 @@ def pretrain(
     *,
     eval_data: Data | None = None,
     on_step: Callable[[Step], object] | None = None,
-    **settings: Unpack[PretrainKeywords],
+    **settings: "Unpack[PretrainKeywords]",
 ) -> Run:
     """`nanotrain pretrain`. `data` is one source or several, or rows with a `text`, such as a datasets.Dataset."""
     return _train(Pretrain, data, eval_data, on_step, settings)
@@ -121,13 +130,13 @@ def finetune(
     *,
     eval_data: Data | None = None,
     on_step: Callable[[Step], object] | None = None,
-    **settings: Unpack[FinetuneKeywords],
+    **settings: "Unpack[FinetuneKeywords]",
 ) -> Run:
     """`nanotrain finetune`. `data` is one source or several, or rows, such as a DataFrame or a datasets.Dataset."""
     return _train(Finetune, data, eval_data, on_step, settings)
 
 
-def evaluate(model: Name, data: Data, **settings: Unpack[EvaluateKeywords]) -> dict[str, Any]:
+def evaluate(model: Name, data: Data, **settings: "Unpack[EvaluateKeywords]") -> dict[str, Any]:
     """`nanotrain evaluate`. Returns what its --json prints."""
     from nanotrain.jobs.evaluate import measure
 
@@ -136,7 +145,7 @@ def evaluate(model: Name, data: Data, **settings: Unpack[EvaluateKeywords]) -> d
         return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given)))
 
 
-def export(model: Name, *, data: Data | None = None, **settings: Unpack[ExportKeywords]) -> Path:
+def export(model: Name, *, data: Data | None = None, **settings: "Unpack[ExportKeywords]") -> Path:
     """`nanotrain export`. Returns the folder or file that it wrote, or uploaded."""
     from nanotrain.jobs.export import run
 
@@ -146,7 +155,7 @@ def export(model: Name, *, data: Data | None = None, **settings: Unpack[ExportKe
 
 
 def _flags_for_model(kind: type[Settings], model: Name, given: Mapping[str, Any]) -> dict[str, Any]:
-    return _flags(kind, given) | {"model": values.setting(kind, "model", model, "model")}
+    return flags_of(kind, given) | {"model": values.setting(kind, "model", model, "model")}
 
 
 class Model:
@@ -158,8 +167,8 @@ class Model:
     @contextlib.contextmanager
     def _settings_with(self, sampling: Mapping[str, Any]) -> Iterator[Generate]:
         with contextlib.ExitStack() as stack:
-            flags = _flags(Generate, python_data.with_choices_file({"choices": self._choices, **sampling}, stack))
-            for name in flags.keys() - SamplingKeywords.__optional_keys__:
+            flags = flags_of(Generate, python_data.with_choices_file({"choices": self._choices, **sampling}, stack))
+            for name in flags.keys() - set(SAMPLING):
                 raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
             greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
             settings = dataclasses.replace(self._settings, **greedy | flags)
@@ -175,19 +184,19 @@ class Model:
             raise UserError(f"{self._settings.model} just continues text. Give it text, or load it with a template.")
         return list(map(dict, messages))
 
-    def stream(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **sampling: "Unpack[SamplingKeywords]") -> Iterator[str]:
         """The text as it comes."""
         from nanotrain.jobs.generate import answer
 
         with self._settings_with(sampling) as settings:
             return answer(self._generator, self._messages(prompt), settings)
 
-    def generate(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> str:
+    def generate(self, prompt: Prompt, **sampling: "Unpack[SamplingKeywords]") -> str:
         """The continuation of a text, or the answer to it or to a list of messages."""
         return "".join(self.stream(prompt, **sampling))
 
     def generate_all(
-        self, prompts: Iterable[Prompt | Mapping[str, Any]] | Table, **sampling: Unpack[SamplingKeywords]
+        self, prompts: Iterable[Prompt | Mapping[str, Any]] | Table, **sampling: "Unpack[SamplingKeywords]"
     ) -> list[str | None]:
         """An answer for each prompt or row, many at a time. One that is empty or too long gets None, and a warning."""
         from nanotrain.jobs.generate import answer_all
@@ -207,12 +216,12 @@ class Model:
             return answer_all(self._generator, [plain(*pair) for pair in enumerate(items)], settings)
 
 
-def load(model: Name, **settings: Unpack[LoadKeywords]) -> Model:
+def load(model: Name, **settings: "Unpack[LoadKeywords]") -> Model:
     """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
     from nanotrain.jobs.generate import generator_for
 
     flags = _flags_for_model(Generate, model, {**settings, "choices": None})
-    for name in flags.keys() & {"data", "out", "overwrite", "encoding"}:
+    for name in flags.keys() & set(ONLY_FOR_COMMAND) - {"prompt"}:
         raise UserError(f"{name} is for the command. In Python, give the rows to Model.generate_all().")
     column = flags.pop("prompt_column", None)
     resolved = dataclasses.replace(resolve(Generate, flags), prompt_column=column)
@@ -222,6 +231,6 @@ def load(model: Name, **settings: Unpack[LoadKeywords]) -> Model:
     return Model(generator, resolved, list(choices) if isinstance(choices, Iterator) else choices)
 
 
-def generate(model: Name, prompt: Prompt, **settings: Unpack[LoadKeywords]) -> str:
+def generate(model: Name, prompt: Prompt, **settings: "Unpack[LoadKeywords]") -> str:
     """`nanotrain generate`, for one prompt. For several, `load` the model once."""
     return load(model, **settings).generate(prompt)

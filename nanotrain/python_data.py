@@ -1,4 +1,4 @@
-"""Rows, choices and rewards that a program gives as values, turned into the files and names that the commands take."""
+"""Rows, choices and functions that a program gives, turned into the files and names that the commands take."""
 
 import contextlib
 import decimal
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from nanotrain.common import UserError
-from nanotrain.keywords import Name
+
+Name: TypeAlias = str | os.PathLike[str]
 
 
 class Table(Protocol):
@@ -59,19 +60,22 @@ def with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> 
     return {**given, "choices": path}
 
 
-def with_named_rewards(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
-    """The keywords with a name in place of each reward that is a function, and the functions by those names."""
-    if (reward := given.get("reward")) is None:
-        return given, {}
-    specs, functions = list[Any](), dict[str, Any]()
-    for item in reward if isinstance(reward, list | tuple) else [reward]:
-        if callable(item):
-            inner = getattr(item, "func", item)  # of a functools.partial
-            spec = "python:" + re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
-            spec += f"_{len(specs) + 1}" if spec in functions else ""
-            functions[spec] = item
-        specs.append(spec if callable(item) else item)
-    return {**given, "reward": specs}, functions
+def with_named_functions(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The keywords with a name in place of each reward or loss that is a function, and the functions by those names."""
+    functions: dict[str, Any] = {}
+
+    def named(item: Any, place: int = 1) -> Any:
+        if isinstance(item, list | tuple):
+            return [named(inner, place) for place, inner in enumerate(item, 1)]
+        if not callable(item):
+            return item
+        inner = getattr(item, "func", item)  # of a functools.partial
+        spec = "python:" + re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
+        spec += f"_{place}" if spec in functions else ""
+        functions[spec] = item
+        return spec
+
+    return {name: named(value) if name in ("reward", "loss") else value for name, value in given.items()}, functions
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from commands import sentences
 
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.chat.templates import choose_template
-from nanotrain.data.datasets.rows import RowEncoder
+from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.row import Tally
 from nanotrain.data.read.sources import find_sources
 from nanotrain.data.tokenizer import bpe

@@ -1,27 +1,58 @@
+"""nanotrain/keywords.pyi follows from the settings. After a change to those, run `python tests/test_keywords.py`."""
+
+import types
 import typing
+from pathlib import Path
 
-import pytest
+from nanotrain.config import settings, values
 
-from nanotrain import keywords
-from nanotrain.config import settings
+STUB = Path(settings.__file__).parents[1] / "keywords.pyi"
+HEAD = '''"""The flags as keywords, for type checkers and editors. `python tests/test_keywords.py` writes this file."""
 
-CASES = [  # and the flags that are parameters of their own, or only for the command
-    (settings.Pretrain, keywords.PretrainKeywords, {"data", "eval_data"}),
-    (settings.Finetune, keywords.FinetuneKeywords, {"data", "eval_data"}),
-    (settings.Generate, keywords.LoadKeywords, {"model", "prompt", "data", "out", "overwrite", "encoding"}),
-    (settings.Evaluate, keywords.EvaluateKeywords, {"model", "data", "json"}),
-    (settings.Export, keywords.ExportKeywords, {"model", "data"}),
-]
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+'''
+CLASSES = {  # with their settings, and the flags that are parameters of their own or only for the command
+    "Pretrain": (settings.Pretrain, {"data", "eval_data"}),
+    "Trainer": (settings.Finetune, {"model", *settings.ONLY_FOR_RUNS}),
+    "Finetune": (settings.Finetune, {"data", "eval_data"}),
+    "Sampling": (settings.Generate, settings.Generate.flags().keys() - set(settings.SAMPLING)),
+    "Load": (settings.Generate, {"model", *settings.ONLY_FOR_COMMAND}),
+    "Evaluate": (settings.Evaluate, {"model", "data", "json"}),
+    "Export": (settings.Export, {"model", "data"}),
+}
+ALSO = {  # what Python may give in place of what a command line does
+    **dict.fromkeys(values.PATHS, " | PathLike[str]"),
+    **dict.fromkeys(values.COUNTS, " | float | str"),
+    **dict.fromkeys(["reward", "loss"], " | Callable[..., Any]"),
+    "choices": " | PathLike[str] | Sequence[str]",
+}
 
 
-def literals(kind):
-    if typing.get_origin(kind) is typing.Literal:
-        return set(typing.get_args(kind))
-    return set().union(*map(literals, typing.get_args(kind)))
+def spelled(kind, also):
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Literal:
+        return f"Literal[{', '.join(map(repr, parts))}]".replace("'", '"')
+    if origin is tuple:
+        item = spelled(parts[0], also)
+        return f"{item} | Sequence[{item}]" if parts[-1] is ... else f"Sequence[{item}]"
+    return spelled(parts[0], also) if origin in (typing.Union, types.UnionType) else kind.__name__ + also
 
 
-@pytest.mark.parametrize("kind,typed,others", CASES, ids=lambda value: getattr(value, "__name__", ""))
-def test_every_flag_is_a_typed_keyword_with_the_same_values(kind, typed, others):
-    ours, flags = typing.get_type_hints(typed), typing.get_type_hints(kind)
-    assert ours.keys() == kind.flags().keys() - others
-    assert {name: literals(ours[name]) for name in ours} == {name: literals(flags[name]) for name in ours}
+def stub():
+    lines = [HEAD]
+    for name, (kind, others) in CLASSES.items():
+        hints = typing.get_type_hints(kind)
+        lines.append(f"class {name}Keywords(TypedDict, total=False):")
+        lines += [f"    {f}: {spelled(hints[f], ALSO.get(f, ''))} | None" for f in kind.flags() if f not in others]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def test_the_stub_is_up_to_date():
+    assert STUB.read_text() == stub()
+
+
+if __name__ == "__main__":
+    STUB.write_text(stub())

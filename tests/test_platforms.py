@@ -21,7 +21,8 @@ from nanotrain import cli
 from nanotrain.common import UserError, console, files
 from nanotrain.data.corpus import token_file
 from nanotrain.ops.cpu import library
-from nanotrain.run import free_memory, signals
+from nanotrain.run import monitor
+from nanotrain.train import machine
 
 IS_WINDOWS, CPU = sys.platform == "win32", torch.device("cpu")
 
@@ -129,18 +130,18 @@ def test_free_memory(tmp_path, monkeypatch, platform, swap, expected):
             raise RuntimeError("Performance counters may be disabled")
         return types.SimpleNamespace(free=swap)
 
-    as_on(platform, monkeypatch, free_memory)
+    as_on(platform, monkeypatch, machine)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=16, wired=3, available=2))
     monkeypatch.setattr(psutil, "swap_memory", swap_memory)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda process: types.SimpleNamespace(rss=1))
-    assert free_memory.available(CPU, tmp_path / "absent", tmp_path / "absent") == expected
+    assert machine.free_memory(CPU, tmp_path / "absent", tmp_path / "absent") == expected
 
 
 def test_ctrl_break_asks_a_run_to_stop(monkeypatch):
     if not IS_WINDOWS:
-        as_on("win32", monkeypatch, signals)
+        as_on("win32", monkeypatch, monitor)
         monkeypatch.setattr(signal, "SIGBREAK", signal.SIGUSR1, raising=False)
-    with signals.StopRequests(None).listening() as stop:
+    with monitor.StopRequests(None).listening() as stop:
         signal.raise_signal(signal.SIGBREAK)
     assert stop.status == 128 + signal.SIGBREAK
 

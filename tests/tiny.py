@@ -12,10 +12,10 @@ from nanotrain.data.datasets.example import Example, Group
 from nanotrain.data.packing import collate
 from nanotrain.formats.hf import model_folder
 from nanotrain.ops.cpu import library
-from nanotrain.train.engine import Engine, Machine
+from nanotrain.train.machine import Machine
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.optimizer import OptimizerConfig
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 CPU = torch.device("cpu")
 _SHAPE = {
@@ -200,9 +200,19 @@ def load_theirs(path, auto_class=transformers.AutoModelForCausalLM):
     return model
 
 
+class SteppingTrainer(Trainer):
+    def launch(self, rows, lr):
+        self.forward_backward(self.prepare(list(map(Group.of, rows))))
+        self.step(lr)
+
+    def take(self, rows, lr):
+        self.launch(rows, lr)
+        return self.read()
+
+
 def trainer_for(model, pass_tokens, config=None, step=None, shares=False, **machine):
-    engine = Engine(model, SFT(), Machine(**{"device": CPU} | machine), pass_tokens, step, shares)
-    return Trainer(engine, config or OptimizerConfig())
+    machine = Machine(**{"device": CPU} | machine)
+    return SteppingTrainer(model, SFT(), machine, pass_tokens, config or OptimizerConfig(), step, shares)
 
 
 def summed_loss(model, batch, seed=None):

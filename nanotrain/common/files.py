@@ -75,6 +75,10 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def short_hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
 def with_checksum(record: dict[str, Any]) -> dict[str, Any]:
     content = {key: value for key, value in record.items() if key != "checksum"}
     return content | {"checksum": fingerprint(content)}

@@ -87,6 +87,7 @@ def _resumed(kind: type[Settings], record: run_record.RunRecord, new: Values, gi
     asked = {name: value for name, value in given.items() if value is not None and name != "lora_targets"}
     record.check_matches(run_record.identity_in(asked), Path(new["out"]), new.get("extend", False))
     values = _overridden(_overridden(new, record.values_for(kind)), given)
+    values["names_data"] = bool(given.keys() & {"data", "eval_data"})
     per_process = record.identity["step_size"] // record.chosen.get("processes", 1)
     usual_accum = new.get("grad_accum", 1)
     if "batch_size" not in record.settings | given:  # run.json of version 1 has only the product
@@ -123,14 +124,19 @@ def _with_stored_run(kind: type[Settings], new: Values, flags: Values, preset: V
     return values
 
 
+def _as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value or ()
+
+
 def _check_runs_only_given_code(values: Values, flags: Values) -> None:
     """A recipe or a run's folder may come from someone else."""
-    for spec in values.get("reward", ()):
-        if ":" in spec and spec not in flags.get("reward", ()):
-            cure = "pass the function as reward=" if spec.startswith("python:") else "give it with --reward"
+    for name in ("reward", "loss"):
+        named, given = (_as_tuple(source.get(name)) for source in (values, flags))
+        if spec := next((spec for spec in named if ":" in spec and spec not in given), None):
+            cure = f"pass the function as {name}=" if spec.startswith("python:") else f"give it with --{name}"
             raise UserError(
-                f"the reward {spec:.200} is code, which a recipe or a stored run may name but never start. If you "
-                f"trust it, {cure}, beside any other rewards."
+                f"the {name} {spec:.200} is code, which a recipe or a stored run may name but never start. If you "
+                f"trust it, {cure}{', beside any others' * (len(named) > 1)}."
             )
 
 
@@ -151,16 +157,20 @@ def _run_values(kind: type[Settings], flags: Values) -> Values:
         console.note(f"{values['out']} holds a run already, and a dry run shows a new one")
     elif issubclass(kind, Training) and not (values.get("dry_run") or values.get("overwrite")):
         values = _with_stored_run(kind, values, flags | {"out": values["out"]}, preset, own_file)
-    if values.get("precision") == "fp8":
-        values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}
-    _check_runs_only_given_code(values, flags)
     if not values.get("data"):
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
     return values
 
 
-def resolve(kind: type[S], flags: Values) -> S:
-    """`flags` holds those that were given, each as `values.setting` returns it."""
-    settings = kind(**_run_values(kind, flags) if issubclass(kind, Tokenizing) else flags)
+def resolve(kind: type[S], flags: Values, is_run: bool = True) -> S:
+    """`flags` holds those that were given, each as `values.setting` returns it. A user's own loop is no run."""
+    if is_run and issubclass(kind, Tokenizing):
+        values = _run_values(kind, flags)
+    else:
+        values = _overridden(_preset(kind, flags.get("recipe"), flags)[0], flags)
+    if values.get("precision") == "fp8":
+        values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}
+    _check_runs_only_given_code(values, flags)
+    settings = kind(**values)
     settings.check()
     return settings

@@ -1,4 +1,4 @@
-"""run.json: what a run was started with. This is the one place that reads it, in every version (docs/formats.md)."""
+"""run.json: what a run was started with. This is the one place that reads it (docs/formats.md)."""
 
 import contextlib
 import dataclasses
@@ -9,40 +9,34 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, files, validation
+from nanotrain.common import UserError, console, files, validation
+from nanotrain.config import migrations
 from nanotrain.config.settings import LENGTHS, Settings, flag
 
-FILE, VERSION = "run.json", 4
+FILE, VERSION = "run.json", 5
 _FORMAT = "nanotrain run"
 
 # Of the settings, these hold for one command only, and are not stored.
 _PER_COMMAND = (
     *("out", "extend", "overwrite", "allow_new_data", "dry_run", "stop_after_minutes", "track", "push", "public"),
-    *("device", "threads", "pass_tokens", "shard", "compile"),
+    *("device", "threads", "pass_tokens", "shard", "compile", "names_data"),
+)
+# These decide how sources become tokens. They may change where their effect does not.
+READING = (
+    *("encoding", "tokenizer", "template", "size", "vocab_size"),
+    *("system", "prompt_format", "system_column", "reasoning_column", "ignore_columns"),
 )
 # These are stored, and may change. The others change the maths: they make up the run's identity.
 _MAY_CHANGE = (
     *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
-    *("data", "eval_data", "encoding", "allow_cuts", "model", "revision"),  # the identity holds their content
-    *("tokenizer", "template", "size", "vocab_size", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
-    *("system", "prompt_format", "system_column", "reasoning_column", "ignore_columns", "reward"),
+    *("data", "eval_data", "model", "revision", "reward", "loss"),  # the identity holds their content, or names
+    *(*READING, "allow_cuts", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
 )
 DATA = ("content.data", "content.eval_data", "content.examples", "content.tokens")  # of the identity
-READING = 3  # in `chosen`: raised by each release that turns the same files into other tokens
 _CONTENTS = {
     "content.examples": "content of --data, as --template and the tokenizer turn it into tokens,",
     "content.tokens": "tokenized data",
     "content.has_start": "starting point",
-}
-_SHAPES_OF_VERSION_1 = {  # the built-in ones, by family, layers and width
-    ("llama", 4, 96): "llama-465k",
-    ("llama", 4, 128): "python-stdlib",
-    ("qwen2", 6, 384): "qwen2-19m",
-    ("llama", 4, 256): "builtin:5m",
-    ("llama", 6, 384): "builtin:20m",
-    ("llama", 12, 512): "builtin:60m",
-    ("llama", 16, 768): "builtin:125m",
-    ("llama", 24, 1024): "builtin:350m",
 }
 
 
@@ -63,9 +57,8 @@ class RunRecord:
         if not files.is_intact(raw):
             raise UserError(f"{file} is damaged or was edited. Restore it, or choose another --out.")
         record = validation.parsed(raw, cls, file, "Restore it, or choose another --out.")
-        record = _from_version_1(record) if raw["version"] == 1 else record
-        record = _from_version_2(record) if raw["version"] <= 2 else record
-        return _from_version_3(record) if raw["version"] <= 3 else record
+        migrations.run_json(vars(record), raw["version"])
+        return record
 
     def to_json(self) -> dict[str, Any]:
         return files.with_checksum({"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)})
@@ -92,7 +85,9 @@ class RunRecord:
         if set(differing) & set(LENGTHS) and not extend:
             cure += " To make the run longer, add --extend."
         if set(differing) & set(DATA):
-            if self.chosen.get("reading") != READING:
+            if "inputs" in self.chosen:
+                cure += f" To go on with the data that it has stored, give --out {console.quoted(out)} without --data."
+            else:
                 cure += " If the files are the same, an earlier release read them in a way that has been corrected."
             cure += " To go on from its checkpoint with the data as it is read now, add --allow-new-data."
         if not self.settings:
@@ -105,7 +100,7 @@ def _difference(name: str, was: Any, now: Any) -> str:
     if kind == "content":
         return f"  the {_CONTENTS.get(name, f'content of {flag(key)}')} differs"
     what = f"the model's {key}" if kind else flag(key).replace("--step-size", "--batch-size times --grad-accum")
-    what = what.replace("--reward-names", "--reward")
+    what = re.sub("-names?$", "", what)
     return f"  {what} was {json.dumps(was)}, and is now {json.dumps(now)}".replace("null", "not given")
 
 
@@ -115,35 +110,6 @@ def identity_in(settings: dict[str, Any]) -> dict[str, Any]:
 
 def changeable_in(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in _MAY_CHANGE}
-
-
-def _from_version_1(record: RunRecord) -> RunRecord:
-    """It left out, or stored as null, what meant the behaviour of release 0.1, and it had no `settings`."""
-    implied = {"state_precision": "fp32"}
-    if record.command == "finetune":
-        implied["base_precision"] = "auto"
-    if record.identity.get("precision") == "fp8":
-        implied |= {"fp8_backend": "torch", "fp8_scaling": "current"}
-    identity = record.identity | {name: record.identity.get(name) or value for name, value in implied.items()}
-    chosen = {name.replace("pace", "throughput"): value for name, value in record.chosen.items()}
-    outline = tuple(record.shape.get(key) for key in ("model_type", "num_hidden_layers", "hidden_size"))
-    if outline in _SHAPES_OF_VERSION_1:
-        chosen["shape"] = _SHAPES_OF_VERSION_1[outline]
-    return dataclasses.replace(record, identity=identity, chosen=chosen)
-
-
-def _from_version_2(record: RunRecord) -> RunRecord:
-    """Every row was computed whole, with dropout masks of its own."""
-    if record.command != "finetune" or not record.identity:
-        return record
-    return dataclasses.replace(record, identity=record.identity | {"share_starts": False})
-
-
-def _from_version_3(record: RunRecord) -> RunRecord:
-    """There was one objective."""
-    if record.command != "finetune" or not record.identity:
-        return record
-    return dataclasses.replace(record, identity=record.identity | {"objective": "sft"})
 
 
 def holding(model: Path) -> Path | None:

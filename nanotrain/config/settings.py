@@ -12,9 +12,8 @@ from nanotrain.common.validation import Fraction, NonNegativeFloat, NonNegativeI
 LENGTHS = ("steps", "epochs", "tokens", "minutes")
 _WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING = "What to run", "Export", "LoRA", "Data", "Length", "Sampling"
 _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING = "Optimizer and randomness", "Hardware", "Saving and reporting", "Uploading"
-_OBJECTIVE = "Preferences and rewards"
+_OBJECTIVE = "Objectives"
 GROUPS = (_WHAT, _EXPORT, _LORA, _OBJECTIVE, _DATA, _LENGTH, _SAMPLING, _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING)
-FOR_OBJECTIVE = {"dpo": ("dpo_beta",), "grpo": ("reward", "group_size", "max_new_tokens", "temperature", "kl_weight")}
 CONFLICTS = (  # two options that do not go together, and why
     ("--optimizer muon", "--shard", "Muon needs each matrix whole"),
     ("--optimizer muon", "--state-precision bf16", "Muon's update is not rounded for bf16"),
@@ -44,7 +43,7 @@ Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, i
 BasePrecision = Literal["auto", "int8", "int4"]
 _ENCODING = "Of the text files, such as cp1250. By default it is detected."
 _CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
-_REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
+REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
 _REVISION = "The branch, tag or commit of a model on the Hub, or of a local adapter's base."
 _NEW_TOKENS = "Of an answer. By default 200, or twice the longest response that is known."
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
@@ -153,6 +152,7 @@ class Training(Publishing, Computing, Tokenizing):
     overwrite: bool = _flag(_WHAT, False, "Start again in --out. Only what the earlier run wrote is deleted.")
     eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
+    names_data: bool = True  # no flag: false where the sources are those that the run in --out remembers
     allow_new_data: bool = _flag(
         _DATA, False, "Let the run in --out go on although its data is not what it began with."
     )
@@ -258,13 +258,14 @@ class Finetune(Responding, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
-    objective: Literal["auto", "sft", "dpo", "grpo"] = _flag(
-        _OBJECTIVE, "auto", "auto is dpo for rows with chosen and rejected, grpo with --reward, and else sft."
+    objective: Literal["auto", "sft", "dpo", "grpo", "custom"] = _flag(
+        _OBJECTIVE, "auto", "auto is custom with --loss, grpo with --reward, dpo for rows of pairs, and else sft."
     )
+    loss: str | None = _flag(_OBJECTIVE, None, "FILE.py:FUNCTION, a function of each row's log-probabilities.")
     dpo_beta: PositiveFloat | None = _flag(
         _OBJECTIVE, None, "The higher, the nearer DPO stays to the model that it starts from. By default 0.1."
     )
-    reward: tuple[str, ...] = _flag(_OBJECTIVE, (), f"For GRPO: {_REWARDS}. Several are summed.")
+    reward: tuple[str, ...] = _flag(_OBJECTIVE, (), f"For GRPO: {REWARDS}. Several are summed.")
     group_size: Annotated[int, Meta(ge=2, le=4096, description="from 2 to 4,096")] | None = _flag(
         _OBJECTIVE, None, "Completions that GRPO samples for each prompt. By default 8."
     )
@@ -293,26 +294,6 @@ class Finetune(Responding, Training):
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")
-
-    def check_objective(self, objective: str) -> None:
-        """Refuses flags that do not go with the objective that the run has."""
-        for other in sorted(FOR_OBJECTIVE.keys() - {objective}):
-            if given := [name for name in FOR_OBJECTIVE[other] if getattr(self, name) not in (None, ())]:
-                needed = "--reward" if other == "grpo" and not self.reward else f"--objective {other}"
-                cure = f"Leave it out, or train with {needed}"
-                raise UserError(
-                    f"{flag(given[0])} is for {other.upper()}, and this run is {objective.upper()}. {cure}."
-                )
-        if objective == "grpo" and not self.reward:
-            raise UserError(f"--objective grpo needs a --reward: {_REWARDS}.")
-        unfit = {
-            "--lora-dropout": "it compares log-probabilities, which dropout would make noisy",
-            "--precision fp8": "it compares log-probabilities that differ by less than FP8 rounds them",
-            "--text-column": "it learns from answers to prompts",
-        }
-        for option, reason in unfit.items():
-            if objective != "sft" and is_on(option, vars(self)):
-                raise UserError(f"{objective.upper()} does not go with {option}: {reason}. Leave that out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -408,5 +389,19 @@ class Compare(Settings):
     json: bool = _flag(_WHAT, False, "Print one JSON object.")
 
 
+ONLY_FOR_RUNS = (  # flags of finetune whose work a Trainer leaves to the user's loop
+    *("data", "eval_data", "eval_fraction", "allow_new_data", "encoding", "out", "overwrite", "dry_run"),
+    *(
+        name
+        for name, field in Finetune.flags().items()
+        if field.metadata["group"] in (_LENGTH, _SAVING, _UPLOADING) and name != "seq_len"
+    ),
+    *("schedule", "warmup", "compile"),
+)
+SAMPLING = (  # flags of generate that may change from one call of a loaded model to the next
+    *("system", "prompt_format", "prompt_column", "system_column", "ignore_columns", "choices"),
+    *(name for name, field in Generate.flags().items() if field.metadata["group"] == _SAMPLING),
+)
+ONLY_FOR_COMMAND = ("prompt", "data", "out", "overwrite", "encoding")  # flags of generate
 POSITIONAL = ("runs",)  # settings that are given without their name
 COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Export, Compare)}

@@ -14,10 +14,10 @@ from typing import Any
 from nanotrain.common import UserError, did_you_mean, validation
 from nanotrain.config.settings import Settings, flag
 
-_COUNTS = ("tokens", "data_tokens")  # may be written 334M or 1e9
+COUNTS = ("tokens", "data_tokens")  # may be written 334M or 1e9
 _COUNT = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,12})?(?:e\+?\d\d?)?)([kmbt]?)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out", "choices")
+PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out", "choices")
 _COLUMNS = ("prompt", "response", "text", "messages", "chosen", "rejected")
 SOURCE_OPTIONS = (*_COLUMNS, "marks", "split", "encoding", "format", "sheet")
 _FORMATS = ("text", "json", "csv", "tsv")
@@ -34,9 +34,9 @@ def _normalized(name: str, value: Any, label: str) -> Any:
         return value
     if "\0" in value:
         raise UserError(f"{label} holds a zero byte. Remove it.")
-    if name in _COUNTS and (count := _COUNT.fullmatch(value)):
+    if name in COUNTS and (count := _COUNT.fullmatch(value)):
         return int(Decimal(count[1].replace("_", "")) * _MULTIPLES[count[2].lower()])
-    return os.path.expanduser(value) if name in _PATHS else value  # no shell has expanded a ~ in a recipe
+    return os.path.expanduser(value) if name in PATHS else value  # no shell has expanded a ~ in a recipe
 
 
 def setting(kind: type[Settings], name: str, value: Any, label: str) -> Any:

@@ -58,10 +58,11 @@ class Generator:
         storage: model_folder.Storage,
         template: Template | None,
         parse_special: bool,
+        model: Decoder | None = None,  # if it is in memory already
     ) -> None:
         self.start, self.device, self.storage = start, device, storage
         self.template, self.parse_special = template, parse_special
-        self._model: Decoder | None = None
+        self._model = model
 
     def load(self, rows: Iterable[calibration.Row] | None = None) -> Decoder:
         """`rows` are for fitting an int4 base."""

@@ -6,35 +6,37 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from nanotrain.common import UserError, console
+from nanotrain.config import run_record
 from nanotrain.config.settings import Evaluate
-from nanotrain.data import Tally, Template
+from nanotrain.data import Group, Tally, Template
 from nanotrain.data.chat import cutting
-from nanotrain.data.datasets import row_table, splits
-from nanotrain.data.datasets.pair_rows import PairEncoder
-from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
+from nanotrain.data.datasets.pair_rows import encode_pairs
 from nanotrain.data.read.sources import Source, find_sources
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference.generator import Generator
-from nanotrain.jobs import evaluate_pairs, objective, prompting
-from nanotrain.jobs.check_answers import AnswerCheck
+from nanotrain.jobs import prompting
+from nanotrain.jobs.answering import AnswerCheck
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
 from nanotrain.run import audit
-from nanotrain.train import sharing
-from nanotrain.train.engine import Engine, Machine
+from nanotrain.train.machine import Machine, why_no_sharing
+from nanotrain.train.objectives import dpo
 from nanotrain.train.objectives.sft import SFT
-from nanotrain.train.step import evaluate
+from nanotrain.train.state import Metrics
+from nanotrain.train.trainer import Trainer
 
 _PASS_TOKENS = 2048
 
 
 class ReadRows(NamedTuple):
     sources: Sequence[Source]
-    tables: Sequence[Rows]
+    datasets: Sequence[Dataset]
     are_pairs: bool
     template: Template | None
     length: int
@@ -50,50 +52,79 @@ def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
     encoder = prompting.row_encoder(settings, start, length, None)
-    are_pairs = not _checks_answers(settings) and objective.are_pairs(sources, encoder.columns)
-    encode = PairEncoder.like(encoder).encode if are_pairs else encoder.encode
-    tables = [encode(source, tally) for source in sources]
-    prompting.check_flags_apply(settings, tables)
+    are_pairs = not _checks_answers(settings) and dpo.DPO.is_asked_for(settings, sources, encoder.columns)
+    datasets = [encode_pairs(encoder, s, tally) if are_pairs else encoder.encode(s, tally) for s in sources]
+    prompting.check_flags_apply(settings, datasets)
     audit.show_tally(tally)
-    limits = encoder.limit, start.spec.max_length
-    cutting.check_few_are_cut(row_table.cuts_of(tables), *limits, is_chosen=True, is_allowed=True)
-    template = encoder.template if any(table.templated for table in tables) else None
-    return ReadRows(sources, tables, are_pairs, template, length)
+    cutting.check_few_are_cut(cuts_of(datasets), encoder.limit, start.spec.max_length, is_chosen=True, is_allowed=True)
+    template = encoder.template if any(dataset.templated for dataset in datasets) else None
+    return ReadRows(sources, datasets, are_pairs, template, length)
 
 
-def engine_for(model: Decoder, machine: Machine, longest: int, measures_accuracy: bool = False) -> Engine:
-    pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long start leaves room for the rows that share it
-    shares_starts = not sharing.obstacle(model, machine, longest)
-    return Engine(model, SFT(measures_accuracy), machine, pass_tokens, shares_starts=shares_starts)
+def _scorer(model: Decoder, machine: Machine, examples: Sequence[Group], loss: SFT) -> Trainer:
+    longest = max(len(row.tokens) for example in examples for row in example.rows)
+    pass_tokens = max(_PASS_TOKENS, longest + _PASS_TOKENS // 2)  # a long prefix leaves room for the rows that share it
+    return Trainer(model, loss, machine, pass_tokens, shares_prefixes=not why_no_sharing(model, machine, longest))
 
 
-def _engine(model: Decoder, machine: Machine, tables: Sequence[Rows]) -> Engine:
-    return engine_for(model, machine, max(int(table.row_lengths.max()) for table in tables))
+def score(model: Decoder, machine: Machine, examples: Sequence[Group], title: str, accuracy: bool = False) -> Metrics:
+    loss = SFT()
+    loss.measures_accuracy = accuracy
+    with console.progress(title, len(examples)) as bar:
+        return _scorer(model, machine, examples, loss).evaluate(examples, bar.update)
 
 
-def _of_rows(generator: Generator, machine: Machine, tables: Sequence[Rows]) -> dict[str, Any]:
-    examples = splits.every_row(tables)
-    engine = _engine(generator.load(example.tokens for example in examples), machine, tables)
-    with console.progress("Scoring", examples.count) as bar:
-        metrics, tokens = evaluate(engine, examples, bar.update)
-    return {"loss": metrics["loss"], "perplexity": math.exp(min(700, metrics["loss"])), "tokens": tokens}
+def _of_rows(generator: Generator, machine: Machine, examples: Sequence[Group]) -> dict[str, Any]:
+    loss = score(generator.load(example.rows[0].tokens for example in examples), machine, examples, "Scoring")["loss"]
+    return {"loss": loss, "perplexity": math.exp(min(700, loss)), "tokens": sum(group.weight for group in examples)}
 
 
-def _of_pairs(generator: Generator, machine: Machine, tables: Sequence[Rows]) -> dict[str, Any]:
-    """The reference is loaded, used and freed before the model."""
-    start, pairs = generator.start, list(splits.every_row(tables))
-    rows = (row.tokens for pair in pairs for row in pair)
+def _reference_of(start: Pretrained) -> tuple[Pretrained | None, float]:
+    """And beta. It is what the model's run compared it with or, for any other adapter, its base."""
+    run = run_record.holding(start.folder)
+    record = run_record.read(run) if run else None
+    if not record or "reference" not in record.chosen:
+        reads_the_same_tokens = start.spec.config.vocab_size == start.base_spec.config.vocab_size
+        base = Pretrained(start.base_name, start.base_commit) if start.adapter and reads_the_same_tokens else None
+        return base, dpo.BETA
+    problem = f"pairs are judged against {record.chosen['reference']}, which the run in {run} started from"
+    revision = record.chosen.get("commit") or record.settings.get("revision")
+    try:
+        reference = Pretrained(record.chosen["reference"], revision)
+    except UserError as error:
+        raise UserError(f"{problem}: {error}") from None
+    if reference.content() != record.identity["content.model"]:
+        raise UserError(f"{problem}, and that model has changed since. Restore it.")
+    return reference, record.identity.get("dpo_beta") or dpo.BETA
+
+
+def _share_above(first: np.ndarray, second: np.ndarray) -> float:
+    """A tie counts half."""
+    return float(np.mean((first > second) + (first == second) / 2))
+
+
+def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) -> dict[str, Any]:
+    """The reference is loaded, used and freed before the model. Without one, log-probabilities are rewards."""
+    start, rows = generator.start, (row.tokens for pair in pairs for row in pair.rows)
     storage = calibration.fitted(generator.storage, start, machine.device, rows)
-    reference, beta = evaluate_pairs.reference_of(start)
+    reference, beta = _reference_of(start)
     if not reference:
         console.note(f"{start.name} has no reference, so a pair counts as right where its chosen answer is likelier")
 
     def log_probs(model: Pretrained, title: str) -> np.ndarray:
-        return evaluate_pairs.log_probs(_engine(model.load(machine.device, storage), machine, tables), pairs, title)
+        known = dpo.score_answers(_scorer(model.load(machine.device, storage), machine, pairs, SFT()), pairs, {}, title)
+        return np.array([[known[dpo.key_of(row)] for row in pair.rows] for pair in pairs])
 
-    of_reference = log_probs(reference, "Reference") if reference else None
-    found = evaluate_pairs.results(pairs, log_probs(start, "Scoring"), of_reference, beta)
-    return found | {"reference": reference.name if reference else "none"}
+    of_reference = log_probs(reference, "Reference") if reference else 0
+    own, lengths = log_probs(start, "Scoring"), np.array([[row.targets for row in pair.rows] for pair in pairs])
+    sums = dpo.pair_sums(torch.from_numpy(own - of_reference), beta)
+    return {name: value.item() / len(pairs) for name, value in sums.items()} | {
+        "chosen_is_likelier": _share_above(*own.T),
+        "chosen_is_longer": _share_above(*lengths.T),
+        "pairs": len(pairs),
+        "beta": beta,
+        "reference": reference.name if reference else "none",
+    }
 
 
 def measure(settings: Evaluate) -> dict[str, Any]:
@@ -102,20 +133,21 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
-    sources, tables, of_pairs, template, length = read_rows(settings, start)
+    sources, datasets, of_pairs, template, length = read_rows(settings, start)
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))
-    longest = max(table.longest_response for table in tables)
+    longest = max(dataset.longest_response for dataset in datasets)
     check = AnswerCheck(settings, generator, sources, longest) if _checks_answers(settings) else None
-    result = (_of_pairs if of_pairs else _of_rows)(generator, Machine(device=device, precision=precision), tables)
+    machine, examples = Machine(device=device, precision=precision), list(examples_of(datasets))
+    result = (_of_pairs if of_pairs else _of_rows)(generator, machine, examples)
     if not math.isfinite(result["loss"]):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
-    result |= {"rows": sum(table.read for table in tables), "seq_len": length, "precision": precision}
+    result |= {"rows": sum(dataset.read for dataset in datasets), "seq_len": length, "precision": precision}
     if template:
         result["template"] = template.origin
     else:
         bits = result["loss"] * result["tokens"] / math.log(2)
-        result["bits_per_byte"] = bits / max(1, sum(table.text_bytes for table in tables))
+        result["bits_per_byte"] = bits / max(1, sum(dataset.text_bytes for dataset in datasets))
     return result | check.results() if check else result
 
 

@@ -11,18 +11,17 @@ from nanotrain.common import console, files
 from nanotrain.config import run_record
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Evaluate, Export
-from nanotrain.data import Example
-from nanotrain.data.datasets import splits
+from nanotrain.data import Example, Group
+from nanotrain.data.datasets.dataset import examples_of, prompt_keys_of
 from nanotrain.formats.gguf import gguf_rounding, gguf_tensors, modelfile
 from nanotrain.formats.gguf.gguf_file import GgufWriter
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.jobs import evaluate
 from nanotrain.model import Decoder
-from nanotrain.run import export_rows, trained_prompts
-from nanotrain.train import step
-from nanotrain.train.engine import Machine
-from nanotrain.train.objectives import Metrics
+from nanotrain.run import stored_rows
+from nanotrain.train.machine import Machine
+from nanotrain.train.state import Metrics
 
 _MUCH_LOSS, _MUCH_ACCURACY = 0.1, 0.02
 _LEAST_CONTEXT = 8192
@@ -31,11 +30,11 @@ _LEAST_CONTEXT = 8192
 def _given_rows(settings: Export, start: Pretrained) -> list[Example]:
     """Of a pair, the chosen answer."""
     flags = {"model": settings.model, "revision": settings.revision, "data": settings.data, **settings.reading}
-    tables = evaluate.read_rows(resolve(Evaluate, flags), start).tables
-    trained = trained_prompts.of_model(start.folder)
-    if trained is not None and (seen := np.isin(trained_prompts.keys_of(tables), trained).sum()):
+    datasets = evaluate.read_rows(resolve(Evaluate, flags), start).datasets
+    trained = stored_rows.prompts_of(start)
+    if trained is not None and (seen := np.isin(prompt_keys_of(datasets), trained).sum()):
         console.say(f"warning: {seen:,} prompt(s) of --data were in the run's own data, which flatters the model.")
-    return [row if isinstance(row, Example) else row.chosen for row in splits.every_row(tables)]
+    return [example.rows[0] for example in examples_of(datasets)]
 
 
 class GgufExport:
@@ -43,7 +42,7 @@ class GgufExport:
 
     def __init__(self, settings: Export, start: Pretrained, dtype: str) -> None:
         self.start, self.dtype, self.writer = start, dtype, GgufWriter(start)
-        kept = export_rows.of_model(start) if dtype.startswith("q") else export_rows.ExportRows()
+        kept = stored_rows.export_rows_of(start) if dtype.startswith("q") else stored_rows.ExportRows()
         self.training, self.checked, self.checked_name = kept.training, kept.held_out, "held-out rows"
         if settings.data:
             self.checked, self.checked_name = _given_rows(settings, start), "rows of --data"
@@ -59,10 +58,8 @@ class GgufExport:
         return gguf_rounding.measure(model, self.training or calibration.built_in_rows(self.start), self.start.name)
 
     def _score(self, model: Decoder, title: str) -> Metrics:
-        machine, longest = Machine(device=torch.device("cpu"), precision="fp32"), max(r.length for r in self.checked)
-        engine = evaluate.engine_for(model, machine, longest, measures_accuracy=True)
-        with console.progress(title, len(self.checked)) as bar:
-            return step.evaluate(engine, self.checked, bar.update)[0]
+        machine = Machine(device=torch.device("cpu"), precision="fp32")
+        return evaluate.score(model, machine, list(map(Group.of, self.checked)), title, accuracy=True)
 
     def _cost(self, before: Metrics, after: Metrics) -> dict[str, str]:
         added, lost = after["loss"] - before["loss"], before["accuracy"] - after["accuracy"]

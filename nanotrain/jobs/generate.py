@@ -9,6 +9,7 @@ from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
+from nanotrain.data import Template
 from nanotrain.data.chat import prompts
 from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Conversation
@@ -16,13 +17,20 @@ from nanotrain.data.chat.turns import Message, as_text
 from nanotrain.data.read.row import Row, Tally, row_of
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
-from nanotrain.inference.answers import Answer, Answerer, blocks
+from nanotrain.inference.answers import Answerer, blocks
 from nanotrain.inference.generator import Generator
 from nanotrain.inference.sampling import Sampler
-from nanotrain.jobs import answer_rows, prompting
+from nanotrain.jobs import answering, prompting
 from nanotrain.ops import hardware
 
 _NEW = "/new"
+
+
+def template_for(settings: Generate, start: Pretrained) -> Template | None:
+    choice = settings.template
+    if choice == "auto":
+        choice = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")
+    return None if choice == "none" else start.template(choice, None, prompting.parses_special(settings, start))
 
 
 def generator_for(settings: Generate) -> Generator:
@@ -30,12 +38,7 @@ def generator_for(settings: Generate) -> Generator:
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
-    choice = settings.template
-    if choice == "auto":
-        choice = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")
-    parse_special = prompting.parses_special(settings, start)
-    template = None if choice == "none" else start.template(choice, None, parse_special)
-    return Generator(start, device, storage, template, parse_special)
+    return Generator(start, device, storage, template_for(settings, start), prompting.parses_special(settings, start))
 
 
 def system_for(generator: Generator, settings: Generate) -> str | None:
@@ -88,7 +91,7 @@ def answer_all(
     generator: Generator, items: Sequence[list[Message] | dict[str, Any]], settings: Generate
 ) -> list[str | None]:
     """Each item is a conversation, or a row."""
-    start, problems, answers = generator.start, answer_rows.Problems(), list[Answer]()
+    start, problems = generator.start, answering.Problems()
     columns, system = prompting.columns_of(settings, start.notes), system_for(generator, settings)
     only = prompts.only_column(_readable_rows(items), columns)
 
@@ -107,14 +110,10 @@ def answer_all(
     answerer = Answerer(generator, prompting.max_new_tokens(settings, start), sampler_for(settings), choices)
     if items and all(isinstance(prompt_of(index), UserError) for index in range(len(items))):
         raise UserError(answerer.problem(prompt_of(0)))
-    with console.Meter("Answering", len(items)) as meter:
-        for block in blocks(map(prompt_of, range(len(items)))):
-            answers += answerer.answer(block, meter.update)
-    for found in answers:
-        problems.add(found.problem)
-    answer_rows.note_cut(sum(found.is_cut for found in answers))
+    asked = blocks(prompts.Question(Row({}, ""), prompt_of(index)) for index in range(len(items)))
+    texts = [found.text for block in answering.answered(answerer, asked, len(items), problems) for _, found in block]
     problems.summarize()
-    return [found.text for found in answers]
+    return texts
 
 
 def _show(piece: str) -> str:
@@ -169,7 +168,7 @@ def _chat(generator: Generator, settings: Generate) -> None:
 def run(settings: Generate) -> None:
     generator = generator_for(settings)
     if settings.data:
-        return answer_rows.run(settings, generator, system_for(generator, settings), sampler_for(settings))
+        return answering.answer_file(settings, generator, system_for(generator, settings), sampler_for(settings))
     if settings.prompt is None:
         return _chat(generator, settings)
     for piece in answer(generator, [{"role": "user", "content": settings.prompt}], settings):

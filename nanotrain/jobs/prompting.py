@@ -1,27 +1,23 @@
 """How rows become prompts: as the flags say, or else as the model was trained."""
 
 import datetime
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
-from nanotrain.data.chat import doubts
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.chat.prompt_format import PromptFormat
-from nanotrain.data.corpus.documents import QUOTED_SPECIAL
+from nanotrain.data.datasets.dataset import Dataset
+from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.datasets.responses import MOST_LABELS
-from nanotrain.data.datasets.row_table import Rows
-from nanotrain.data.datasets.rows import EMPTY_PROMPT, RowEncoder
 from nanotrain.data.read import decoding
-from nanotrain.data.read.row import NUMBERED, Tally, plain_name
+from nanotrain.data.read.row import plain_name
 from nanotrain.data.read.sources import Source
 from nanotrain.formats.hf.pretrained import Notes, Pretrained
 
-_MOST_CHOICES, _FEW_ROWS, _NEW_TOKENS = 100_000, 10, 200
-_NO_INPUT = re.compile(r"(.*_)?(id|idx|index|score|rating|split)|unnamed:_\d+")
+_MOST_CHOICES, _NEW_TOKENS = 100_000, 200
 
 
 def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = None) -> Columns:
@@ -77,55 +73,13 @@ def row_encoder(
     )
 
 
-def check_flags_apply(settings: Evaluate | Finetune, tables: Sequence[Rows]) -> None:
+def check_flags_apply(settings: Evaluate | Finetune, datasets: Sequence[Dataset]) -> None:
     given = [flag(name) for name in ("system", "prompt_format") if getattr(settings, name)]
-    if given and not any(table.templated for table in tables):
+    if given and not any(dataset.templated for dataset in datasets):
         raise UserError(f"{given[0]} is for rows with a prompt and a response, and these are plain text. Leave it out.")
     for name in ("system_column", "reasoning_column"):
-        if (column := getattr(settings, name)) and not any(plain_name(column) in table.used for table in tables):
+        if (column := getattr(settings, name)) and not any(plain_name(column) in dataset.used for dataset in datasets):
             raise UserError(f"no row has anything for {flag(name)} in a column {column:.60}. Check the name.")
-
-
-def check_is_meant(settings: Finetune, start: Pretrained, rows: int, tally: Tally) -> None:
-    """What is an oddity in a few rows is a mistake in most."""
-    if 2 * tally[EMPTY_PROMPT] > rows:
-        raise UserError(f"{tally[EMPTY_PROMPT]:,} of {rows:,} rows have an empty prompt. Check --prompt-column.")
-    if settings.parse_special_tokens is None and tally[QUOTED_SPECIAL] > max(rows / 2, _FEW_ROWS):
-        raise UserError(
-            f"most rows hold strings that are special tokens of {start.name}. If they are meant as tokens, add "
-            "--parse-special-tokens; for the model to spell them out as text, add --no-parse-special-tokens."
-        )
-
-
-def check_prompts_differ(table: Rows, columns: Columns) -> None:
-    """Where many rows have one prompt, what they are about is in another column."""
-    left_out = sorted(name for name in table.unused - columns.ignored if not _NO_INPUT.fullmatch(name))
-    rows, names = len(table.prompt_keys), next(iter(table.forms)).split("/")
-    is_judged = "marks" in table.source.options  # then it may well have many answers to a prompt
-    if left_out and len(names) == 2 and not is_judged and len(set(table.prompt_keys)) <= max(1, rows // 5) < rows:
-        problem = f"most rows of {table.source.name} have the same prompt, and the model would not see"
-        raise doubts.of_left_out(problem, left_out, [names[0], *left_out])
-
-
-def notes_of(encoder: RowEncoder, tables: Sequence[Rows], labels: tuple[str, ...]) -> Notes:
-    """What a run remembers of these rows."""
-    own = encoder.columns
-    named = {role: name for role, name in (("system", own.system), ("reasoning", own.reasoning)) if name}
-    for table in reversed(tables):  # those of the first source count most
-        named |= own.of(table.source.options).named
-    # A place in one file says nothing of the next, which may have a header.
-    columns = {**own.trained, **{role: name for role, name in named.items() if not name.startswith(NUMBERED)}}
-    if not any(table.templated for table in tables):
-        return Notes(columns=columns)
-    return Notes(
-        system=encoder.system,
-        prompt_format=own.prompt_format.text if own.prompt_format else None,
-        columns=columns,
-        further_columns=tuple(sorted({name for table in tables for name in table.used})),
-        ignored_columns=tuple(sorted(own.ignored)),
-        parse_special_tokens=encoder.parse_special,
-        labels=labels,
-    )
 
 
 def files_read(sources: Sequence[Source], choices: str | None) -> list[Path]:

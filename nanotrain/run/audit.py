@@ -1,20 +1,20 @@
 """Shows what will be trained: a few lines before every run, and more for --dry-run."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nanotrain.common import console
-from nanotrain.data import Example, Group, Loader, Pair, Prompt, Source, Tally, Tokenizer
+from nanotrain.data import Example, Group, Loader, Source, Tally, Tokenizer
 from nanotrain.data.corpus.corpus import Tokenized
-from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.formats.hf.pretrained import Notes
+from nanotrain.model import Decoder
 from nanotrain.ops import hardware
-from nanotrain.run.task import Task
-from nanotrain.train import sharing
+from nanotrain.run import setup
 from nanotrain.train.memory import MemoryEstimate, gigabytes
+from nanotrain.train.objectives import Objective
 from nanotrain.train.plan import Plan
 
 _SHOWN_CHARACTERS = 500  # of each prompt or response
@@ -61,9 +61,9 @@ def shares(loader: Loader, plan: Plan) -> list[dict[str, Any]]:
     return entries
 
 
-def describe_rows(table: Rows) -> str:
-    unused = f"; not used: {', '.join(sorted(table.unused)):.200}" if table.unused else ""
-    return f"{table.source.name}: {table.read:,} rows of {', '.join(table.forms)}{unused}"
+def describe_rows(dataset: Dataset) -> str:
+    unused = f"; not used: {', '.join(sorted(dataset.unused)):.200}" if dataset.unused else ""
+    return f"{dataset.name}: {dataset.read:,} rows of {', '.join(dataset.forms)}{unused}"
 
 
 def describe_tokens(part: Tokenized) -> str:
@@ -89,44 +89,35 @@ def describe_prompts(notes: Notes) -> dict[str, str]:
     return found
 
 
-def _unit(task: Task) -> str:
-    return "windows" if task.uniform else task.objective.unit
-
-
-def describe_task(task: Task) -> dict[str, str]:
-    trained, frozen = task.meta_model.count_parameters()
-    count = sum(part.count for part in task.loader.held_out)
-    tokens = sum(part.tokens for part in task.loader.held_out)
+def describe_sizes(model: Decoder, loader: Loader, unit: str) -> dict[str, str]:
+    trained, frozen = model.count_parameters()
+    count, tokens = sum(part.count for part in loader.held_out), sum(part.tokens for part in loader.held_out)
     return {
-        **task.description,
         "Parameters": f"{trained + frozen:,}" + (f", of which {trained:,} are trained" if frozen else ""),
-        "Held out": f"{count:,} {_unit(task)}, {tokens:,} tokens" if count else "nothing",
+        "Held out": f"{count:,} {unit}, {tokens:,} tokens" if count else "nothing",
     }
 
 
-def describe_plan(task: Task, plan: Plan | None, optimizer: str) -> dict[str, str]:
+def describe_plan(loader: Loader, plan: Plan | None, unit: str, optimizer: str) -> dict[str, str]:
     if not plan:
         return {"Steps": "as many as fit into --minutes"}
     line = "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)"
-    tokens = round(plan.examples * task.loader.mean_length)
     return {
-        "Data": "\n".join(line.format(**share, unit=_unit(task)) for share in shares(task.loader, plan)),
-        "Steps": f"{plan.steps:,} of {plan.per_step:,} {_unit(task)}, {tokens:,} tokens; "
+        "Data": "\n".join(line.format(**share, unit=unit) for share in shares(loader, plan)),
+        "Steps": f"{plan.steps:,} of {plan.per_step:,} {unit}, {round(plan.examples * loader.mean_length):,} tokens; "
         f"{optimizer} at {plan.peak_lr:.3g}, {plan.schedule}, {plan.warmup:,} to warm up",
     }
 
 
 def describe_sharing(steps: list[list[Group]], pass_tokens: int, share_in_one_pass: float) -> dict[str, str]:
-    saving, in_one_pass = 1 / sharing.computed_share(steps, pass_tokens), 1 / share_in_one_pass
-    found = f"rows start alike, which divides the tokens to compute by {saving:.1f}"
+    saving, in_one_pass = 1 / setup.computed_share(steps, pass_tokens), 1 / share_in_one_pass
+    found = f"rows share prefixes, which divides the tokens to compute by {saving:.1f}"
     if in_one_pass > 1.25 * saving:
-        found += (
-            f"; each pass computes a start again, so a larger --pass-tokens would make that up to {in_one_pass:.1f}"
-        )
+        found += f"; a larger --pass-tokens, which repeats fewer prefixes, would make that up to {in_one_pass:.1f}"
     elif sum(len(group.rows) for group in steps[0]) == 1:
         found = "nothing, because a step has one row"
     elif in_one_pass < 1.05:
-        found = "few rows start alike, so nearly every token is computed"
+        found = "few rows share a prefix, so nearly every token is computed"
     return {"Shared": found}
 
 
@@ -171,15 +162,8 @@ def marked(example: Example, tokenizer: Tokenizer) -> str:
     return "".join(parts)
 
 
-def show_details(task: Task) -> None:
-    console.say("\n" + histogram(task.lengths))
-    for position in range(min(2, task.loader.epoch)):
-        example, title = task.loader.at(position), f"\nExample {position + 1}"
-        if isinstance(example, Prompt):
-            asked = marked(Example(example.tokens, np.zeros(len(example.tokens), bool)), task.tokenizer)
-            answer = "" if example.reference is None else f", whose own answer is {example.reference!r:.200}"
-            console.say(f"{title}{answer}. The model goes on from:\n{asked}")
-            continue
-        sides = [", chosen", ", rejected"] if isinstance(example, Pair) else itertools.repeat("")
-        for side, row in zip(sides, task.objective.group(example).rows, strict=False):
-            console.say(f"{title}{side}, with scored tokens in [[ ]]:\n{marked(row, task.tokenizer)}")
+def show_details(loader: Loader, lengths: np.ndarray, objective: Objective, tokenizer: Tokenizer) -> None:
+    console.say("\n" + histogram(lengths))
+    for position in range(min(2, loader.epoch)):
+        for title, row in objective.shown(loader.at(position)).items():
+            console.say(f"\nExample {position + 1}, {title}:\n{marked(row, tokenizer)}")

@@ -12,6 +12,7 @@ import msgspec
 from torch import Tensor
 
 from nanotrain.common import UserError, console, files, validation
+from nanotrain.config import migrations
 from nanotrain.config.run_record import RunRecord, checkpoint_path, saved_steps
 from nanotrain.formats.hf import tensor_files
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE
@@ -19,7 +20,7 @@ from nanotrain.formats.hf.layout import Layout, RowSource
 from nanotrain.formats.hf.tensor_files import FolderWriter
 from nanotrain.train import distributed, streaming
 from nanotrain.train.state import State
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 VERSION = 3
 _STATE_FILE, _OPTIMIZER_FILE = "state.json", "optimizer.safetensors"
@@ -32,25 +33,14 @@ class StateFile:
     run: dict[str, Any]  # a copy of run.json
 
 
-def _state_of_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It had a key for each of its four losses."""
-    return state | {
-        "initial": {"eval_loss": state.get("initial_eval_loss")},
-        "latest": {"loss": state.get("loss"), "eval_loss": state.get("eval_loss")},
-        "best": {"eval_loss": state.get("best_eval_loss")},
-    }
-
-
 def _read_state_file(path: Path) -> StateFile:
     file = path / _STATE_FILE
     raw = files.read_json(file)
     if not files.is_intact(raw):
         raise UserError(f"{file} fails its checksum.")
     files.check_version(file, raw.get("version"), VERSION)
-    if raw["version"] == 1 and isinstance(raw.get("state"), dict):
-        raw["state"] = _state_of_version_1(raw["state"])
-    if raw["version"] < 3 and isinstance(raw.get("state"), dict):
-        raw["state"] |= {"trend": {}, "computed_tokens": raw["state"].get("tokens")}
+    if isinstance(raw.get("state"), dict):
+        migrations.state_json(raw["state"], raw["version"])
     content = validation.parsed(raw, StateFile, file, "It does not hold a run's state.")
     if _OPTIMIZER_FILE not in content.files or not raw["state"].keys() >= vars(content.state).keys():
         raise UserError(f"{file} does not hold all of a run's state.")

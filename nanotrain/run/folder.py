@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record
-from nanotrain.run import overwrite, trained_prompts
+from nanotrain.run import overwrite, stored_rows
 from nanotrain.train.distributed import ProcessGroup
 
 T = TypeVar("T")
@@ -39,8 +39,7 @@ class RunFolder:
             console.note(f"{file} is missing or damaged, so the copy in the newest checkpoint is used")
         if not record or not record.steps:  # no run has begun here
             files.refuse_foreign(path, _OURS)
-        if settings.get("reward") and not (record and (record.identity | record.settings).get("reward")):
-            files.refuse_foreign(path, overwrite.OF_OBJECTIVE["grpo"])  # a name that the user's data may well have
+        self._earlier_files = record.chosen.get("files", []) if record else []
         self._overwrites = overwrites and bool(record)
         self.stored = record if run_record.has_saved(path) and not overwrites else None
         if self.stored and self.stored.command != command:
@@ -49,8 +48,18 @@ class RunFolder:
         self.has_new_data = False  # since the last checkpoint
         self._identity: dict[str, Any] = dict(self.stored.identity) if self.stored else {}
         if not (self.stored or self._overwrites) and processes.is_main:  # in case it dies before it has begun
-            asked = run_record.RunRecord(command=command, steps=record.steps if record else None, settings=settings)
+            asked = run_record.RunRecord(
+                command=command,
+                steps=record.steps if record else None,
+                settings=settings,
+                chosen={"files": self._earlier_files},
+            )
             files.write_json(file, asked.to_json())
+
+    def claim(self, names: Sequence[str]) -> None:
+        """For an objective's own files, whose names the user's data may well have."""
+        files.refuse_foreign(self.path, set(names) - set(self._earlier_files))
+        self.chosen["files"] = list(names)
 
     def choose(self, name: str, automatic: T, given: T | None = None) -> T:
         """An automatic choice is made once, so that a resume on another machine or day trains the same thing."""
@@ -85,12 +94,17 @@ class RunFolder:
             )
         console.note(f"the first {done:,} steps were taken on other data than the run goes on with")
 
-    def expect_rewards(self, codes: list[str]) -> None:
-        """A reward may be repaired, but its earlier values may then be on another scale."""
-        if self.chosen.get("reward_codes", codes) != codes:
-            self.chosen["new_rewards_from"] = max(run_record.saved_steps(self.path), default=0)
-            console.note("a reward's code has changed, so the best step is chosen among those from here on")
-        self.chosen["reward_codes"] = codes
+    def expect_code(self, codes: list[str], steps: int) -> None:
+        """A reward or a loss may be repaired, but its earlier values may then be on another scale."""
+        if self.chosen.get("codes", codes) != codes:
+            if self.is_finished(steps):
+                raise UserError(
+                    f"the run in {self.path} has finished, with a reward or loss whose code has changed since. Choose "
+                    "another --out, or add --overwrite to start again."
+                )
+            self.chosen["new_code_from"] = max(run_record.saved_steps(self.path), default=0)
+            console.note("a reward's or loss's code has changed, so the best step is chosen among those from here on")
+        self.chosen["codes"] = codes
 
     @contextlib.contextmanager
     def reading_again(self) -> Iterator[None]:
@@ -98,7 +112,7 @@ class RunFolder:
         try:
             yield
         except UserError as error:
-            if not self.stored or self.stored.chosen.get("reading") == run_record.READING:
+            if not self.stored or "inputs" in self.stored.chosen:
                 raise
             raise UserError(
                 f"{error}\nAn earlier release began the run in {self.path}, and may have let this pass. Mend the data "
@@ -122,7 +136,7 @@ class RunFolder:
             steps=steps,
             identity=self._identity,
             settings=run_record.changeable_in(settings),
-            chosen=self.chosen | {"reading": run_record.READING},
+            chosen=self.chosen,
         )
         self.processes.on_main(lambda: self._begin(record))
         return record
@@ -131,7 +145,7 @@ class RunFolder:
         if self._overwrites:
             overwrite.remove_run(self.path)
         elif not self.stored:  # of a start that saved nothing
-            files.remove(self.path / trained_prompts.FILE)
+            files.remove(self.path / stored_rows.PROMPTS.name)
         if self.stored and self.final.exists():
             if not run_record.saved_steps(self.path):
                 raise UserError(f"{self.path} has no checkpoint to extend from. Use it as --model, with a new --out.")

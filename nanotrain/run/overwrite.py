@@ -9,10 +9,9 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record
 from nanotrain.formats.hf import hub
-from nanotrain.run import export_rows, reference_file, reward_watch, trained_prompts
+from nanotrain.run import stored_rows
 
-RECORDS = ("metrics.jsonl", "summary.json", "loss.png", trained_prompts.FILE, export_rows.FILE)
-OF_OBJECTIVE = {"dpo": (reference_file.FILE,), "grpo": (reward_watch.FILE,)}
+RECORDS = ("metrics.jsonl", "summary.json", "loss.png", *(file.name for file in stored_rows.FILES))
 _IN_A_MODEL = (*hub.SMALL_FILES, *hub.WEIGHT_FILES, hub.CARD_FILE, "state.json", "optimizer.safetensors")
 _RESULT = re.compile(rf"final(-step-\d+(-\d+)?|{re.escape(files.PARTIAL)})?")
 _CHECKPOINT = re.compile(rf"step-\d+(-damaged(-\d+)?|{re.escape(files.PARTIAL)})?")
@@ -26,8 +25,7 @@ def _model_folders(run: Path) -> list[Path]:
 
 def _records(run: Path) -> list[Path]:
     record = run_record.read(run)
-    objective = record.identity.get("objective", "") if record else ""
-    return [run / name for name in (*RECORDS, *OF_OBJECTIVE.get(objective, ()))]
+    return [run / Path(name).name for name in (*RECORDS, *(record.chosen.get("files", ()) if record else ()))]
 
 
 def check_spares(run: Path, inputs: Iterable[Path]) -> None:
@@ -38,7 +36,7 @@ def check_spares(run: Path, inputs: Iterable[Path]) -> None:
             raise UserError(f"--overwrite would delete {path}, which this run starts from. Choose another --out.")
 
 
-def _remove_model(folder: Path) -> None:
+def remove_model(folder: Path) -> None:
     if folder.is_symlink():
         return folder.unlink()
     for path in folder.iterdir():
@@ -54,7 +52,7 @@ def _remove_model(folder: Path) -> None:
 def remove_run(run: Path) -> None:
     """run.json is left for the new run to replace. Token files stay too: they are reused only for the same text."""
     for folder in _model_folders(run):
-        _remove_model(folder)
+        remove_model(folder)
     for path in [*_records(run), *run.glob("tensorboard/events.out.tfevents.*")]:
         path.unlink(missing_ok=True)
     if exports := [name for name in sorted(os.listdir(run)) if name == "merged" or name.endswith(".gguf")]:

@@ -11,8 +11,7 @@ from tqdm import tqdm
 
 from nanotrain.common import console
 from nanotrain.run import plot
-from nanotrain.train.objectives import Metrics
-from nanotrain.train.state import State, finite_or_none
+from nanotrain.train.state import Metrics, State, finite_or_none
 
 Listener = Callable[[dict[str, Any]], object]  # gets each line of metrics.jsonl
 
@@ -23,7 +22,10 @@ _SECONDS_BETWEEN_PLOTS, _MOST_TIME_PLOTTING = 60, 0.005
 class Report:
     """Without a folder it writes nothing, as on all ranks but the main one."""
 
-    def __init__(self, folder: Path | None, state: State, steps: int, listeners: Sequence[Listener] = ()) -> None:
+    def __init__(
+        self, folder: Path | None, state: State, steps: int, score: str, listeners: Sequence[Listener] = ()
+    ) -> None:
+        self.score = score  # the metric to show
         self.folder, self.state, self.steps, self.listeners = folder, state, steps, listeners
         if folder:
             with (folder / "metrics.jsonl").open("ab") as file:
@@ -47,14 +49,13 @@ class Report:
             line = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": metrics["lr"], **metrics}
             self._log(finite_or_none({**line, "tokens_per_s": round(rate, 1), "eval_loss": None, **held_out}))
 
-        measure = "reward" if "reward" in metrics else "loss"
-        scores = f"{measure} {metrics[measure]:.3f}"
+        scores = f"{self.score} {metrics[self.score]:.3f}"
         self.bar.set_postfix_str(f"{scores}, {rate:,.0f} tokens/s", refresh=False)
         self.bar.update(state.step - self.bar.n)
         if held_out or (not console.is_live() and now - self._last_line >= _SECONDS_BETWEEN_LINES):
             left = (now - self._started) / (state.step - self._first_step) * (self.steps - state.step)
-            scores += f"  held-out {held_out[f'eval_{measure}']:.3f}" if held_out else ""
-            for name in held_out.keys() & {"eval_accuracy", "eval_pair_accuracy"}:
+            scores += f"  held-out {held_out[f'eval_{self.score}']:.3f}" if held_out else ""
+            for name in (name for name in held_out if name.endswith("accuracy")):
                 scores += f"  {name.removeprefix('eval_').replace('_', ' ')} {held_out[name]:.1%}"
             time_left = tqdm.format_interval(left)
             console.say(f"step {state.step:,}/{self.steps:,}  {scores}  {rate:,.0f} tokens/s  {time_left} left")

@@ -1,1 +1,1 @@
-"""The objectives, the step, the loop, the optimizer and the processes."""
+"""The trainer, its objectives, the optimizer and the processes."""

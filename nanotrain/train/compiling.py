@@ -1,4 +1,4 @@
-"""torch.compile for the parts of a training pass."""
+"""torch.compile for the parts of a forward pass."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nanotrain.common import console
+from nanotrain.model import Decoder
 from nanotrain.model.layers import Branches
 from nanotrain.model.mixers import Context
 
@@ -48,7 +49,7 @@ def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **opt
     return call
 
 
-def like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[..., Any]:
+def _like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[..., Any]:
     """Gives the first block the inputs that later ones have, which halves the time that compiling takes."""
 
     def padded(stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None) -> Any:
@@ -59,3 +60,12 @@ def like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[
         return forward(stream, branches, context, wanted)
 
     return padded
+
+
+def compile_blocks(model: Decoder, on_failure: Callable[[], None], fullgraph: bool) -> None:
+    warn_uncompiled.cache_clear()
+    parts: list[Any] = [*model.blocks, model.norm]
+    for part in parts:
+        part.forward = compiled(part.forward, on_failure, fullgraph=fullgraph)
+    if any(parameter.requires_grad for parameter in parts[0].parameters()):
+        parts[0].forward = _like_the_others(parts[0].forward, parts[0].branch_count)

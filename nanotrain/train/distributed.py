@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import functools
+import inspect
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from nanotrain.common import Stopped, UserError, ranks
 
@@ -72,8 +74,12 @@ class ProcessGroup:
             dist.all_reduce(tensor)
         return tensor
 
-    def share(self, positions: range) -> range:
-        return positions[len(positions) * self.rank // self.size : len(positions) * (self.rank + 1) // self.size]
+    def own(self, count: int) -> range:
+        """This rank's share of that many items."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        return [items[index] for index in self.own(len(items))]
 
     def in_lockstep(self, passes: Iterator[Sequence[T]]) -> Iterator[Sequence[T]]:
         """This rank's passes, then empty ones for as long as another rank has more."""
@@ -137,6 +143,13 @@ def shard(modules: Sequence[nn.Module], device: torch.device, processes: Process
                     empty = torch.empty_like(parameter, device=device)
                     setattr(owner, name, nn.Parameter(empty, parameter.requires_grad))
         fully_shard(module, mesh=mesh)
+
+
+def replicated(module: nn.Module) -> nn.Module:
+    """DDP. Buffers hold quantised weights, which never change. Newer torch renames the switch for not sending them."""
+    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+    quiet: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **quiet)
 
 
 def is_sharded(tensor: Tensor) -> bool:

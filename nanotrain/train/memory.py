@@ -13,7 +13,7 @@ from nanotrain.model.layers import linears_in
 from nanotrain.model.mixers.attention import AttentionConfig
 from nanotrain.ops import arguments, quantized
 from nanotrain.ops.cuda.attention import LARGEST_FLASH_HEAD, has_flash
-from nanotrain.train.engine import Machine, StepShape
+from nanotrain.train.machine import Machine, StepShape
 
 _PROCESS, _GPU_WORKSPACE = 320e6, 100e6  # Python, torch and the tokenizer; and cuBLAS
 _CPU_PASS_BYTES = 256e6  # of activations; larger passes gain no speed on a few threads
@@ -34,7 +34,7 @@ class MemoryEstimate:
     base_precision: str = "auto"
     recompute: bool = False
     step: StepShape | None = None  # where it is known
-    sampling_bytes: int = 0
+    extra_bytes: int = 0  # the objective's
 
     @property
     def _matrices(self) -> int:
@@ -99,12 +99,17 @@ class MemoryEstimate:
             tokens, rows = arguments.head_tile(pass_tokens, vocab_size, torch.get_num_threads())
             logits, shifted_head = 4 * tokens * (rows + 3 * self.model.config.hidden_size), 0
         needed = weights + pass_tokens * self._token_bytes() + logits + shifted_head + head_gradient
-        needed += self.sampling_bytes
+        needed += self.extra_bytes
         if on_cpu:
             return int(_PROCESS + needed)
         return int(
             _GPU_WORKSPACE + needed + self._narrowed_weight_bytes(pass_tokens) + self._more_bytes_on_a_gpu(pass_tokens)
         )
+
+    def spare_tokens(self, pass_tokens: int, free: int) -> int:
+        """Whose activations fit into half of the memory that a step leaves."""
+        peak = self.peak(pass_tokens)
+        return max(0, (free - peak) // 2 * pass_tokens // (self.peak(2 * pass_tokens) - peak))
 
     def using_spare_memory(self, pass_tokens: int, free: int) -> "MemoryEstimate":
         """With its machine set to keep the weights' FP8 casts, where those fit. That changes nothing but rounding."""

@@ -1,4 +1,4 @@
-"""AdamW, and Muon for the blocks' matrices where it is asked for."""
+"""AdamW, Muon for the blocks' matrices where it is asked for, and the scaler that decides whether a step counts."""
 
 import math
 import zlib
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from nanotrain import ops
+from nanotrain.config.migrations import rounding_site
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.layers import linears_in
 from nanotrain.ops import AdamWState, AdamWStep, MuonStep
 from nanotrain.train import distributed
+from nanotrain.train.state import State
 
 _EPS = 1e-8
+_UPDATES_BEFORE_A_LARGER_SCALE = 2000
 _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 26  # of a bf16 tensor, whose update takes fp32 room
 
 
@@ -78,8 +81,7 @@ class Optimizer:
             self._update_muon(MuonStep(lr, decay, grad_scale, muon_momentum(number), applies, self._muon_dtype))
 
     def _rounding_key(self, name: str, piece: int) -> int:
-        site = name.replace("mixer", "attention")  # stored runs go on being rounded by this name
-        return zlib.crc32(f"{self.config.seed}/{site}/{piece}".encode())
+        return zlib.crc32(f"{self.config.seed}/{rounding_site(name)}/{piece}".encode())
 
     def _update_bf16(self, names: Sequence[str], step: AdamWStep) -> None:
         device = step.number.device
@@ -112,3 +114,48 @@ class Optimizer:
         for named in self.moments.values():
             for moment in named.values():
                 distributed.local(moment).zero_()
+
+
+def _numbers(state: State) -> tuple[float, ...]:
+    return state.updates, state.skipped_in_a_row, state.updates_at_this_scale, state.loss_scale
+
+
+class GradScaler:
+    """Keeps fp16's loss scale and the counts of skipped steps on the device, so that the host need not wait.
+
+    It holds four of a State's numbers, between `load` and `store`. They stay in place, for CUDA graphs.
+    """
+
+    def __init__(self, device: torch.device, scales_loss: bool) -> None:
+        self.scales_loss = scales_loss
+        self._counts, self.loss_scale = torch.zeros(3, dtype=torch.int64, device=device), torch.ones((), device=device)
+        self.updates, self.skipped_in_a_row, self.updates_at_this_scale = self._counts
+        self._known: tuple[float, ...] = ()  # what the state had when they last agreed
+
+    def load(self, state: State) -> None:
+        """Only if something else has changed the state: it lags behind steps that were not read."""
+        if _numbers(state) != self._known:
+            self._known = _numbers(state)
+            for tensor, number in zip([*self._counts, self.loss_scale], self._known, strict=True):
+                tensor.fill_(number)
+
+    def update(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        """Whether the update may be applied."""
+        finite = (loss + grad_norm).isfinite()
+        failed = ~finite
+        self.updates += finite
+        if self.scales_loss:
+            overflowed = failed & loss.isfinite() & (self.loss_scale > 1)  # the scale's fault, not the run's
+            streak = self.updates_at_this_scale + finite
+            grows = streak >= _UPDATES_BEFORE_A_LARGER_SCALE
+            self.loss_scale *= torch.where(overflowed, 0.5, 1 + grows)
+            self.updates_at_this_scale.copy_(streak * ~(overflowed | grows))
+            failed = failed & ~overflowed
+        self.skipped_in_a_row.add_(failed).mul_(~finite)
+        return finite
+
+    def store(self, state: State) -> None:
+        state.updates, state.skipped_in_a_row, state.updates_at_this_scale = self._counts.tolist()
+        if self.scales_loss:
+            state.loss_scale = self.loss_scale.item()
+        self._known = _numbers(state)

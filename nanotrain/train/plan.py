@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nanotrain.common import console
 from nanotrain.data import Loader
 
 DECAY_FRACTION = 0.6  # of the steps after the warm-up, under wsd
+_SLACK = 1.1  # for held-out losses, checkpoints, and a machine that slows down
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
@@ -25,6 +27,7 @@ class Plan:
     schedule: str
     warmup: int
     eval_every: int
+    log_every: int = 1
 
     def lr(self, step: int) -> float:
         """For steps from 1. After the warm-up these are transformers' curves; within it, no step has a rate of 0."""
@@ -32,6 +35,16 @@ class Plan:
             return self.peak_lr * step / self.warmup
         done = (step - 1 - self.warmup) / (self.steps - self.warmup)
         return self.peak_lr * _SCHEDULES[self.schedule](done)
+
+
+class Throughput(NamedTuple):
+    """For a run whose length is --minutes."""
+
+    seconds_per_token: float
+    overhead: float  # seconds of the command that are not steps
+
+    def tokens_in(self, seconds: float) -> float:
+        return max(seconds - self.overhead, seconds / 2) / self.seconds_per_token / _SLACK
 
 
 def count_examples(loader: Loader, per_step: int, steps: int | None, tokens: float | None, epochs: float | None) -> int:

@@ -91,7 +91,9 @@ def test_the_folder_alone_resumes_a_run(tmp_path, pretraining, finetuning, comma
     assert_same_run(tmp_path / "out", tmp_path / "whole")
 
 
-@pytest.mark.parametrize("dies_in", ["nanotrain.run.audit.look_at_documents", "nanotrain.train.step.Trainer.launch"])
+@pytest.mark.parametrize(
+    "dies_in", ["nanotrain.run.audit.look_at_documents", "nanotrain.train.trainer.Trainer.forward_backward"]
+)
 def test_the_folder_alone_starts_again_a_run_that_saved_nothing(tmp_path, pretraining, monkeypatch, dies_in):
     run("pretrain", *pretraining, "--seed", 3, "--out", "whole")
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):

@@ -29,7 +29,7 @@ LAYOUT = re.compile(
 
 def cut(path, limit):
     encoder = rows.RowEncoder(PLAIN, lambda: CHAT, Columns(), limit, False)
-    return encoder.encode(find_sources([str(path)])[0], Tally()).at(0)
+    return encoder.encode(find_sources([str(path)])[0], Tally()).at(0).rows[0]
 
 
 @pytest.mark.parametrize("seed", range(30))

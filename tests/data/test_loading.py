@@ -10,9 +10,8 @@ from commands import run, sentences, summary, write_rows
 from nanotrain.data.corpus.corpus import Tokenized
 from nanotrain.data.corpus.token_file import TokenFile
 from nanotrain.data.corpus.windows import window_loader
+from nanotrain.data.datasets.dataset import DUPLICATES, OVERLAP, Dataset, row_loader
 from nanotrain.data.datasets.loader import shuffled
-from nanotrain.data.datasets.row_table import Rows
-from nanotrain.data.datasets.splits import DUPLICATES, OVERLAP, row_loader
 from nanotrain.data.read.row import Tally
 from nanotrain.data.read.sources import Source
 
@@ -30,7 +29,7 @@ def counting(tmp_path, first, count, weight=None):
 
 
 def targets(examples):
-    return [token for example in examples for token in example.tokens[1:].tolist()]
+    return [token for example in examples for token in example.rows[0].tokens[1:].tolist()]
 
 
 @pytest.mark.parametrize("fraction", [0, None, 0.1, 0.9])
@@ -52,7 +51,7 @@ def test_a_mix_holds_at_every_point_and_small_sources_repeat(tmp_path):
     drawn, held = Counter(), set(targets(loader.held_out_examples()))
     for position in range(2000):
         example = loader.at(position)
-        drawn[example.tokens[0] // 10_000] += 1
+        drawn[example.rows[0].tokens[0] // 10_000] += 1
         assert all(abs(drawn[n] - (position + 1) * share) <= 1 for n, share in enumerate([0.85, 0.1, 0.05]))
         assert held.isdisjoint(targets([example]))
     assert {token // 10_000 for token in held} == {0, 1, 2}
@@ -70,9 +69,9 @@ def test_a_billion_tokens_need_no_table_and_no_replay(tmp_path):
 
 
 def rows_of(sequences, weight=None):
-    rows = Rows(Source("rows", (), weight))
+    rows = Dataset("rows", weight)
     for tokens in sequences:
-        rows.add(tokens, [False] + [True] * (len(tokens) - 1), str(tokens).encode())
+        rows.add([(tokens, [False] + [True] * (len(tokens) - 1))], str(tokens).encode())
     return rows
 
 
@@ -83,7 +82,7 @@ def test_a_mix_of_rows_holds_by_tokens():
     ]
     loader, tokens = row_loader(tables, [], 0, 0, Tally()), Counter()
     for example in map(loader.at, range(3000)):
-        tokens[example.tokens[0]] += example.length
+        tokens[example.rows[0].tokens[0]] += example.length
     assert tokens[0] / tokens.total() == pytest.approx(0.75, abs=0.005)
 
 

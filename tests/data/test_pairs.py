@@ -13,8 +13,8 @@ from shared_data import shared
 from nanotrain.common import UserError
 from nanotrain.data import Tally
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.datasets import pair_rows, splits
-from nanotrain.data.datasets.pair_rows import PairEncoder
+from nanotrain.data.datasets import dataset, pair_rows
+from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.sources import find_sources
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run.audit import marked
@@ -34,10 +34,10 @@ def read(tmp_path, base_model):
         path = write_rows(tmp_path / "pairs.jsonl", rows) if isinstance(rows, list) else rows
         (source,) = find_sources([f"{path}{options}"], None, Columns(**columns))
         assert source.holds_pairs(Columns(**columns))
-        encoder = PairEncoder(start.tokenizer, lambda: start.template("instruction"), Columns(**columns), limit, False)
-        return encoder.encode(source, Tally() if tally is None else tally)
+        encoder = RowEncoder(start.tokenizer, lambda: start.template("instruction"), Columns(**columns), limit, False)
+        return pair_rows.encode_pairs(encoder, source, Tally() if tally is None else tally)
 
-    read.shown = lambda *given, **more: [marked(row, start.tokenizer) for row in read(*given, **more).at(0)]
+    read.shown = lambda *given, **more: [marked(row, start.tokenizer) for row in read(*given, **more).at(0).rows]
     return read
 
 
@@ -133,8 +133,8 @@ def test_a_pair_that_is_cut_keeps_one_prompt_and_the_starts_of_its_answers(read)
     whole, cut = read(rows, limit=1000), read(rows, limit=90)
     assert len(cut) == len(rows) and len(cut.cut) > 20 and cut.row_lengths.max() == 90
     for before, after in zip(map(whole.at, range(60)), map(cut.at, range(60)), strict=True):
-        np.testing.assert_array_equal(*(row.tokens[~row.scored] for row in after))
-        for old, new in zip(before, after, strict=True):
+        np.testing.assert_array_equal(*(row.tokens[~row.scored] for row in after.rows))
+        for old, new in zip(before.rows, after.rows, strict=True):
             assert new.targets
             np.testing.assert_array_equal(new.tokens[new.scored], old.tokens[old.scored][: new.targets])
 
@@ -142,9 +142,9 @@ def test_a_pair_that_is_cut_keeps_one_prompt_and_the_starts_of_its_answers(read)
 def test_no_held_out_prompt_is_trained_on_with_other_answers(read):
     answers = sentences(3, 5)
     rows = [{"prompt": text, "chosen": answer, "rejected": "No."} for text in sentences(20) for answer in answers]
-    loader = splits.row_loader([read(rows)], [], 0.25, 0, Tally())
+    loader = dataset.row_loader([read(rows)], [], 0.25, 0, Tally())
     trained, held_out = (
-        {pair.chosen.tokens[~pair.chosen.scored].tobytes() for pair in pairs}
+        {pair.rows[0].tokens[~pair.rows[0].scored].tobytes() for pair in pairs}
         for pairs in (loader.distinct(1000), loader.held_out_examples())
     )
     assert len(held_out) == 5 and len(trained) == 15 and not trained & held_out

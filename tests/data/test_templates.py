@@ -17,8 +17,8 @@ from nanotrain.data.chat import cutting
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.templates import choose_template
 from nanotrain.data.datasets import rows as reasons
-from nanotrain.data.datasets.rows import RowEncoder
-from nanotrain.data.datasets.splits import row_loader
+from nanotrain.data.datasets.dataset import row_loader
+from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.row import Tally
 from nanotrain.data.read.sources import find_sources
 from nanotrain.data.tokenizer.tokenizer import tokenizer_in
@@ -55,7 +55,7 @@ def encode(tmp_path):
     def encoded(rows, name="instruction", tokenizer=PLAIN, limit=4096, tally=None, special=False):
         encoder = RowEncoder(tokenizer, lambda: template_for(name, tokenizer, special), Columns(), limit, special)
         source = find_sources([str(write_rows(tmp_path / "rows.jsonl", rows))])[0]
-        return encoder.encode(source, Tally() if tally is None else tally).at(0)
+        return encoder.encode(source, Tally() if tally is None else tally).at(0).rows[0]
 
     return encoded
 
@@ -243,6 +243,6 @@ def test_the_held_out_rows_do_not_depend_on_the_template(tmp_path):
     def held_out(name, seed):
         encoder = RowEncoder(PLAIN, lambda: template_for(name, PLAIN), Columns(), 4096, False)
         loader = row_loader([encoder.encode(find_sources([str(path)])[0], Tally())], [], None, seed, Tally())
-        return [responses(PLAIN, example)[0].partition("<")[0] for example in loader.held_out_examples()]
+        return [responses(PLAIN, group.rows[0])[0].partition("<")[0] for group in loader.held_out_examples()]
 
     assert held_out("instruction", 0) == held_out("smollm2", 0) != held_out("smollm2", 1)

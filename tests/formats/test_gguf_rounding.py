@@ -15,7 +15,7 @@ from nanotrain.formats.gguf import gguf_description, gguf_rounding, gguf_tensors
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.ops import Batch
-from nanotrain.run import export_rows
+from nanotrain.run import stored_rows
 
 Q4_1 = gguf.GGMLQuantizationType.Q4_1
 
@@ -54,7 +54,7 @@ def test_the_cost_is_that_of_the_files_weights_on_the_held_out_rows(tmp_path, fi
     run("finetune", *finetuning, "--template", "none", "--eval-fraction", 0.3, "--precision", "fp32", "--out", out)
     finetuning[3].unlink()  # the run has kept what it needs
     before, after, printed = losses(capsys, "--model", out, "--dtype", dtype)
-    rows = export_rows.of_model(Pretrained(str(out))).held_out
+    rows = stored_rows.export_rows_of(Pretrained(str(out))).held_out
     assert len(rows) == summary(out)["eval_rows"] == 7 and "on 7 held-out rows" in printed
     assert before == pytest.approx(summary(out)["best_eval_loss"], abs=2e-3)  # merged into fp16
     run("export", "--model", out, "--merge")
@@ -71,7 +71,9 @@ def test_the_fit_beats_plain_rounding_and_repeats(tmp_path, base_model):
         kind = Q4_1 if name.endswith("proj.weight") else gguf.GGMLQuantizationType.Q8_0
         if parameter.dim() == 2:
             parameter.data = torch.from_numpy(gguf.dequantize(gguf.quantize(parameter.data.numpy(), kind), kind))
-    ids = torch.tensor([row.tokens.tolist() for row in export_rows.of_model(Pretrained(str(base_model))).held_out])
+    ids = torch.tensor(
+        [row.tokens.tolist() for row in stored_rows.export_rows_of(Pretrained(str(base_model))).held_out]
+    )
 
     def divergence(model):
         theirs, ours = (each(ids).logits.log_softmax(2) for each in (exact, model))
@@ -132,13 +134,13 @@ def test_a_classifier_is_checked_on_a_file_with_other_columns(tmp_path, base_mod
 
 def test_a_runs_rows_are_not_given_to_a_model_with_another_tokenizer(tmp_path, base_model, pretraining):
     run("pretrain", *pretraining, "--vocab-size", 270, "--out", tmp_path / "run")
-    assert export_rows.of_model(Pretrained(str(tmp_path / "run"))).training
-    assert not export_rows.of_model(Pretrained(str(shutil.copytree(base_model, tmp_path / "run/other")))).training
+    assert stored_rows.export_rows_of(Pretrained(str(tmp_path / "run"))).training
+    assert not stored_rows.export_rows_of(Pretrained(str(shutil.copytree(base_model, tmp_path / "run/other")))).training
 
 
 def test_damaged_rows_are_named_and_not_used(tmp_path, finetuning, capsys):
     run("finetune", *finetuning, "--eval-fraction", 0.3, "--out", tmp_path / "run")
-    path = tmp_path / "run" / export_rows.FILE
+    path = tmp_path / "run" / stored_rows.EXPORT_ROWS.name
     path.write_bytes(path.read_bytes()[:-1] + b"\x07")
     run("export", "--model", tmp_path / "run", "--gguf", "--dtype", "q4_1")
     printed = capsys.readouterr().err

@@ -49,7 +49,7 @@ def test_names_shapes_and_count_are_transformers(tmp_path, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_dry_run_estimates_it(tmp_path, base_model, capsys, monkeypatch, name):
-    monkeypatch.setattr("nanotrain.run.free_memory.available", lambda device: 10**12)
+    monkeypatch.setattr("nanotrain.train.machine.free_memory", lambda device: 10**12)
     shutil.copytree(base_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "config.json"))
     (tmp_path / "model/config.json").write_text(json.dumps(raw_config(name)))
     data = write_examples(tmp_path / "examples.jsonl")

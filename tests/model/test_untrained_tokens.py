@@ -15,7 +15,7 @@ from tiny import load_theirs
 
 from nanotrain.formats.hf import untrained_tokens
 from nanotrain.formats.hf.pretrained import Pretrained
-from nanotrain.run import free_memory
+from nanotrain.train import machine
 
 ROWS = [{"prompt": "The cat sat", "completion": "<yes>"}, {"prompt": "A dog ran", "completion": "<no>"}]
 
@@ -73,7 +73,7 @@ def test_a_dry_run_and_a_model_that_cannot_fit_need_no_weights(tmp_path, base_mo
     (tmp_path / "model/model.safetensors").unlink()
     run("finetune", *flags_for(tmp_path, 1), "--dry-run")
     assert "never learned <yes> <no>, so" in capsys.readouterr().err
-    monkeypatch.setattr(free_memory, "available", lambda device: 1000)
+    monkeypatch.setattr(machine, "free_memory", lambda device: 1000)
     assert "of memory" in refused(capsys, "finetune", *flags_for(tmp_path, 1), "--out", tmp_path / "out")
 
 

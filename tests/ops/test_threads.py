@@ -13,7 +13,7 @@ from nanotrain.ops.arguments import Heads, LoraFactors
 from nanotrain.ops.batch import Segments
 from nanotrain.ops.cpu import library, products
 from nanotrain.run import setup
-from nanotrain.train.engine import Machine, StepShape
+from nanotrain.train.machine import Machine, StepShape
 
 THREADS = 64
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

@@ -12,7 +12,7 @@ from tiny import load_theirs
 import nanotrain
 from nanotrain.common.files import with_checksum
 from nanotrain.data import Loader
-from nanotrain.train.trend import Trend
+from nanotrain.train.state import Trend
 
 AFTER_ONE_STEP = ["--stop-after-minutes", 1e-9]
 NOISE = {
@@ -76,7 +76,7 @@ def test_a_run_that_ends_worse_gives_the_losses_that_transformers_finds(tmp_path
     monkeypatch.setattr(Loader, "at", lambda self, position: drawn.setdefault(position, at(self, position)))
     flags = ["--model", base_model, "--lr", 0.01, "--steps", 2, "--eval-fraction", 0, "--precision", "fp32"]
     assert status_of("pretrain", *pretraining, *flags, "--out", tmp_path / "out") == 2
-    ids = torch.from_numpy(np.stack([drawn[position].tokens for position in range(16)]).astype(np.int64))
+    ids = torch.from_numpy(np.stack([drawn[position].rows[0].tokens for position in range(16)]).astype(np.int64))
     before, after = (load_theirs(path)(ids, labels=ids).loss.item() for path in (base_model, tmp_path / "out/final"))
     (warning,) = summary(tmp_path / "out")["warnings"]
     assert "ended worse than it began" in warning

@@ -11,7 +11,8 @@ from commands import assert_same_run, metrics, refused, run, summary, weights, w
 from processes import Process
 from safetensors.torch import save_file
 
-from nanotrain.run import checkpoints, free_memory
+from nanotrain.run import checkpoints
+from nanotrain.train import machine
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path, pretraining):
@@ -67,8 +68,8 @@ def container(request, tmp_path, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda process: types.SimpleNamespace(rss=0))
-    inside = functools.partial(free_memory.available, proc=tmp_path / "proc", cgroups=tmp_path / "cgroup")
-    monkeypatch.setattr(free_memory, "available", inside)
+    inside = functools.partial(machine.free_memory, proc=tmp_path / "proc", cgroups=tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "free_memory", inside)
 
 
 def test_a_containers_limit_counts_and_the_advice_fits(tmp_path, pretraining, container, capsys):

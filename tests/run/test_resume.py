@@ -13,7 +13,7 @@ from processes import Process
 
 from nanotrain.common.files import with_checksum
 from nanotrain.data.datasets.loader import Loader
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 AFTER_ONE_STEP = ["--stop-after-minutes", 1e-9]
 
@@ -28,7 +28,7 @@ def saved(out):
 
 def signal_in_step(step, *numbers):
     """As under `2>&1 | tee`, whatever reads the messages is gone by then."""
-    real = Trainer.launch
+    real = Trainer.forward_backward
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
     def launch(trainer, *rest):
@@ -39,7 +39,7 @@ def signal_in_step(step, *numbers):
             signal.raise_signal(number)
         return real(trainer, *rest)
 
-    Trainer.launch = launch
+    Trainer.forward_backward = launch
 
 
 @pytest.fixture

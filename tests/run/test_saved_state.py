@@ -10,7 +10,7 @@ from commands import run, summary
 from released.surface import STORED, copy_here, read_json
 
 from nanotrain.common.files import with_checksum
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 
 def change_state(checkpoint, **changes):
@@ -25,13 +25,13 @@ def test_a_resumed_run_takes_its_next_step_from_all_of_the_saved_state(tmp_path,
     run("finetune", *finetuning, *flags)
     rare = {"loss_scale": 512.0, "updates_at_this_scale": 7, "skipped_in_a_row": 2, "seconds": 90.0}
     saved = change_state(tmp_path / "out/checkpoints/step-1", **rare)
-    found, launch = [], Trainer.launch
+    found, launch = [], Trainer.forward_backward
 
     def watched(trainer, *rest):
         found.append(dataclasses.asdict(trainer.state))
         launch(trainer, *rest)
 
-    monkeypatch.setattr(Trainer, "launch", watched)
+    monkeypatch.setattr(Trainer, "forward_backward", watched)
     run("finetune", *finetuning, *flags)
     assert found == [saved] and all(saved.values())
 

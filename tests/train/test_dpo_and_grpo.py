@@ -1,7 +1,6 @@
 """The losses and gradients of DPO and GRPO against TRL's, and the same on the paths of a GPU."""
 
 import datasets
-import numpy as np
 import peft
 import pytest
 import torch
@@ -12,17 +11,21 @@ from test_graphs import Recording, on_a_card
 from tiny import CPU, load_ours, load_theirs, random_model
 
 from nanotrain import ops
-from nanotrain.data import Prompt, Tally
+from nanotrain.config.defaults import DataSize
+from nanotrain.config.settings import Finetune
+from nanotrain.data import Tally
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.datasets.pair_rows import PairEncoder
+from nanotrain.data.datasets.dataset import Dataset, examples_of
+from nanotrain.data.datasets.encoder import RowEncoder
+from nanotrain.data.datasets.pair_rows import encode_pairs
+from nanotrain.data.datasets.prompt_rows import Prompt
 from nanotrain.data.read.sources import find_sources
 from nanotrain.formats.hf import adapter, model_folder
 from nanotrain.formats.hf.pretrained import Pretrained
-from nanotrain.train import rewards
-from nanotrain.train.engine import Engine, Machine, StepShape
+from nanotrain.train.machine import Machine, StepShape
 from nanotrain.train.objectives import dpo, grpo
 from nanotrain.train.optimizer import OptimizerConfig
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 ONE_STEP = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "disable_tqdm": True}
 ONE_STEP |= {"max_steps": 1, "learning_rate": 0.0, "max_grad_norm": 0, "save_strategy": "no", "logging_steps": 1}
@@ -75,34 +78,46 @@ class Beside:
             parameter.data = gradient
         return trainer.state.log_history[0] | {"loss": trainer.state.log_history[-1]["train_loss"]}
 
-    def assert_same_gradients(self, trainer, step):
-        trainer._accumulate(step, 1 / step.weight)
+    def assert_same_gradients(self, trainer, batch):
+        """Returns our metrics."""
+        trainer.forward_backward(batch)
+        weight = 1 if batch.loss else batch.weight
         start, folder = self.start, self.folder / "ours"
         if self.lora:
             writer = adapter.writer(self.ours, start.spec.family, start.adapter, {})
         else:
             writer = model_folder.writer(self.ours, start.spec, {}, torch.float32)
         folder.mkdir()
-        writer.save(folder, {name: parameter.grad for name, parameter in trainer.parameters.items()})
+        writer.save(folder, {name: parameter.grad / weight for name, parameter in trainer.parameters.items()})
         ours, theirs = weights(folder), weights(self.save_theirs("theirs"))
         assert ours.keys() == theirs.keys() and all(gradient.norm() > 1e-4 for gradient in theirs.values())
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
-        for parameter in trainer.parameters.values():
-            parameter.grad = None
+        return trainer.result(batch)[0]
+
+
+def encoder_for(start):
+    return RowEncoder(start.tokenizer, lambda: start.template("none"), Columns(), 200, False)
 
 
 def encoded_pairs(folder, start):
     texts = zip([*PROMPTS, PROMPTS[0]], sentences(5, 2), sentences(5, 3), strict=True)
     rows = [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in texts]
     (source,) = find_sources([str(write_rows(folder / "pairs.jsonl", rows))], None, Columns())
-    table = PairEncoder(start.tokenizer, lambda: start.template("none"), Columns(), 200, False).encode(source, Tally())
+    table = encode_pairs(encoder_for(start), source, Tally())
     return rows, [table.at(index) for index in range(len(table))]
 
 
-def with_reference(engine, pairs):
-    parts = dpo.answer_log_probs(engine, dpo.distinct_answers(pairs))
-    engine.objective.reference = {key: value for part in parts for key, value in part.items()}
-    return Trainer(engine, OptimizerConfig())
+def begun(model, objective, pass_tokens, shares=False, shape=None, compiles=False):
+    machine = Machine(device=CPU, compiles=compiles)
+    trainer = Trainer(model, objective, machine, pass_tokens, OptimizerConfig(), shape, shares)
+    objective.begin(trainer, None)
+    return trainer
+
+
+def take_step(trainer, objective, examples, lr):
+    trainer.forward_backward(objective.prepare(trainer, examples))
+    trainer.step(lr)
+    return trainer.read()
 
 
 @both_ways
@@ -110,14 +125,13 @@ def with_reference(engine, pairs):
 def test_dpo_has_the_loss_metrics_and_gradients_of_trl(tmp_path, base_model, lora, pass_tokens, shares):
     both = Beside(tmp_path, base_model, lora)
     rows, pairs = encoded_pairs(tmp_path, both.start)
-    ours = with_reference(Engine(both.ours, dpo.DPO(0.3), Machine(device=CPU), pass_tokens, None, shares), pairs)
+    ours = begun(both.ours, objective := dpo.DPO(Finetune(dpo_beta=0.3)), pass_tokens, shares)
     config = trl.DPOConfig(tmp_path / "trl", beta=0.3, per_device_train_batch_size=len(rows), **ONE_STEP)
     data = datasets.Dataset.from_list(rows)
     theirs = trl.DPOTrainer(both.theirs, args=config, train_dataset=data, processing_class=both.tokenizer)
     both.move_both()
     expected = both.their_step(theirs)
-    both.assert_same_gradients(ours, ours.prepare(pairs))
-    found = ours.step(pairs, 0)
+    found = both.assert_same_gradients(ours, objective.prepare(ours, pairs))
     names = {"loss": "loss", "margin": "rewards/margins", "pair_accuracy": "rewards/accuracies"}
     names |= {"chosen_reward": "rewards/chosen", "rejected_reward": "rewards/rejected"}
     assert abs(found["margin"]) > 1e-3
@@ -138,14 +152,15 @@ def neither_for_some(completions, **columns):
 
 
 def grpo_for(start, functions, **changes):
-    found = [rewards.for_rows(rewards.Reward(f.__name__, f), ["weight"]) for f in functions]
-    settings = {"group_size": 4, "max_new_tokens": 12, "temperature": 1.0, "kl_weight": 0.0, "seed": 0} | changes
-    prompts = [
-        Prompt(np.array(start.tokenizer.encode([text], [True])[0], np.uint32), text, {"weight": weight}, None, text)
-        for text, weight in zip(PROMPTS, (1, 0, 2, 1), strict=True)
-    ]
+    given, rows = {f"python:{function.__name__}": function for function in functions}, Dataset("prompts")
+    flags = {"group_size": 4, "max_new_tokens": 12, "temperature": 1.0, "kl_weight": 0.0} | changes
+    for text, weight in zip(PROMPTS, (1, 0, 2, 1), strict=True):
+        ids = [*start.tokenizer.encode([text], [True])[0], 0]
+        rows.add([(ids, [False] * len(ids))], b"", Prompt(text, {"weight": weight}, None, "", text))
+    objective = grpo.GRPO(Finetune(reward=tuple(given), **flags), given)
     stop = [start.tokenizer.end, *start.tokenizer.encode([" cat dog"], [True])[0]]
-    return grpo.GRPO(found, start.tokenizer, stop, **settings), prompts
+    objective.fit([rows], DataSize(), start.tokenizer, stop)
+    return objective, list(examples_of([rows]))
 
 
 @both_ways
@@ -162,13 +177,12 @@ def test_grpo_has_the_loss_and_gradients_of_trl(tmp_path, base_model, monkeypatc
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     both = Beside(tmp_path, base_model, lora)
     objective, prompts = grpo_for(both.start, functions, **changes)
-    engine = Engine(both.ours, objective, Machine(device=CPU), 60, None, shares_starts=True)
-    objective.begin(engine, has_start=True)
+    ours = begun(both.ours, objective, 60, shares=True)
 
     def the_same_completions(texts, trainer):
         completions = objective.latest.completions
         assert texts == [completion.prompt.given for completion in completions]
-        ids = [completion.prompt.tokens.tolist() for completion in completions]
+        ids = [completion.prompt_tokens.tolist() for completion in completions]
         return {"prompt_ids": ids, "completion_ids": [c.tokens for c in completions], "logprobs": None}
 
     def on_our_texts(function):  # TRL knows one stop token, and would give the reward the other's text
@@ -180,17 +194,14 @@ def test_grpo_has_the_loss_and_gradients_of_trl(tmp_path, base_model, monkeypatc
         both.theirs,
         list(map(on_our_texts, functions)),
         trl.GRPOConfig(tmp_path / "trl", disable_dropout=True, **sampling, **batches, **ONE_STEP),
-        datasets.Dataset.from_list([{"prompt": prompt.given, **prompt.columns} for prompt in prompts]),
+        datasets.Dataset.from_list([{"prompt": row.details.given, **row.details.columns} for row in prompts]),
         processing_class=both.tokenizer,
         rollout_func=the_same_completions,
     )
     both.move_both()
-    ours = Trainer(engine, OptimizerConfig())
-    step = ours.prepare(prompts)
+    step = objective.prepare(ours, prompts)
     expected = both.their_step(theirs)
-    both.assert_same_gradients(ours, step)
-    ours.launch(step, 0)
-    found = ours.read()
+    found = both.assert_same_gradients(ours, step)
     names = {"loss": "loss", "reward": "reward", "reward_std": "reward_std", "useless_groups": "frac_reward_zero_std"}
     names |= {"completion_length": "completions/mean_length"}
     assert {name: found[name] for name in names} == pytest.approx({n: expected[names[n]] for n in names}, abs=1e-5)
@@ -202,9 +213,9 @@ def test_grpo_has_the_loss_and_gradients_of_trl(tmp_path, base_model, monkeypatc
 def test_a_step_of_useless_groups_has_no_pass_but_a_token(base_model):
     start = Pretrained(str(base_model))
     objective, prompts = grpo_for(start, [vowels])
-    trainer = Trainer(Engine(load_ours(base_model)[0], objective, Machine(device=CPU), 60), OptimizerConfig())
-    assert [len(batch.tokens) for batch, _ in trainer.prepare(prompts[1:2]).micro_batches] == [1]
-    found = trainer.step(prompts[1:2], 0.1)
+    trainer = begun(load_ours(base_model)[0], objective, 60)
+    assert [len(batch.tokens) for batch, _ in objective.prepare(trainer, prompts[1:2]).micro_batches] == [1]
+    found = take_step(trainer, objective, prompts[1:2], 0.1)
     assert (found["loss"], found["grad_norm"], found["useless_groups"]) == (0, 0, 1)
 
 
@@ -226,29 +237,24 @@ def test_the_fixed_shapes_and_graphs_of_a_gpu_give_the_same_steps(tmp_path, base
     start, traces = Pretrained(str(base_model)), []
 
     def train(compiles):
-        machine, model = Machine(device=CPU, compiles=compiles), load_ours(base_model)[0]
         if kind == "dpo":
-            examples, step = encoded_pairs(tmp_path, start)[1], StepShape(examples=5, max_length=80, uniform=False)
-            trainer = with_reference(Engine(model, dpo.DPO(0.1), machine, 200, step, shares), examples)
+            objective, examples, size = dpo.DPO(Finetune()), encoded_pairs(tmp_path, start)[1], 5
         else:
-            objective, examples = grpo_for(start, [vowels], kl_weight=0.5 * (kind != "grpo"))
-            engine = Engine(
-                model, objective, machine, 150, StepShape(examples=16, max_length=80, uniform=False), shares
-            )
-            objective.begin(engine, has_start=True)
-            trainer = Trainer(engine, OptimizerConfig())
+            (objective, examples), size = grpo_for(start, [vowels], kl_weight=0.5 * (kind != "grpo")), 16
+        model, shape = load_ours(base_model)[0], StepShape(examples=size, max_length=80, uniform=False)
+        trainer = begun(model, objective, 200 if kind == "dpo" else 150, shares, shape, compiles)
         move(model.parameters(), 0.01)
-        return [trainer.step(examples[:count], 1e-4) for count in (4, 3, 4, 2)]
+        return [take_step(trainer, objective, examples[:count], 1e-4) for count in (4, 3, 4, 2)]
 
     def traced(function, on_failure, **options):
-        if function.__name__ != "metrics" or not shares:
+        if function.__name__ != "sums" or not shares:
             return function
         torch._dynamo.reset()
         return torch.compile(function, backend=lambda graph, inputs: traces.append(graph) or graph, **options)
 
     expected = train(compiles=False)
     torch.manual_seed(0)
-    monkeypatch.setattr("nanotrain.train.engine.compiled", traced)
+    monkeypatch.setattr("nanotrain.train.compiling.compiled", traced)
     monkeypatch.setattr(ops, "_replacements", lambda tensor: ops.cuda.OPS)
     with on_a_card(monkeypatch, 1e9, peak_bytes=1e12 * shares):  # Dynamo does not run under the stand-in
         found = train(compiles=True)

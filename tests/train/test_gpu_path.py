@@ -17,16 +17,13 @@ from bench import gpu_checks
 from bench.shapes import SHAPES
 from nanotrain.common import UserError
 from nanotrain.config.settings import Pretrain
-from nanotrain.data.chat.fields import Columns
 from nanotrain.formats.hf import model_folder
 from nanotrain.formats.hf.adapter import AdapterConfig
 from nanotrain.formats.hf.spec import parse_spec
 from nanotrain.ops import cuda, hardware
 from nanotrain.run import setup
-from nanotrain.run.session import Session
-from nanotrain.train import engine, sharing
 from nanotrain.train.compiling import warn_uncompiled
-from nanotrain.train.engine import Machine, StepShape
+from nanotrain.train.machine import Machine, StepShape, why_no_sharing
 from nanotrain.train.optimizer import OptimizerConfig
 
 META = torch.device("meta")
@@ -111,7 +108,7 @@ def test_a_failure_to_compile_warns_and_the_run_goes_on(tmp_path, pretraining, c
 def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
     """There, reading a value raises, and so does an operand that was left on the CPU."""
     spec = SHAPES["qwen2-19m"].spec.changed(num_hidden_layers=2)
-    monkeypatch.setattr(engine, "compiled", lambda function, on_failure, **options: function)
+    monkeypatch.setattr("nanotrain.train.compiling.compiled", lambda function, on_failure, **options: function)
     if "varlen" in options:
         monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
     model = model_folder.on_meta(spec).to(torch.bfloat16 if "bf16-state" in options else torch.float32)
@@ -123,7 +120,7 @@ def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
     config = OptimizerConfig(muon="muon" in options)
     trainer = trainer_for(model, 50, config, step, "shares" in options, **machine, compiles="compiled" in options)
     for _ in range(2):
-        trainer.launch(trainer.prepare([example(torch.arange(n), 3) for n in (20, 8, 38)]), 1e-3)
+        trainer.launch([example(torch.arange(n), 3) for n in (20, 8, 38)], 1e-3)
     assert trainer.state.tokens == 2 * 63
     with pytest.raises(NotImplementedError, match="meta"):
         trainer.read()
@@ -133,9 +130,9 @@ def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
 def test_no_family_reads_the_device_in_a_step(monkeypatch, variant):
     monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
     model = model_folder.on_meta(parse_spec(config_of(variant).to_dict(), variant)).to(META)
-    shares = not sharing.obstacle(model, Machine(device=META), 40)
+    shares = not why_no_sharing(model, Machine(device=META), 40)
     trainer = trainer_for(model, 100, shares=shares, device=META, precision="bf16")
-    trainer.launch(trainer.prepare([example(torch.arange(n), 3) for n in (20, 8, 38)]), 1e-3)
+    trainer.launch([example(torch.arange(n), 3) for n in (20, 8, 38)], 1e-3)
     assert trainer.state.computed_tokens == (63 if variant == "qwen3_5" else 37)
 
 
@@ -145,7 +142,7 @@ def test_bf16_state_follows_fp32_at_a_rate_that_plain_rounding_would_lose(tmp_pa
     for name in ("fp32", "bf16"):
         model = load_ours(tmp_path)[0].to(hardware.DTYPES[name])
         trainer = trainer_for(model, 100)
-        losses = [trainer.step(rows, 1e-5)["loss"] for _ in range(40)]
+        losses = [trainer.take(rows, 1e-5)["loss"] for _ in range(40)]
         changes.append(losses[-1] - losses[0])
     assert changes[1] == pytest.approx(changes[0], rel=0.1)
 
@@ -210,8 +207,8 @@ def test_the_modal_launcher_builds_offline(monkeypatch):
 @pytest.mark.parametrize("variant", ["llama3", "gemma2", "gemma3", "gemma4"])
 def test_on_a_card_without_bf16_gemma_runs_in_fp32(tmp_path, monkeypatch, variant):
     config_of(variant).save_pretrained(tmp_path)
-    session = Session(Pretrain(), Columns())
-    session.machine = Machine(device=torch.device("cuda"), precision="fp16")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    session.fit_precision(model_folder.read_spec(tmp_path, variant))
-    assert session.machine.precision == ("fp16" if variant == "llama3" else "fp32")
+    card = Machine(device=torch.device("cuda"), precision="fp16")
+    assert setup.fitted_to(card, Pretrain(), model_folder.read_spec(tmp_path, variant)).precision == (
+        "fp16" if variant == "llama3" else "fp32"
+    )

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from nanotrain.train.grad_scaler import GradScaler
+from nanotrain.train.optimizer import GradScaler
 from nanotrain.train.state import State
 
 

@@ -12,7 +12,7 @@ from bench import gpu_checks
 from nanotrain import ops
 from nanotrain.data import Group, packing
 from nanotrain.ops import hardware
-from nanotrain.train import engine, graphs
+from nanotrain.train import compiling, graphs
 from nanotrain.train.graphs import _Inputs
 
 FIXED = packing.FixedShapes(size=37, max_length=16, uniform=False, max_rows=3)
@@ -95,7 +95,7 @@ def on_a_card(monkeypatch, unused_bytes, peak_bytes=0):
 def test_replayed_steps_are_the_same_steps(monkeypatch, flags, unused_bytes):
     """With one and two passes, a changing rate, overflows, and evaluation in between."""
     monkeypatch.setattr(hardware, "compiles", lambda device: True)
-    monkeypatch.setattr(engine, "compiled", lambda function, on_failure, **options: function)
+    monkeypatch.setattr(compiling, "compiled", lambda function, on_failure, **options: function)
     monkeypatch.setattr(ops, "_replacements", lambda tensor: ops.cuda.OPS)
 
     def train():

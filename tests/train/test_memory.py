@@ -8,9 +8,9 @@ from commands import refused
 from tiny import CPU, example, load_ours, packed, random_documents, random_model, summed_loss, trainer_for
 
 from nanotrain.train.distributed import ProcessGroup
-from nanotrain.train.engine import Machine
+from nanotrain.train.machine import Machine
 from nanotrain.train.memory import MemoryEstimate
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 
 def estimate_of(model):
@@ -21,7 +21,7 @@ def estimate_of(model):
 def test_weights_gradients_and_moments_are_counted_and_shards_divide_them(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
     trainer = trainer_for(load_ours(tmp_path)[0], 100)
-    trainer.step([example(torch.arange(9))], 0)
+    trainer.take([example(torch.arange(9))], 0)
     summed_loss(trainer.model, packed(random_documents())).backward()
     held = sum(parameter.nbytes + parameter.grad.nbytes for parameter in trainer.parameters.values())
     held += sum(moment.nbytes for named in trainer.optimizer.moments.values() for moment in named.values())
@@ -74,6 +74,6 @@ def test_a_full_gpu_is_an_error_that_names_the_cure(
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(Trainer, "launch", full)
+    monkeypatch.setattr(Trainer, "forward_backward", full)
     flags = ["--seq-len", 64, "--pass-tokens", pass_tokens, *["--recompute"] * recompute, "--out", tmp_path / "out"]
     assert cure in refused(capsys, "pretrain", *pretraining, *flags)

@@ -19,7 +19,7 @@ from nanotrain.formats.hf.layout import model_layout
 from nanotrain.formats.hf.shape import recipe_shape
 from nanotrain.ops import orthogonal
 from nanotrain.train.optimizer import OptimizerConfig, muon_momentum
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 
 @pytest.mark.parametrize("shape", [(3, 20, 50), (1, 50, 20), (2, 30, 45)])
@@ -50,7 +50,7 @@ def test_ten_steps_match_transformers_with_torch_muon_and_adamw(tmp_path):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        trainer.step(list(map(example, windows)), 1e-3)
+        trainer.take(list(map(example, windows)), 1e-3)
     for name, place in model_layout(ours, spec.family).items():  # torch orthogonalises in bf16
         wanted = theirs.state_dict()[name]
         assert (place.get(trainer.parameters) - wanted).norm() < 0.03 * (wanted - start[name]).norm(), name
@@ -59,11 +59,11 @@ def test_ten_steps_match_transformers_with_torch_muon_and_adamw(tmp_path):
 def test_a_step_that_is_not_finite_changes_nothing(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
     trainer, rows = trainer_for(load_ours(tmp_path)[0], 80, OptimizerConfig(muon=True)), [example(torch.arange(20))]
-    trainer.step(rows, 1e-3)
+    trainer.take(rows, 1e-3)
     kept = [trainer.parameters, *trainer.optimizer.moments.values()]
     before = [{name: tensor.clone() for name, tensor in tensors.items()} for tensors in kept]
     trainer.model.blocks[1].mlp.down.weight.register_hook(lambda grad: grad * torch.nan)
-    trainer.step(rows, 1e-3)
+    trainer.take(rows, 1e-3)
     torch.testing.assert_close(kept, before, atol=0, rtol=0)
     assert (trainer.state.updates, trainer.state.skipped_in_a_row) == (1, 1)
 
@@ -98,14 +98,17 @@ def test_a_size_trains_and_reference_recipes_keep_adamw(tmp_path, pretraining, c
 
 
 def test_minutes_plan_the_run_once_and_measuring_leaves_no_trace(tmp_path, pretraining, monkeypatch, capsys):
-    now, launch = [0.0], Trainer.launch  # a clock on which a step takes two seconds, and nothing else any time
+    now, launch = (
+        [0.0],
+        Trainer.forward_backward,
+    )  # a clock on which a step takes two seconds, and nothing else any time
 
     def slow_launch(self, *arguments):
         now[0] += next(durations)
         launch(self, *arguments)
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(Trainer, "launch", slow_launch)
+    monkeypatch.setattr(Trainer, "forward_backward", slow_launch)
     arguments, durations = [*pretraining[:-2], "--optimizer", "muon"], itertools.repeat(2)
     run("pretrain", *arguments, "--minutes", 1, "--out", tmp_path / "timed")
     steps = summary(tmp_path / "timed")["steps"]

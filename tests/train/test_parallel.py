@@ -11,7 +11,7 @@ from commands import assert_close_metrics, assert_same_run, run, summary, write_
 from gloo_ranks import FP32, assert_matches, free_port, started, together
 from shared_data import ROOT
 
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 both_ways = pytest.mark.parametrize("way", [[], ["--shard"]], ids=["ddp", "fsdp2"])
 
@@ -76,13 +76,18 @@ def test_a_killed_rank_resumes_exactly_and_goes_on_in_one_process(tmp_path, job,
 
 
 def kill_at_step(step):
-    launch = Trainer.launch
-    Trainer.launch = lambda self, *a: os.kill(os.getpid(), 9) if self.state.step + 1 == step else launch(self, *a)
+    launch = Trainer.forward_backward
+    Trainer.forward_backward = lambda self, *a: (
+        os.kill(os.getpid(), 9) if self.state.step + 1 == step else launch(self, *a)
+    )
 
 
 def signal_at_step_2():
-    launch = Trainer.launch
-    Trainer.launch = lambda self, *a: (self.state.step == 1 and os.kill(os.getpid(), signal.SIGTERM), launch(self, *a))
+    launch = Trainer.forward_backward
+    Trainer.forward_backward = lambda self, *a: (
+        self.state.step == 1 and os.kill(os.getpid(), signal.SIGTERM),
+        launch(self, *a),
+    )
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, pretraining):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from nanotrain.common import UserError
-from nanotrain.data import Prompt
-from nanotrain.train import rewards
-from nanotrain.train.built_in_rewards import BUILT_IN
+from nanotrain.data.datasets.prompt_rows import Prompt
+from nanotrain.train.objectives import rewards
+from nanotrain.train.objectives.built_in_rewards import BUILT_IN
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,10 @@ def test_the_built_in_ones(name, text, reference, expected):
 
 
 def values_of(function, given="Q"):
-    prompts = [Prompt(np.zeros(1), given, {"Gold Answer": n, "notes": [n]}, None, f"row {n}") for n in (1, 2)]
-    completions = [rewards.Completion(prompt, [7, 0], text, False, text) for prompt in prompts for text in "ab"]
+    prompts = [Prompt(given, {"Gold Answer": n, "notes": [n]}, None, "", f"row {n}") for n in (1, 2)]
+    completions = [
+        rewards.Completion(prompt, np.zeros(1), [7, 0], text, False, text) for prompt in prompts for text in "ab"
+    ]
     reward = rewards.for_rows(rewards.Reward("mine", function), ["Gold Answer", "notes"])
     found = rewards.of_completions([reward], completions)[:, 0].tolist()
     assert prompts[0].columns["notes"] == [1]

@@ -15,7 +15,7 @@ from tiny import load_theirs
 from nanotrain.run import checkpoints
 from nanotrain.run.checkpoints import Checkpoints
 from nanotrain.train import distributed
-from nanotrain.train.step import Trainer
+from nanotrain.train.trainer import Trainer
 
 ONE_STEP = ["--stop-after-minutes", 1e-9]
 
@@ -65,8 +65,8 @@ def test_an_adapter_that_replaces_parts_of_its_base_is_trained_further(tmp_path,
 
 
 def spoil_step_2():
-    launch = Trainer.launch
-    Trainer.launch = lambda self, step, lr: launch(self, step, 1.0 if self.state.step else lr)
+    step = Trainer.step
+    Trainer.step = lambda self, lr: step(self, 1.0 if self.state.step else lr)
 
 
 def test_the_best_step_is_the_result_unless_it_is_damaged(tmp_path, finetuning):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -36,8 +37,9 @@ def record_peak_without_steps(folder):
             saved.trainer.state.step = plan.steps
             saved.save()
         saved.load_weights(plan.steps)
+        return types.SimpleNamespace(verdict=list)
 
-    Session.train, Session._run_loop = measured, save
+    Session.train, Session._loop = measured, save
 
 
 def peaks_of_four(tmp_path, *arguments):

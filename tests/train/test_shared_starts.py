@@ -9,12 +9,11 @@ from commands import assert_close_metrics, assert_same_run, run, sentences, summ
 from forests import KINDS, random_rows, rows_of_kind
 from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for, with_backends
 
+from nanotrain.data import Group
 from nanotrain.formats.hf.adapter import AdapterConfig
 from nanotrain.formats.hf.layout import model_layout
 from nanotrain.ops.cpu import library
-from nanotrain.train import sharing
-from nanotrain.train.engine import Machine
-from nanotrain.train.step import evaluate
+from nanotrain.train.machine import Machine, why_no_sharing
 
 
 def their_results(model, rows):
@@ -32,10 +31,8 @@ def their_results(model, rows):
 def our_results(model, rows, pass_tokens=10_000, shares=True, **machine):
     trainer = trainer_for(model, pass_tokens, shares=shares, **machine)
     model.zero_grad()
-    step = trainer.prepare(rows)
-    trainer._accumulate(step, 1 / step.weight)
-    loss = trainer._sums["loss"] / step.weight
-    return loss.item(), {name: x.grad.clone() for name, x in trainer.parameters.items()}
+    trainer.forward_backward(batch := trainer.prepare(list(map(Group.of, rows))))
+    return trainer.result(batch)[0]["loss"], {name: x.grad / batch.weight for name, x in trainer.parameters.items()}
 
 
 def by_their_names(gradients, ours, spec, wanted):
@@ -62,12 +59,12 @@ def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant)
     seed = list(VARIANTS).index(variant)
     for rows in [*(rows_of_kind(kind, seed) for kind in KINDS), random_rows(seed)]:
         expected = their_results(theirs, rows)
-        shares = not sharing.obstacle(ours, Machine(device=CPU), max(row.length for row in rows))
+        shares = not why_no_sharing(ours, Machine(device=CPU), max(row.length for row in rows))
         assert shares or variant == "phi3"
         for ours.recompute, pass_tokens in ((False, 10_000), (True, 90)):
             loss, gradients = our_results(ours, rows, pass_tokens, shares)
             assert_equal((loss, by_their_names(gradients, ours, spec, expected[1])), expected)
-        held_out, _ = evaluate(trainer_for(ours, 90, shares=shares).engine, rows)
+        held_out = trainer_for(ours, 90, shares=shares).evaluate(map(Group.of, rows))
         assert held_out["loss"] == pytest.approx(expected[0], rel=1e-5)
 
 

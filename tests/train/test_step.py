@@ -32,7 +32,7 @@ def test_twenty_steps_match_transformers_with_torch_adamw(tmp_path, either_backe
         optimizer.step()
         optimizer.zero_grad()
         expected = {"loss": loss.item(), "grad_norm": norm.item()}
-        assert trainer.step(list(map(example, windows)), 1e-3) == pytest.approx(expected, rel=1e-5)
+        assert trainer.take(list(map(example, windows)), 1e-3) == pytest.approx(expected, rel=1e-5)
     for name, place in model_layout(ours, spec.family).items():
         wanted = theirs.state_dict()[name]
         assert (place.get(trainer.parameters) - wanted).norm() < 1e-3 * (wanted - start[name]).norm(), name
@@ -46,7 +46,7 @@ def test_rows_with_1_and_9_scored_tokens_weigh_1_to_9(tmp_path, either_backend, 
     expected = (1 * losses[0, -1:].mean() + 9 * losses[1, -9:].mean()) / 10
     expected.backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in theirs.parameters()])
-    outcome = trainer_for(load_ours(tmp_path)[0], pass_tokens).step([example(rows[0], 1), example(rows[1], 9)], 0)
+    outcome = trainer_for(load_ours(tmp_path)[0], pass_tokens).take([example(rows[0], 1), example(rows[1], 9)], 0)
     assert outcome == pytest.approx({"loss": expected.item(), "grad_norm": norm.item()}, rel=1e-5)
 
 
@@ -56,7 +56,7 @@ def test_a_gradient_below_the_clip_is_left_as_it_is(tmp_path):
     F.cross_entropy(theirs(row[None, :-1]).logits[0], row[1:]).backward()
     assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 100) < 50
     trainer = trainer_for(load_ours(tmp_path)[0], 100, OptimizerConfig(clip=100, betas=(0.9, 0.95)))
-    trainer.step([example(row)], 0)
+    trainer.take([example(row)], 0)
     torch.testing.assert_close(trainer.optimizer.moments["mean"]["head.weight"], 0.1 * theirs.lm_head.weight.grad)
 
 
@@ -64,7 +64,7 @@ def test_dropout_does_not_depend_on_the_pass_size(tmp_path):
     random_model("phi", resid_pdrop=0.3).save_pretrained(tmp_path)
     rows = list(map(example, torch.randint(301, (4, 12))))
     trainers = [trainer_for(load_ours(tmp_path)[0], size) for size in (11, 44)]
-    first, second = ([trainer.step(rows, 0) for _ in range(2)] for trainer in trainers)
+    first, second = ([trainer.take(rows, 0) for _ in range(2)] for trainer in trainers)
     assert first[1] == pytest.approx(second[1], rel=1e-5)
     assert first[0]["loss"] != pytest.approx(first[1]["loss"], rel=1e-4)  # each step has its own masks
 
@@ -75,7 +75,7 @@ def test_the_seed_decides_dropout_and_the_rounding_of_bf16_state(tmp_path, rate,
     rows, results = list(map(example, torch.randint(301, (2, 12)))), []
     for seed in (1, 1, 2):
         trainer = trainer_for(load_ours(tmp_path)[0].to(dtype), 100, OptimizerConfig(seed=seed))
-        trainer.step(rows, 1e-3)
+        trainer.take(rows, 1e-3)
         results.append(trainer.model.blocks[0].mlp.up.weight)
     assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
 
@@ -83,10 +83,10 @@ def test_the_seed_decides_dropout_and_the_rounding_of_bf16_state(tmp_path, rate,
 def test_fp16_lowers_its_loss_scale_until_the_gradient_is_finite(tmp_path, reference_ops):
     random_model("llama").save_pretrained(tmp_path)
     rows = list(map(example, torch.randint(301, (2, 12))))
-    expected = trainer_for(load_ours(tmp_path)[0], 100).step(rows, 0)
+    expected = trainer_for(load_ours(tmp_path)[0], 100).take(rows, 0)
     trainer = trainer_for(load_ours(tmp_path)[0], 100, precision="fp16")
     trainer.state.loss_scale = 2.0**24
-    outcomes = [trainer.step(rows, 0) for _ in range(14)]
+    outcomes = [trainer.take(rows, 0) for _ in range(14)]
     assert 0 < trainer.state.updates < 14 and trainer.state.skipped_in_a_row == 0
     assert outcomes[-1] == pytest.approx(expected, rel=0.01)
 

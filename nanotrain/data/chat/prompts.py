@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nanotrain.common import UserError
+from nanotrain.common.files import short_hash
 from nanotrain.data.chat import doubts
 from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.chat.turns import Message
-from nanotrain.data.datasets.row_table import short_hash
 from nanotrain.data.read.row import ABOVE_HEADER, Row, Tally, plain_name
 from nanotrain.data.read.sources import Source
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nanotrain.common import UserError
 from nanotrain.data.corpus.corpus import Tokenized
-from nanotrain.data.datasets.example import Example, Examples
+from nanotrain.data.datasets.example import Example, Examples, Group
 from nanotrain.data.datasets.loader import Loader
 
 USUAL_FRACTION, USUAL_MOST_TOKENS = 0.01, 1 << 16
@@ -32,13 +32,13 @@ def _windows(parts: Sequence[Tokenized], length: int, vocab_size: int) -> Exampl
             "Add text, or lower --seq-len."
         )
 
-    def at(index: int) -> Example:
+    def at(index: int) -> Group:
         first, end, runs = index * length, (index + 1) * length + 1, []
         while first < end:
             number = bisect.bisect_right(starts, first) - 1
             runs.append(files[number].read(first - starts[number], min(end, starts[number + 1]) - first, vocab_size))
             first += len(runs[-1])
-        return Example(np.concatenate(runs), everything)
+        return Group.of(Example(np.concatenate(runs), everything))
 
     return Examples(name, count, count * length, at)
 
@@ -47,10 +47,10 @@ def _split(windows: Examples, held: int) -> tuple[Examples, Examples]:
     """Holds out the last window of each of `held` equal stretches."""
     kept, length = windows.count - held, windows.tokens // windows.count
 
-    def held_out(index: int) -> Example:
+    def held_out(index: int) -> Group:
         return windows.at(-(-(index + 1) * windows.count // held) - 1)
 
-    def trained(index: int) -> Example:
+    def trained(index: int) -> Group:
         count = windows.count  # of the first n windows, n * held // count are held out
         return windows.at(bisect.bisect_right(range(count + 1), index, key=lambda n: n - n * held // count) - 1)
 

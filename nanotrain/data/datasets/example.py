@@ -1,4 +1,4 @@
-"""One window or row, and collections of them."""
+"""One row or window of tokens, and collections of them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,31 +21,20 @@ class Example(NamedTuple):
         return int(np.count_nonzero(self.scored[1:]))
 
 
-class Pair(NamedTuple):
-    """Two answers to one prompt."""
-
-    chosen: Example
-    rejected: Example
-
-
-class Prompt(NamedTuple):
-    """A row for the model to answer, with what a reward may want to know of it."""
-
-    tokens: np.ndarray
-    given: str | list[dict[str, Any]]  # text or turns, as the row has it
-    columns: dict[str, Any]
-    reference: str | None  # the row's own answer
-    where: str
-
-
 class Group(NamedTuple):
-    """Rows that an objective compares or sums together, so that no pass may split them."""
+    """Rows that belong together, such as DPO's two answers. No micro-batch splits them."""
 
     rows: Sequence[Example]
     weight: int  # its part in the denominator of the step's loss
     row_values: Sequence[float] = ()  # for each row, a number that the objective wants on the device
     token_values: Sequence[np.ndarray] = ()  # the same for each of each row's scored tokens
-    has_gradient: bool = True  # else it is counted, but no pass takes it
+    has_gradient: bool = True  # else it is counted, but not computed
+    details: Any = None  # what else the objective has read of it, such as a label
+
+    @classmethod
+    def of(cls, *rows: Example, details: Any = None) -> "Group":
+        """In which each scored token counts once."""
+        return cls(rows, sum(row.targets for row in rows), details=details)
 
     @property
     def length(self) -> int:
@@ -57,7 +46,7 @@ class Examples:
     name: str
     count: int
     tokens: int  # the sum of their lengths
-    at: Callable[[int], Any]  # an Example, a Pair or a Prompt, as the objective takes it
+    at: Callable[[int], Group]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Group]:
         return map(self.at, range(self.count))

@@ -3,9 +3,8 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any
 
-from nanotrain.data.datasets.example import Examples
+from nanotrain.data.datasets.example import Examples, Group
 
 
 def shuffled(index: int, count: int, key: str) -> int:
@@ -41,20 +40,20 @@ class Loader:
             position -= counts[-1]
         return counts
 
-    def at(self, position: int) -> Any:
+    def at(self, position: int) -> Group:
         before, after = self.drawn(position), self.drawn(position + 1)
         number = next(number for number in range(len(before)) if after[number] > before[number])
         return self._draw(number, before[number])
 
-    def _draw(self, number: int, drawn: int) -> Any:
+    def _draw(self, number: int, drawn: int) -> Group:
         part = self.parts[number]
         epoch, index = divmod(drawn, part.count)
         return part.at(shuffled(index, part.count, f"{self.seed}/{number}/{epoch}"))
 
-    def distinct(self, examples: int) -> Iterator[Any]:
+    def distinct(self, examples: int) -> Iterator[Group]:
         """Those of a run of this length, each once."""
         for number, (part, drawn) in enumerate(zip(self.parts, self.drawn(examples), strict=True)):
             yield from (self._draw(number, index) for index in range(min(drawn, part.count)))
 
-    def held_out_examples(self, first: int = 0, every: int = 1) -> Iterator[Any]:
-        return (part.at(index) for part in self.held_out for index in range(first, part.count, every))
+    def held_out_examples(self) -> list[Group]:
+        return [group for part in self.held_out for group in part]

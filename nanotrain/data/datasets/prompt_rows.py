@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanotrain.common import UserError, console
 from nanotrain.data.chat import prompts, turns
 from nanotrain.data.chat.fields import RESPONSES, Columns, Conversation
 from nanotrain.data.chat.marks import Marks
-from nanotrain.data.datasets.example import Prompt
-from nanotrain.data.datasets.row_table import Rows, short_hash
+from nanotrain.data.datasets.dataset import Dataset
+from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.row import Row, Tally, plain_name
 from nanotrain.data.read.sources import Source
 
@@ -19,31 +19,17 @@ TOO_LONG = "row(s) dropped: their prompt and --max-new-tokens together exceed --
 _REFERENCES = ("ground_truth", "answer", "reference", "target", "solution", *RESPONSES, "label")
 
 
-class Prompts(Rows):
-    """Each ends with a token that stands for its answer. Its key is its prompt's."""
+class Prompt(NamedTuple):
+    """What a reward may want to know of a row."""
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self.templated = True
-        self.details: list[tuple[Any, dict[str, Any], str | None, str]] = []  # the fields of a Prompt, but its tokens
-        self.answer_columns: set[str] = set()
-
-    def at(self, index: int) -> Any:
-        return Prompt(super().at(index).tokens[:-1], *self.details[index])
-
-    @property
-    def columns(self) -> dict[str, None]:
-        return dict.fromkeys(name for _, columns, _, _ in self.details for name in columns)
-
-    @property
-    def references(self) -> list[str | None]:
-        return [reference for _, _, reference, _ in self.details]
+    given: str | list[dict[str, Any]]  # text or turns, as the row has it
+    columns: dict[str, Any]
+    reference: str | None  # the row's own answer
+    answer_column: str  # where that is from
+    where: str
 
 
-def _reference(
-    row: Row,
-    columns: Columns,
-) -> tuple[str | None, str]:
+def _reference(row: Row, columns: Columns) -> tuple[str | None, str]:
     """And where it is: in its response column, or else in the last turn of its chat."""
     usual = [columns.response] if columns.response else [*_REFERENCES, columns.trained.get("response", "")]
     name = next((name for name in map(plain_name, usual) if name and name in row.fields), None)
@@ -65,58 +51,47 @@ def _as_given(row: Row, conversation: Conversation) -> str | list[dict[str, Any]
     return [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
 
 
-def _other_columns(row: Row) -> dict[str, Any]:
-    return {name: value for name, value in row.as_given().items() if plain_name(name) != "prompt"}
-
-
-def encode(
-    source: Source,
-    columns: Columns,
-    system: str | None,
-    ids_of: Callable[[Conversation], list[int]],
-    end: int,
-    limit: int,
-    new_tokens: int,
-    tally: Tally,
-) -> Prompts:
-    """A prompt that leaves no room is dropped, because cutting it would change what the reward asks for."""
-    table, own, seen = Prompts(source), columns.of(source.options), set[str]()
+def encode_prompts(
+    encoder: RowEncoder, source: Source, tally: Tally, ids_of: Callable[[Conversation], list[int]], new_tokens: int
+) -> Dataset:
+    """Each ends with a token that stands for its answer, and has a Prompt as its details. One that leaves no room is
+    dropped, because cutting it would change what the reward asks for."""
+    dataset, own, seen = Dataset(source.name, source.weight), encoder.columns.of(source.options), set[str]()
+    dataset.templated = True
     marks = Marks(source.name, source.options.get("marks", None if own.asks else "none"))
-    rows = prompts.prompts_of([source], columns, system, tally)
-    with console.progress(f"Reading {source.name}", None, iterable=rows, unit=" rows") as questions:
+    rows = prompts.prompts_of([source], encoder.columns, encoder.system, tally)
+    with console.progress(f"Reading {source.name}", None, iterable=rows, unit=" rows", delay=1) as questions:
         for row, conversation, _, read in questions:
             if isinstance(conversation, UserError):
                 raise conversation
-            unused = table.count_read(row, read[:1], read[1:])
+            unused = dataset.count_read(row, read[:1], read[1:])
             seen.update(row.fields)
             reference, answer_column = _reference(row, own)
             unused = set() if own.passes_others_on else unused - {answer_column, *own.ignored}
             if column := marks.against(row, unused, reference):
-                tally[f"row(s) dropped: {column:.60} marks their answer as bad"] += 1
-                table.dropped += 1
+                dataset.drop(f"row(s) dropped: {column:.60} marks their answer as bad", tally)
                 continue
-            ids = [] if conversation.is_empty else ids_of(conversation)
-            table.longest = max(table.longest, len(ids) + new_tokens)
-            if not ids or len(ids) + new_tokens > limit:
-                tally[TOO_LONG if ids else EMPTY] += 1
-                table.dropped += 1
-                if ids:
-                    table.cut.append(len(ids) + new_tokens)
+            if conversation.is_empty:
+                dataset.drop(EMPTY, tally)
                 continue
-            given, others = _as_given(row, conversation), _other_columns(row)
-            table.answer_columns.update([answer_column] if reference else [])
-            key = prompts.prompt_key(conversation)
-            table.prompt_keys.append(key)
-            table.add([*ids, end], [False] * len(ids) + [True], b"%d" % key)
-            for_rewards = json.dumps([others, reference], default=str)  # a resume must find these unchanged too
-            table.hashes[-1] ^= short_hash(for_rewards.encode())
-            table.details.append((given, others, reference, row.where))
+            encoder.check_could_fit(conversation)
+            ids = ids_of(conversation)
+            dataset.longest = max(dataset.longest, len(ids) + new_tokens)
+            if len(ids) + new_tokens > encoder.limit:
+                dataset.drop(TOO_LONG, tally)
+                dataset.cut.append(len(ids) + new_tokens)
+                continue
+            others = {name: value for name, value in row.as_given().items() if plain_name(name) != "prompt"}
+            prompt = Prompt(_as_given(row, conversation), others, reference, answer_column, row.where)
+            dataset.prompt_keys.append(key := prompts.prompt_key(conversation))
+            tokens = [*ids, encoder.template.end], [False] * len(ids) + [True]
+            dataset.add([tokens], b"%d" % key, prompt, hashed=[others, reference])
     marks.check_clear()
-    if own.response and table.read and plain_name(own.response) not in seen:
+    if own.response and dataset.read and plain_name(own.response) not in seen:
         raise UserError(f"no row of {source.name} has the column {own.response:.60}. Name another as the response.")
-    if 20 * len(table.cut) > table.read:
-        problem = f"{len(table.cut):,} of the {table.read:,} prompts of {source.name} leave no room for their answer"
-        raise UserError(f"{problem}. Lower --max-new-tokens from {new_tokens:,}, or use --seq-len {max(table.cut)}.")
-    if not len(table):
+    if 20 * len(cut := dataset.cut) > dataset.read:
+        problem = f"{len(cut):,} of the {dataset.read:,} prompts of {source.name} leave no room for their answer"
+        raise UserError(f"{problem}. Lower --max-new-tokens from {new_tokens:,}, or use --seq-len {max(cut)}.")
+    if not len(dataset):
         raise UserError(f"{source.name} holds no prompts. Check the path and --prompt-column.")
-    return table
+    return dataset

@@ -12,19 +12,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanotrain.common import console
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.datasets.row_table import Rows
+from nanotrain.data.datasets.dataset import Dataset
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.adapter_config import AdapterConfig
 from nanotrain.formats.hf.pretrained import Pretrained
 
 _TOKENS_AT_ONCE, _ROWS_AT_ONCE = 1 << 20, 2048
 # Of the median distance from the mean row. SmolLM2's unseen chat tokens lie 0.03 from another row, and 0.17 once tuned.
 _TWIN_DISTANCE = 0.04
+_MOST_NAMED = 12
 
 
-def used_in(tables: Sequence[Rows], vocab_size: int) -> set[int]:
+def used_in(datasets: Sequence[Dataset], vocab_size: int) -> set[int]:
     is_used = np.zeros(vocab_size, bool)
-    for table in tables:
-        tokens = np.frombuffer(table.tokens, np.uint32)
+    for dataset in datasets:
+        tokens = np.frombuffer(dataset.tokens, np.uint32)
         for first in range(0, len(tokens), _TOKENS_AT_ONCE):  # indexing widens its ids to eight bytes
             is_used[tokens[first : first + _TOKENS_AT_ONCE]] = True
     return set(np.flatnonzero(is_used).tolist())
@@ -80,3 +84,32 @@ def by_rows(table: Tensor, tokenizer: Tokenizer, used: set[int], init_std: float
     is_alone = cosines * math.sqrt(width) < math.sqrt(2 * math.log(size)) + 1.5
     is_appended = ids >= len(tokenizer.definition["model"]["vocab"])
     return found | set(ids[is_blank | (is_appended & has_initial_norm & is_alone)].tolist())
+
+
+def find(
+    start: Pretrained,
+    config: AdapterConfig,
+    template: Template | None,
+    datasets: Sequence[Dataset],
+    reads_weights: bool,
+) -> list[int]:
+    """Those of the data whose rows this adapter leaves frozen, and could train."""
+    family = start.spec.family
+    if not (open_tables := config.tables_for_rows(family, start.base_spec.config.tied)):
+        return []
+    rows, used = config.listed_rows(family), used_in(datasets, start.spec.config.vocab_size)
+    frozen, found = used - set.intersection(*(set(rows.get(table, ())) for table in open_tables)), set[int]()
+    if reads_weights:  # the embedding where possible: in a head, a token that is only ever read looks untrained
+        found = by_rows(start.stored_table(open_tables[0]), start.tokenizer, frozen, start.spec.config.init_std)
+    return sorted(found | by_tokenizer(start, template, frozen, found))
+
+
+def described(start: Pretrained, ids: Sequence[int]) -> str:
+    names = [start.tokenizer.decode([id_]) for id_ in ids[:_MOST_NAMED]]
+    more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
+    return f"{start.name} has probably never learned {' '.join(n if n.strip() else repr(n) for n in names)}{more}"
+
+
+def trained_too(start: Pretrained, config: AdapterConfig, ids: Sequence[int]) -> AdapterConfig:
+    console.note(f"{described(start, ids)}, so their embeddings are trained too")
+    return config.with_rows(model_folder.on_meta(start.base_spec), start.spec.family, ids)

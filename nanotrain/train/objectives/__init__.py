@@ -1,61 +1,33 @@
-"""An objective says what is learned: which rows an example becomes, and the loss on them."""
+"""The objectives, and the choice among them. objective.py says what each one owns."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from torch import Tensor
+from nanotrain.common import UserError
+from nanotrain.config.settings import Finetune, flag
+from nanotrain.data import Source
+from nanotrain.data.chat.fields import Columns
+from nanotrain.train.objectives import custom, dpo, grpo, sft
+from nanotrain.train.objectives.objective import Functions, Objective
 
-from nanotrain.data import Group
-from nanotrain.model import Decoder
-from nanotrain.model.layers import TokenTable
-from nanotrain.ops import Batch
-
-if TYPE_CHECKING:
-    from nanotrain.train.engine import Engine
-
-Metrics = dict[str, float]
+# --objective auto takes the first that is asked for, or else SFT.
+OBJECTIVES = {kind.name: kind for kind in (custom.CustomLoss, grpo.GRPO, dpo.DPO, sft.SFT)}
 
 
-class Objective(ABC):
-    unit = "rows"  # what its examples are called
-    rows_per_group = 1  # at most
-    groups_per_example = 1
-    reads_groups = False  # whether `metrics` does in training, which a CUDA graph could not repeat
-    has_values = False  # whether its groups have any, which `metrics` finds in `batch.values`
-    uses_dropout = True
-    at_start: Metrics | None = None  # its means before training, where those are the same on any data
-
-    @abstractmethod
-    def group(self, example: Any) -> Group:
-        """What the model reads for one of the loader's examples."""
-
-    @abstractmethod
-    def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
-        """Sums over one pass: "loss", and others to report. Each is divided by the weight of the step's groups,
-        but a held-out "accuracy" by their number.
-
-        `hidden` has a row for each of `batch.targets`, whose `sum_by_row` has the groups' rows in their order.
-        """
-
-
-class OnPolicy(Objective):
-    """Its rows are what the model writes as it is now. `group` gives only the start that they will have."""
-
-    max_new_tokens: int
-
-    @abstractmethod
-    def begin(self, engine: "Engine", has_start: bool) -> None:
-        """Before any step or checkpoint changes the weights. `has_start` says that they are the run's first."""
-
-    @abstractmethod
-    def sample(self, engine: "Engine", examples: Sequence[Any], step: int, first: int) -> tuple[list[Group], Metrics]:
-        """This rank's groups, and all ranks' metrics. `first` is the place of its examples among the step's."""
-
-    @abstractmethod
-    def score(self, engine: "Engine", examples: Iterable[Any]) -> Metrics:
-        """Over all ranks' held-out examples. A higher "reward" is better."""
-
-    @abstractmethod
-    def sampling_bytes(self, model: Decoder, examples: int, mean_length: float) -> int:
-        """The memory that it takes beside a step's."""
+def choose(
+    settings: Finetune, sources: Sequence[Source], columns: Columns, functions: Functions, seq_len: int
+) -> Objective:
+    """Its `settings` name it, and have its own flags filled in."""
+    asked_for = (kind for kind in OBJECTIVES.values() if kind.is_asked_for(settings, sources, columns))
+    kind = OBJECTIVES.get(settings.objective) or next(asked_for, sft.SFT)
+    for other in OBJECTIVES.values():
+        if given := [name for name in other.flags if name not in kind.flags and vars(settings)[name] not in (None, ())]:
+            problem = f"{flag(given[0])} is for --objective {other.name}, and this run is {kind.name}"
+            raise UserError(f"{problem}. Leave it out, or change the objective.")
+    if kind.rows_per_group == 1 and (named := [s.name for s in sources if s.options.keys() & {"chosen", "rejected"}]):
+        raise UserError(f"the #chosen and #rejected of {named[0]} are for pairs, and this run is {kind.name}.")
+    kind.check(settings)
+    own: dict[str, Any] = {name: vars(settings)[name] or value for name, value in kind.flag_defaults(seq_len).items()}
+    own["objective"] = kind.name
+    return kind(replace(settings, **own), functions)

@@ -4,26 +4,39 @@ The sampling policy is then the trained one, so its ratio is 1 and nothing is cl
 log-probability times its completion's advantage, as a mean over all tokens that the step sampled.
 """
 
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanotrain.common import UserError
-from nanotrain.data import Example, Group, Prompt, Tokenizer
+from nanotrain.common import UserError, console, files
+from nanotrain.config.defaults import DataSize
+from nanotrain.config.settings import REWARDS, Finetune
+from nanotrain.data import Example, Group, Source, Tally, Tokenizer
+from nanotrain.data.chat.fields import Columns
+from nanotrain.data.datasets.dataset import Dataset
+from nanotrain.data.datasets.encoder import RowEncoder
+from nanotrain.data.datasets.prompt_rows import Prompt, encode_prompts
 from nanotrain.inference import generator
 from nanotrain.inference import groups as sampling
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
-from nanotrain.train import rewards
-from nanotrain.train.engine import Engine
-from nanotrain.train.objectives import Metrics, OnPolicy
-from nanotrain.train.rewards import Completion, Reward, RewardError
+from nanotrain.train.objectives import rewards
+from nanotrain.train.objectives.custom import UserCodeError
+from nanotrain.train.objectives.objective import Functions, Objective, Problem, Reference, RunInfo
+from nanotrain.train.objectives.rewards import Completion
+from nanotrain.train.state import Metrics, State, finite_or_none
+from nanotrain.train.trainer import StepBatch, Trainer
 
+COMPLETIONS = "completions.jsonl"
+_MOST_STEPS_WITHOUT_SIGNAL = 10
 _LEAST_SPREAD = 1e-4  # added to a group's, as in TRL
 _SCORED_AT_ONCE = 256  # held-out prompts
 
@@ -49,76 +62,120 @@ def advantages(totals: np.ndarray) -> np.ndarray:
     return np.nan_to_num((totals - scored.mean()) / (scored.std(ddof=1) + _LEAST_SPREAD))
 
 
-def _row(prompt: Prompt, tokens: Sequence[int]) -> Example:
-    ids = np.concatenate([prompt.tokens, np.array(tokens, np.uint32)])
-    return Example(ids, np.arange(len(ids)) >= len(prompt.tokens))
+def _row(completion: Completion) -> Example:
+    ids = np.concatenate([completion.prompt_tokens, np.array(completion.tokens, np.uint32)])
+    return Example(ids, np.arange(len(ids)) >= len(completion.prompt_tokens))
 
 
-class GRPO(OnPolicy):
-    """Advantages are known before the passes, so each completion is a Group by itself, and passes may part them."""
+def _prompt_tokens(example: Group) -> np.ndarray:
+    return example.rows[0].tokens[:-1]
 
+
+def _step_of(line: bytes) -> float:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else np.inf
+    return np.inf
+
+
+def _why_no_signal(metrics: Metrics) -> str:
+    if np.isnan(metrics["reward"]):
+        return "no reward applies to the completions. Check why the rewards return None"
+    cut = f", and {metrics['cut_off']:.0%} are cut off by --max-new-tokens" if metrics["cut_off"] > 0.5 else ""
+    return (
+        f"all completions of a prompt get the same reward, now {metrics['reward']:.3g} on average{cut}. Unless the "
+        "task is learned, give partial credit, raise --temperature or --group-size, or fine-tune on examples first"
+    )
+
+
+class GRPO(Objective):
+    """Advantages are known beforehand, so each completion is a Group by itself, and micro-batches may part them."""
+
+    name = "grpo"
+    flags: ClassVar = {"reward": (), "group_size": 8, "max_new_tokens": 200, "temperature": 1.0, "kl_weight": 0.0}
+    rates = 5e-4, 5e-6
+    files = (COMPLETIONS,)
     unit = "prompts"
-    has_values = True
-    uses_dropout = False
+    score, is_higher_better = "reward", True
+    meaning = "Held-out rewards are those of greedy answers."
+    is_on_policy = has_values = True
 
-    def __init__(
-        self,
-        functions: Sequence[Reward],
-        tokenizer: Tokenizer,
-        stop: Sequence[int],
-        *,
-        group_size: int,
-        max_new_tokens: int,
-        temperature: float,
-        kl_weight: float,
-        seed: int,
-    ) -> None:
-        self.functions, self.tokenizer, self.stop, self.seed = functions, tokenizer, stop, seed
-        self._special = set(tokenizer.special.values())
-        self.groups_per_example, self.max_new_tokens = group_size, max_new_tokens
-        self.temperature, self.kl_weight = temperature, kl_weight
-        self.latest = Rollout([], np.empty((0, len(functions))))  # of the last step
-        self._start: list[Tensor] = []  # what the trained weights were, for the KL term
+    def __init__(self, settings: Finetune, functions: Functions) -> None:
+        super().__init__(settings)
+        assert settings.group_size and settings.max_new_tokens and settings.temperature
+        self.groups_per_example, self.new_tokens = settings.group_size, settings.max_new_tokens
+        self.temperature, self.kl_weight = settings.temperature, settings.kl_weight or 0.0
+        self.functions = rewards.load(settings.reward, functions)
+        self.reads_other_columns = not all(reward.is_built_in for reward in self.functions)
+        self.identity = {"reward_names": [reward.name for reward in self.functions]}
+        self.codes = [reward.code for reward in self.functions]
+        self.latest = Rollout([], np.empty((0, len(self.functions))))  # of the last step
+        self._log: Path | None = None
+        self._steps_without_signal, self._had_signal = 0, False
 
-    def group(self, example: Prompt) -> Group:
-        return Group([_row(example, self.stop[:1])], weight=1)
+    @classmethod
+    def is_asked_for(cls, settings: Finetune, sources: Sequence[Source], columns: Columns) -> bool:
+        return bool(settings.reward)
 
-    def begin(self, engine: Engine, has_start: bool) -> None:
-        if self.kl_weight and not has_start:
-            raise UserError("--kl-weight compares with the model that the run started from. Give that as --model.")
-        self._start = [weight.detach().clone() for weight in engine.trained.values()] if self.kl_weight else []
+    @classmethod
+    def check(cls, settings: Finetune) -> None:
+        if not settings.reward:
+            raise UserError(f"--objective grpo needs a --reward: {REWARDS}.")
+        super().check(settings)
 
-    def sampling_bytes(self, model: Decoder, examples: int, mean_length: float) -> int:
-        cache = sampling.cache_bytes(model, examples, self.groups_per_example, mean_length, self.max_new_tokens)
-        return cache + (4 * model.count_parameters()[0] if self.kl_weight else 0)
+    @classmethod
+    def flag_defaults(cls, seq_len: int) -> Mapping[str, Any]:
+        return cls.flags | {"max_new_tokens": min(cls.flags["max_new_tokens"], seq_len // 2)}
 
-    def _completions(self, prompts: Sequence[Prompt], groups: list[list[list[int]]]) -> list[Completion]:
-        completions = []
-        for prompt, group in zip(prompts, groups, strict=True):
-            for tokens in group:
-                is_cut = tokens[-1] not in self.stop
-                asked, written = prompt.tokens.tolist(), tokens if is_cut else tokens[:-1]
-                text = "".join(
-                    self.tokenizer.decode_stream(asked, (id_ for id_ in written if id_ not in self._special))
-                )
-                whole = "".join(generator.shown(self.tokenizer, asked, written))
-                completions.append(Completion(prompt, tokens, text, is_cut, whole))
-        return completions
+    def read(self, encoder: RowEncoder, source: Source, tally: Tally) -> Dataset:
+        ids_of = functools.partial(generator.prompt_ids, encoder.tokenizer, encoder.template)
+        dataset = encode_prompts(encoder, source, tally, ids_of, self.new_tokens)
+        for reward in self.functions:
+            dataset.unused -= rewards.columns_read(reward, dataset.details, source.name, tally)
+        return dataset
 
-    def _rewarded(self, engine: Engine, completions: list[Completion]) -> tuple[np.ndarray, _Outcomes]:
+    def fit(self, datasets: Sequence[Dataset], size: DataSize, tokenizer: Tokenizer, stop: list[int]) -> None:
+        columns = rewards.columns_of(Prompt(*details) for dataset in datasets for details in dataset.details)
+        self.functions = [rewards.for_rows(reward, columns) for reward in self.functions]
+        self.tokenizer, self.stop, self._special = tokenizer, stop, set(tokenizer.special.values())
+
+    def describe(self) -> dict[str, str]:
+        completions = f"{self.groups_per_example} completions of up to {self.new_tokens:,} tokens"
+        kl = f", KL weight {self.kl_weight:g}" if self.kl_weight else ""
+        return {
+            "Objective": f"GRPO on {completions} for each prompt, at temperature {self.temperature:g}{kl}",
+            "Reward": " + ".join(reward.name for reward in self.functions),
+        }
+
+    def shown(self, example: Group) -> dict[str, Example]:
+        reference, tokens = Prompt(*example.details).reference, _prompt_tokens(example)
+        answer = "" if reference is None else f"whose own answer is {reference!r:.200}, and "
+        return {f"{answer}from which the model goes on": Example(tokens, np.zeros(len(tokens), bool))}
+
+    def checked_row(self, example: Group) -> Example:
+        """It has no answer, so its prompt is scored."""
+        return Example(tokens := _prompt_tokens(example), np.ones(len(tokens), bool))
+
+    def extra_bytes(self, model: Decoder, examples: int, mean_length: float) -> int:
+        cache = sampling.cache_bytes(model, examples, self.groups_per_example, mean_length, self.new_tokens)
+        return cache + (Reference.bytes_for(model) if self.kl_weight else 0)
+
+    def begin(self, trainer: Trainer, run: RunInfo | None) -> None:
+        self._reference = Reference(trainer, run) if self.kl_weight else None
+
+    def _rewarded(self, trainer: Trainer, completions: list[Completion]) -> tuple[np.ndarray, _Outcomes]:
         """This rank's rewards, and all ranks' outcomes. If a reward fails on one rank, all of them raise."""
         own = np.empty((0, len(self.functions)))
         found: dict[str, Any] = {}
         try:
             own = rewards.of_completions(self.functions, completions)
             found["rows"] = [[*row, len(c.tokens), c.is_cut] for row, c in zip(own.tolist(), completions, strict=True)]
-        except RewardError as error:
-            if engine.machine.processes.size == 1:
+        except UserCodeError as error:
+            if trainer.processes.size == 1:
                 raise
             found["error"] = str(error)
-        every = engine.machine.processes.gather_json(found)
+        every = trainer.processes.gather_json(found)
         if errors := [part["error"] for part in every if "error" in part]:
-            raise RewardError(errors[0])
+            raise UserCodeError(errors[0])
         table = np.array([row for part in every for row in part["rows"]], float).reshape(-1, len(self.functions) + 2)
         return own, _Outcomes(rewards=table[:, :-2], lengths=table[:, -2], is_cut=table[:, -1])
 
@@ -135,63 +192,56 @@ class GRPO(OnPolicy):
         return found | {"completion_length": float(outcomes.lengths.mean()), "cut_off": float(outcomes.is_cut.mean())}
 
     def _generate(
-        self, engine: Engine, prompts: Sequence[Prompt], draws: Sequence[np.ndarray] | None
+        self, trainer: Trainer, examples: Sequence[Group], draws: Sequence[np.ndarray] | None
     ) -> list[Completion]:
         """Greedily, where there are no `draws`."""
-        engine.make_room()
-        ids = [prompt.tokens.tolist() for prompt in prompts]
+        trainer.release_graphs(only_if_short=True)
+        tokenizer, ids = self.tokenizer, [_prompt_tokens(example).tolist() for example in examples]
         groups = sampling.sample(
-            engine.model, self.tokenizer.size, ids, self.max_new_tokens, self.stop, self.temperature, draws
+            trainer.model, tokenizer.size, ids, self.new_tokens, self.stop, self.temperature, draws
         )
-        return self._completions(prompts, groups)
+        completions = []
+        for example, asked, group in zip(examples, ids, groups, strict=True):
+            prompt = Prompt(*example.details)
+            for tokens in group:
+                is_cut = tokens[-1] not in self.stop
+                written = tokens if is_cut else tokens[:-1]
+                text = "".join(tokenizer.decode_stream(asked, (id_ for id_ in written if id_ not in self._special)))
+                whole = "".join(generator.shown(tokenizer, asked, written))
+                completions.append(Completion(prompt, _prompt_tokens(example), tokens, text, is_cut, whole))
+        return completions
 
-    def sample(self, engine: Engine, examples: Sequence[Prompt], step: int, first: int) -> tuple[list[Group], Metrics]:
-        size = self.groups_per_example
-        generators = (np.random.default_rng([self.seed, step, row]) for row in range(first, first + len(examples)))
-        draws = [generator.random((size, self.max_new_tokens)) for generator in generators]
-        return self.groups_of(engine, self._generate(engine, examples, draws))
-
-    def groups_of(self, engine: Engine, completions: list[Completion]) -> tuple[list[Group], Metrics]:
-        """A completion that has nothing to teach takes no pass, but its tokens count in the mean."""
-        size = self.groups_per_example
-        own, outcomes = self._rewarded(engine, completions)
+    def prepare(self, trainer: Trainer, examples: Sequence[Group]) -> StepBatch:
+        """A completion that has nothing to teach is not computed, but its tokens count in the mean."""
+        size, seed, places = self.groups_per_example, self.settings.seed, trainer.processes.own(len(examples))
+        generators = (np.random.default_rng([seed, trainer.state.step, place]) for place in places)
+        draws = [generator.random((size, self.new_tokens)) for generator in generators]
+        completions = self._generate(trainer, trainer.processes.share(examples), draws)
+        own, outcomes = self._rewarded(trainer, completions)
         self.latest = Rollout(completions, own)
         own_advantages = [value for totals in rewards.totals(own).reshape(-1, size) for value in advantages(totals)]
-        rows = [_row(completion.prompt, completion.tokens) for completion in completions]
-        references = [[values] for values in self._reference(engine, rows)] if self.kl_weight else [[]] * len(rows)
+        rows, references = list(map(_row, completions)), [list[np.ndarray]()] * len(completions)
+        if self._reference:
+            with self._reference:
+                references = [[values.numpy()] for values in trainer.log_probs(rows, self.temperature)]
         groups = [
             Group([row], row.targets, [advantage], reference, has_gradient=bool(advantage or self.kl_weight))
             for row, advantage, reference in zip(rows, own_advantages, references, strict=True)
         ]
         useless = [not advantages(totals).any() for totals in rewards.totals(outcomes.rewards).reshape(-1, size)]
-        return groups, self._statistics(outcomes) | {"useless_groups": float(np.mean(useless))}
+        metrics = self._statistics(outcomes) | {"useless_groups": float(np.mean(useless))}
+        return trainer.prepare(groups)._replace(metrics=metrics)
 
-    @torch.no_grad()
-    def _swap_with_start(self, engine: Engine) -> None:
-        """In place, because CUDA graphs and the optimizer hold the weights' memory."""
-        for weight, other in zip(engine.trained.values(), self._start, strict=True):
-            held = weight.clone()
-            weight.copy_(other)
-            other.copy_(held)
-
-    def _reference(self, engine: Engine, rows: Sequence[Example]) -> list[np.ndarray]:
-        self._swap_with_start(engine)
-        try:
-            return engine.log_probs(rows, self.temperature)
-        finally:
-            self._swap_with_start(engine)
-
-    def score(self, engine: Engine, examples: Iterable[Prompt]) -> Metrics:
+    def evaluate(self, trainer: Trainer, examples: Sequence[Group]) -> Metrics:
         """Of greedy answers, which are what `generate` gives."""
-        prompts, parts = iter(examples), []
-        batches = iter(lambda: list(itertools.islice(prompts, _SCORED_AT_ONCE)), [])
-        for some in engine.machine.processes.in_lockstep(batches):
-            _, outcomes = self._rewarded(engine, self._generate(engine, some, None))
-            parts.append(outcomes)
+        parts, size = [], _SCORED_AT_ONCE * trainer.processes.size
+        for first in range(0, len(examples), size):
+            own = trainer.processes.share(examples[first : first + size])
+            parts.append(self._rewarded(trainer, self._generate(trainer, own, None))[1])
         joined = _Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
         return {name: value for name, value in self._statistics(joined).items() if not name.endswith("_std")}
 
-    def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
+    def sums(self, head: TokenTable, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         assert batch.values is not None
         advantage_by_row, reference = batch.values
         targets, filler_row = batch.targets, len(advantage_by_row) - 1
@@ -207,3 +257,38 @@ class GRPO(OnPolicy):
         gap = torch.where(is_real, reference - log_probs, 0)
         kl = (gap.exp() - gap - 1) * ratio
         return {"loss": (self.kl_weight * kl - advantage * ratio).sum(), "kl": kl.sum()}
+
+    def resume(self, folder: Path | None, step: int) -> None:
+        self._had_signal = step > 0  # for all that is known of earlier steps
+        if folder:
+            self._log = folder / COMPLETIONS
+            lines = self._log.read_bytes().splitlines(keepends=True) if self._log.is_file() else []
+            with files.atomic(self._log) as partial:  # steps after the checkpoint come again
+                partial.write_bytes(b"".join(line for line in lines if _step_of(line) <= step))
+
+    def _log_best_and_worst(self, file: Path, step: int) -> None:
+        """Of the step's first prompt."""
+        completions, values = self.latest
+        totals = rewards.totals(values[: self.groups_per_example])
+        ranked = np.argsort(-np.nan_to_num(totals, nan=-np.inf), kind="stable").tolist()
+        with file.open("a", encoding="ascii", newline="\n") as lines:
+            for index in ranked[:1] + ranked[-1:]:
+                prompt, _, _, text, is_cut, _ = completions[index]
+                line = {"step": step, "prompt": prompt.given, "completion": text, "cut_off": is_cut}
+                own = finite_or_none(dict(zip(self.identity["reward_names"], values[index].tolist(), strict=True)))
+                print(json.dumps(line | {"rewards": own}, default=str), file=lines)
+
+    def after_step(self, state: State, metrics: Metrics) -> None:
+        if self._log:
+            self._log_best_and_worst(self._log, state.step)
+        has_signal = metrics["useless_groups"] < 1
+        self._had_signal |= has_signal
+        self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
+        if self._steps_without_signal == _MOST_STEPS_WITHOUT_SIGNAL:
+            reason = _why_no_signal(metrics)
+            console.say(f"warning: for {_MOST_STEPS_WITHOUT_SIGNAL} steps, no group has had any signal: {reason}.")
+
+    def problems(self, state: State) -> list[Problem]:
+        text = "no group ever had any signal, so nothing was learned: the task is too hard, or is solved"
+        is_long = state.step >= _MOST_STEPS_WITHOUT_SIGNAL  # in a trial of a few steps, it may be chance
+        return [] if self._had_signal else [Problem(f"{text}. See what the model writes in {COMPLETIONS}.", is_long)]

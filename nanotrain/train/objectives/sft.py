@@ -1,35 +1,72 @@
 """Next-token prediction, for pretraining and supervised fine-tuning."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanotrain.data import Example, Group
+from nanotrain.config.defaults import BATCH_SIZE, DataSize, scaled_lr
+from nanotrain.config.settings import LENGTHS
+from nanotrain.data import Tokenizer
+from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
 from nanotrain.ops.arguments import head_chunk_rows
-from nanotrain.train.objectives import Objective
+from nanotrain.train.objectives.objective import Objective
+
+# docs/performance.md says how LoRA's defaults were found. "Exact" responses are labels or JSON.
+_MANY_ROWS = 4000
+_LORA_LR = {"exact": 2e-3, "prose": 1e-3}  # halved for many rows
+_LEAST_LORA_LR, _FULL_LR = 2e-4, 2e-5
+_ENOUGH_ROWS, _ENOUGH_RESPONSE_TOKENS, _MOST_EPOCHS = 16_000, 120_000, 5  # for exact responses
+_DROPOUT_WHEN_REPEATING = 0.05
+
+
+def _lora_epochs(data: DataSize) -> int | None:
+    """Prose gains little from a second pass, for twice the time. None stands for one."""
+    wanted = min(_ENOUGH_ROWS / data.rows, _ENOUGH_RESPONSE_TOKENS / max(1, data.response_tokens), _MOST_EPOCHS)
+    return math.ceil(wanted) if data.is_exact and wanted > 1 else None
 
 
 class SFT(Objective):
     """The mean cross-entropy over a step's scored tokens."""
 
-    def __init__(self, measures_accuracy: bool = False) -> None:
-        self.measures_accuracy = measures_accuracy  # on held-out rows
+    name = "sft"
+    meaning = "Losses are nats for each scored token."
+    teaches_responses = uses_dropout = True
+    measures_accuracy = False  # on held-out rows
 
-    def group(self, example: Example) -> Group:
-        return Group([example], weight=example.targets)
+    def defaults(self, data: DataSize, width: int, lora: Mapping[str, Any], is_new: bool) -> dict[str, Any]:
+        """A run that is not new has its own length, even if that is None."""
+        if not lora:
+            return {"lr": _FULL_LR}
+        epochs, factor = self.settings.epochs, 2 if data.rows >= _MANY_ROWS else 1
+        if is_new and not any(getattr(self.settings, name) for name in LENGTHS):
+            epochs = _lora_epochs(data)
+        lr = scaled_lr(_LORA_LR["exact" if data.is_exact else "prose"] / factor, width, lora)
+        return {
+            "lr": max(_LEAST_LORA_LR, lr),
+            "batch_size": BATCH_SIZE * factor,
+            "epochs": epochs,
+            "lora_dropout": _DROPOUT_WHEN_REPEATING if (epochs or 1) > 1 else 0.0,
+        }
 
-    def metrics(self, head: TokenTable, hidden: Tensor, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
-        found = {"loss": head.loss(hidden, batch.targets.tokens, batch.targets.counts)}
+    def fit(self, datasets: Sequence[Dataset], size: DataSize, tokenizer: Tokenizer, stop: list[int]) -> None:
+        self.measures_accuracy = size.is_exact or size.is_short
+
+    def sums(self, head: TokenTable, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        targets = batch.targets
+        found = {"loss": head.loss(hidden, targets.tokens, targets.counts)}
         if self.measures_accuracy and not torch.is_grad_enabled():
-            found["accuracy"] = _rows_right(head, hidden, batch, len(groups))
+            found["accuracy"] = _rows_right(head, hidden, batch)
         return found
 
 
-def _rows_right(head: TokenTable, hidden: Tensor, batch: Batch, rows: int) -> Tensor:
+def _rows_right(head: TokenTable, hidden: Tensor, batch: Batch) -> Tensor:
     """Greedy decoding writes a response exactly if each of its tokens is the likeliest after those before it."""
     chunks = hidden.split(head_chunk_rows(len(hidden), len(head.weight), hidden.is_cpu))
     likeliest = torch.cat([head.logits(chunk.float()).argmax(1) for chunk in chunks])
+    rows = len(batch.targets.uses[0].unique())
     return (batch.targets.sum_by_row((likeliest != batch.targets.tokens).float(), rows) == 0).sum().float()

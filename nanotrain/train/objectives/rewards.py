@@ -7,21 +7,20 @@ import functools
 import inspect
 import math
 import re
-import sys
 import threading
-import traceback
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanotrain.common import UserError, did_you_mean, files
-from nanotrain.data import Prompt, Tally
-from nanotrain.data.datasets.prompt_rows import Prompts
+from nanotrain.common import UserError, did_you_mean
+from nanotrain.data import Tally
+from nanotrain.data.datasets.prompt_rows import Prompt
 from nanotrain.data.read.row import plain_name
-from nanotrain.train.built_in_rewards import BUILT_IN
+from nanotrain.train.objectives.built_in_rewards import BUILT_IN
+from nanotrain.train.objectives.custom import UserCodeError, described, file_of, find_function
 
 Function = Callable[..., Any]
 
@@ -29,12 +28,9 @@ _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 _LARGEST = 1e30  # its square must be finite
 
 
-class RewardError(UserError):
-    """A reward failed. The weights are as they were before the step."""
-
-
 class Completion(NamedTuple):
     prompt: Prompt
+    prompt_tokens: np.ndarray
     tokens: list[int]  # with the stop token
     text: str  # without special tokens, as TRL gives it
     is_cut: bool
@@ -50,39 +46,6 @@ class Reward(NamedTuple):
     code: str = ""  # a fingerprint of its source, where that is known
 
 
-def _described(error: BaseException, file: str | None) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}: {error!s:.300}" + (f" ({file}, line {lines[-1]})" if lines else "")
-
-
-def _run_file(path: Path) -> types.ModuleType:
-    """As Python runs a script, but not as __main__."""
-    if not path.is_file():
-        raise UserError(f"there is no file {path}. --reward takes FILE.py:FUNCTION.")
-    module = types.ModuleType(f"nanotrain_rewards_{files.fingerprint(str(path.resolve()))[:8]}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{path} failed as it was loaded, with {_described(error, str(path))}. Repair it.") from error
-    return module
-
-
-def _in_file(spec: str, modules: dict[Path, types.ModuleType]) -> Reward:
-    file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser()
-    if path not in modules:
-        modules[path] = _run_file(path)
-    module = modules[path]
-    if not callable(function := getattr(module, name, None)):
-        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        cure = did_you_mean(name, known) or f"It has: {', '.join(known) or 'none':.200}."
-        raise UserError(f"{path} has no function {name:.60}. {cure}")
-    return Reward(name, function, code=files.sha256(path))
-
-
 def _built_in(spec: str) -> Reward:
     if (name := spec.lower().replace("-", "_")) not in BUILT_IN:
         if name.endswith(".py"):
@@ -94,21 +57,14 @@ def _built_in(spec: str) -> Reward:
     return Reward(name, BUILT_IN[name], is_built_in=True)
 
 
-def _code_of(function: Function) -> str:
-    with contextlib.suppress(OSError, TypeError):
-        return files.fingerprint(inspect.getsource(getattr(function, "func", function)))
-    return ""
-
-
 def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
     """`given` holds the functions of a Python caller, by their specs. Each reward gets a name of its own."""
     rewards: list[Reward] = []
     modules: dict[Path, types.ModuleType] = {}
     for spec in specs:
-        if spec in given:
-            reward = Reward(spec.partition(":")[2], given[spec], code=_code_of(given[spec]))
-        elif re.search(r":\w+\Z", spec):
-            reward = _in_file(spec, modules)
+        if re.search(r":\w+\Z", spec):
+            name, function, code = find_function(spec, given, modules)
+            reward = Reward(name, function, code=code)
         else:
             reward = _built_in(spec)
         name, number = reward.name, 1
@@ -119,28 +75,27 @@ def load(specs: Sequence[str], given: Mapping[str, Function]) -> list[Reward]:
     return rewards
 
 
-def check_answers(reward: Reward, table: Prompts, tally: Tally) -> None:
-    """Says what a built-in reward compares with, and refuses a source in which it could judge nothing."""
-    needs_answer = reward.is_built_in and reward.function("", None) is None
-    if not needs_answer:
-        return
-    unfit = sum(reward.function("", reference) is None for reference in table.references)
-    if unfit == len(table):
-        wanted = "a number in it" if table.answer_columns else "one"
+def columns_of(prompts: Iterable[Prompt]) -> list[str]:
+    return list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
+
+
+def columns_read(reward: Reward, prompts: Sequence[Prompt], source: str, tally: Tally) -> set[str]:
+    """Those that it is known to read. A built-in reward refuses a source in which it could judge nothing."""
+    if not reward.is_built_in:
+        return set(map(plain_name, inspect.signature(reward.function).parameters))
+    if reward.function("", None) is not None:  # it needs no answer
+        return set()
+    columns = {prompt.answer_column for prompt in prompts if prompt.reference}
+    unfit = sum(reward.function("", prompt.reference) is None for prompt in prompts)
+    if unfit == len(prompts):
+        wanted, found = "a number in it" if columns else "one", ", ".join(columns_of(prompts)) or "prompt"
         raise UserError(
-            f"the reward {reward.name} compares with a row's answer, and no row of {table.source.name} has {wanted}. "
-            f"Name its column with --response-column; the columns are: {', '.join(table.columns) or 'prompt':.400}."
+            f"the reward {reward.name} compares with a row's answer, and no row of {source} has {wanted}. Name its "
+            f"column with --response-column; the columns are: {found:.400}."
         )
-    columns = ", ".join(sorted(table.answer_columns))
-    tally[f"row(s) have their answer for {reward.name} from {columns:.200}"] += len(table) - unfit
+    tally[f"row(s) have their answer for {reward.name} from {', '.join(sorted(columns)):.200}"] += len(prompts) - unfit
     tally[f"row(s) have no answer that {reward.name} can compare with, so it does not apply to them"] += unfit
-
-
-def columns_read(reward: Reward, table: Prompts) -> set[str]:
-    """Those that it is known to read."""
-    if reward.is_built_in:
-        return table.answer_columns if reward.function("", None) is None else set()
-    return set(map(plain_name, inspect.signature(reward.function).parameters))
+    return columns
 
 
 def for_rows(reward: Reward, columns: Collection[str]) -> Reward:
@@ -200,7 +155,7 @@ def _rows_named(completions: Sequence[Completion]) -> str:
     return first + (f" and {len(others):,} more row(s)" if others else "")
 
 
-def _failure(reward: Reward, completions: Sequence[Completion], error: BaseException) -> RewardError:
+def _failure(reward: Reward, completions: Sequence[Completion], error: BaseException) -> UserCodeError:
     """It got a whole step's completions, so it is called again for each row, to find the one that it fails on."""
     culprits = completions
     for prompt in {id(completion.prompt): completion.prompt for completion in completions}.values():
@@ -211,8 +166,8 @@ def _failure(reward: Reward, completions: Sequence[Completion], error: BaseExcep
             if type(own_error) is type(error):
                 culprits = own
                 break
-    file = getattr(getattr(reward.function, "__code__", None), "co_filename", None)
-    return RewardError(f"the reward {reward.name} failed on {_rows_named(culprits)}, with {_described(error, file)}.")
+    cause = described(error, file_of(reward.function))
+    return UserCodeError(f"the reward {reward.name} failed on {_rows_named(culprits)}, with {cause}.")
 
 
 def _number(reward: Reward, value: Any, completion: Completion) -> float:
@@ -220,7 +175,7 @@ def _number(reward: Reward, value: Any, completion: Completion) -> float:
         return math.nan
     value = value.item() if getattr(value, "shape", None) == () else value
     if not hasattr(value, "__float__") or hasattr(value, "__len__") or value != value or not abs(value) <= _LARGEST:
-        raise RewardError(
+        raise UserCodeError(
             f"the reward {reward.name} gave {value!r:.60} for {completion.prompt.where}, where the completion was "
             f"{completion.text!r:.200}. It must give a finite number, or None where it does not apply."
         )
@@ -236,7 +191,7 @@ def _values(reward: Reward, completions: Sequence[Completion]) -> list[float]:
         raise _failure(reward, completions, error) from error
     if not isinstance(values, list) or len(values) != len(completions):
         what = f"{len(values):,} value(s)" if isinstance(values, list) else f"{values!r:.60}"
-        raise RewardError(
+        raise UserCodeError(
             f"the reward {reward.name} returned {what} for the {len(completions):,} completions of "
             f"{_rows_named(completions)}. It must return a list with one number for each."
         )

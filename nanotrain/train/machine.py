@@ -1,4 +1,4 @@
-"""How much memory there is, on the machine or in its container."""
+"""Where and how a run computes, and how much memory there is, on the machine or in its container."""
 
 import contextlib
 import gc
@@ -6,17 +6,56 @@ import os
 import re
 import sys
 import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import torch
 
 from nanotrain.common import ranks
+from nanotrain.model import Decoder
+from nanotrain.model.transformer_engine import TransformerEngine
+from nanotrain.ops import hardware
+from nanotrain.train import distributed
 
 _CONTAINER_FILES = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepShape:
+    """What one process can be given in a step."""
+
+    examples: int  # groups
+    max_length: int  # of a row
+    uniform: bool  # whether every row has that length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    device: torch.device
+    processes: distributed.ProcessGroup = field(default_factory=distributed.ProcessGroup)
+    precision: str = "fp32"  # "fp8" is by torch._scaled_mm, unless `te` is given
+    te: TransformerEngine | None = None
+    shards: bool = False
+    compiles: bool = False
+    keeps_fp8_casts: bool = False  # of the weights, from pass to pass
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return hardware.DTYPES[self.precision]
+
+
+def why_no_sharing(model: Decoder, machine: Machine, max_length: int) -> str | None:
+    """Why each row must be computed whole."""
+    for mixer in (block.mixer for block in model.blocks):
+        if mixer.restart_length and mixer.restart_length < max_length:
+            return f"this model gives all tokens other positions in rows longer than {mixer.restart_length:,}"
+        if not mixer.branches_on_gpu and (machine.device.type != "cpu" or machine.compiles):
+            return "on a GPU, this model's recurrent layers take whole rows only"
+    return None
 
 
 def _number(pattern: str, path: Path) -> int:
@@ -42,7 +81,7 @@ def _free_on_the_machine() -> int:
     return int(memory.available)
 
 
-def available(device: torch.device, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def free_memory(device: torch.device, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """The most that this process can come to hold. psutil does not know of a container's limit."""
     if device.type == "cuda":
         gc.collect()  # an earlier run in this process may still hold memory
