@@ -11,7 +11,7 @@ from nanotrain.formats.hf.spec import Spec, parse_spec
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.mixers import MixerConfig
 from nanotrain.model.mixers.attention import AttentionConfig
-from nanotrain.model.mixers.delta_rule import DeltaRuleConfig
+from nanotrain.model.mixers.recurrent import DeltaRuleConfig
 
 LR = 1e-4
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}

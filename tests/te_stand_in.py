@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils import checkpoint as torch_checkpoint
 
-from nanotrain.model import transformer_engine
+from nanotrain.model import fp8
 
 calls = set()  # (name, the keywords given); a name is relative to transformer_engine
 products = []  # the recipe under which each ran
@@ -88,8 +88,8 @@ def is_fp8_available(**keywords):
 def install(monkeypatch):
     calls.clear()
     products.clear()
-    root, common = types.ModuleType("transformer_engine"), types.ModuleType("transformer_engine.common")
+    root, common = types.ModuleType("transformer_engine"), types.ModuleType("fp8.common")
     root.pytorch = common.recipe = sys.modules[__name__]
     for name, module in {"": root, ".pytorch": root.pytorch, ".common": common}.items():
         monkeypatch.setitem(sys.modules, f"transformer_engine{name}", module)
-    monkeypatch.setattr(transformer_engine, "_runs_on", lambda device: True)
+    monkeypatch.setattr(fp8, "_runs_on", lambda device: True)

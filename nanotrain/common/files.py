@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common.errors import UserError
+from nanotrain.common import UserError
 
 PARTIAL = ".nanotrain-partial"  # ends the name of whatever is still being written
 _WAITS_FOR_A_READER = (0.05, 0.2, 0.75, 2.0)  # in seconds

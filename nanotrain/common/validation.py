@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from nanotrain.common.errors import UserError
+from nanotrain.common import UserError
 
 LARGEST = 1 << 62
 

@@ -43,7 +43,7 @@ class Request(Protocol):
 @dataclass
 class _Running:
     request: Request
-    shared: list[int]  # the start of its prompt that is in the trie
+    shared: list[int]  # the prefix of its prompt that is in the trie
     own_slots: list[int] = field(default_factory=list)
     waits_for: int = 1
 
@@ -78,9 +78,9 @@ class Engine:
         self._state_size = math.ceil(state_bytes / slot_bytes)  # in slots
         self._restart_length = min(block.mixer.restart_length or math.inf for block in model.blocks)
         self.computed_tokens = 0
-        self._start: list[int] = []  # what the latest prompts all began with
+        self._prefix: list[int] = []  # what the latest prompts all began with
         self._running = self._reserved = 0
-        self._reserved_states = 2  # that of no tokens, and that of the start
+        self._reserved_states = 2  # that of no tokens, and that of the prefix
 
     @torch.inference_mode()
     def _logits(self, singles: Sequence[Line], prompts: Sequence[Line]) -> Tensor:
@@ -89,23 +89,23 @@ class Engine:
         self.computed_tokens += len(batch.tokens)
         return self.model.logits(batch, self.cache, lasts if prompts else None)[:, : self.known_tokens].cpu()
 
-    def _hold_common_start(self, requests: Sequence[Request]) -> None:
+    def _hold_common_prefix(self, requests: Sequence[Request]) -> None:
         """Computed by itself and from its first token, it has the same bits whatever was asked before."""
-        starts = [request.prompt[:-1] for request in requests] if len(requests) > 1 else [[]]
-        start = list(os.path.commonprefix(starts))  # noqa: RUF071 (these are no paths)
-        start = start if len(start) < self._restart_length else []
-        if start != self._start:
-            self.cache.release(self._start)
-            self._start, line = start, self.cache.share(start)
-            if start:
+        prefixes = [request.prompt[:-1] for request in requests] if len(requests) > 1 else [[]]
+        prefix = list(os.path.commonprefix(prefixes))  # noqa: RUF071 (these are no paths)
+        prefix = prefix if len(prefix) < self._restart_length else []
+        if prefix != self._prefix:
+            self.cache.release(self._prefix)
+            self._prefix, line = prefix, self.cache.share(prefix)
+            if prefix:
                 self._logits([], [line])
 
-    def _shared_start(self, prompt: list[int]) -> list[int]:
+    def _shared_prefix(self, prompt: list[int]) -> list[int]:
         """The last token has a slot of its own, because its logits are not kept. Within a prompt there is no state to
-        go on from, so a recurrent model shares only the start that is held."""
+        go on from, so a recurrent model shares only the prefix that is held."""
         if len(prompt) > self._restart_length:
             return []
-        return self._start if self.cache.has_states else prompt[:-1]
+        return self._prefix if self.cache.has_states else prompt[:-1]
 
     def _own_needs(self, request: Request, shared: list[int]) -> tuple[int, int]:
         """The most slots that it takes outside the trie, and the most states."""
@@ -135,7 +135,7 @@ class Engine:
         admitted, tokens = list[_Work](), 0
         while waiting and len(admitted) < places and tokens < _PROMPT_TOKENS:
             request = waiting[0]
-            shared = self._shared_start(request.prompt)
+            shared = self._shared_prefix(request.prompt)
             if self._running and not self._has_room_for(request, shared):
                 break
             running = _Running(waiting.popleft(), shared)
@@ -164,7 +164,7 @@ class Engine:
 
     def passes(self, requests: Sequence[Request]) -> Iterator[int]:
         """Works until all have finished. After each pass it yields how many did in that one."""
-        self._hold_common_start(requests)
+        self._hold_common_prefix(requests)
         waiting, queue = deque(requests), deque[_Work]()
         while waiting or queue:
             singles, prompts = list[_Work](), list[_Work]()

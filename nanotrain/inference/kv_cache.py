@@ -1,6 +1,6 @@
 """The keys and values of many sequences. Each token has a slot: the same row in every layer's table.
 
-A sequence is a path of slots. Prompts form a trie, so a start that they share has its slots once. Recurrent
+A sequence is a path of slots. Prompts form a trie, so a prefix that they share has its slots once. Recurrent
 layers have a state instead, which is too large to keep for every token: only the slots that end a line get one.
 """
 
@@ -97,7 +97,7 @@ class KVCache:
             self._states[following] = self._states.pop(slot)
 
     def known(self, tokens: Sequence[int]) -> list[int]:
-        """The slots of the longest start that is there already."""
+        """The slots of the longest prefix that is there already."""
         path, slot = [], _ROOT
         for token in tokens:
             if (slot := self._children.get((slot, token), _ROOT)) == _ROOT:
@@ -150,7 +150,7 @@ class KVCache:
         self._paths: dict[int | None, Paths] = {}  # of the singles, by window
         if prompts:
             segments, slots = _forest_of(prompts)
-            distinct, places = np.unique(slots, return_index=True)  # a forest repeats a very short start
+            distinct, places = np.unique(slots, return_index=True)  # a forest repeats a very short prefix
             wanted = np.sort(places[np.isin(distinct, list(found))])
             order += slots[wanted].tolist()
             tensors = (torch.from_numpy(x).to(self.device) for x in (slots, wanted))
@@ -163,21 +163,20 @@ class KVCache:
         lasts = torch.tensor([place_of[line.path[-1]] for line in (*singles, *prompts)], device=self.device)
         return Batch.unscored(tokens, positions).to(self.device), lasts
 
-    def keep(self, layer: str, rows: Tensor) -> Tensor:
-        table = self._tables.get(layer, rows[:0])
-        if len(table) < self._size:
-            grown = rows.new_empty(max(self._size, self._planned), rows.shape[1])
-            grown[: len(table)] = table
-            self._tables[layer] = table = grown
-        return table.index_copy_(0, self._slots, rows)
-
-    def states(self, layer: str, shape: tuple[int, ...]) -> Tensor:
+    def _table(self, layer: str, shape: tuple[int, ...], needed: int, planned: int) -> Tensor:
+        """With at least the needed rows. The first begins as zeros."""
         table = self._tables.get(layer)
-        if table is None or len(table) < self._state_count:
-            old = torch.zeros(_NO_STATE + 1, *shape, device=self.device) if table is None else table
-            self._tables[layer] = table = old.new_empty(max(self._state_count, self._planned_states), *shape)
+        if table is None or len(table) < needed:
+            old = torch.zeros(1, *shape, device=self.device) if table is None else table
+            self._tables[layer] = table = old.new_empty(max(needed, planned), *shape)
             table[: len(old)] = old
         return table
+
+    def keep(self, layer: str, rows: Tensor) -> Tensor:
+        return self._table(layer, rows.shape[1:], self._size, self._planned).index_copy_(0, self._slots, rows)
+
+    def states(self, layer: str, shape: tuple[int, ...]) -> Tensor:
+        return self._table(layer, shape, self._state_count, self._planned_states)
 
     def attend(self, queries: Tensor, table: Tensor, heads: Heads, scoring: Scoring) -> Tensor:
         singles, window, parts = len(self._singles), scoring.window, []

@@ -1,14 +1,19 @@
-"""Continues a prompt token by token, greedily or at random."""
+"""Continues prompts token by token, greedily or at random: one completion of each, or a group."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nanotrain.common import UserError, files
-from nanotrain.inference.engine import Branch, Engine
+from nanotrain.inference import kv_cache
+from nanotrain.inference.engine import Branch, Engine, usual_cache_bytes
 from nanotrain.model import Decoder
+
+_BLOCK = 256  # tokens; a running sum over the whole vocabulary would take longer than all the rest
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,13 @@ def check_finite(logit: float) -> None:
         raise UserError("the model's output is not finite. Check its weights, or try --precision fp32.")
 
 
+def _likeliest(logits: Tensor) -> int:
+    values = logits.numpy()
+    token = int(values.argmax())  # many times as fast as torch's, and it finds a NaN
+    check_finite(values[token])
+    return token
+
+
 class Completion:
     """A request for the engine. `tokens` go up to, but not to, one of `stop`.
 
@@ -60,9 +72,7 @@ class Completion:
         return len(self.tokens) == self.most_tokens
 
     def advance(self, branch: Branch, logits: Tensor) -> list[tuple[Branch, int]]:
-        values = logits.numpy()
-        token = int(values.argmax())  # many times as fast as torch's, and it finds a NaN
-        check_finite(values[token])
+        token = _likeliest(logits)
         if self._random:
             token = int(self._sampler.probabilities(logits).multinomial(1, generator=self._random))
         if token in self._stop:
@@ -78,3 +88,72 @@ def generate(
     completion = Completion(prompt, max_new_tokens, stop, sampler)
     for given, _ in enumerate(Engine(model, known_tokens).passes([completion] if max_new_tokens > 0 else [])):
         yield from completion.tokens[given:]
+
+
+def drawn(logits: np.ndarray, temperature: float, uniforms: Sequence[float]) -> list[int]:
+    """For each number in [0, 1), the token at which the cumulative probability passes it."""
+    weights = np.exp((logits - logits.max()) / np.float32(temperature))
+    ends = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=float)
+    tokens = []
+    for point in np.multiply(uniforms, ends[-1]):
+        block = int(ends.searchsorted(point, "right"))
+        inside = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=float)
+        rest = min(point - (ends[block - 1] if block else 0), np.nextafter(inside[-1], 0))  # the two sums round apart
+        tokens.append(block * _BLOCK + int(inside.searchsorted(rest, "right")))
+    return tokens
+
+
+class _Samples:
+    """A request for several completions. For as long as some of them agree, they are one sequence.
+
+    `draws` has a row of uniform numbers for each; None is a single greedy one.
+    """
+
+    def __init__(
+        self, prompt: list[int], length: int, stop: Collection[int], temperature: float, draws: np.ndarray | None
+    ) -> None:
+        count = 1 if draws is None else len(draws)
+        self.prompt, self.most_tokens, self.branches = prompt, count * length, count > 1
+        self._length, self._stop, self._temperature, self._draws = length, stop, temperature, draws
+        self._members: dict[tuple[int, ...], list[int]] = {(): list(range(count))}  # by the tokens that they have
+        self.completions: list[list[int]] = [[] for _ in range(count)]
+
+    def advance(self, branch: Branch, logits: Tensor) -> list[tuple[Branch, int]]:
+        members, place, tokens = self._members.pop(branch.tokens), len(branch.tokens), [_likeliest(logits)]
+        if self._draws is not None:
+            tokens = drawn(logits.numpy(), self._temperature, self._draws[members, place].tolist())
+        going_on = defaultdict(list)
+        for member, token in zip(members, tokens, strict=True):
+            self.completions[member].append(token)
+            if token not in self._stop and place + 1 < self._length:
+                going_on[token].append(member)
+        self._members.update({(*branch.tokens, token): some for token, some in going_on.items()})
+        return [(branch, token) for token in going_on]
+
+
+def sample(
+    model: Decoder,
+    known_tokens: int,
+    prompts: Sequence[list[int]],
+    length: int,
+    stop: Collection[int],
+    temperature: float,
+    draws: Sequence[np.ndarray] | None,
+) -> list[list[list[int]]]:
+    """For each prompt, its completions, each with its stop token if it reached one."""
+    engine = Engine(model, known_tokens)
+    by_prompt = []
+    for index, prompt in enumerate(prompts):
+        parts: Sequence[np.ndarray | None] = [None] if draws is None else [draws[index]]
+        if draws is not None and engine.cache.has_states:  # a tree would keep a recurrent state at every token
+            parts = np.split(draws[index], len(draws[index]))
+        by_prompt.append([_Samples(prompt, length, stop, temperature, part) for part in parts])
+    engine.run([request for requests in by_prompt for request in requests])
+    return [[tokens for request in requests for tokens in request.completions] for requests in by_prompt]
+
+
+def cache_bytes(model: Decoder, prompts: int, group_size: int, prompt_length: float, length: int) -> int:
+    """The most that `sample` keeps."""
+    slot, state = kv_cache.bytes_per_slot(model), kv_cache.bytes_per_state(model)
+    for_a_prompt = int(slot * (prompt_length + group_size * length)) + group_size * state
+    return min(prompts * for_a_prompt, max(for_a_prompt, usual_cache_bytes(model)))

@@ -8,7 +8,7 @@ import torch
 
 from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Export
-from nanotrain.formats.gguf import gguf_file
+from nanotrain.formats.gguf.file import is_gguf
 from nanotrain.formats.hf import card, hub, model_folder, pretrained, tensor_files, upload
 from nanotrain.jobs.export_gguf import GgufExport
 from nanotrain.model import Decoder, lora
@@ -95,7 +95,7 @@ def run(settings: Export) -> Path:
     converts = settings.merge or settings.gguf or settings.dtype or settings.out or settings.data
     if not settings.push or converts or not path.exists():
         path = _write(settings)
-    elif not gguf_file.is_gguf(path):
+    elif not is_gguf(path):
         start = pretrained.Pretrained(settings.model)
         path = start.folder
         weights = [path / hub.ADAPTER_FILE] if start.adapter else tensor_files.model_files(path, start.name)

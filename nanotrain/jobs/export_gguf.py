@@ -13,8 +13,9 @@ from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Evaluate, Export
 from nanotrain.data import Example
 from nanotrain.data.datasets import splits
-from nanotrain.formats.gguf import gguf_rounding, gguf_tensors, modelfile
-from nanotrain.formats.gguf.gguf_file import GgufWriter
+from nanotrain.formats.gguf import modelfile, rounding
+from nanotrain.formats.gguf.file import GgufWriter
+from nanotrain.formats.gguf.tensors import named_tensors
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.jobs import evaluate
@@ -54,9 +55,10 @@ class GgufExport:
         wanted = max(_LEAST_CONTEXT, 2 * (self.start.notes.seq_len or 0))
         return min(wanted, self.writer.description.keys["context_length"])
 
-    def _squares(self, model: Decoder) -> gguf_rounding.Squares:
+    def _statistics(self, model: Decoder) -> calibration.ActivationStatistics:
         console.say(f"Choosing how to round each weight, on some {'training' if self.training else 'built-in'} rows")
-        return gguf_rounding.measure(model, self.training or calibration.built_in_rows(self.start), self.start.name)
+        rows = self.training or calibration.built_in_rows(self.start)
+        return calibration.collect(model, rows, self.start.name, with_gradients=True)
 
     def _score(self, model: Decoder, title: str) -> Metrics:
         machine, longest = Machine(device=torch.device("cpu"), precision="fp32"), max(r.length for r in self.checked)
@@ -95,8 +97,8 @@ class GgufExport:
 
     def write(self, out: Path, model: Decoder) -> None:
         """It leaves `model` rounded."""
-        tensors = gguf_tensors.named_tensors(model, self.writer.description.architecture)
-        stored = gguf_rounding.rounded(tensors, self.dtype, self._squares(model) if self.dtype == "q4_1" else None)
+        tensors = named_tensors(model, self.writer.description.architecture)
+        stored = rounding.rounded(tensors, self.dtype, self._statistics(model) if self.dtype == "q4_1" else None)
         with files.atomic(out, replaces=False) as partial:
             self.writer.write(partial, stored, self.dtype)
         text = modelfile.text(
@@ -108,7 +110,7 @@ class GgufExport:
         cost = {}
         if self.checked:
             before = self._score(model, "Before rounding")
-            gguf_rounding.put_into_model(tensors, stored)
+            rounding.put_into_model(tensors, stored)
             cost = self._cost(before, self._score(model, f"In {self.dtype}"))
         elif self.dtype.startswith("q"):
             console.note("no held-out rows are at hand. To see what the rounding costs, give test rows as --data")

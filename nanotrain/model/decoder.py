@@ -3,18 +3,32 @@
 The residual stream is fp32. Matmul operands are `Decoder.compute_dtype`, whatever the weights are stored as.
 """
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.model.dropout import Dropout
-from nanotrain.model.layer_embeddings import EmbeddingBranch, LayerEmbeddings, LayerEmbeddingsConfig
-from nanotrain.model.layers import Branches, BranchNorm, Linear, NoNorm, Norm, NormConfig, TokenTable
+from nanotrain.model.layers import (
+    Branches,
+    BranchNorm,
+    Dropout,
+    EmbeddingBranch,
+    LayerEmbeddings,
+    LayerEmbeddingsConfig,
+    Linear,
+    NoNorm,
+    Norm,
+    NormConfig,
+    TokenTable,
+)
 from nanotrain.model.mixers import Cache, Context, MixerConfig
 from nanotrain.ops import Activation, Batch, DropoutSeed, reference
 from nanotrain.ops.arguments import GATED_ACTIVATIONS
+
+BlockOutput = tuple[Tensor, Branches, Tensor | None]  # the stream, its branches, and any shared keys and values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +38,14 @@ class LayerConfig:
     mlp_size: int
     activation: Activation = "swiglu"
     mlp_bias: bool = False
-    parallel_residual: bool = False  # mixer and MLP both read the block's input
-    shared_norm: bool = False  # ... through one norm
+    parallel_residual: bool = False  # a ParallelBlock
+    shared_norm: bool = False  # ... whose branches have one norm
     norms_inputs: bool = True  # of both branches, here and below
     norms_outputs: bool = False
     branch_scale: float = 1.0
     dropout: float = 0.0
-    scales_stream: bool = False  # at the block's end, by a stored number that is not trained
-    borrows_from: int | None = None  # the layer whose mixer lends to this one's
+    scales_stream: bool = False  # a ScaledBlock
+    kv_source: int | None = None  # the layer whose keys and values it shares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,77 +73,99 @@ class MLP(nn.Module):
         self.up = Linear(hidden_size, [config.mlp_size] * projections, config.mlp_bias)
         self.down = Linear(config.mlp_size, [hidden_size], config.mlp_bias)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        activated = ops.activate(self.up(x, context.seed, x.dtype), self.activation)
-        return self.down(activated, context.seed, x.dtype)
+    def forward(self, x: Tensor, seed: DropoutSeed | None) -> Tensor:
+        return self.down(ops.activate(self.up(x, seed), self.activation), seed)
 
 
 class Block(nn.Module):
     """Takes and returns the stream beside branches that are still to be added: the next norm does both at once."""
 
+    branch_count = 1  # of those that it returns
+    stream_count = 2  # of the sums that its norms keep for the backward pass
+
     def __init__(self, config: LayerConfig, model: DecoderConfig, name: str) -> None:
         super().__init__()
-        width = model.hidden_size
-        self.parallel, self.branch_scale, self.hidden_size = config.parallel_residual, config.branch_scale, width
+        width = self.hidden_size = model.hidden_size
+        self.branch_scale, self.kv_source = config.branch_scale, config.kv_source
 
         def input_norm() -> Norm | NoNorm:
             return Norm(width, config.norm) if config.norms_inputs else NoNorm()
 
         self.mixer_norm = input_norm()
         self.mixer = config.mixer.build(width, name)
-        self.mlp_norm = None if config.shared_norm else input_norm()
+        self.mlp_norm: Any = None if config.shared_norm else input_norm()
         self.mlp = MLP(config, width)
         self.mixer_out_norm = BranchNorm(width, config.norm) if config.norms_outputs else None
         self.mlp_out_norm = BranchNorm(width, config.norm) if config.norms_outputs else None
         self.mixer_dropout = Dropout(config.dropout, f"{name}.attention")
         self.mlp_dropout = Dropout(config.dropout, f"{name}.mlp")
-        self.embedding_branch = EmbeddingBranch(model.layer_embeddings, width) if model.layer_embeddings else None
-        self.stream_scale = nn.Buffer(torch.ones(1, device="cpu")) if config.scales_stream else None
 
-    @property
-    def branch_count(self) -> int:
-        """Of those that it returns."""
-        if self.stream_scale is not None:
-            return 0
-        return 2 if self.parallel and not self.embedding_branch else 1
+    def forward(self, stream: Tensor, branches: Branches, context: Context) -> BlockOutput:
+        stream, x = self.mixer_norm(stream, branches, context.dtype)
+        mixed, shared_kv = self._mixer_branch(x, context)
+        stream, x = self.mlp_norm(context.select(stream), (mixed,), context.dtype)
+        return stream, (self._mlp_branch(x, context),), shared_kv
+
+    def _mixer_branch(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        mixed, shared_kv = self.mixer(x, context)
+        return self._finished(mixed, self.mixer_out_norm, self.mixer_dropout, context), shared_kv
+
+    def _mlp_branch(self, x: Tensor, context: Context) -> Tensor:
+        return self._finished(self.mlp(x, context.output_seed), self.mlp_out_norm, self.mlp_dropout, context)
 
     def _finished(self, branch: Tensor, norm: BranchNorm | None, dropout: Dropout, context: Context) -> Tensor:
-        branch = dropout(norm(branch) if norm else branch, context.seed)
+        branch = dropout(norm(branch) if norm else branch, context.output_seed)
         return branch if self.branch_scale == 1 else branch * self.branch_scale
-
-    def forward(
-        self, stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None
-    ) -> tuple[Tensor, Branches, Tensor | None]:
-        """Given `wanted`, it computes and returns the rows of those tokens alone. Last comes what its mixer lends."""
-        stream, x = self.mixer_norm(stream, branches, context.dtype)
-        mixed, lent = self.mixer(x, context, wanted)
-        if wanted is not None:
-            stream, x, context = stream.index_select(0, wanted), x.index_select(0, wanted), context.at(wanted)
-        mixed = self._finished(mixed, self.mixer_out_norm, self.mixer_dropout, context)
-        if self.mlp_norm:
-            stream, x = self.mlp_norm(stream, () if self.parallel else (mixed,), context.dtype)
-        out = self._finished(self.mlp(x, context), self.mlp_out_norm, self.mlp_dropout, context)
-        branches = (mixed, out) if self.parallel else (out,)
-        if self.embedding_branch:
-            stream = sum(branches, stream)
-            branches = (self.embedding_branch(stream.to(context.dtype), context),)
-        if self.stream_scale is not None:
-            stream, branches = sum(branches, stream) * self.stream_scale, ()
-        return stream, branches, lent
 
     def saved_bytes(self, itemsize: int) -> int:
         """What `forward` keeps of each token for the backward pass."""
-        streams = 0 if isinstance(self.mixer_norm, NoNorm) else 1 if self.parallel else 2
+        streams = 0 if isinstance(self.mixer_norm, NoNorm) else self.stream_count
         values = self.hidden_size + sum(self.mlp.up.widths)  # the inputs of the mixer and of the activation
         if any(parameter.requires_grad for parameter in self.mlp.parameters()):  # a frozen linear keeps no input
             values += self.mlp.up.widths[0] + (self.hidden_size if self.mlp_norm else 0)
         values += 2 * self.hidden_size if self.mlp_out_norm else 0
-        parts = sum(part.saved_bytes(itemsize) for part in (self.mixer, self.embedding_branch) if part)
-        return 4 * streams * self.hidden_size + itemsize * values + parts
+        return 4 * streams * self.hidden_size + itemsize * values + self.mixer.saved_bytes(itemsize)
 
     def output_bytes(self, itemsize: int) -> int:
         """For each token. Where blocks are recomputed, this is all that is kept."""
         return self.hidden_size * (4 + itemsize * self.branch_count)
+
+
+class ParallelBlock(Block):
+    """The mixer and the MLP both read the block's input."""
+
+    branch_count, stream_count = 2, 1
+
+    def forward(self, stream: Tensor, branches: Branches, context: Context) -> BlockOutput:
+        stream, x = self.mixer_norm(stream, branches, context.dtype)
+        mixed, shared_kv = self._mixer_branch(x, context)
+        stream = context.select(stream)
+        stream, x = self.mlp_norm(stream, (), context.dtype) if self.mlp_norm else (stream, context.select(x))
+        return stream, (mixed, self._mlp_branch(x, context)), shared_kv
+
+
+class ScaledBlock(Block):
+    """Goes on to add its per-layer embedding, if it has one, and scales the stream by a number that is not trained."""
+
+    branch_count = 0
+
+    def __init__(self, config: LayerConfig, model: DecoderConfig, name: str) -> None:
+        super().__init__(config, model, name)
+        per_layer = model.layer_embeddings
+        self.embedding_branch = EmbeddingBranch(per_layer, model.hidden_size) if per_layer else None
+        self.stream_scale = nn.Buffer(torch.ones(1, device="cpu"))
+
+    def forward(self, stream: Tensor, branches: Branches, context: Context) -> BlockOutput:
+        stream, branches, shared_kv = super().forward(stream, branches, context)
+        stream = sum(branches, stream)
+        if self.embedding_branch and context.embedding is not None:
+            embedding = context.select(context.embedding)
+            stream = stream + self.embedding_branch(stream.to(context.dtype), embedding, context.output_seed)
+        return stream * self.stream_scale, (), shared_kv
+
+    def saved_bytes(self, itemsize: int) -> int:
+        own = self.embedding_branch.saved_bytes(itemsize) if self.embedding_branch else 0
+        return super().saved_bytes(itemsize) + own
 
 
 class Decoder(nn.Module):
@@ -147,8 +183,10 @@ class Decoder(nn.Module):
         per_layer = config.layer_embeddings
         self.layer_embeddings = LayerEmbeddings(per_layer, width, len(config.layers)) if per_layer else None
         self.embedding_dropout = Dropout(config.embedding_dropout, "embedding")
-        blocks = [Block(layer, config, f"blocks.{index}") for index, layer in enumerate(config.layers)]
-        self.blocks: list[Block] = nn.ModuleList(blocks)  # type: ignore[assignment]
+        self.blocks: list[Block] = nn.ModuleList()  # type: ignore[assignment]
+        for index, layer in enumerate(config.layers):
+            kind = ScaledBlock if layer.scales_stream else ParallelBlock if layer.parallel_residual else Block
+            self.blocks.append(kind(layer, config, f"blocks.{index}"))
         self.norm = Norm(width, config.final_norm)
         self.head = None if config.tied else TokenTable(config.vocab_size, width, config.head_bias, config.logit_cap)
         mixers = [layer.mixer for layer in config.layers]
@@ -218,19 +256,21 @@ class Decoder(nn.Module):
     ) -> tuple[Tensor, Branches]:
         stream, dtype = self._embed(batch, seed), self.compute_dtype
         embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else None
+        prepared = {first: self.blocks[first].mixer.prepare(batch.segments, cache) for first in set(self._first_alike)}
+        recomputes = self.recompute and torch.is_grad_enabled()
         branches: Branches = ()
-        shared = {}  # by the first of the layers that share it
-        lent: dict[int | None, Tensor] = {}  # by the layer that lends it
-        for index, (block, layer) in enumerate(zip(self.blocks, self.config.layers, strict=True)):
-            alike = self._first_alike[index]
-            if alike not in shared:
-                shared[alike] = block.mixer.shared_inputs(batch.segments, cache)
-            borrowed = lent.get(layer.borrows_from)
-            embedding = embeddings[index] if embeddings else None
-            context = Context(batch.segments, shared[alike], dtype, seed, cache, borrowed, embedding)
-            inputs = stream, branches, context, wanted if block is self.blocks[-1] else None
-            if self.recompute and torch.is_grad_enabled():
-                stream, branches, lent[index] = self.checkpoint(block, *inputs)
-            else:
-                stream, branches, lent[index] = block(*inputs)
+        shared_kv: dict[int | None, Tensor] = {}  # by the layer that computed it
+        for index, block in enumerate(self.blocks):
+            context = Context(
+                segments=batch.segments,
+                prepared=prepared[self._first_alike[index]],
+                dtype=dtype,
+                seed=seed,
+                cache=cache,
+                shared_kv=shared_kv.get(block.kv_source),
+                embedding=embeddings[index] if embeddings else None,
+                wanted=wanted if block is self.blocks[-1] else None,
+            )
+            run = functools.partial(self.checkpoint, block) if recomputes else block
+            stream, branches, shared_kv[index] = run(stream, branches, context)
         return stream, branches

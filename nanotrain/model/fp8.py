@@ -1,9 +1,10 @@
 """FP8 products for the blocks' linear layers, put on a decoder from outside by swapping its modules.
 
-Weights are stored as before, so nothing else knows of FP8. Only training passes use it: the held-out loss and
+Weights are stored as before, so nothing else knows of FP8. Only training uses it: the held-out loss and
 samples are those of the model as it is exported.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,7 @@ def scaled_product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class KeptCast(nn.Module):
-    """A product that keeps its weight's cast from pass to pass. The optimizer renews it as it writes the weight."""
+    """A product that keeps its weight's cast between micro-batches. The optimizer renews it with the weight."""
 
     def __init__(self, linear: Linear) -> None:
         super().__init__()
@@ -82,11 +83,10 @@ class Fp8Linear(lora.LoraLinear):
         super().__init__(base)
         self.product = product
 
-    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype) -> Tensor:
+    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype | None = None) -> Tensor:
         if not torch.is_grad_enabled():
             return super().forward(x, seed, dtype)
-        adapters = [adapter.factors(seed) for adapter in self.adapters]
-        return ops.finish_linear(self.product(x, self.weight), x, self.bias, adapters, dtype)
+        return ops.finish_linear(self.product(x, self.weight), x, self.bias, self.lora_factors(seed), dtype or x.dtype)
 
 
 def _fits(linear: Linear) -> bool:
@@ -114,3 +114,55 @@ def kept_casts(model: Decoder) -> dict[str, KeptCast]:
     """By the name of the weight."""
     modules = model.named_modules()
     return {name.replace(".product", ".weight"): module for name, module in modules if isinstance(module, KeptCast)}
+
+
+def _runs_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class TransformerEngine:
+    """All that we ask of NVIDIA's library: its linear layer, as a product.
+
+    `scaling` is "current", "delayed", or None for its layers without FP8.
+    """
+
+    def __init__(self, scaling: str | None, device: torch.device) -> None:
+        try:
+            import transformer_engine.pytorch as te
+            from transformer_engine.common import recipe
+        except (ImportError, RuntimeError, OSError) as error:  # it raises all three, by what is missing
+            raise UserError(
+                f"Transformer Engine cannot be loaded ({error}). Install it with `pip install --no-build-isolation "
+                "'transformer-engine[pytorch]'`, or use --fp8-backend torch."
+            ) from None
+        self.te, self.scaling, self.device = te, scaling, device
+        self.recipe = recipe.DelayedScaling() if scaling == "delayed" else recipe.Float8CurrentScaling()
+        if not _runs_on(device):
+            raise UserError("Transformer Engine needs a CUDA GPU. Use --fp8-backend torch, which also runs on a CPU.")
+        if scaling:
+            available, reason = te.is_fp8_available(return_reason=True)
+            if not available:
+                raise UserError(f"Transformer Engine cannot run FP8 here ({reason}). Use --precision bf16.")
+
+    def product_for(self, linear: Linear) -> Product:
+        """Its layer uses our weight and stays outside the model, so its pickled state reaches no file."""
+        outputs, inputs = linear.weight.shape
+        layer = self.te.Linear(
+            in_features=inputs, out_features=outputs, bias=False, params_dtype=linear.weight.dtype, device=self.device
+        )
+        del layer.weight
+
+        @torch.compiler.disable
+        def product(x: Tensor, weight: Tensor) -> Tensor:
+            layer.weight = weight  # each time, because sharding replaces it
+            with torch.autocast(x.device.type, x.dtype):
+                return layer(x)
+
+        return product
+
+    def forward_pass(self) -> contextlib.AbstractContextManager[None]:
+        return self.te.autocast(enabled=bool(self.scaling), recipe=self.recipe)
+
+    def checkpoint(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Recomputes with the forward pass's scales. Given a module, it would look for its layers and find none."""
+        return self.te.checkpoint(lambda *inputs: function(*inputs), *arguments, use_reentrant=False)

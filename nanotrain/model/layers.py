@@ -1,12 +1,14 @@
-"""The modules that hold weights. LoRA and FP8 replace some of them."""
+"""The decoder's parts, other than its mixers. LoRA and FP8 replace some of them."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor, nn
 
 from nanotrain import ops
-from nanotrain.ops import DropoutSeed, TrainedRows, reference
+from nanotrain.ops import DropoutSeed, Head, LoraFactors, TrainedRows, reference
+from nanotrain.ops.arguments import derived_key
 
 Branches = tuple[Tensor, ...]  # outputs that are still to be added to the residual stream
 
@@ -20,8 +22,11 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(sum(widths), inputs))
         self.bias = nn.Parameter(torch.empty(sum(widths))) if bias else None
 
-    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, (), dtype)  # `seed` is for the layers that replace this one
+    def lora_factors(self, seed: DropoutSeed | None) -> Sequence[LoraFactors]:
+        return ()
+
+    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype | None = None) -> Tensor:
+        return ops.linear(x, self.weight, self.bias, self.lora_factors(seed), dtype or x.dtype)
 
 
 def linears_in(model: nn.Module) -> dict[str, Linear]:
@@ -46,22 +51,20 @@ class TokenTable(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return reference.soft_cap(ops.linear(hidden, self.weight, self.bias, (), torch.float32), self.cap)
 
-    def _tempered(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor | None, float | None]:
-        """The hidden states, bias and cap that give the logits divided by the temperature."""
+    def _head(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Head]:
+        """The hidden states and the head that give the logits divided by the temperature."""
         if temperature == 1:
-            return hidden, self.bias, self.cap
+            return hidden, Head(self.weight, self.bias, self.trained_rows(), self.cap)
         bias = None if self.bias is None else self.bias.float() / temperature
-        return hidden / temperature, bias, self.cap and self.cap / temperature
+        return hidden / temperature, Head(self.weight, bias, self.trained_rows(), self.cap and self.cap / temperature)
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Each target's. All logits never exist at once."""
-        hidden, bias, cap = self._tempered(hidden, temperature)
-        return ops.head_log_probs(hidden, self.weight, bias, self.trained_rows(), targets, cap)
+        return ops.head_log_probs(*self._head(hidden, temperature), targets)
 
     def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor, temperature: float = 1.0) -> Tensor:
         """-(log_probs(...) * counts).sum(), in one pass over the head."""
-        hidden, bias, cap = self._tempered(hidden, temperature)
-        return ops.head_loss(hidden, self.weight, bias, self.trained_rows(), targets, counts, cap)
+        return ops.head_loss(*self._head(hidden, temperature), targets, counts)
 
 
 @dataclass(frozen=True)
@@ -114,3 +117,77 @@ class BranchNorm(Norm):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return self.of_groups(x, dtype=torch.float32 if x.dtype == torch.float16 else x.dtype)
+
+
+class Dropout(nn.Module):
+    """Its masks follow from the step's seed and from `site`, which stored runs depend on."""
+
+    def __init__(self, rate: float, site: str) -> None:
+        super().__init__()
+        self.rate, self.site = rate, site
+        self.index: Tensor | None = None  # its place in a SeedTable
+
+    def own_seed(self, seed: DropoutSeed | None) -> DropoutSeed | None:
+        if not self.rate or seed is None:
+            return None
+        return seed.for_site(self.site) if self.index is None else seed._replace(key=seed.key[self.index])
+
+    def forward(self, x: Tensor, seed: DropoutSeed | None) -> Tensor:
+        own = self.own_seed(seed)
+        return x if own is None else ops.dropout(x, self.rate, own)
+
+
+class SeedTable:
+    """Turns a seed's key into a tensor of every site's key, so that one compiled block serves all blocks and steps."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.dropouts = [module for module in model.modules() if isinstance(module, Dropout) and module.rate]
+        for index, dropout in enumerate(self.dropouts):
+            dropout.index = torch.tensor([index], device=device)
+
+    def __call__(self, key: int) -> Tensor | None:
+        """On the host."""
+        return torch.tensor([derived_key(key, dropout.site) for dropout in self.dropouts]) if self.dropouts else None
+
+
+@dataclass(frozen=True)
+class LayerEmbeddingsConfig:
+    vocab_size: int
+    size: int  # for each layer
+    norm: NormConfig
+
+
+class LayerEmbeddings(nn.Module):
+    """A small vector for each token and block. Half comes from a table, and half from the token's main embedding."""
+
+    def __init__(self, config: LayerEmbeddingsConfig, hidden_size: int, layers: int) -> None:
+        super().__init__()
+        self.size = config.size
+        self.table = TokenTable(config.vocab_size, layers * config.size, bias=False)
+        self.projection = Linear(hidden_size, [layers * config.size], bias=False)
+        self.norm = Norm(config.size, config.norm)
+
+    def forward(self, tokens: Tensor, embedded: Tensor, seed: DropoutSeed | None) -> list[Tensor]:
+        """For each layer, (tokens, size)."""
+        projected = self.projection(embedded, seed, torch.float32) * embedded.shape[1] ** -0.5
+        both = (self.norm.of_groups(projected) + self.table.embed(tokens) * self.size**0.5) * 0.5**0.5
+        return [part.contiguous() for part in both.to(embedded.dtype).split(self.size, dim=1)]
+
+
+class EmbeddingBranch(nn.Module):
+    """The third branch of a block, through which it adds its per-layer embedding."""
+
+    def __init__(self, config: LayerEmbeddingsConfig, hidden_size: int) -> None:
+        super().__init__()
+        self.gate = Linear(hidden_size, [config.size], bias=False)
+        self.down = Linear(config.size, [hidden_size], bias=False)
+        self.norm = BranchNorm(hidden_size, config.norm)
+
+    def forward(self, x: Tensor, embedding: Tensor, seed: DropoutSeed | None) -> Tensor:
+        gated = ops.activate(torch.cat([self.gate(x, seed), embedding], dim=1), "geglu")
+        return self.norm(self.down(gated, seed))
+
+    def saved_bytes(self, itemsize: int) -> int:
+        """With its share of what `LayerEmbeddings` keeps."""
+        size, hidden_size = self.gate.weight.shape
+        return itemsize * (2 * hidden_size + 4 * size) + 4 * size

@@ -1,17 +1,15 @@
-"""LoRA, put on a frozen decoder from outside by swapping its modules."""
+"""LoRA, and the other changes that an adapter brings, put on a frozen decoder from outside by swapping its modules."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanotrain import ops
 from nanotrain.model.decoder import Decoder
-from nanotrain.model.dropout import Dropout
-from nanotrain.model.layers import Linear, TokenTable
+from nanotrain.model.layers import Dropout, Linear, TokenTable
 from nanotrain.ops import DropoutSeed, LoraFactors, TrainedRows, reference
 
 
@@ -45,9 +43,8 @@ class LoraLinear(Linear):
         self.widths, self.weight, self.bias = base.widths, base.weight, base.bias
         self.adapters: Any = base.adapters if isinstance(base, LoraLinear) else nn.ModuleList()
 
-    def forward(self, x: Tensor, seed: DropoutSeed | None, dtype: torch.dtype) -> Tensor:
-        factors = [adapter.factors(seed) for adapter in self.adapters]
-        return ops.linear(x, self.weight, self.bias, factors, dtype)
+    def lora_factors(self, seed: DropoutSeed | None) -> Sequence[LoraFactors]:
+        return [adapter.factors(seed) for adapter in self.adapters]
 
     def merged_weight(self) -> Tensor:
         weight = self.weight.to(torch.float32, copy=True)
@@ -128,3 +125,26 @@ def merge(model: Decoder, dtype: torch.dtype) -> None:
             plain.bias = module.bias
             model.set_submodule(name, plain)
             del module.weight
+
+
+def _resized(values: Tensor, size: int) -> Tensor:
+    if size <= len(values):
+        return values[:size]
+    mean = values.mean(0, dtype=torch.float32).to(values.dtype)
+    return torch.cat([values, mean.expand(size - len(values), *mean.shape)])
+
+
+def resize_tables(model: Decoder, vocab_size: int) -> None:
+    """New rows are the mean of the old ones, as transformers' resize_token_embeddings makes them."""
+    for table in filter(None, (model.embedding, model.head)):
+        for name, values in list(table.named_parameters()):
+            setattr(table, name, nn.Parameter(_resized(values.detach(), vocab_size), requires_grad=False))
+    model.config = replace(model.config, vocab_size=vocab_size)
+
+
+def untie_head(model: Decoder) -> None:
+    """The head becomes a copy of the embedding."""
+    model.head = TokenTable(0, 0, False, model.config.logit_cap)
+    model.head.weight = nn.Parameter(model.embedding.weight.detach().clone(), requires_grad=False)
+    model.head.bias, model.embedding.bias = model.embedding.bias, None
+    model.config = replace(model.config, tied=False)

@@ -18,6 +18,7 @@ from nanotrain.ops.arguments import (
     AdamWStep,
     DeltaHeads,
     DropoutSeed,
+    Head,
     Heads,
     LoraFactors,
     MuonStep,

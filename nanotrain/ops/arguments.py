@@ -132,3 +132,12 @@ class TrainedRows(NamedTuple):
 
     ids: Tensor  # (n,) int64
     values: Tensor  # (n, hidden)
+
+
+class Head(NamedTuple):
+    """Gives the logits soft_cap(hidden @ weight.T + bias, cap)."""
+
+    weight: Tensor  # (vocabulary, hidden)
+    bias: Tensor | None = None
+    trained: TrainedRows | None = None
+    cap: float | None = None

@@ -132,7 +132,7 @@ class Values(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One forward pass: segments laid end to end, without padding."""
+    """A micro-batch, or one pass of generation: segments laid end to end, without padding."""
 
     tokens: Tensor  # (tokens,) int64
     segments: Segments

@@ -120,22 +120,23 @@ class Int4(Quantized):
         return from_int4(self.values, self.ranges, self.shape[1])
 
 
+Weight = Tensor | Quantized
 KINDS: dict[str, type[Quantized]] = {"int8": Int8, "int4": Int4}
 
 
-def matrix_for(operand: Tensor, weight: Quantized) -> Tensor:
-    return weight.expanded().to(operand.dtype)
-
-
-class Product(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     """Expands the weight again for the backward pass, where autograd would keep every layer's expansion."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Quantized, expand: Callable[[Tensor, Quantized], Tensor]) -> Tensor:
-        """`expand` is `matrix_for`, or a back end's own."""
         ctx.weight, ctx.expand = weight, expand
         return x @ expand(x, weight).T
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
         return d_y @ ctx.expand(d_y, ctx.weight), None, None
+
+
+def product(x: Tensor, weight: Weight, expand: Callable = lambda x, weight: weight.expanded().to(x.dtype)) -> Tensor:
+    """x @ weight.T. A back end may have its own way to `expand` a quantised weight for an operand."""
+    return F.linear(x, weight.to(x.dtype)) if isinstance(weight, Tensor) else _Product.apply(x, weight, expand)

@@ -13,18 +13,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from nanotrain.ops import arguments, quantized
-from nanotrain.ops.arguments import (
-    PLAIN_SCORING,
-    Activation,
-    AdamWState,
-    AdamWStep,
-    DropoutSeed,
-    Heads,
-    LoraFactors,
-    Scoring,
-    TrainedRows,
-)
+from nanotrain.ops.arguments import PLAIN_SCORING, AdamWState, AdamWStep, DropoutSeed, Head, Heads, LoraFactors, Scoring
 from nanotrain.ops.batch import Paths, Segments
+from nanotrain.ops.quantized import Weight
 
 FP8_VALUES, FP8_GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range
 _GATHERED_VALUES = 1 << 26  # of a cache, at once
@@ -62,18 +53,10 @@ def embed(weight: Tensor, tokens: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor | quantized.Quantized,
-    bias: Tensor | None,
-    adapters: Sequence[LoraFactors],
-    dtype: torch.dtype,
+    x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[LoraFactors], dtype: torch.dtype
 ) -> Tensor:
     """x @ weight.T + bias + the adapters' outputs, as `dtype`."""
-    if isinstance(weight, Tensor):
-        y = F.linear(x, weight.to(x.dtype))
-    else:
-        y = quantized.Product.apply(x, weight, quantized.matrix_for)
-    return finish_linear(y, x, bias, adapters, dtype)
+    return finish_linear(quantized.product(x, weight), x, bias, adapters, dtype)
 
 
 def finish_linear(
@@ -212,7 +195,7 @@ def cached_attention(
     return torch.cat(outs)
 
 
-def activate(x: Tensor, kind: Activation) -> Tensor:
+def activate(x: Tensor, kind: arguments.Activation) -> Tensor:
     """For a gated kind, a row of x holds the gate, then the up projection."""
     if kind in arguments.GATED_ACTIVATIONS:
         gate, up = x.chunk(2, dim=1)
@@ -225,18 +208,12 @@ def mean_row(weight: Tensor) -> Tensor:
     return weight.detach()[:: max(1, len(weight) // 1024)].mean(0, dtype=torch.float32)
 
 
-def head_log_probs(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    trained: TrainedRows | None,
-    targets: Tensor,
-    cap: float | None = None,
-) -> Tensor:
-    """(tokens,): each target's log-probability under hidden @ weight.T + bias, holding a chunk of logits at a time.
+def head_log_probs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+    """(tokens,): each target's log-probability, holding a chunk of logits at a time.
 
-    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see, but a `cap` would.
+    Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see, but a cap would.
     """
+    weight, bias, trained, cap = head
     if trained:
         weight = widened(weight).index_copy(0, *trained)
     if hidden.element_size() == 2 and not cap:
@@ -254,17 +231,9 @@ def head_log_probs(
     return torch.cat([checkpoint(of_chunk, *chunk) for chunk in chunks])
 
 
-def head_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    trained: TrainedRows | None,
-    targets: Tensor,
-    counts: Tensor,
-    cap: float | None = None,
-) -> Tensor:
+def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> Tensor:
     """The sum of each cross-entropy times its count. With those known, a back end can find gradients as it goes."""
-    return -(head_log_probs(hidden, weight, bias, trained, targets, cap) * counts).sum()
+    return -(head_log_probs(hidden, head, targets) * counts).sum()
 
 
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:

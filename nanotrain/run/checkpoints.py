@@ -15,8 +15,7 @@ from nanotrain.common import UserError, console, files, validation
 from nanotrain.config.run_record import RunRecord, checkpoint_path, saved_steps
 from nanotrain.formats.hf import tensor_files
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE
-from nanotrain.formats.hf.layout import Layout, RowSource
-from nanotrain.formats.hf.tensor_files import FolderWriter
+from nanotrain.formats.hf.tensor_files import FolderWriter, Layout, RowSource
 from nanotrain.train import distributed, streaming
 from nanotrain.train.state import State
 from nanotrain.train.step import Trainer

@@ -9,7 +9,9 @@ from nanotrain.run.task import Task
 from nanotrain.train.engine import Machine
 
 
-def input_squares(task: Task, folder: RunFolder, machine: Machine, storage: Storage) -> calibration.Squares | None:
+def input_squares(
+    task: Task, folder: RunFolder, machine: Machine, storage: Storage
+) -> calibration.StoredStatistics | None:
     """A run that has saved keeps its base. None is plain rounding, which runs before release 0.7 have."""
     assert task.start
     if folder.stored and (saved := saved_adapter(folder.path, folder.final)):  # not one that --overwrite replaces

@@ -8,7 +8,7 @@ from typing import Any
 
 from nanotrain.common import UserError, __version__, console, files, validation
 from nanotrain.formats.hf import card
-from nanotrain.formats.hf.layout import RowSource
+from nanotrain.formats.hf.tensor_files import RowSource
 from nanotrain.ops import hardware
 from nanotrain.run import audit, plot
 from nanotrain.run.checkpoints import Checkpoints

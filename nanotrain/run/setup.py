@@ -7,7 +7,7 @@ from nanotrain.config.defaults import Choices
 from nanotrain.config.settings import Finetune, Training
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.model import Decoder
-from nanotrain.model.transformer_engine import TransformerEngine
+from nanotrain.model.fp8 import TransformerEngine
 from nanotrain.ops import hardware
 from nanotrain.train import distributed, optimizer
 from nanotrain.train.engine import Machine, StepShape

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nanotrain.formats.hf import model_folder
-from nanotrain.formats.hf.layout import stored_modules
 from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.tensor_files import stored_modules
 from nanotrain.model import Decoder
 from nanotrain.run.task import Task
 from nanotrain.train import distributed

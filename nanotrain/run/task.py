@@ -33,7 +33,7 @@ class Task:
     uniform: bool = False  # whether the examples are windows, all of one length
     shares_starts: bool = False  # whether what rows begin with alike is computed once
     keeps_best: bool = False  # the model is measured before training too, and the best checkpoint is the result
-    input_squares: calibration.Squares | None = None  # what its int4 base is fitted to
+    input_squares: calibration.StoredStatistics | None = None  # what its int4 base is fitted to
     sample: Callable[[Decoder], str] | None
 
     lengths: np.ndarray  # of the rows or documents

@@ -51,11 +51,11 @@ def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **opt
 def like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable[..., Any]:
     """Gives the first block the inputs that later ones have, which halves the time that compiling takes."""
 
-    def padded(stream: Tensor, branches: Branches, context: Context, wanted: Tensor | None) -> Any:
+    def padded(stream: Tensor, branches: Branches, context: Context) -> Any:
         if torch.is_grad_enabled():
             stream = stream if stream.requires_grad else stream.detach().requires_grad_()
             zeros = functools.partial(torch.zeros_like, stream, dtype=context.dtype, requires_grad=True)
             branches = tuple(zeros() for _ in range(branch_count))
-        return forward(stream, branches, context, wanted)
+        return forward(stream, branches, context)
 
     return padded

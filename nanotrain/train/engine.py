@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 
 from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder, fp8
-from nanotrain.model.dropout import SeedTable
-from nanotrain.model.transformer_engine import TransformerEngine
+from nanotrain.model.fp8 import TransformerEngine
+from nanotrain.model.layers import SeedTable
 from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.batch import to_device
 from nanotrain.ops.cpu.linear import gradients_in_place

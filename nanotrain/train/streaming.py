@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanotrain.common import Stopped
-from nanotrain.formats.hf.layout import RowSource, overlap
+from nanotrain.formats.hf.tensor_files import RowSource, overlap
 from nanotrain.train import distributed
 from nanotrain.train.distributed import ProcessGroup
 

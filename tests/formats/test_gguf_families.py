@@ -14,7 +14,8 @@ from test_gguf import llama_cpp
 from tiny import FULL, SLIDING, config_of, random_model, shaken
 
 from nanotrain.common import UserError
-from nanotrain.formats.gguf import gguf_description, gguf_tensors
+from nanotrain.formats.gguf.file import describe
+from nanotrain.formats.gguf.tensors import named_tensors
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.spec import parse_spec
@@ -149,7 +150,7 @@ def test_the_other_kinds_of_tensor_run_quantised(tmp_path, case):
 
 
 def described(variant, changes):
-    return gguf_description.describe(parse_spec(json.loads(config_of(variant, **changes).to_json_string()), "it"), "it")
+    return describe(parse_spec(json.loads(config_of(variant, **changes).to_json_string()), "it"), "it")
 
 
 @pytest.mark.parametrize(
@@ -197,13 +198,13 @@ def test_the_real_configs_are_accepted_with_tensors_that_llama_cpp_knows():
             continue
         raw.pop("quantization_config", None)  # Devstral's weights are published in FP8
         spec = parse_spec(raw, name)
-        architecture, keys, *_ = gguf_description.describe(spec, name)
+        architecture, keys, *_ = describe(spec, name)
         limited = name in ("Mistral-7B-v0.1", "Phi-3-mini-128k-instruct")
         assert keys["context_length"] == (4096 if limited else spec.max_length), name
         with torch.device("meta"):
             model = Decoder(spec.config)
         kinds = gguf.MODEL_TENSORS[by_name[architecture.name]]
         known = {gguf.TENSOR_NAMES[kind].format(bid=index) for kind in kinds for index in range(len(model.blocks))}
-        tensors = gguf_tensors.named_tensors(model, architecture)
+        tensors = named_tensors(model, architecture)
         assert {each.removesuffix(".weight").removesuffix(".bias") for each in tensors} <= known, name
         assert sum(math.prod(tensor.shape) for tensor in tensors.values()) >= sum(model.count_parameters()), name

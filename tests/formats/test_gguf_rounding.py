@@ -11,9 +11,13 @@ from commands import refused, run, summary, write_examples
 from tiny import VARIANTS, load_theirs, random_model
 
 import nanotrain
-from nanotrain.formats.gguf import gguf_description, gguf_rounding, gguf_tensors
+from nanotrain.formats.gguf import rounding
+from nanotrain.formats.gguf.architectures import ARCHITECTURES
+from nanotrain.formats.gguf.tensors import named_tensors
+from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.model.layers import linears_in
 from nanotrain.ops import Batch
 from nanotrain.run import export_rows
 
@@ -99,12 +103,13 @@ def test_every_family_is_fitted_and_takes_the_files_weights_back(tmp_path, varia
     random_model(variant).save_pretrained(tmp_path)
     start = Pretrained(str(tmp_path))
     model = start.load(torch.device("cpu"), Storage())
-    squares = gguf_rounding.measure(model, [list(range(1, 20))], variant)
-    assert all(values.sum() > 0 for values in [*squares.inputs.values(), *squares.gradients.values()])
-    tensors = gguf_tensors.named_tensors(model, gguf_description.ARCHITECTURES[start.spec.model_type])
-    stored = gguf_rounding.rounded(tensors, "q4_1", squares)
+    statistics = calibration.collect(model, [list(range(1, 20))], variant, with_gradients=True)
+    assert len(statistics.inputs) == len(statistics.gradients) == len(linears_in(model))
+    assert all(values.sum() > 0 for values in [*statistics.inputs.values(), *statistics.gradients.values()])
+    tensors = named_tensors(model, ARCHITECTURES[start.spec.model_type])
+    stored = rounding.rounded(tensors, "q4_1", statistics)
     exact = {name: tensor.values() for name, tensor in tensors.items()}
-    gguf_rounding.put_into_model(tensors, stored)
+    rounding.put_into_model(tensors, stored)
     for name, tensor in tensors.items():
         assert (stored[name].values() - exact[name]).norm() <= 0.2 * exact[name].norm(), name
         torch.testing.assert_close(tensor.values(), stored[name].values(), atol=1e-3, rtol=1e-3)

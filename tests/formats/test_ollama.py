@@ -21,8 +21,7 @@ import nanotrain
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.jinja import with_thinking
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
-from nanotrain.formats.gguf import gguf_prompts
-from nanotrain.formats.gguf.gguf_vocabulary import Vocabulary
+from nanotrain.formats.gguf.vocabulary import Vocabulary, their_text
 from nanotrain.formats.hf.pretrained import Notes, Pretrained
 from nanotrain.inference.generator import prompt_ids
 
@@ -75,7 +74,7 @@ def test_ollama_builds_our_prompt(tmp_path, ollama, template, system):
     for messages in (CHAT[:1], CHAT, [SYSTEM, *CHAT, *CHAT[1:]]) if system else (CHAT[:1], CHAT):
         asked = Conversation(messages).with_system(system)
         text = ask("chat", messages=messages, _debug_render_only=True, keep_alive=9)["_debug_info"]["rendered_template"]
-        expected = gguf_prompts.their_text(Vocabulary(start).prompting, tokenizer, asked.messages)
+        expected = their_text(Vocabulary(start).prompting, tokenizer, asked.messages)
         assert text == expected.removeprefix("<s>")
     counted = ask("chat", messages=messages, options={"num_predict": 1})["prompt_eval_count"]
     assert counted == len(prompt_ids(tokenizer, start.template("auto"), asked))

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tiny import load_ours, random_model
 
 from nanotrain.formats.hf import model_folder, tensor_files
-from nanotrain.formats.hf.layout import TensorSlice
+from nanotrain.formats.hf.tensor_files import TensorSlice
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])

@@ -8,7 +8,7 @@ from tiny import CPU, VARIANTS, load_ours, packed, random_model, with_backends
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference import kv_cache
-from nanotrain.inference.choices import Choice, Choices
+from nanotrain.inference.answers import Choice, Choices
 from nanotrain.inference.engine import Engine
 from nanotrain.inference.sampling import Completion, Sampler
 

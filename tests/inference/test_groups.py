@@ -5,7 +5,7 @@ import pytest
 import torch
 from tiny import load_ours, random_model
 
-from nanotrain.inference import groups
+from nanotrain.inference import sampling
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 2.0])
@@ -14,9 +14,9 @@ def test_a_draw_inverts_the_cumulative_probabilities(temperature):
     logits[-300:] = -1e4
     ends = (logits.double() / temperature).softmax(0).cumsum(0).numpy()
     uniforms = np.random.default_rng(0).random(3000)
-    tokens = np.array(groups.drawn(logits.numpy(), temperature, uniforms))
+    tokens = np.array(sampling.drawn(logits.numpy(), temperature, uniforms))
     assert (uniforms < ends[tokens] + 1e-6).all() and (uniforms > np.append(0, ends)[tokens] - 1e-6).all()
-    assert max(groups.drawn(logits.numpy(), temperature, [0.0, np.nextafter(1, 0)])) < 700
+    assert max(sampling.drawn(logits.numpy(), temperature, [0.0, np.nextafter(1, 0)])) < 700
 
 
 @pytest.mark.parametrize("variant", ["llama", "lfm2"])
@@ -26,7 +26,7 @@ def test_each_completion_is_what_transformers_gives_with_the_same_numbers(tmp_pa
     theirs.save_pretrained(tmp_path)
     prompts, stop, draws = [[5, 6, 7, 8], [5, 6, 9]], range(0, 300, 9), np.random.default_rng(0).random((2, 5, 7))
     draws[:, :3, :2] = draws[:, :1, :2]  # these agree at first
-    found = groups.sample(load_ours(tmp_path)[0], 290, prompts, 7, stop, 0.5, draws)
+    found = sampling.sample(load_ours(tmp_path)[0], 290, prompts, 7, stop, 0.5, draws)
 
     def alone(prompt, uniforms):
         tokens = []

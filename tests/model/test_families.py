@@ -21,7 +21,7 @@ from tiny import (
 
 from nanotrain.common import UserError
 from nanotrain.formats.hf import model_folder
-from nanotrain.formats.hf.layout import model_layout
+from nanotrain.formats.hf.tensor_files import model_layout
 from nanotrain.ops.arguments import DropoutSeed
 
 

@@ -105,7 +105,7 @@ def test_every_name_and_keyword_is_in_the_real_wheel(tmp_path, pretraining, monk
     te_stand_in.install(monkeypatch)
     for scaling in ("current", "delayed"):
         run("pretrain", *pretraining, *TE, "--fp8-scaling", scaling, "--recompute", "--out", tmp_path / scaling)
-    source = (ROOT / "nanotrain/model/transformer_engine.py").read_text()
+    source = (ROOT / "nanotrain/model/fp8.py").read_text()
     assert {name.rpartition(".")[2] for name, _ in te_stand_in.calls} == set(
         re.findall(r"\b(?:te|recipe)\.(\w+)", source)
     )

@@ -12,8 +12,8 @@ from shared_data import shared
 
 from nanotrain.common import UserError
 from nanotrain.formats.hf import model_folder
-from nanotrain.formats.hf.layout import model_layout, stored_tensors
 from nanotrain.formats.hf.spec import parse_spec
+from nanotrain.formats.hf.tensor_files import model_layout, stored_tensors
 
 NAMES = [
     *("Llama-2-7b-hf", "Llama-3-8B", "Llama-3.2-1B-Instruct", "Mistral-7B-v0.1", "phi-2", "Phi-3-mini-128k-instruct"),

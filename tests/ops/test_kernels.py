@@ -319,7 +319,7 @@ def test_head_loss(guards, dtype, tokens, width, vocabulary, cap):
         return -(logits.log_softmax(1)[torch.arange(tokens), targets] * counts).sum()
 
     def call(m, h, w, b, v):
-        return m.head_loss(h, w, b, TrainedRows(ids, v), targets, counts, cap)
+        return m.head_loss(h, ops.Head(w, b, TrainedRows(ids, v), cap), targets, counts)
 
     check(guards, dtype, call, formula, hidden, weight, bias, values)
 
@@ -337,7 +337,7 @@ def test_log_probs_under_a_frozen_head(guards, dtype, stored, tokens, width, voc
         return (cap * (logits / cap).tanh() if cap else logits).log_softmax(1)[torch.arange(tokens), targets]
 
     def call(m, hidden, values):
-        return m.head_log_probs(hidden, weight, bias, TrainedRows(ids, values), targets, cap)
+        return m.head_log_probs(hidden, ops.Head(weight, bias, TrainedRows(ids, values), cap), targets)
 
     check(guards, dtype, call, formula, torch.randn(tokens, width).to(dtype), torch.randn(2, width) * 0.3)
 
@@ -377,7 +377,7 @@ def test_muon(guards, instruction_set, monkeypatch, dtype, shape):
 
 
 def plain_head_loss(hidden, weight, targets):
-    return ops.head_loss(hidden, weight, None, None, torch.tensor(targets), torch.ones(len(targets)))
+    return ops.head_loss(hidden, ops.Head(weight), torch.tensor(targets), torch.ones(len(targets)))
 
 
 def test_head_loss_holds_only_a_chunk_of_logits(guards):

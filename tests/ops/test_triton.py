@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from nanotrain.ops import cuda, quantized, reference
-from nanotrain.ops.arguments import AdamWState, AdamWStep, DropoutSeed, LoraFactors, TrainedRows
+from nanotrain.ops.arguments import AdamWState, AdamWStep, DropoutSeed, Head, LoraFactors, TrainedRows
 from nanotrain.ops.cuda import checked
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -127,15 +127,15 @@ def test_the_head_in_one_go_is_the_reference(either_way, monkeypatch, dtype, voc
     weight = (torch.randn(vocabulary, 24) + offset).requires_grad_()
     targets, counts = torch.randint(vocabulary, (13,)), torch.randint(300, (13,)).float()
     rows = TrainedRows(torch.tensor([7, 2]), weight[:2].detach().requires_grad_()) if has_rows else None
-    found = cuda.loss.head_loss(hidden, weight, bias, rows, targets, counts, cap)
-    expected = reference.head_loss(hidden.double(), weight, bias, rows, targets, counts, cap)
+    found = cuda.loss.head_loss(hidden, Head(weight, bias, rows, cap), targets, counts)
+    expected = reference.head_loss(hidden.double(), Head(weight, bias, rows, cap), targets, counts)
     trained = [hidden, weight, bias, *([rows.values] if rows else [])]
     assert_same_with_gradients(found, expected, trained, ROUNDING[dtype])
 
 
 def test_a_bf16_head_gets_its_gradient_in_the_backward_pass():
     hidden, weight = ((torch.randn(rows, 24) / 3).bfloat16().requires_grad_() for rows in (13, 301))
-    rest = weight, None, None, torch.randint(301, (13,)), torch.rand(13)
+    rest = Head(weight), torch.randint(301, (13,)), torch.rand(13)
     found, expected = cuda.loss.head_loss(hidden, *rest), reference.head_loss(hidden.double(), *rest)
     assert_same_with_gradients(found, expected, [hidden, weight], 2**-7)
 

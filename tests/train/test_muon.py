@@ -15,8 +15,8 @@ from nanotrain import ops
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Pretrain
 from nanotrain.formats.hf import model_folder
-from nanotrain.formats.hf.layout import model_layout
 from nanotrain.formats.hf.shape import recipe_shape
+from nanotrain.formats.hf.tensor_files import model_layout
 from nanotrain.ops import orthogonal
 from nanotrain.train.optimizer import OptimizerConfig, muon_momentum
 from nanotrain.train.step import Trainer

@@ -10,7 +10,7 @@ from forests import KINDS, random_rows, rows_of_kind
 from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for, with_backends
 
 from nanotrain.formats.hf.adapter import AdapterConfig
-from nanotrain.formats.hf.layout import model_layout
+from nanotrain.formats.hf.tensor_files import model_layout
 from nanotrain.ops.cpu import library
 from nanotrain.train import sharing
 from nanotrain.train.engine import Machine

@@ -8,7 +8,7 @@ from tiny import example, load_ours, random_model, trainer_for
 
 from nanotrain.data.datasets.example import Examples
 from nanotrain.data.datasets.loader import Loader
-from nanotrain.formats.hf.layout import model_layout
+from nanotrain.formats.hf.tensor_files import model_layout
 from nanotrain.train.optimizer import OptimizerConfig
 from nanotrain.train.plan import count_examples, make_plan
 

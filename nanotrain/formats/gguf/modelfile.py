@@ -13,8 +13,7 @@ from typing import NamedTuple
 import jinja2
 
 from nanotrain.common import console, files
-from nanotrain.formats.gguf import gguf_prompts
-from nanotrain.formats.gguf.gguf_vocabulary import Vocabulary
+from nanotrain.formats.gguf.vocabulary import Vocabulary, their_text
 
 _TURN = "Zq{}Zq"  # stands for a turn's text
 _PLAIN = "{{ .Prompt }}"
@@ -36,7 +35,7 @@ def _between_turns(vocabulary: Vocabulary, *roles: str) -> list[str] | None:
     turns = [_TURN.format(index) for index in range(len(roles))]
     messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=True)]
     with contextlib.suppress(jinja2.TemplateError):
-        text = gguf_prompts.their_text(prompting, tokenizer, messages)
+        text = their_text(prompting, tokenizer, messages)
         if prompting.adds_begin:  # Ollama would add a second
             text = text.removeprefix(tokenizer.named.get("bos_token", ""))
         if re.findall(_TURN.format(r"\d"), text) == turns:

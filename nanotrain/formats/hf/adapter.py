@@ -16,9 +16,8 @@ from nanotrain.common import UserError
 from nanotrain.formats.hf import tensor_files
 from nanotrain.formats.hf.adapter_config import AdapterConfig, table_names, target_names
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE
-from nanotrain.formats.hf.layout import Layout, TensorSlice, model_layout, stored_modules
-from nanotrain.formats.hf.tensor_files import Entry, FolderWriter
-from nanotrain.model import Decoder, lora, tables
+from nanotrain.formats.hf.tensor_files import Entry, FolderWriter, Layout, TensorSlice, model_layout, stored_modules
+from nanotrain.model import Decoder, lora
 from nanotrain.model.families.base import HEAD, Family
 from nanotrain.ops.quantized import Quantized
 
@@ -158,9 +157,9 @@ def load_adapter(
     """Puts it on its base model. `vocab_size` is needed only where the base is resized and the file has no table."""
     entries = read_entries(folder, config.origin, family)
     config = with_current_names(config, entries)
-    tables.resize(model, vocab_size or stored_vocab_size(entries, family) or model.config.vocab_size)
+    lora.resize_tables(model, vocab_size or stored_vocab_size(entries, family) or model.config.vocab_size)
     if model.config.tied and config.unties(family):
-        tables.untie(model)
+        lora.untie_head(model)
     replaced = _replaced_layout(model, family, config, entries)
     replacements = {name: entries.pop(name) for name in replaced}
     tensor_files.check_entries(replacements, replaced, dict(_skeleton(model).named_parameters()), config.origin)

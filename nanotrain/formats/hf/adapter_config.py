@@ -10,7 +10,7 @@ from typing import Any
 
 from nanotrain.common import UserError, files, validation
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE
-from nanotrain.formats.hf.layout import StoredModule, stored_modules
+from nanotrain.formats.hf.tensor_files import StoredModule, stored_modules
 from nanotrain.model import Decoder, lora
 from nanotrain.model.families.base import HEAD, Family
 

@@ -1,4 +1,4 @@
-"""What int4 is fitted to: the mean square of each input of each matrix, on a few rows.
+"""The activation statistics that int4 is fitted to, measured on a few rows.
 
 An adapter keeps them, so that wherever it is put on an int4 base, that is the one that it was trained on.
 """
@@ -8,25 +8,38 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanotrain.common import UserError, files, validation
 from nanotrain.config import recipes
+from nanotrain.data import Example, Group, packing
 from nanotrain.formats.hf import model_folder
 from nanotrain.formats.hf.hub import CALIBRATION_FILE
-from nanotrain.formats.hf.layout import stored_modules
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.tensor_files import stored_modules
+from nanotrain.model import Decoder
+from nanotrain.model.layers import linears_in
 from nanotrain.ops import Batch
 
 VERSION = 1
 _TOKENS, _TOKENS_OF_A_ROW = 2048, 256
 
 Row = Sequence[int] | np.ndarray
-Squares = dict[str, list[float]]  # by the name of a matrix in transformers; of those that we fuse, the first
+# The mean square of each input, by the name of a matrix in transformers; of those that we fuse, the first.
+StoredStatistics = dict[str, list[float]]
+
+
+class ActivationStatistics(NamedTuple):
+    """Sums of squares for each linear layer, by its weight. The product of two says what an error in a weight costs."""
+
+    inputs: dict[Any, Tensor]  # for each column
+    gradients: dict[Any, Tensor]  # of the loss, for each row
+    tokens: int  # in the rows that were measured
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,25 +75,47 @@ def check_finite(sums: Iterable[Tensor], origin: str) -> None:
         raise UserError(f"the output of {origin} is not finite. Check its weights, or try --precision fp32.")
 
 
-@torch.no_grad()
-def measure(start: Pretrained, device: torch.device, storage: Storage, rows: Iterable[Row]) -> Squares:
+def collect(model: Decoder, rows: Iterable[Row], origin: str, with_gradients: bool) -> ActivationStatistics:
+    """Gradients score every token: a fine-tune knows its own responses so well that they have hardly any."""
+    inputs, gradients, tokens = dict[Any, Tensor](), dict[Any, Tensor](), 0
+    zero = torch.zeros((), requires_grad=True)
+
+    def add(sums: dict[Any, Tensor], linear: nn.Module, values: Tensor) -> None:
+        sums[linear.weight] = values.detach().float().square().sum(0) + sums.get(linear.weight, 0)
+
+    def watch(linear: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        add(inputs, linear, arguments[0])
+        if with_gradients:
+            output = output + zero  # a frozen model has no gradients otherwise
+            output.register_hook(functools.partial(add, gradients, linear))
+        return output
+
+    hooks = [linear.register_forward_hook(watch) for linear in linears_in(model).values()]
+    with torch.set_grad_enabled(with_gradients):
+        for ids in sample(rows, model.config.max_positions):
+            tokens += len(ids)
+            if not with_gradients:
+                model(Batch.unscored(ids).to(model.device))
+            elif len(ids) > 1:
+                batch = packing.collate([Group([Example(np.array(ids, np.uint32), np.ones(len(ids), bool))], 1)], False)
+                model.lm_head.loss(model(batch), batch.targets.tokens, batch.targets.counts).backward()
+    for hook in hooks:
+        hook.remove()
+    check_finite([*inputs.values(), *gradients.values()], origin)
+    return ActivationStatistics(inputs, gradients, tokens)
+
+
+def measure(start: Pretrained, device: torch.device, storage: Storage, rows: Iterable[Row]) -> StoredStatistics:
     """On the model as plain rounding leaves it, which needs no more memory than the result."""
-    model, sums, tokens = start.load(device, storage), dict[str, Tensor](), 0
+    model = start.load(device, storage)
     model.skips_unscored = False
-
-    def add(name: str, module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        sums[name] = inputs[0].float().square().sum(0) + sums.get(name, 0)
-
-    for name, ours in _matrices(start).items():
-        model.get_submodule(ours).register_forward_pre_hook(functools.partial(add, name))
-    for ids in sample(rows, start.spec.max_length):
-        model(Batch.unscored(ids).to(device))
-        tokens += len(ids)
-    check_finite(sums.values(), start.name)
-    return {name: [float(f"{x:.3g}") for x in (total / tokens).tolist()] for name, total in sums.items()}
+    sums, _, tokens = collect(model, rows, start.name, with_gradients=False)
+    names = {model.get_submodule(ours).weight: name for name, ours in _matrices(start).items()}
+    means = {names[weight]: total / tokens for weight, total in sums.items() if weight in names}
+    return {name: [float(f"{x:.3g}") for x in mean.tolist()] for name, mean in means.items()}
 
 
-def read(folder: Path) -> Squares | None:
+def read(folder: Path) -> StoredStatistics | None:
     if not (path := folder / CALIBRATION_FILE).is_file():
         return None
     record = files.read_json(path)
@@ -88,16 +123,16 @@ def read(folder: Path) -> Squares | None:
     return validation.parsed(record, _File, path, "Copy it again.").input_squares
 
 
-def write(folder: Path, squares: Squares) -> None:
-    text = json.dumps({"version": VERSION, "input_squares": squares}, separators=(",", ":"))
+def write(folder: Path, statistics: StoredStatistics) -> None:
+    text = json.dumps({"version": VERSION, "input_squares": statistics}, separators=(",", ":"))
     with files.atomic(folder / CALIBRATION_FILE) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def applied(storage: Storage, start: Pretrained, squares: Squares) -> Storage:
+def applied(storage: Storage, start: Pretrained, statistics: StoredStatistics) -> Storage:
     base, found = model_folder.on_meta(start.base_spec), {}
     for name, ours in _matrices(start).items():
-        found[f"{ours}.weight"] = torch.tensor(squares.get(name, ()))
+        found[f"{ours}.weight"] = torch.tensor(statistics.get(name, ()))
         if found[f"{ours}.weight"].shape != base.get_parameter(f"{ours}.weight").shape[1:]:
             raise UserError(f"the {CALIBRATION_FILE} of {start.name} does not fit its {name}. Remove that file.")
     return dataclasses.replace(storage, input_squares=found)
@@ -114,8 +149,8 @@ def fitted(storage: Storage, start: Pretrained, device: torch.device, rows: Iter
     """For using a model: by its adapter's own measurements, or else by these rows."""
     if storage.base_precision != "int4":
         return storage
-    if (squares := read(start.folder)) is None:
+    if (statistics := read(start.folder)) is None:
         if _was_trained_on_int4(start):  # so with plain rounding
             return storage
-        squares = measure(start, device, storage, rows or built_in_rows(start))
-    return applied(storage, start, squares)
+        statistics = measure(start, device, storage, rows or built_in_rows(start))
+    return applied(storage, start, statistics)

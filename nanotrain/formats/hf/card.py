@@ -13,9 +13,8 @@ from nanotrain.common import console, files
 from nanotrain.formats.hf import adapter, tensor_files
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CARD_FILE
 from nanotrain.formats.hf.pretrained import Notes
-from nanotrain.model.families import FAMILIES
+from nanotrain.model.families import DECODER, FAMILIES
 from nanotrain.model.families.base import HEAD
-from nanotrain.model.families.wrappers import DECODER
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[^:/]*){0,2}", re.ASCII)
 _SOURCE_OPTIONS = re.compile(r"#[\w-]+=.*", re.DOTALL)

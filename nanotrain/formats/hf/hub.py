@@ -1,4 +1,4 @@
-"""Finds a model's files in a local folder or on the Hugging Face Hub.
+"""Finds a model's files in a local folder or on the Hugging Face Hub, and says why a request failed.
 
 Files are asked for by name, all from one commit: a mirror or a proxy need not be able to list a repository.
 """
@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from nanotrain.common import UserError, console, files
 from nanotrain.data.tokenizer.tokenizer import TOKENIZER_FILES, TOOL_TEMPLATE_FILE
-from nanotrain.formats.hf import refusals
 
 REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -29,6 +29,10 @@ SMALL_FILES = (*_CONFIG_FILES, *PROCESSOR_FILES, *TOKENIZER_FILES, TOOL_TEMPLATE
 WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", "model.safetensors-*.safetensors", INDEX_FILE, ADAPTER_FILE)
 _IN_ANY_REPOSITORY = ("config.json", ADAPTER_CONFIG_FILE, "tokenizer.json", "vocab.json")  # at least one of them
 _FETCHED_LAST = ("tokenizer.json", ADAPTER_FILE, MODEL_FILE, INDEX_FILE)
+
+_SECRETS = re.compile(r"\bhf_[A-Za-z0-9]{8,}|(?<=Bearer )\S+|(?<=\?)\S+=\S+")  # tokens, and signatures in addresses
+_ABOUT_A_LIMIT = re.compile(r"quota|limit|storage|billing|payment", re.IGNORECASE)
+_ABOUT_ACCESS = re.compile(r"token|permission|rights|credential|authori[sz]|authentic|^forbidden\W*$", re.IGNORECASE)
 
 
 def shards_in(index: Path) -> list[str]:
@@ -107,7 +111,7 @@ def _exists(name: str, revision: str | None, file: str) -> bool:
         get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except errors.HfHubHTTPError as error:
         lacks_more = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if lacks_more or refusals.failure_of(error).status != 404:
+        if lacks_more or failure_of(error).status != 404:
             raise
         return False
     return True
@@ -155,7 +159,7 @@ def _fetch_small_files(name: str, folder: Path) -> None:
         wanted = _existing(name, folder, sorted(SMALL_FILES, key=_FETCHED_LAST.__contains__))
     except Exception as error:  # the client's transport errors have no common base
         looks_whole = any((folder / file).exists() for file in _FETCHED_LAST)
-        if asked_before.exists() or (looks_whole and not refusals.failure_of(error).is_passing):
+        if asked_before.exists() or (looks_whole and not failure_of(error).is_passing):
             return
         raise
     for file in wanted:
@@ -176,7 +180,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` "
-            f"or set HF_TOKEN.{refusals.failure_of(error).quoted}"
+            f"or set HF_TOKEN.{failure_of(error).quoted}"
         ) from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{name} has no revision '{revision}'. Check --revision.") from None
@@ -188,7 +192,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # the client's transport errors have no common base across its versions
         if isinstance(error, OSError) and error.errno:
             raise
-        failure = refusals.failure_of(error)
+        failure = failure_of(error)
         if failure.blames_token or failure.status == 404:
             raise UserError(
                 f"{name} is no folder, and the Hub refused {failure.file or 'it'} ({failure.name}).{failure.quoted} "
@@ -203,3 +207,56 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             f"{name} is no folder and not in the local cache, and the Hub is unreachable ({failure.name}). Check the "
             "connection and HF_HUB_OFFLINE, or pass a folder."
         ) from None
+
+
+class Failure(NamedTuple):
+    """Why a request to the Hub failed, in the server's own words."""
+
+    status: int | None  # None where no answer with an error status came
+    name: str  # such as "HTTP 403", or else the kind of error
+    reason: str
+    file: str = ""  # that was asked for
+
+    @property
+    def quoted(self) -> str:
+        """A sentence to follow another, or nothing."""
+        return f' The reason given: "{self.reason}".' if self.reason else ""
+
+    @property
+    def blames_token(self) -> bool:
+        """A 403 also answers a full quota, a blocked region or an organization's policy."""
+        if self.status == 403 and self.reason:
+            return bool(_ABOUT_ACCESS.search(self.reason)) and not _ABOUT_A_LIMIT.search(self.reason)
+        return self.status in (401, 403)
+
+    @property
+    def is_passing(self) -> bool:
+        return self.status == 429 or (self.status or 0) >= 500
+
+    @property
+    def cure(self) -> str:
+        """For a failure that is neither the token's nor the connection's."""
+        if self.is_passing:
+            return "Wait, and run the command again"
+        if _ABOUT_A_LIMIT.search(self.reason):
+            return "Bring the account within that limit, or have it raised"
+        return "Put that right, and run the command again"
+
+
+def _cleaned(text: str) -> str:
+    return console.printable(" ".join(_SECRETS.sub("...", text).split()))[:500]
+
+
+def failure_of(error: BaseException) -> Failure:
+    while getattr(error, "response", None) is None and error.__cause__:  # the client wraps what the server said
+        if type(error).__module__.startswith("httpx"):
+            break
+        error = error.__cause__
+    response: Any = getattr(error, "response", None)
+    if status := getattr(response, "status_code", None):
+        file = re.search(r"/resolve/[^/]+/([^?]+)", str(response.url))
+        reason = _cleaned(getattr(error, "server_message", None) or "")
+        return Failure(status, f"HTTP {status}", reason, file[1] if file else "")
+    # The storage for large files refuses inside a successful answer, which the client raises as a plain error.
+    has_reason = isinstance(error, ValueError | RuntimeError) or "HTTP status" in str(error)
+    return Failure(None, type(error).__name__, _cleaned(str(error)) if has_reason else "")

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from nanotrain.common import UserError, files
 from nanotrain.formats.hf import hub, tensor_files
-from nanotrain.formats.hf.layout import model_layout, stored_tensors
 from nanotrain.formats.hf.spec import Spec, parse_spec
-from nanotrain.formats.hf.tensor_files import Entry, FolderWriter
+from nanotrain.formats.hf.tensor_files import Entry, FolderWriter, model_layout, stored_tensors
 from nanotrain.model import Decoder
 from nanotrain.ops import quantized
 
@@ -39,8 +38,8 @@ def on_meta(spec: Spec) -> Decoder:
 def _own_and_other_entries(folder: Path, spec: Spec) -> tuple[dict[str, Entry], dict[str, Entry]]:
     """The decoder's, by its modules' names; and by their stored names, those that it has no use for."""
     family, own, others = spec.family, {}, {}
-    borrowers = [str(index) for index, layer in enumerate(spec.config.layers) if layer.borrows_from is not None]
-    never_computed = rf"{re.escape(family.block)}\.({'|'.join(borrowers)})\.self_attn\.[kv]_"
+    without_kv = [str(index) for index, layer in enumerate(spec.config.layers) if layer.kv_source is not None]
+    never_computed = rf"{re.escape(family.block)}\.({'|'.join(without_kv)})\.self_attn\.[kv]_"
     for stored, entry in tensor_files.read_headers(*tensor_files.model_files(folder, spec.origin)).items():
         name = family.module_name(stored)
         if family.has_no_use_for(stored) or re.match(never_computed, name):

@@ -17,8 +17,8 @@ from nanotrain.data.chat.templates import Kind, Template, choose_template
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, tokenizer_in
 from nanotrain.formats.hf import adapter, hub, model_folder, tensor_files
 from nanotrain.formats.hf.adapter_config import AdapterConfig
-from nanotrain.formats.hf.layout import TensorSlice
 from nanotrain.formats.hf.spec import Spec
+from nanotrain.formats.hf.tensor_files import TensorSlice
 from nanotrain.model import Decoder
 
 NOTES_VERSION = 2

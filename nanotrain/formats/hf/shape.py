@@ -12,7 +12,7 @@ from nanotrain.data.corpus.corpus import Corpus, tokenizer_of_token_files
 from nanotrain.data.tokenizer import bpe
 from nanotrain.formats.hf import config_keys, hub, pretrained
 from nanotrain.formats.hf.spec import Spec, parse_spec
-from nanotrain.model.families.wrappers import WRAPPERS
+from nanotrain.model.families import WRAPPERS
 
 _OTHER_KEYS = (
     *("model_type", "rope_scaling", "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers"),

@@ -5,11 +5,10 @@ from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.common.validation import checked
-from nanotrain.formats.hf import config_keys, rope_keys
+from nanotrain.formats.hf import config_keys
 from nanotrain.model.decoder import DecoderConfig
-from nanotrain.model.families import FAMILIES, base
+from nanotrain.model.families import FAMILIES, WRAPPERS, base
 from nanotrain.model.families.base import FULL, SLIDING, Family, Key, Length, Options, Unsupported
-from nanotrain.model.families.wrappers import WRAPPERS
 from nanotrain.model.mixers.attention import AttentionConfig
 from nanotrain.model.rotary import NO_ROTARY, Rotary
 
@@ -120,7 +119,7 @@ def _rotaries(options: Options, raw: dict[str, Any]) -> dict[str, Rotary]:
         return dict.fromkeys((FULL, SLIDING), NO_ROTARY)
     thetas = {FULL: options["rope_theta"], SLIDING: options.get("sliding_rope_theta", options["rope_theta"])}
     sizes = {FULL: options.get("full_head_size", options["head_size"]), SLIDING: options["head_size"]}
-    return {kind: rope_keys.rotary(options["rope"][kind], thetas[kind], sizes[kind], options, raw) for kind in thetas}
+    return {kind: config_keys.rotary(options["rope"][kind], thetas[kind], sizes[kind], options, raw) for kind in thetas}
 
 
 def _activation(options: Options, family: Family) -> str:
@@ -146,7 +145,7 @@ def _written(raw: dict[str, Any], family: Family, stated: Options, options: Opti
         value = stated[key.options.split()[0]]
         written[name] = list(value) if isinstance(value, tuple) else value
     if "rope_theta" in options:
-        written |= rope_keys.written(options["rope"], options["rotaries"], family)
+        written |= config_keys.written_ropes(options["rope"], options["rotaries"], family)
     if "sliding_window" in family.layer_keys:
         written["sliding_window"] = options["window"]
     if written.get("layer_types") is None:  # even as null, it makes transformers take a Mistral for a Ministral
@@ -165,8 +164,10 @@ def _text_spec(raw: dict[str, Any], origin: str, unused: tuple[str, ...] = ()) -
             f"has the model_type {model_type!r:.40}, which is not implemented. Choose one of: "
             f"{', '.join([*FAMILIES, *WRAPPERS])}."
         )
-    ropes = rope_keys.read(raw, family)
-    nested = {option: ropes[kind][key] for option, (kind, key) in rope_keys.NESTED.items() if key in ropes[kind]}
+    ropes = config_keys.read_ropes(raw, family)
+    nested = {
+        option: ropes[kind][key] for option, (kind, key) in config_keys.NESTED_ROPE_KEYS.items() if key in ropes[kind]
+    }
     stated = family.fixed | _read_keys(family.keys | family.layer_keys, raw, nested)
     stated |= _head_options(stated, raw)
     options = stated | {"rope": ropes, "activation": _activation(stated, family)}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from nanotrain.common import UserError, console, files
-from nanotrain.formats.hf import hub, refusals, tensor_files
+from nanotrain.formats.hf import hub, tensor_files
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, INDEX_FILE, MODEL_FILE
 
 # The names under which loaders look for a model, at the top of a repository. All other files are the user's.
@@ -33,7 +33,7 @@ def _explained(repository: str, afterwards: str = "") -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the client's transport errors have no common base across its versions
-        failure = refusals.failure_of(error)
+        failure = hub.failure_of(error)
         if failure.blames_token:
             problem = (
                 f"the Hub does not let this token write to {repository} ({failure.name}).{failure.quoted} Check the "

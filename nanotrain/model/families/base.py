@@ -104,7 +104,7 @@ class Family:
     fixed: Options = field(default_factory=dict)  # options that no key sets
     derived: Callable[[Options], Options] = lambda options: {}  # options that follow from the others
     activations: dict[str, str]  # hidden_act -> ours
-    refused: dict[str, str] = field(default_factory=dict)  # as in formats/config_keys.py, for this family alone
+    refused: dict[str, str] = field(default_factory=dict)  # as in formats/hf/config_keys.py, for this family alone
     harmless: tuple[str, ...] = ()
     rope_by_kind: bool = False  # whether rope_parameters has settings for each kind of layer
     default_rope: dict[str, Any] | None = None  # rope_parameters, where there are none

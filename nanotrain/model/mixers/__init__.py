@@ -28,17 +28,24 @@ class Context(NamedTuple):
     """What a block needs to know of a forward pass."""
 
     segments: Segments
-    shared: Any  # from `Mixer.shared_inputs`
+    prepared: Any  # from `Mixer.prepare`
     dtype: torch.dtype
     seed: DropoutSeed | None  # None switches dropout off
     cache: Cache | None
-    borrowed: Tensor | None = None  # what an earlier layer's mixer lent
-    embedding: Tensor | None = None  # (tokens, size): the layer's own, in a model that has such
+    shared_kv: Tensor | None  # an earlier layer's keys and values, for a layer that has none of its own
+    embedding: Tensor | None  # (tokens, size): the layer's own, in a model that has such
+    wanted: Tensor | None  # the tokens for which the block gives an output; None is all
 
-    def at(self, wanted: Tensor) -> "Context":
-        """For layers that take each token by itself, and get only these."""
-        seed = self.seed and self.seed._replace(token_keys=self.seed.token_keys[wanted])
-        return self._replace(seed=seed, embedding=None if self.embedding is None else self.embedding[wanted])
+    def select(self, x: Tensor) -> Tensor:
+        """The rows of the wanted tokens."""
+        return x if self.wanted is None else x.index_select(0, self.wanted)
+
+    @property
+    def output_seed(self) -> DropoutSeed | None:
+        """For layers that get only the wanted tokens."""
+        if self.wanted is None or self.seed is None:
+            return self.seed
+        return self.seed._replace(token_keys=self.seed.token_keys[self.wanted])
 
 
 class Mixer(nn.Module):
@@ -47,12 +54,12 @@ class Mixer(nn.Module):
     restart_length: int | None = None  # a sequence that grows past this has all its tokens computed differently
     branches_on_gpu = True  # whether its ops take a forest there
 
-    def shared_inputs(self, segments: Segments, cache: Cache | None) -> Any:
+    def prepare(self, segments: Segments, cache: Cache | None) -> Any:
         """Computed once in a pass, for all mixers that have the same config."""
         return None
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """From (tokens, hidden) to the same for the `wanted` tokens or all, and anything that it lends to later layers.
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        """From (tokens, hidden) to the same for the wanted tokens, and any keys and values that later layers share.
 
         A segment continues its parent, and sees no other.
         """
@@ -61,13 +68,6 @@ class Mixer(nn.Module):
     def saved_bytes(self, itemsize: int) -> int:
         """What `forward` keeps of each token for the backward pass, beside its input."""
         raise NotImplementedError
-
-
-def project_out(out: nn.Module, mixed: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
-    """A mixer's last linear layer, for the wanted tokens alone."""
-    if wanted is not None:
-        mixed, context = mixed.index_select(0, wanted), context.at(wanted)
-    return out(mixed, context.seed, mixed.dtype)
 
 
 class MixerConfig(Protocol):

@@ -1,7 +1,7 @@
 """Causal attention with rotary positions and grouped queries."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ class AttentionConfig:
     norms_values: bool = False  # beside qk_norm, and without a weight
     values_from_keys: bool = False  # as those are before their norm
     gated: bool = False  # each query head is followed by a gate, whose sigmoid multiplies its output
-    keys: Literal["own", "lent", "borrowed"] = "own"  # with their values; the last two from layer to layer
+    shares_kv: bool = False  # later layers attend to its keys and values
+    reuses_kv: bool = False  # it has none of its own, and attends to an earlier layer's
 
     def build(self, hidden_size: int, name: str) -> "Attention":
         return Attention(self, hidden_size, name)
@@ -43,11 +44,10 @@ class Attention(Mixer):
     def __init__(self, config: AttentionConfig, hidden_size: int, name: str) -> None:
         super().__init__()
         self.name, self.config, self.heads = name, config, config.heads
-        self.borrows, self.lends = config.keys == "borrowed", config.keys == "lent"
-        self.own_heads = self.heads._replace(kv=0) if self.borrows else self.heads
+        self.own_heads = self.heads._replace(kv=0) if config.reuses_kv else self.heads
         queries, keys, values = self.heads.widths
         projections = [2 * queries if config.gated else queries]
-        if not self.borrows:
+        if not config.reuses_kv:
             projections += [keys] if config.values_from_keys else [keys, values]
         self.qkv = Linear(hidden_size, projections, config.qkv_bias)
         self.out = Linear(queries, [hidden_size], config.out_bias)
@@ -55,13 +55,13 @@ class Attention(Mixer):
         self.q_norm = Norm(q_size, config.qk_norm) if config.qk_norm else None
         # Where scores are hardly scaled, the keys' norm begins with the usual scale: else training starts in chaos.
         usual = PLAIN_SCORING.scale_for(self.heads) / config.scoring.scale_for(self.heads)
-        self.k_norm = Norm(k_size, config.qk_norm, usual) if config.qk_norm and not self.borrows else None
-        self.slot_floats = 0 if self.borrows else keys + values
+        self.k_norm = Norm(k_size, config.qk_norm, usual) if config.qk_norm and not config.reuses_kv else None
+        self.slot_floats = 0 if config.reuses_kv else keys + values
         self._divisors: dict[torch.device, Tensor] = {}  # a recorded CUDA graph cannot copy them from the host
         if isinstance(config.rotary.scaling, LongScaling):
             self.restart_length = config.rotary.scaling.original_length
 
-    def shared_inputs(self, segments: Segments, cache: Cache | None) -> Positions:
+    def prepare(self, segments: Segments, cache: Cache | None) -> Positions:
         positions, growth, scaling = segments.positions, self.config.query_growth, self.config.rotary.scaling
         divisors = None
         if isinstance(scaling, LongScaling):
@@ -83,11 +83,11 @@ class Attention(Mixer):
             queries, gates = pairs.unflatten(1, (-1, 2, self.heads.size)).unbind(2)
             qkv = torch.cat([queries, kv.unflatten(1, (-1, self.heads.size))], dim=1).flatten(1)
             gates = gates.sigmoid().to(x.dtype).flatten(1)
-        if config.values_from_keys and not self.borrows:
+        if config.values_from_keys and not config.reuses_kv:
             qkv = torch.cat([qkv, qkv[:, width:]], dim=1)
         if self.q_norm:
             qkv = self._normed(qkv, self.q_norm)
-        if (factors := context.shared.query_factors) is not None:
+        if (factors := context.prepared.query_factors) is not None:
             qkv = torch.cat([qkv[:, :width] * factors, qkv[:, width:]], dim=1)
         return qkv, gates
 
@@ -103,26 +103,24 @@ class Attention(Mixer):
                 factors.append(qkv.new_ones(heads.kv, heads.size))
         return ops.group_norm(qkv, torch.cat(factors).flatten(), heads.size, q_norm.eps, None, qkv.dtype)
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         heads, width, scoring = self.heads, self.heads.widths[0], self.config.scoring
         qkv, gates = self._project(x, context)
-        cos, sin, _ = context.shared
-        kv = context.borrowed
+        cos, sin, _ = context.prepared
+        kv = context.shared_kv
         if context.cache:
             qkv = ops.rope(qkv, cos, sin, None, self.own_heads, torch.float32)
             kv = context.cache.keep(self.name, qkv[:, width:]) if kv is None else kv
-            mixed = context.cache.attend(qkv[:, :width], kv, heads, scoring).to(x.dtype)
-            mixed = mixed if wanted is None else mixed.index_select(0, wanted)
+            mixed = context.select(context.cache.attend(qkv[:, :width], kv, heads, scoring).to(x.dtype))
         else:
             roots = None if scoring.cap else context.segments.roots  # a cap would see the keys' shift
             qkv = ops.rope(qkv, cos, sin, roots, self.own_heads, x.dtype)
             qkv = qkv if kv is None else torch.cat([qkv, kv.to(x.dtype)], dim=1)
-            mixed = ops.attention(qkv, context.segments, heads, wanted, scoring)
-            kv = qkv[:, width:].float() if self.lends else None  # so its gradients add up in fp32
+            mixed = ops.attention(qkv, context.segments, heads, context.wanted, scoring)
+            kv = qkv[:, width:].float() if self.config.shares_kv else None  # so its gradients add up in fp32
         if gates is not None:
-            mixed = mixed * (gates if wanted is None else gates.index_select(0, wanted))
-        seed = (context if wanted is None else context.at(wanted)).seed
-        return self.out(mixed.contiguous(), seed, x.dtype), kv if self.lends else None
+            mixed = mixed * context.select(gates)
+        return self.out(mixed.contiguous(), context.output_seed, x.dtype), kv if self.config.shares_kv else None
 
     def saved_bytes(self, itemsize: int) -> int:
         queries, keys, values = self.heads.widths

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nanotrain.ops.cpu import functions, kernels, linear, loss, recurrent
+from nanotrain.ops.cpu import functions, kernels, linear, loss
 
 OPS: dict[str, Callable[..., Any]] = {
     "embed": linear.embed,
@@ -14,9 +14,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "rope": partial(kernels.apply, functions.Rope),
     "attention": functions.attention,
     "cached_attention": functions.cached_attention,
-    "convolve": partial(kernels.apply, recurrent.Convolve),
-    "delta_rule": partial(kernels.apply, recurrent.DeltaRule),
-    "cached_delta_rule": recurrent.cached_delta_rule,
+    "convolve": partial(kernels.apply, functions.Convolve),
+    "delta_rule": partial(kernels.apply, functions.DeltaRule),
+    "cached_delta_rule": functions.cached_delta_rule,
     "activate": partial(kernels.apply, functions.Activate),
     "dropout": partial(kernels.apply, functions.Dropout),
     "head_loss": loss.head_loss,

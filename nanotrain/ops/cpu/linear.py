@@ -13,14 +13,14 @@ from nanotrain.ops import reference
 from nanotrain.ops.arguments import LoraFactors
 from nanotrain.ops.cpu import kernels, products
 from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
-from nanotrain.ops.quantized import Quantized
+from nanotrain.ops.quantized import Weight
 
 _in_place = contextvars.ContextVar("in_place", default=False)
 
 
 @contextlib.contextmanager
 def gradients_in_place() -> Iterator[None]:
-    """Lets ops add to a weight's `.grad` themselves, which saves a copy and a sum for every pass after the first.
+    """Lets ops add to a weight's `.grad` themselves, which saves a copy and a sum for every later micro-batch.
     Autograd never sees those gradients, so neither do hooks such as DDP's."""
     token = _in_place.set(True)
     try:
@@ -29,7 +29,7 @@ def gradients_in_place() -> Iterator[None]:
         _in_place.reset(token)
 
 
-def _gradient_so_far(weight: Tensor | Quantized) -> Tensor | None:
+def _gradient_so_far(weight: Weight) -> Tensor | None:
     can_add = _in_place.get() and isinstance(weight, Tensor) and weight.is_leaf and weight.dtype == FP32
     return weight.grad if can_add else None  # type: ignore[return-value]
 
@@ -79,7 +79,7 @@ class _Linear(Function):
 
 
 def linear(
-    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, adapters: Sequence[LoraFactors], dtype: torch.dtype
+    x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[LoraFactors], dtype: torch.dtype
 ) -> Tensor:
     bias = None if bias is None else bias.float()
     if not torch.is_grad_enabled() and (y := products.decoding_product(x, weight, bias, dtype)) is not None:

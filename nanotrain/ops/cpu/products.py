@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nanotrain.ops.cpu import kernels, library
 from nanotrain.ops.cpu.kernels import FP32, call, check, code
-from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized
+from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized, Weight
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
 _AMX_DEPTH = 32
@@ -98,7 +98,7 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
     return out
 
 
-def decoding_product(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def decoding_product(x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """x @ weight.T + bias, if x has few rows and both lie plainly. It is `product`'s call with less Python,
     which runs on caches that the last product has emptied."""
     (rows, depth), (columns, inputs), operands = x.shape, weight.shape, x.dtype
@@ -114,7 +114,7 @@ def decoding_product(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None,
 
 
 def product(
-    operands: torch.dtype, a: Tensor, b: Tensor | Quantized, transposed: bool, dtype: torch.dtype, bias: Tensor | None
+    operands: torch.dtype, a: Tensor, b: Weight, transposed: bool, dtype: torch.dtype, bias: Tensor | None
 ) -> Tensor:
     """a @ b + bias as `dtype`, or with b transposed. A quantised b is multiplied at a's own precision."""
     out, chosen = kernels.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from nanotrain.ops import recurrent, reference
-from nanotrain.ops.cuda import adamw, attention, fp8, linear, loss, rope
+from nanotrain.ops.cuda import adamw, attention, linear, loss
 
 OPS: dict[str, Callable[..., Any]] = {
     "linear": linear.linear,
     "finish_linear": linear.finish_linear,
-    "to_fp8": fp8.to_fp8,
-    "weight_to_fp8": fp8.weight_to_fp8,
-    "rope": rope.rope,
+    "to_fp8": linear.to_fp8,
+    "weight_to_fp8": linear.weight_to_fp8,
+    "rope": attention.rope,
     "attention": attention.attention,
     "delta_rule": partial(reference.checkpoint, recurrent.delta_rule),  # its chunks would outweigh all else kept
     "head_loss": loss.head_loss,

@@ -1,4 +1,4 @@
-"""A linear layer whose adapters share their matmuls: their A's are stacked, and their B's lie side by side."""
+"""Linear layers: quantised and FP8 operands, and adapters that share their matmuls."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,10 +10,79 @@ from torch import Tensor
 
 from nanotrain.ops import quantized, reference
 from nanotrain.ops.arguments import DropoutSeed, LoraFactors
-from nanotrain.ops.cuda.checked import Sample, kernel_op
-from nanotrain.ops.cuda.products import add_product_, matrix_for
+from nanotrain.ops.cuda.checked import Sample, kernel_op, opaque
+from nanotrain.ops.quantized import Weight
 
 _RANK_MULTIPLE = 16  # the least side of a Triton matmul
+
+
+def _add_product(out: Tensor, a: Tensor, b: Tensor, beta: float) -> None:
+    if out.is_cuda and out.dtype != a.dtype:
+        torch.addmm(out, a, b, out.dtype, beta=beta, out=out)
+    else:
+        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=beta)
+
+
+@opaque(_add_product, mutates=["out"])
+def add_product_(out: Tensor, a: Tensor, b: Tensor, beta: float) -> None:
+    """out = beta * out + a @ b, where `out` may be fp32. Inductor would add in a pass of its own."""
+
+
+def _int8_sample(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
+    weight = quantized.Int8(normal(37, 1100).float())
+    return normal(1, 1100), weight.values, weight.row_scales, weight.column_scales
+
+
+@kernel_op("linear", _int8_sample)
+def expand_int8(operand: Tensor, values: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
+    return quantized.from_int8(values, row_scales, column_scales).to(operand.dtype)
+
+
+def _int4_sample(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
+    weight = quantized.Int4(normal(37, 1100).float())
+    return normal(1, 1100), weight.values, weight.ranges, 1100
+
+
+@kernel_op("linear", _int4_sample)
+def expand_int4(operand: Tensor, values: Tensor, ranges: Tensor, columns: int) -> Tensor:
+    return quantized.from_int4(values, ranges, columns).to(operand.dtype).contiguous()
+
+
+def matrix_for(operand: Tensor, weight: Weight) -> Tensor:
+    """The weight in the operand's dtype.
+
+    An expansion takes the operand, so that the compiler cannot mistake the backward pass's for the forward pass's,
+    and keep every layer's.
+    """
+    if isinstance(weight, quantized.Int8):
+        return expand_int8(operand, weight.values, weight.row_scales, weight.column_scales)
+    if isinstance(weight, quantized.Int4):
+        return expand_int4(operand, weight.values, weight.ranges, weight.shape[1])
+    assert isinstance(weight, Tensor)
+    return weight.to(operand.dtype)
+
+
+def _fp8_sample(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
+    """Values that FP8 holds exactly, of which the largest are cut off."""
+    x = normal(144, 208).to(torch.float8_e4m3fn).to(normal(1).dtype)
+    return x, torch.tensor(2.0**-8, device=x.device), torch.float8_e4m3fn
+
+
+@kernel_op("fp8", _fp8_sample)
+def cast_both_ways(x: Tensor, unit: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A matrix and its transpose in one pass, because cuBLAS wants each operand along its sum."""
+    return reference.cast_both_ways(x, unit, dtype)
+
+
+def to_fp8(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    largest = x.abs().amax(1).amax()  # by rows first, which the kernel that writes x can do as it goes
+    unit = reference.fp8_unit(largest, dtype)
+    return *cast_both_ways(x, unit, dtype), unit
+
+
+@kernel_op("fp8", lambda normal: _fp8_sample(normal)[:1])
+def weight_to_fp8(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return reference.weight_to_fp8(weight)
 
 
 def _masks(like: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
@@ -22,7 +91,7 @@ def _masks(like: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tenso
     return torch.stack([reference.is_kept(like.shape[1], rate, seed) for seed in seeds]).to(like.dtype)
 
 
-def _sample(*shapes: tuple[int, int]) -> Sample:
+def _lora_sample(*shapes: tuple[int, int]) -> Sample:
     """Two matrices, and the keys for 270 tokens and two adapters."""
 
     def arguments(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
@@ -33,19 +102,19 @@ def _sample(*shapes: tuple[int, int]) -> Sample:
     return arguments
 
 
-@kernel_op("lora", _sample((270, 300), (32, 300)))
+@kernel_op("linear", _lora_sample((270, 300), (32, 300)))
 def dropped_product(x: Tensor, a: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
     """(tokens, ranks) in fp32: x under each adapter's mask, times its rows of `a`, transposed."""
     low = x * _masks(x, rate, token_keys, keys) @ a.unflatten(0, (len(keys), -1)).mT
     return low.transpose(0, 1).flatten(1).float().contiguous()
 
 
-@kernel_op("lora", _sample((270, 300), (270, 32)))
+@kernel_op("linear", _lora_sample((270, 300), (270, 32)))
 def dropped_a_gradient(x: Tensor, d_low: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
     return (d_low.T.unflatten(0, (len(keys), -1)) @ (x * _masks(x, rate, token_keys, keys))).flatten(0, 1).float()
 
 
-@kernel_op("lora", _sample((270, 32), (32, 300)))
+@kernel_op("linear", _lora_sample((270, 32), (32, 300)))
 def dropped_x_gradient(d_low: Tensor, a: Tensor, rate: float, token_keys: Tensor, keys: Tensor) -> Tensor:
     d_dropped = d_low.T.unflatten(0, (len(keys), -1)).mT @ a.unflatten(0, (len(keys), -1))
     return (d_dropped * _masks(a, rate, token_keys, keys)).sum(0)
@@ -77,7 +146,8 @@ class _Adapted(torch.autograd.Function):
 
 
 def _adapted(x: Tensor, weight: Any, adapters: Sequence[LoraFactors], outputs: int) -> Tensor:
-    """The adapters have one dropout rate. Zeros fill up their ranks, and each B's rows outside its projection."""
+    """The adapters have one dropout rate. Their A's are stacked, and their B's lie side by side. Zeros fill up their
+    ranks, and each B's rows outside its projection."""
     seeds = [adapter.seed for adapter in adapters if adapter.seed]
     rate, keys = adapters[0].dropout if seeds else 0.0, []
     if rate:
@@ -107,17 +177,9 @@ def finish_linear(
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor | quantized.Quantized,
-    bias: Tensor | None,
-    adapters: Sequence[LoraFactors],
-    dtype: torch.dtype,
+    x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[LoraFactors], dtype: torch.dtype
 ) -> Tensor:
     is_trained = isinstance(weight, Tensor) and weight.requires_grad
     if len(_by_rate(adapters)) == 1 and not is_trained:
         return finish_linear(_adapted(x, weight, adapters, weight.shape[0]), x, bias, (), dtype)
-    if isinstance(weight, Tensor):
-        y = F.linear(x, weight.to(x.dtype))
-    else:
-        y = quantized.Product.apply(x, weight, matrix_for)
-    return finish_linear(y, x, bias, adapters, dtype)
+    return finish_linear(quantized.product(x, weight, matrix_for), x, bias, adapters, dtype)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanotrain.ops import reference
-from nanotrain.ops.arguments import TrainedRows, head_chunk_rows
+from nanotrain.ops.arguments import Head, TrainedRows, head_chunk_rows
 from nanotrain.ops.cuda.checked import kernel_op
-from nanotrain.ops.cuda.products import add_product_
+from nanotrain.ops.cuda.linear import add_product_
 
 _ROW_MULTIPLE = 16  # cuBLAS is slow on rows of logits that are not aligned
 _LARGEST_FP16_GRADIENT = 2.0**14  # small probabilities would underflow without a scale
@@ -88,15 +88,8 @@ class _HeadLoss(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-def head_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    trained: TrainedRows | None,
-    targets: Tensor,
-    counts: Tensor,
-    cap: float | None = None,
-) -> Tensor:
+def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> Tensor:
+    weight, bias, trained, cap = head
     ids, values = trained or (None, None)
     inputs = hidden, weight, None if bias is None else bias.float(), values
     wanted = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in inputs)

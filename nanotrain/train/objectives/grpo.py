@@ -14,8 +14,7 @@ from torch import Tensor
 
 from nanotrain.common import UserError
 from nanotrain.data import Example, Group, Prompt, Tokenizer
-from nanotrain.inference import generator
-from nanotrain.inference import groups as sampling
+from nanotrain.inference import generator, sampling
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanotrain.ops.cuda.kernels.hashing import scramble
+from nanotrain.ops.cuda.kernels import scramble
 
 _VALUES = 2048
 

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from nanotrain.model.decoder import DecoderConfig
 from nanotrain.model.mixers.attention import AttentionConfig
-from nanotrain.model.mixers.convolution import GatedConvolutionConfig
-from nanotrain.model.mixers.delta_rule import DeltaRuleConfig
+from nanotrain.model.mixers.recurrent import DeltaRuleConfig, GatedConvolutionConfig
 
 Keys = dict[str, Any]  # without the architecture's prefix. A value's Python type decides its type in the file
 
@@ -74,14 +73,14 @@ def _gemma4(config: DecoderConfig) -> Keys:
     if not (sliding := sliding_attention(config)):
         raise Lacking("only full layers")
     slides = [bool(each.scoring.window) for each in attentions(config)]
-    own = sum(layer.borrows_from is None for layer in config.layers)
-    lenders = [own - 2 if has_window else own - 1 for has_window in slides[own:]]
-    if lenders != [layer.borrows_from for layer in config.layers[own:]]:
+    own = sum(layer.kv_source is None for layer in config.layers)
+    sources = [own - 2 if has_window else own - 1 for has_window in slides[own:]]
+    if sources != [layer.kv_source for layer in config.layers[own:]]:
         raise Lacking("shared keys that do not come from a sliding and then a full layer just before the sharing ones")
     return {
         "attention.sliding_window": sliding.scoring.window,
         "attention.sliding_window_pattern": slides,
-        "attention.shared_kv_layers": len(lenders),
+        "attention.shared_kv_layers": len(sources),
         "attention.key_length_swa": sliding.heads.size,
         "attention.value_length_swa": sliding.heads.size,
         "rope.dimension_count_swa": sliding.rotary.size,
@@ -155,7 +154,7 @@ class Architecture:
 
     turns_neighbours: bool = False  # its RoPE pairs neighbouring channels, where ours pairs the halves of a head
     needs_head: bool = False  # as a tensor, even if it is tied
-    names: dict[str, str] = field(default_factory=dict)  # where they differ from those in gguf_tensors.py
+    names: dict[str, str] = field(default_factory=dict)  # where they differ from those in tensors.py
 
     def score_scale(self, config: DecoderConfig, attention: AttentionConfig) -> float:
         heads = attention.heads

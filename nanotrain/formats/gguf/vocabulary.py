@@ -1,20 +1,116 @@
-"""A tokenizer in llama.cpp's terms. It knows ways of splitting text only by name, so ours must be one of them."""
+"""A tokenizer and its template in llama.cpp's terms, so that it gives the ids that the model was trained with.
 
+llama.cpp knows ways of splitting text only by name, so ours must be one of them.
+"""
+
+import contextlib
+import datetime
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
+from gguf import TokenType
 
 from nanotrain.common import UserError, console
-from nanotrain.data import Template
+from nanotrain.data import Template, Tokenizer
 from nanotrain.data.chat import jinja
+from nanotrain.data.chat.fields import Conversation, Message
+from nanotrain.data.chat.jinja import compile_template, with_thinking
 from nanotrain.data.tokenizer.bpe import QWEN_SPLIT
-from nanotrain.formats.gguf import gguf_prompts
 from nanotrain.formats.hf.pretrained import Pretrained
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+_ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # of Phi 3's special tokens
+
+
+class Prompting(NamedTuple):
+    chat_template: str | None
+    adds_space: bool
+    adds_begin: bool
+
+
+def _trained_template(start: Pretrained) -> Template | None:
+    """None for a model that continues plain text."""
+    if not start.tokenizer.chat_template or start.notes.template == "none":
+        return None
+    try:
+        return start.template("auto")
+    except UserError as error:
+        console.say(f"warning: llama.cpp gets the chat template unchecked, because {error}")
+        return None
+
+
+def _strips_as_phi3(tokenizer: Tokenizer) -> bool:
+    """Whether added tokens swallow the white space after them. llama.cpp can do that only for such a vocabulary."""
+    has_tokens = all(tokenizer.id_of(name) is not None for name in (*_KEEP_SPACES, "</s>"))
+    return has_tokens and any(token["rstrip"] for token in tokenizer.definition["added_tokens"])
+
+
+def _our_ids(template: Template, messages: list[Message]) -> list[int]:
+    (runs,) = template.tokenizer.encode_parts([template.prompt(Conversation(messages))], [True])
+    return template.begin + [id_ for run in runs for id_ in run]
+
+
+def their_text(prompting: Prompting, tokenizer: Tokenizer, messages: list[Message]) -> str:
+    jinja = compile_template(prompting.chat_template or "", tokenizer.origin, datetime.date.today())
+    variables = {"bos_token": "", **tokenizer.named, "tools": None, "documents": None}
+    return jinja.render(messages=messages, add_generation_prompt=True, **variables)
+
+
+def _their_ids(prompting: Prompting, tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+    text = their_text(prompting, tokenizer, messages)
+    ids, strips, previous = [], _strips_as_phi3(tokenizer), _KEEP_SPACES[0]
+    for part in filter(None, tokenizer.special_pattern.split(text)):
+        if part in tokenizer.special:
+            ids.append(tokenizer.special[part])
+            previous = part
+        elif part := part.lstrip() if strips and previous not in _KEEP_SPACES else part:
+            ids += tokenizer.encode([" " * prompting.adds_space + part], [False])[0]
+    begin = tokenizer.begin[:1] if prompting.adds_begin else []
+    return ids if ids[: len(begin)] == begin else begin + ids
+
+
+def _prompting(
+    tokenizer: Tokenizer, template: Template | None, has_prefix_space: bool, is_trained_here: bool
+) -> Prompting:
+    """llama.cpp puts its space in front of every run of text between special tokens, or of none, and its begin token in
+    front of every prompt, or of none. So we try each setting on some conversations, and take the first that fits."""
+    if not template:
+        if has_prefix_space and not tokenizer.opens_after_special:
+            console.say(
+                "warning: plain text gets the right ids, but llama.cpp adds a space after a special token, and "
+                f"the tokenizer of {tokenizer.origin} does not. Send a prompt that holds one as token ids."
+            )
+        return Prompting(tokenizer.chat_template, has_prefix_space, bool(tokenizer.begin))
+
+    trials = []
+    for roles in _ROLES:
+        messages = [{"role": role, "content": f"The {role} speaks."} for role in roles]
+        with contextlib.suppress(UserError):  # some templates take no system message
+            trials.append((messages, _our_ids(template, messages)))
+    adds_begin = bool(tokenizer.begin) and all(ids[0] == tokenizer.begin[0] for _, ids in trials)
+    source = template.for_transformers or ""
+    if is_trained_here and template.thinks is not None:  # llama.cpp would switch it on
+        source = with_thinking(source, template.thinks)
+    candidates = [Prompting(source, has_prefix_space, adds_begin)]
+    if has_prefix_space:
+        own = template.source if source.endswith(template.source) else source
+        with_space = source.removesuffix(own) + "{{- ' ' }}" + own
+        candidates += [Prompting(source, False, adds_begin), Prompting(with_space, False, adds_begin)]
+    for prompting in candidates:
+        if all(_their_ids(prompting, tokenizer, messages) == ids for messages, ids in trials):
+            if prompting.adds_space != has_prefix_space:
+                console.note("the template writes its own spaces, so start a prompt that bypasses it with a space")
+            return prompting
+    raise UserError(
+        f"llama.cpp cannot put the spaces around the special tokens of {template.origin} where the tokenizer puts "
+        "them, so prompts would get other ids than in training. Export a folder instead, or fine-tune with "
+        "--template instruction."
+    )
+
+
 QWEN3_5_SPLIT = QWEN_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LLAMA3_SPLIT = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
@@ -123,9 +219,9 @@ class Vocabulary:
                 f"llama.cpp cannot follow the ignore_merges of {tokenizer.origin}, so words such as {word!a} would get "
                 "other ids. Export a folder instead."
             )
-        template = gguf_prompts.trained_template(start)
+        template = _trained_template(start)
         self.system = start.notes.system
-        self.prompting = gguf_prompts.choose(tokenizer, template, has_prefix_space, bool(start.notes.template))
+        self.prompting = _prompting(tokenizer, template, has_prefix_space, bool(start.notes.template))
         if template and start.spec.model_type == "gemma4_text":  # Ollama's renderer writes it, as the template does
             self.prompting = self.prompting._replace(adds_begin=False)
         self.end_tokens, self.has_template = _end_tokens(start, template), bool(template)
@@ -135,26 +231,26 @@ class Vocabulary:
     def model_name(self, name: str) -> str:
         """llama.cpp takes the tokenizer for Phi 3's if the model's name says so, and then fails on most others."""
         other = re.sub("(?i)(phi)-?3", r"\1_3", name)
-        if not gguf_prompts.strips_as_phi3(self.tokenizer):
+        if not _strips_as_phi3(self.tokenizer):
             return other
         return name if other != name else f"{name} (phi3)"
 
     def _added(self, added: dict[str, Any]) -> tuple[str, int]:
         content = added["content"]
         if added["special"]:
-            return content, _CONTROL
+            return content, TokenType.CONTROL
         if self.split or set(content) != {"▁"}:
-            return content, _USER_DEFINED
+            return content, TokenType.USER_DEFINED
         # Gemma's runs of spaces. llama.cpp finds and prints a user's token as it is written, and merges a normal one.
-        return (" " * len(content), _USER_DEFINED) if added["normalized"] else (content, _NORMAL)
+        return (" " * len(content), TokenType.USER_DEFINED) if added["normalized"] else (content, TokenType.NORMAL)
 
     def write(self, writer: Any, size: int) -> None:
         """`size` is the model's, whose spare rows get tokens that no text reaches."""
         tokenizer = self.tokenizer
-        tokens, kinds = [f"[PAD{id_}]" for id_ in range(size)], [_UNUSED] * size
+        tokens, kinds = [f"[PAD{id_}]" for id_ in range(size)], [TokenType.UNUSED] * size
         for token, id_ in tokenizer.definition["model"]["vocab"].items():
             is_byte = not self.split and len(token) == 6 and token.startswith("<0x")
-            tokens[id_], kinds[id_] = token, _BYTE if is_byte else _NORMAL
+            tokens[id_], kinds[id_] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
         for added in tokenizer.definition["added_tokens"]:
             if added["id"] < size:  # a Gemma 3 without vision has no row for the image token
                 tokens[added["id"]], kinds[added["id"]] = self._added(added)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from nanotrain.formats.gguf.gguf_architectures import Architecture
+from nanotrain.formats.gguf.architectures import Architecture
 from nanotrain.model import Decoder
+from nanotrain.model.decoder import ScaledBlock
 from nanotrain.model.layers import Linear, Norm
 from nanotrain.model.mixers.attention import AttentionConfig
-from nanotrain.model.mixers.convolution import Convolution
-from nanotrain.model.mixers.delta_rule import DeltaRule
+from nanotrain.model.mixers.recurrent import Convolution, DeltaRule
 from nanotrain.ops import DeltaHeads
 
 _MODULES = {
@@ -142,7 +142,7 @@ def _of_block(model: Decoder, index: int, architecture: Architecture) -> Tensors
     if len(block.mlp.up.widths) == 1:
         names["mlp.up"] = "ffn_up"
     tensors = _of_modules(block, names, architecture.biases == "required")
-    if block.stream_scale is not None:
+    if isinstance(block, ScaledBlock):
         tensors["layer_output_scale.weight"] = Arranged.whole(block.stream_scale)
     if isinstance(mixer, AttentionConfig):
         _arrange_attention(tensors, mixer, architecture.score_scale(model.config, mixer), architecture.turns_neighbours)
