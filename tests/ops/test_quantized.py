@@ -1,15 +1,20 @@
 """A frozen base in 8 or 4 bits. The kernels are in test_kernels.py."""
 
 import json
+import shutil
 
 import peft
 import pytest
 import torch
 from commands import assert_same_run, metrics, refused, run, summary, write_rows
+from released.surface import STORED
 from tiny import load_ours, load_theirs, packed, random_documents, random_model, their_logits
 
 from nanotrain import ops
+from nanotrain.common import files
 from nanotrain.formats.hf import calibration
+from nanotrain.formats.hf.model_folder import Storage
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.ops.cpu import library
 from nanotrain.ops.quantized import KINDS, Int4, Int8
 
@@ -63,6 +68,19 @@ def test_an_adapter_keeps_its_fit_and_a_run_without_one_its_plain_rounding(tmp_p
     (tmp_path / "fitted/final/calibration.json").write_text('{"version": 1, "input_squares": {}}')
     flags = ["--model", tmp_path / "fitted", "--base-precision", "int4", "--prompt", "A"]
     assert "calibration.json" in refused(capsys, "generate", *flags)
+
+
+@pytest.mark.parametrize("adapter", ["final", "checkpoints/step-4"])
+@pytest.mark.parametrize("trained_on", ["int4", None])
+def test_an_int4_adapter_of_release_0_2_keeps_its_plain_rounding(tmp_path, monkeypatch, adapter, trained_on):
+    """That release stored no statistics, so only its run.json tells int4 from a base in floating point."""
+    monkeypatch.chdir(shutil.copytree(STORED / "0.2", tmp_path / "0.2"))
+    record = files.read_json(path := tmp_path / "0.2/finished/lora/run.json")
+    record["identity"]["base_precision"] = trained_on
+    files.write_json(path, files.with_checksum(record))
+    start = Pretrained(f"finished/lora/{adapter}")
+    storage = calibration.fitted(Storage(base_precision="int4"), start, torch.device("cpu"), None)
+    assert (storage.input_squares is None) == (trained_on == "int4")
 
 
 @pytest.mark.parametrize("kind", KINDS)

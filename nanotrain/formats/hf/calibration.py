@@ -3,6 +3,7 @@
 An adapter keeps them, so that wherever it is put on an int4 base, that is the one that it was trained on.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from nanotrain.common import UserError, files, validation
-from nanotrain.config import recipes
+from nanotrain.config import recipes, run_record
 from nanotrain.data import Example, Group, packing
 from nanotrain.formats.hf import model_folder
 from nanotrain.formats.hf.hub import CALIBRATION_FILE
@@ -140,9 +141,11 @@ def applied(storage: Storage, start: Pretrained, statistics: StoredStatistics) -
 
 def _was_trained_on_int4(start: Pretrained) -> bool:
     """Only the run that an adapter lies in can say."""
-    record = start.folder.parent / "run.json"
-    identity = files.read_json(record).get("identity") if start.adapter and record.is_file() else None
-    return isinstance(identity, dict) and identity.get("base_precision") == "int4"
+    if start.adapter and (run := run_record.holding(start.folder)):
+        with contextlib.suppress(UserError):  # a damaged run.json, or another program's
+            record = run_record.read(run)
+            return record is not None and record.identity.get("base_precision") == "int4"
+    return False
 
 
 def fitted(storage: Storage, start: Pretrained, device: torch.device, rows: Iterable[Row] | None) -> Storage:
