@@ -10,8 +10,7 @@ import functools
 import json
 import statistics
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from bench import timing
 from nanotrain.config.settings import Generate
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.inference.engine import Engine
@@ -54,22 +54,18 @@ def theirs(model: Any, prompts: Prompts, new_tokens: int) -> None:
     model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
 
 
-def timed(decode: Callable[[Prompts, int], None], prompts: Prompts, new_tokens: int) -> float:
-    started = time.perf_counter()
-    decode(prompts, new_tokens)
-    return len(prompts) * new_tokens / (time.perf_counter() - started)
-
-
 def rates(contestants: dict[str, Any], prompts: Prompts, new_tokens: int, rounds: int) -> dict[str, float]:
     """A precision in which transformers runs at under half of its best rate is timed on a few tokens only."""
-    found = {name: [timed(decode, prompts, min(4, new_tokens))] for name, decode in contestants.items()}
-    best = max(first for name, (first,) in found.items() if name != "nanotrain")
-    serious = [name for name, (first,) in found.items() if name == "nanotrain" or first > best / 2]
-    found |= {name: [] for name in serious}
-    for _ in range(rounds):
-        for name in serious:
-            found[name].append(timed(contestants[name], prompts, new_tokens))
-    medians = {name: statistics.median(values) for name, values in found.items()}
+
+    def median_rates(names: Iterable[str], tokens: int, rounds: int) -> dict[str, float]:
+        decoders = {name: functools.partial(contestants[name], prompts, tokens) for name in names}
+        seconds = timing.functions_by_turns(decoders, rounds)
+        return {name: statistics.median(len(prompts) * tokens / each for each in seconds[name]) for name in seconds}
+
+    medians = median_rates(contestants, min(4, new_tokens), 1)
+    best = max(rate for name, rate in medians.items() if name != "nanotrain")
+    serious = [name for name, rate in medians.items() if name == "nanotrain" or rate > best / 2]
+    medians |= median_rates(serious, new_tokens, rounds)
     return medians | {"lead": medians["nanotrain"] / max(medians[name] for name in medians if name != "nanotrain")}
 
 

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from bench import banking77  # noqa: E402
-from bench.by_turns import by_turns  # noqa: E402
+from bench.timing import commands_by_turns  # noqa: E402
 
 LENGTH = 768
 FLAGS = (
@@ -136,7 +136,7 @@ def main() -> None:
         theirs = "import sys; from bench.finetune_time import train_with_trl; train_with_trl(*sys.argv[1:])"
         commands["TRL"] = [sys.executable, "-c", theirs, model, data, f"{scratch}/TRL", precision, str(job.trl_batch)]
         turn = job.trl_turn * (2 if precision == "bf16" else 1)
-        results = by_turns(commands, dict.fromkeys(bases, 1) | {"TRL": turn})
+        results = commands_by_turns(commands, dict.fromkeys(bases, 1) | {"TRL": turn})
         for name, result in results.items():
             result["loss"] = _response_loss(model, Path(scratch, name, "final"), scored)
     print(json.dumps(results))

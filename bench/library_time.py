@@ -2,20 +2,25 @@
 
 import argparse
 import ctypes
+import functools
 import json
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench import own_step
+from bench import own_step, timing
 from bench.shapes import LR, SHAPES
 from nanotrain.config.settings import Finetune
 from nanotrain.ops.cpu import library
+
+
+def _on_build(build: library.Library, step: own_step.Step) -> None:
+    with mock.patch.object(library, "selected", lambda: build):
+        step()
 
 
 def main() -> None:
@@ -35,15 +40,10 @@ def main() -> None:
         steps=10**6,
         lr=LR,
     )
-    seconds = {path: list[float]() for path in builds}
     with tempfile.TemporaryDirectory() as scratch:
         step, *_ = own_step.ours(shape, settings, None, Path(scratch))
-        for _ in range(1 + arguments.rounds):  # the first warms up
-            for path, build in builds.items():
-                with mock.patch.object(library, "selected", lambda build=build: build):
-                    started = time.perf_counter()
-                    step()
-                    seconds[path].append(time.perf_counter() - started)
+        steps = {path: functools.partial(_on_build, build, step) for path, build in builds.items()}
+        seconds = timing.functions_by_turns(steps, 1 + arguments.rounds)  # the first warms up
     print(json.dumps({path: round(shape.tokens / statistics.median(own[1:])) for path, own in seconds.items()}))
 
 

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from bench import reward_runs  # noqa: E402
-from bench.by_turns import by_turns  # noqa: E402
+from bench.timing import commands_by_turns  # noqa: E402
 
 BATCH, GROUP = 8, 8
 LR = {"dpo": 1e-4, "grpo": 5e-4}
@@ -117,7 +117,7 @@ def main() -> None:
         data, folder = f"{scratch}/rows.jsonl", os.path.abspath(arguments.out or scratch)
         Path(data).write_text("\n".join(map(json.dumps, rows[: arguments.rows])))
         commands = _commands(arguments, data, folder)
-        results = by_turns(commands, {name: 4 if name == "TRL" else 1 for name in commands})
+        results = commands_by_turns(commands, {name: 4 if name == "TRL" else 1 for name in commands})
         for name in results if arguments.test else ():
             import nanotrain
 

@@ -1,58 +1,42 @@
-"""LoRA steps of 16 rows with and without shared starts. Two real runs take turns, a step at a time."""
+"""LoRA steps of 16 rows with and without shared prefixes. Two real runs take turns, a step at a time."""
 
 import argparse
+import functools
 import json
-import subprocess
+import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench import banking77  # noqa: E402
+from bench import banking77, timing
 
+# The other end of a Contestant: a run that waits after each step.
 _WORKER = """
 import json, sys, nanotrain
-nanotrain.finetune(**json.loads(sys.argv[1]), on_step=lambda step: (print(flush=True), sys.stdin.readline()))
+flags = json.loads(sys.argv[1])["flags"]
+nanotrain.finetune(**flags, on_step=lambda step: (print({}, flush=True), sys.stdin.readline()))
+print({})
 """
-
-
-def _wait_for_step(run: subprocess.Popen[bytes]) -> None:
-    assert run.stdout
-    if not run.stdout.readline():
-        sys.exit("error: a run ended early.")
-
-
-def _step_seconds(run: subprocess.Popen[bytes]) -> float:
-    assert run.stdin
-    started = time.perf_counter()
-    run.stdin.write(b"\n")
-    _wait_for_step(run)
-    return time.perf_counter() - started
 
 
 def compare(data: Path, model: str, precision: str, steps: int, scratch: Path) -> dict[str, float]:
     """The first step is not timed."""
-    runs, seconds = {}, {True: 0.0, False: 0.0}
-    for shares in seconds:
-        flags = {"data": str(data), "model": model, "out": str(scratch / str(shares)), "share_starts": shares}
+    runs = {}
+    for name, shares in (("shared", True), ("unshared", False)):
+        flags = {"data": str(data), "model": model, "out": str(scratch / name), "share_starts": shares}
         flags |= {"lora": True, "steps": steps + 1, "batch_size": 16, "eval_fraction": 0, "device": "cpu"}
-        flags["precision"] = precision
-        command = [sys.executable, "-c", _WORKER, json.dumps(flags)]
-        run = runs[shares] = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT)
-        _wait_for_step(run)
-    for _ in range(steps):
-        for shares, run in runs.items():
-            seconds[shares] += _step_seconds(run) / steps
+        runs[name] = timing.Contestant(name, {"flags": flags | {"precision": precision}}, {}, "-c", _WORKER)
+    seconds = timing.functions_by_turns({name: functools.partial(run.ask, "step") for name, run in runs.items()}, steps)
     for run in runs.values():
-        run.communicate()
-    summary = json.loads((scratch / "True" / "summary.json").read_text())
+        run.finish()
+    summary = json.loads((scratch / "shared" / "summary.json").read_text())
+    shared, unshared = map(statistics.mean, seconds.values())
     return {
-        "seconds_a_step": seconds[True],
-        "without_sharing": seconds[False],
-        "speed_up": seconds[False] / seconds[True],
+        "seconds_a_step": shared,
+        "without_sharing": unshared,
+        "speed_up": unshared / shared,
         "fewer_tokens": summary["tokens"] / summary["computed_tokens"],
     }
 

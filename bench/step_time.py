@@ -13,7 +13,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.contestant import Contestant
+from bench.timing import Contestant
 
 LARGE_SHAPES = ("llama2-7b", "llama2-7b-lora", "llama3-8b")
 SHAPES = (
@@ -26,6 +26,7 @@ SHAPES = (
     "qwen3.5-0.8b-lora",
     *LARGE_SHAPES,
 )
+WORKER = ("-m", "bench.worker")
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 PEERS = {"stock": {}, "compiled": {}, "tuned": KEEP_MEMORY, "litgpt": KEEP_MEMORY}  # each with its environment
 VARIANTS = {  # of our own step
@@ -90,14 +91,14 @@ def _arguments() -> argparse.Namespace:
 def _rivals(arguments: argparse.Namespace, precision: str) -> Iterator[Contestant]:
     """Each starts when it is asked for."""
     for variant in arguments.variants:
-        yield Contestant(f"nanotrain {variant}", vars(arguments) | VARIANTS[variant], {})
+        yield Contestant(f"nanotrain {variant}", vars(arguments) | VARIANTS[variant], {}, *WORKER)
     ways = {"fp32": False} if precision == "fp32" else {f"{precision} weights": False, "autocast": True}
     if arguments.shape in LARGE_SHAPES:
         ways.pop("autocast", None)  # its fp32 state fits no card
     for peer, (way, autocast) in itertools.product(arguments.peers or [], ways.items()):
         name = f"litgpt, {way}" if peer == "litgpt" else f"transformers {peer}, {way}"
         task = vars(arguments) | {"precision": precision, "peer": {"name": peer, "autocast": autocast}}
-        yield Contestant(name, task, PEERS[peer])
+        yield Contestant(name, task, PEERS[peer], *WORKER)
 
 
 def _by_turns(arguments: argparse.Namespace, *contestants: Contestant) -> list[list[float]]:
@@ -110,7 +111,7 @@ def _by_turns(arguments: argparse.Namespace, *contestants: Contestant) -> list[l
 
 def _round(arguments: argparse.Namespace) -> dict[str, Result]:
     """A CPU's speed drifts within seconds, so our steps take turns with each rival's. A GPU holds one at a time."""
-    ours, results = Contestant("nanotrain", vars(arguments), {}), {}
+    ours, results = Contestant("nanotrain", vars(arguments), {}, *WORKER), {}
     has_rivals = arguments.peers or arguments.variants
     paired = has_rivals and ours.facts["on_cpu"] and arguments.shape not in LARGE_SHAPES
     if not paired:

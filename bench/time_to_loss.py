@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.contestant import Contestant
+from bench.timing import Contestant
 from nanotrain import cli
 from nanotrain.config import recipes
 
@@ -31,7 +31,7 @@ def _by_turns(arguments: argparse.Namespace, runs: dict[str, Run]) -> dict[str, 
     for name, (steps, lr) in runs.items():
         task = paths | {"shape": shape, "batch_size": arguments.batch_size, "steps": steps, "baseline_lr": lr}
         task["seed"] = arguments.seed
-        contestants[name] = Contestant(name, task, {}, "time_to_loss_worker")
+        contestants[name] = Contestant(name, task, {}, "-m", "bench.time_to_loss_worker")
     curves: dict[str, list[dict[str, Any]]] = {name: [] for name in runs}
     turns = [((step - 0.5) / steps, name, step) for name, (steps, _) in runs.items() for step in range(1, steps + 1)]
     for _, name, step in sorted(turns):

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from bench import contestant, own_step
+from bench import own_step, timing
 from nanotrain.config import defaults
 from nanotrain.config.settings import Pretrain
 from nanotrain.data.corpus.corpus import Corpus, tokenizer_of_token_files
@@ -105,12 +104,10 @@ def answers(task: dict[str, Any]) -> Iterator[Any]:
     yield {"step_tokens": task["batch_size"] * length}
     for request in sys.stdin:
         if request == "step\n":
-            started = time.perf_counter()
-            step()
-            yield time.perf_counter() - started
+            yield timing.seconds_of(step)
         else:
             yield score(windows) / math.log(2) / len(text.encode()) if request == "score\n" else {}
 
 
 if __name__ == "__main__":
-    contestant.serve(answers)
+    timing.serve(answers)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench import contestant, limits, op_profile, own_step, peers
+from bench import limits, op_profile, own_step, peers, timing
 from bench.shapes import LR, SHAPES, Shape
 from nanotrain.config.settings import Finetune
 from nanotrain.formats.hf.pretrained import Pretrained
@@ -24,7 +24,7 @@ _WARM_UP_STEPS = {"cpu": 2, "cuda": 5}
 def _peak_mb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device) / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return timing.peak_mb(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def _timed(step: own_step.Step, device: torch.device) -> float:
@@ -107,4 +107,4 @@ def answers(task: dict[str, Any]) -> Iterator[Any]:
 
 
 if __name__ == "__main__":
-    contestant.serve(answers)
+    timing.serve(answers)
