@@ -14,7 +14,7 @@ import pytest
 import torch
 from processes import Process
 
-from nanotrain.ops.cpu import kernels, library
+from nanotrain.ops.cpu import library
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -136,7 +136,7 @@ def saved(tmp_path):
 @pytest.fixture
 def guards(monkeypatch, instruction_set):
     guards = kernel_checks.Guards()
-    monkeypatch.setattr(kernels, "empty", guards.empty)
+    monkeypatch.setattr(library, "empty", guards.empty)
     yield guards
     assert guards.buffers, "no kernel ran"
     for buffer in guards.buffers:

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nanotrain.ops.cpu import functions, kernels, linear, loss
+from nanotrain.ops.cpu import functions, library, linear, loss
 
 OPS: dict[str, Callable[..., Any]] = {
     "embed": linear.embed,
     "linear": linear.linear,
     "add_norm": functions.add_norm,
-    "group_norm": partial(kernels.apply, functions.GroupNorm),
-    "rope": partial(kernels.apply, functions.Rope),
+    "group_norm": partial(library.apply, functions.GroupNorm),
+    "rope": partial(library.apply, functions.Rope),
     "attention": functions.attention,
     "cached_attention": functions.cached_attention,
-    "convolve": partial(kernels.apply, functions.Convolve),
-    "delta_rule": partial(kernels.apply, functions.DeltaRule),
+    "convolve": partial(library.apply, functions.Convolve),
+    "delta_rule": partial(library.apply, functions.DeltaRule),
     "cached_delta_rule": functions.cached_delta_rule,
-    "activate": partial(kernels.apply, functions.Activate),
-    "dropout": partial(kernels.apply, functions.Dropout),
+    "activate": partial(library.apply, functions.Activate),
+    "dropout": partial(library.apply, functions.Dropout),
     "head_loss": loss.head_loss,
     "head_log_probs": loss.head_log_probs,
     "global_norm": functions.global_norm,

@@ -24,8 +24,8 @@ from nanotrain.ops.arguments import (
     Scoring,
 )
 from nanotrain.ops.batch import Lines, Paths, Segments
-from nanotrain.ops.cpu import kernels, library
-from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
+from nanotrain.ops.cpu import library
+from nanotrain.ops.cpu.library import FP32, Gradients, apply, call, check, code
 
 _SMALL_MATRIX = 1 << 21  # values, for which each thread may take scratch memory
 
@@ -36,7 +36,7 @@ class Dropout(Function):
         check(x.dtype, x.shape[:2], x)
         check(torch.int64, (len(x),), seed.token_keys)
         ctx.rate, ctx.seed = rate, seed
-        out = kernels.empty(*x.shape, dtype=x.dtype)
+        out = library.empty(*x.shape, dtype=x.dtype)
         call("dropout", code(x.dtype), x, out, *x.shape, rate, *seed)
         return out
 
@@ -54,8 +54,8 @@ class _AddNorm(Function):
         check(dtype, (rows, width), *branches)
         check(FP32, (width,), weight, bias)
         inputs = stream, *branches, *[None] * (2 - len(branches)), weight, bias
-        total = kernels.empty(rows, width) if branches else stream
-        out, stats = kernels.empty(rows, width, dtype=dtype), kernels.empty(rows, 2)
+        total = library.empty(rows, width) if branches else stream
+        out, stats = library.empty(rows, width, dtype=dtype), library.empty(rows, 2)
         call("norm_forward", code(dtype), *inputs, total, out, stats, rows, width, eps, ctx.centered)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(total, weight, stats)
@@ -68,9 +68,9 @@ class _AddNorm(Function):
             return d_total, None, None, None, *[d_total] * len(want_branches)
         rows, width = d_out.shape
         inputs = *ctx.saved_tensors, None if d_total is None else d_total.contiguous(), d_out.contiguous()
-        d_stream = kernels.empty(rows, width)
-        d_branch = kernels.empty(rows, width, dtype=d_out.dtype) if any(want_branches) else None
-        d_affine = kernels.empty(2, width) if want_weight or want_bias else None
+        d_stream = library.empty(rows, width)
+        d_branch = library.empty(rows, width, dtype=d_out.dtype) if any(want_branches) else None
+        d_affine = library.empty(2, width) if want_weight or want_bias else None
         call("norm_backward", code(d_out.dtype), *inputs, d_stream, d_branch, d_affine, rows, width, ctx.centered)
         d_weight, d_bias = (None, None) if d_affine is None else d_affine
         return d_stream, d_weight, d_bias if want_bias else None, None, *[d_branch] * len(want_branches)
@@ -88,7 +88,7 @@ class GroupNorm(Function):
         rows, width = x.shape
         check(x.dtype, (rows, width), x, gate)
         check(FP32, (min(len(weight), width) // size * size if gate is None else width,), weight)
-        out = kernels.empty(rows, width, dtype=dtype)
+        out = library.empty(rows, width, dtype=dtype)
         ctx.types, ctx.sizes = (code(x.dtype), code(dtype)), (rows, width, len(weight), size, eps)
         call("group_norm", *ctx.types, x, weight, gate, out, None, None, None, *ctx.sizes)
         ctx.save_for_backward(x, weight, gate)
@@ -97,9 +97,9 @@ class GroupNorm(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, weight, gate = ctx.saved_tensors
-        d_x = kernels.empty(*x.shape, dtype=x.dtype)
-        d_weight = kernels.empty(len(weight)) if ctx.needs_input_grad[1] else None
-        d_gate = None if gate is None else kernels.empty(*x.shape, dtype=x.dtype)
+        d_x = library.empty(*x.shape, dtype=x.dtype)
+        d_weight = library.empty(len(weight)) if ctx.needs_input_grad[1] else None
+        d_gate = None if gate is None else library.empty(*x.shape, dtype=x.dtype)
         call("group_norm", *ctx.types, x, weight, gate, d_out.contiguous(), d_x, d_weight, d_gate, *ctx.sizes)
         return d_x, d_weight, None, None, d_gate, None
 
@@ -113,7 +113,7 @@ class Rope(Function):
         check(qkv.dtype, (tokens, sum(heads.widths)), qkv)
         check(FP32, (tokens, min(pairs, heads.size // 2)), cos, sin)
         check(torch.int64, (tokens,), roots)
-        out = kernels.empty(*qkv.shape, dtype=dtype)
+        out = library.empty(*qkv.shape, dtype=dtype)
         ctx.sizes, ctx.dtype = (tokens, *heads, pairs), qkv.dtype
         call("rope", code(qkv.dtype), code(dtype), qkv, cos, sin, roots, out, *ctx.sizes, 1)
         ctx.save_for_backward(cos, sin)
@@ -122,7 +122,7 @@ class Rope(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         cos, sin = ctx.saved_tensors
-        d_qkv = kernels.empty(*d_out.shape, dtype=ctx.dtype)
+        d_qkv = library.empty(*d_out.shape, dtype=ctx.dtype)
         call("rope", code(d_out.dtype), code(ctx.dtype), d_out.contiguous(), cos, sin, None, d_qkv, *ctx.sizes, -1)
         return d_qkv, None, None, None, None, None
 
@@ -147,7 +147,7 @@ class _Attention(Function):
             raise ValueError("the wanted tokens must be in order")
         if min(heads) < 1 or heads.query % heads.kv:
             raise ValueError(f"query heads must be a multiple of key heads: {heads}")
-        out, log_sums = kernels.empty(len(q), heads.widths[0], dtype=qkv.dtype), kernels.empty(heads.query, len(q))
+        out, log_sums = library.empty(len(q), heads.widths[0], dtype=qkv.dtype), library.empty(heads.query, len(q))
         window = scoring.window if scoring.window and scoring.window < segments.max_length else 0
         scores = window, scoring.scale_for(heads), scoring.cap or 0.0
         ctx.heads, ctx.wanted = heads, wanted
@@ -159,8 +159,8 @@ class _Attention(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (qkv, out, log_sums), wanted = ctx.saved_tensors, ctx.wanted
-        q, d_qkv = _Attention._queries(qkv, ctx.heads, wanted), kernels.empty(*qkv.shape, dtype=qkv.dtype)
-        d_q = d_qkv if wanted is None else kernels.empty(*q.shape, dtype=q.dtype)
+        q, d_qkv = _Attention._queries(qkv, ctx.heads, wanted), library.empty(*qkv.shape, dtype=qkv.dtype)
+        d_q = d_qkv if wanted is None else library.empty(*q.shape, dtype=q.dtype)
         call("attention_backward", code(qkv.dtype), q, qkv, out, log_sums, d_out.contiguous(), d_q, d_qkv, *ctx.layout)
         if wanted is not None:
             d_qkv[:, : q.shape[1]].zero_().index_add_(0, wanted, d_q)
@@ -180,7 +180,7 @@ def cached_attention(
     check(FP32, (width,), queries[0])
     check(FP32, (max(len(cache), paths.max_slot + 1), sum(kv_widths)), cache)
     check(torch.int64, (tokens + 1,), paths.boundaries)
-    out = kernels.empty(tokens, width)
+    out = library.empty(tokens, width)
     sizes = queries.stride(0), tokens, *heads, scoring.scale_for(heads), scoring.cap or 0.0
     call("attention_cached", queries, cache, paths.slots, paths.boundaries, out, *sizes)
     return out
@@ -192,7 +192,7 @@ class Activate(Function):
         parts = 2 if kind in GATED_ACTIVATIONS else 1
         rows, width = len(x), x.shape[1] // parts
         check(x.dtype, (rows, width * parts), x)
-        out = kernels.empty(rows, width, dtype=x.dtype)
+        out = library.empty(rows, width, dtype=x.dtype)
         ctx.kind = typing.get_args(Activation).index(kind)
         call("activate", code(x.dtype), ctx.kind, x, None, out, rows, width)
         ctx.save_for_backward(x)
@@ -201,13 +201,13 @@ class Activate(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (x,) = ctx.saved_tensors
-        d_x = kernels.empty(*x.shape, dtype=x.dtype)
+        d_x = library.empty(*x.shape, dtype=x.dtype)
         call("activate", code(x.dtype), ctx.kind, x, d_out.contiguous(), d_x, *d_out.shape)
         return d_x, None
 
 
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:
-    squares = kernels.empty(len(tensors), dtype=torch.float64)
+    squares = library.empty(len(tensors), dtype=torch.float64)
     for index, tensor in enumerate(tensors):
         call("sum_of_squares", tensor.to("cpu", FP32).contiguous(), tensor.numel(), squares[index])
     return torch.tensor(math.sqrt(sum(squares.tolist())))
@@ -247,7 +247,7 @@ class Convolve(Function):
         check(torch.int64, (tokens,), previous)
         if (previous >= torch.arange(tokens)).any():
             raise ValueError("a token's predecessor must come before it")
-        out = kernels.empty(tokens, width, dtype=x.dtype)
+        out = library.empty(tokens, width, dtype=x.dtype)
         ctx.kinds, ctx.sizes = (code(x.dtype), gated), (tokens, width, count)
         call("convolve", *ctx.kinds, x, taps, bias, previous, out, None, None, None, *ctx.sizes)
         ctx.save_for_backward(x, taps, bias, previous)
@@ -256,9 +256,9 @@ class Convolve(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, taps, bias, previous = ctx.saved_tensors
-        d_x = kernels.empty(*x.shape, dtype=x.dtype)
-        d_taps = kernels.empty(*taps.shape) if ctx.needs_input_grad[1] else None
-        d_bias = kernels.empty(*bias.shape) if ctx.needs_input_grad[2] else None
+        d_x = library.empty(*x.shape, dtype=x.dtype)
+        d_taps = library.empty(*taps.shape) if ctx.needs_input_grad[1] else None
+        d_bias = library.empty(*bias.shape) if ctx.needs_input_grad[2] else None
         call("convolve", *ctx.kinds, x, taps, bias, previous, d_out.contiguous(), d_x, d_taps, d_bias, *ctx.sizes)
         return d_x, d_taps, d_bias, None, None
 
@@ -273,7 +273,7 @@ def _delta_rule(
     check(torch.int64, (count,), parents, *stored[1:])
     if min(heads) < 1 or heads.value % heads.key:
         raise ValueError(f"value heads must be a multiple of key heads: {heads}")
-    out = kernels.empty(len(qkv), heads.widths[2], dtype=qkv.dtype)
+    out = library.empty(len(qkv), heads.widths[2], dtype=qkv.dtype)
     call("delta_rule_forward", code(qkv.dtype), *inputs, out, *stored, boundaries, parents, count, *heads)
     return out
 
@@ -290,7 +290,7 @@ class DeltaRule(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         inputs = ctx.saved_tensors
-        gradients = [kernels.empty(*x.shape, dtype=x.dtype) for x in inputs]
+        gradients = [library.empty(*x.shape, dtype=x.dtype) for x in inputs]
         call("delta_rule_backward", code(d_out.dtype), *inputs, d_out.contiguous(), *gradients, *ctx.layout)
         return *gradients, None, None
 

@@ -1,15 +1,22 @@
-"""Finds the kernel libraries, and loads the best one that this processor runs."""
+"""Loads the best kernel library that this processor runs, and calls it.
+
+The C side trusts its arguments, so each op checks them before its call.
+"""
 
 import ctypes
 import enum
 import functools
+import math
 import os
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.autograd import Function
 
 from nanotrain.common import UserError, console
 
@@ -44,6 +51,10 @@ _SIGNATURES = {
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 _PLAIN = {int, float, bool, type(None)}  # quicker to test for than a tensor
+FP32, _CPU = torch.float32, torch.device("cpu")
+_TYPE_CODES = {FP32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+Gradients = tuple[Tensor | None, ...]
 
 
 class Feature(enum.IntFlag):
@@ -96,7 +107,7 @@ def _folder() -> Path:
     if not built:
         raise Unavailable("they were never built")
     built = [folder for folder in built if (folder / file_name("portable")).is_file()] or built
-    is_clone = _BUILD_SCRIPT.with_name("library.cpp").is_file()
+    is_clone = _BUILD_SCRIPT.with_name("cpp").is_file()
     sources = runpy.run_path(str(_BUILD_SCRIPT))["source_hash"]() if is_clone else None
     for folder in built:
         built_from = _open(folder / file_name("portable")).nt_source_hash
@@ -157,3 +168,47 @@ def selected() -> Any:
         cure = "This is the slow path; run `pip install .` again to build them"
         console.say(f"warning: the native kernels are unavailable: {error}. {cure}.")
         return None
+
+
+def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
+    """Everything that a kernel writes is allocated here, so tests can put guard bytes around it.
+
+    Large buffers come from plain malloc, through numpy. torch's aligned allocation leaves slivers between blocks
+    that keep glibc from joining them again, so memory would grow on rows of varied length.
+    """
+    count = math.prod(shape)
+    if (size := count * dtype.itemsize) < 65536 or torch.is_inference_mode_enabled():  # which keeps nothing for long
+        return torch.empty(*shape, dtype=dtype, device=_CPU)
+    # The room for aligning grows a little faster than the size, so that a freed block can hold two of half its size.
+    memory = np.empty(int(size**1.0003), np.uint8)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % 64).resize_(shape)
+
+
+def call(op: str, *arguments: Any) -> None:
+    selected().call(op, *arguments)
+
+
+def code(dtype: torch.dtype, is_weight: bool = False) -> int:
+    """Only stored weights may be fp16."""
+    if dtype not in _TYPE_CODES or (dtype == torch.float16 and not is_weight):
+        raise TypeError(f"the native kernels do not take {dtype} here")
+    return _TYPE_CODES[dtype]
+
+
+def check(dtype: torch.dtype, shape: tuple[int, ...], *tensors: Tensor | None) -> None:
+    for x in tensors:
+        if x is not None and not (x.dtype == dtype and x.shape == shape and x.is_cpu and x.is_contiguous()):
+            raise ValueError(f"a kernel needs contiguous {dtype} {tuple(shape)}, not {x.dtype} {tuple(x.shape)}")
+
+
+class _NoContext:
+    needs_input_grad = (False,) * 8
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def apply(function: type[Function], *arguments: Any) -> Any:
+    """Without gradients, it goes around autograd, whose bookkeeping outweighs the kernel for a single token."""
+    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(_NoContext(), *arguments)

@@ -11,8 +11,8 @@ from torch.autograd import Function
 
 from nanotrain.ops import reference
 from nanotrain.ops.arguments import LoraFactors
-from nanotrain.ops.cpu import kernels, products
-from nanotrain.ops.cpu.kernels import FP32, Gradients, apply, call, check, code
+from nanotrain.ops.cpu import library, products
+from nanotrain.ops.cpu.library import FP32, Gradients, apply, call, check, code
 from nanotrain.ops.quantized import Weight
 
 _in_place = contextvars.ContextVar("in_place", default=False)
@@ -55,7 +55,7 @@ class _Linear(Function):
         ctx.adapters, dtype = options
         ctx.operands, ctx.weight, ctx.so_far = x.dtype, weight, _gradient_so_far(weight)
         y = products.product(x.dtype, x, weight, True, dtype, bias)
-        lows = [kernels.empty(len(x), len(adapter.a)) for adapter in ctx.adapters]  # (tokens, rank)
+        lows = [library.empty(len(x), len(adapter.a)) for adapter in ctx.adapters]  # (tokens, rank)
         for adapter, low in zip(ctx.adapters, lows, strict=True):
             _lora(adapter, x, low, y, None, None, None)
         ctx.save_for_backward(x if lows or ctx.needs_input_grad[1] else None, *lows)
@@ -72,7 +72,7 @@ class _Linear(Function):
         elif want_weight:
             d_weight = products.product(ctx.operands, d_y.T, x, False, ctx.weight.dtype, None)
         for adapter, low in zip(ctx.adapters, lows, strict=True):
-            d_a, d_b = kernels.empty(*adapter.a.shape), kernels.empty(*adapter.b.shape)
+            d_a, d_b = library.empty(*adapter.a.shape), library.empty(*adapter.b.shape)
             _lora(adapter, x, low, d_y.contiguous(), d_x, d_a, d_b)
             d_factors += [d_a, d_b]
         return d_x, d_weight, d_y.sum(dim=0, dtype=FP32) if want_bias else None, None, *d_factors
@@ -84,7 +84,7 @@ def linear(
     bias = None if bias is None else bias.float()
     if not torch.is_grad_enabled() and (y := products.decoding_product(x, weight, bias, dtype)) is not None:
         for adapter in adapters:
-            _lora(adapter, x, kernels.empty(len(x), len(adapter.a)), y, None, None, None)
+            _lora(adapter, x, library.empty(len(x), len(adapter.a)), y, None, None, None)
         return y
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
     return apply(_Linear, x, weight, bias, (adapters, dtype), *factors)

@@ -13,8 +13,8 @@ from torch.autograd import Function
 
 from nanotrain.ops import reference
 from nanotrain.ops.arguments import Head, head_chunk_rows, head_tile
-from nanotrain.ops.cpu import kernels, library, products
-from nanotrain.ops.cpu.kernels import FP32, Gradients, call, check, code
+from nanotrain.ops.cpu import library, products
+from nanotrain.ops.cpu.library import FP32, Gradients, call, check, code
 
 _LARGEST_ODDS = 2.0**99  # kernels/ops/cross_entropy.h stops at twice this
 
@@ -46,7 +46,7 @@ class _Operand:
         """Also which of the trained rows are in it, if any."""
         rows, inside = self.weight[first : first + count], None
         if self.mean is not None:
-            shifted = kernels.empty(*rows.shape, dtype=self.dtype)
+            shifted = library.empty(*rows.shape, dtype=self.dtype)
             call("shift_rows", code(rows.dtype, is_weight=True), rows, self.mean, shifted, *rows.shape)
             rows = shifted
         if self.trained and (is_inside := (first <= self.trained.ids) & (self.trained.ids < first + count)).any():
@@ -69,7 +69,7 @@ class _FrozenLogProbs(Function):
         pulls = torch.zeros(tokens, width) if want_hidden else None  # the other rows, weighted by their odds
         row_odds = torch.zeros(tokens, len(operand.trained.ids)) if want_rows else None
         count = head_tile(tokens, vocabulary, torch.get_num_threads())[1]
-        buffer = kernels.empty(tokens * count)
+        buffer = library.empty(tokens * count)
         for first in range(0, vocabulary, count):
             rows, inside = operand.tile(first, count)
             logits = buffer[: tokens * len(rows)].view(tokens, len(rows))
@@ -112,12 +112,12 @@ class _HeadLoss(Function):
         check(FP32, (tokens,), counts)
         matrix, _ = operand.tile(0, vocabulary)
         matrix = matrix if dtype == FP32 else matrix.to(dtype)  # once for all chunks
-        d_hidden = kernels.empty(tokens, width, dtype=dtype) if want_hidden else None
-        d_weight = kernels.empty(vocabulary, width) if want_weight else None
+        d_hidden = library.empty(tokens, width, dtype=dtype) if want_hidden else None
+        d_weight = library.empty(vocabulary, width) if want_weight else None
         d_bias = torch.zeros(vocabulary) if want_bias else None
         d_rows = torch.zeros_like(trained.values) if trained and want_rows else None
         rows = head_chunk_rows(tokens, vocabulary)
-        buffer, losses = kernels.empty(rows, vocabulary), kernels.empty(tokens)
+        buffer, losses = library.empty(rows, vocabulary), library.empty(tokens)
         for first in range(0, max(tokens, 1), rows):
             chunk = slice(first, first + rows)
             x = hidden[chunk]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nanotrain.ops.cpu import kernels, library
-from nanotrain.ops.cpu.kernels import FP32, call, check, code
+from nanotrain.ops.cpu import library
+from nanotrain.ops.cpu.library import FP32, call, check, code
 from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized, Weight
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
@@ -91,7 +91,7 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
         part = slice(first, first + step)
         where = (part,) if transposed else (slice(None), slice(first // GROUP, (first + step) // GROUP))
         rows, groups, _ = weight.values[where].shape
-        tile = kernels.empty(rows, GROUP * groups, dtype=a.dtype)
+        tile = library.empty(rows, GROUP * groups, dtype=a.dtype)
         call("expand_int4", code(a.dtype), weight.values[where], weight.ranges[where], tile, rows, groups, all_groups)
         b = (tile.T if transposed else tile)[: a.shape[1], : out.shape[1] - first]
         matmul(a.dtype, a, b, out[:, part], None if bias is None else bias[part])
@@ -107,7 +107,7 @@ def decoding_product(x: Tensor, weight: Weight, bias: Tensor | None, dtype: torc
     if not (x.is_contiguous() and weight.is_contiguous() and weight.is_cpu and x.is_cpu):
         return None
     check(FP32, (columns,), bias)
-    out, own = kernels.empty(rows, columns, dtype=dtype), code(operands)
+    out, own = library.empty(rows, columns, dtype=dtype), code(operands)
     a, b = (x, own, depth, 1), (weight, code(weight.dtype, is_weight=True), 1, depth)
     library.selected().call("matmul", own, *a, *b, out, code(dtype), columns, bias, False, rows, columns, depth)
     return out
@@ -117,7 +117,7 @@ def product(
     operands: torch.dtype, a: Tensor, b: Weight, transposed: bool, dtype: torch.dtype, bias: Tensor | None
 ) -> Tensor:
     """a @ b + bias as `dtype`, or with b transposed. A quantised b is multiplied at a's own precision."""
-    out, chosen = kernels.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
+    out, chosen = library.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
     if isinstance(b, Int4):
         return _int4_matmul(a, b, transposed, out, bias)
     if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
