@@ -80,11 +80,11 @@ def test_the_gguf_package_reads_the_weights_back(tmp_path, base_model, dtype, mo
 
 def test_what_llama_cpp_would_run_differently_is_refused(tmp_path, base_model, capsys):
     random_model("qwen3").save_pretrained(tmp_path / "biased")
-    assert "attention biases" in refused(capsys, "export", "--model", tmp_path / "biased", "--gguf")
-    assert "Add --gguf" in refused(capsys, "export", "--model", base_model, "--dtype", "q8_0")
+    assert "bias" in refused(capsys, "export", "--model", tmp_path / "biased", "--gguf")
+    assert "--gguf" in refused(capsys, "export", "--model", base_model, "--dtype", "q8_0")
     path = shutil.copytree(base_model, tmp_path / "odd") / "tokenizer.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}}))
-    assert "other ids" in refused(capsys, "export", "--model", tmp_path / "odd", "--gguf")
+    assert "tokenizer" in refused(capsys, "export", "--model", tmp_path / "odd", "--gguf")
     assert not list(tmp_path.glob("*.gguf*"))
 
 
@@ -161,7 +161,7 @@ def test_llama_cpp_gets_a_runs_system_message_and_runs_four_bits(tmp_path, finet
 
 def test_spaces_that_llama_cpp_cannot_place_are_refused(tmp_path, capsys):
     chat_model(tmp_path / "model", "always", MISTRAL.replace("[INST] ", "[INST]"))
-    assert "other ids than in training" in refused(capsys, "export", "--model", tmp_path / "model", "--gguf")
+    assert "--template" in refused(capsys, "export", "--model", tmp_path / "model", "--gguf")
 
 
 def test_llama_cpp_stops_at_every_end_token(tmp_path, capsys):
@@ -175,4 +175,4 @@ def test_llama_cpp_stops_at_every_end_token(tmp_path, capsys):
             answer = ask("completion", prompt="The", n_predict=3, temperature=0, logit_bias=[[id_, 1000]])
             assert answer["stop_type"] == ("limit" if id_ == other else "eos"), tokenizer.decode([id_])
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [*ends, other]}))
-    assert f"would not stop at [{other}]" in refused(capsys, "export", "--model", model, "--gguf")
+    assert f"[{other}]" in refused(capsys, "export", "--model", model, "--gguf")

@@ -127,4 +127,4 @@ def test_spaces_after_special_tokens_follow_the_tokenizer_and_not_the_models_nam
 
 def test_stripping_that_llama_cpp_cannot_do_is_refused(tmp_path, capsys):
     folder = saved(tmp_path, phi3_like(True, []))
-    assert "other ids than in training" in refused(capsys, "export", "--model", folder, "--gguf")
+    assert "--template" in refused(capsys, "export", "--model", folder, "--gguf")

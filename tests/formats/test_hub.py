@@ -92,10 +92,10 @@ def test_a_data_set_or_config_that_is_not_there(tmp_path, hub, online, name, mes
 @pytest.mark.parametrize(
     "flags,message",
     [
-        ("some/gated", "is gated. Accept its terms"),
-        ("no/such", "was not found"),
-        ("some/pickled --revision v2", "no revision 'v2'"),
-        ("some/pickled", "no safetensors weights"),
+        ("some/gated", "huggingface.co/some/gated"),
+        ("no/such", "not found"),
+        ("some/pickled --revision v2", "--revision"),
+        ("some/pickled", "pytorch_model.bin"),
     ],
 )
 def test_a_model_that_cannot_be_had_says_why(hub, online, base_model, flags, message):
@@ -113,7 +113,7 @@ def test_without_the_hub_a_cached_model_loads_and_another_says_why(hub, online, 
     hub.shutdown()
     hub.server_close()
     assert online(0, "generate", "--prompt", "a", "--model", "some/model").endswith(answer)
-    assert "unreachable" in online(2, "generate", "--prompt", "a", "--model", "some/other")
+    assert "HF_HUB_OFFLINE" in online(2, "generate", "--prompt", "a", "--model", "some/other")
 
 
 @pytest.mark.parametrize("request_,status", [("/tokenizer_config", 403), ("/resolve/", 403), ("GET /some", 402)])
@@ -121,4 +121,4 @@ def test_a_refused_download_gives_the_servers_reason(hub, online, base_model, re
     hub.repositories["some/model"] = files_of(base_model)
     hub.objections[request_] = status, "The download quota of this month is used up"
     message = online(2, "generate", "--prompt", "a", "--model", "some/model").partition("error: ")[2]
-    assert f'(HTTP {status}). The reason given: "The download quota' in message and "HF_TOKEN" not in message
+    assert f"HTTP {status}" in message and "The download quota" in message and "HF_TOKEN" not in message

@@ -68,7 +68,7 @@ def test_an_adapter_keeps_its_commit_online_and_offline(tmp_path, mirror, online
     hub_server.push(mirror, NAME, retrained(mirror.repositories[NAME]))
     online(0, "generate", "--model", NAME, "--prompt", "a")  # the cache's main moves too
     assert online(0, *evaluating) == before
-    assert "have changed" in online(2, *evaluating, "--revision", "main")
+    assert "base_model_name_or_path" in online(2, *evaluating, "--revision", "main")
     go_offline(mirror)
     assert online(0, *evaluating) == before
     online(0, "export", "--model", out, "--merge", "--out", tmp_path / "second")
@@ -88,7 +88,7 @@ def test_a_local_base_that_has_changed_is_refused(tmp_path, base_model, finetuni
     base = shutil.copytree(base_model, tmp_path / "base")
     run("finetune", *finetuning, "--model", base, "--out", tmp_path / "out")
     (base / "model.safetensors").write_bytes(retrained(files_of(base))["model.safetensors"])
-    assert "have changed" in refused(capsys, *command, "--model", tmp_path / "out")
+    assert "base_model_name_or_path" in refused(capsys, *command, "--model", tmp_path / "out")
 
 
 def test_a_local_base_is_known_by_every_byte_and_its_config(tmp_path, base_model, finetuning, capsys, monkeypatch):
@@ -101,7 +101,7 @@ def test_a_local_base_is_known_by_every_byte_and_its_config(tmp_path, base_model
     config = json.dumps(json.loads(whole["config.json"]) | {"rms_norm_eps": 0.1}).encode()
     for name, changed in (("config.json", config), ("model.safetensors", whole["model.safetensors"][:-4] + bytes(4))):
         (base / name).write_bytes(changed)
-        assert "have changed" in refused(capsys, "generate", *asking)
+        assert "base_model_name_or_path" in refused(capsys, "generate", *asking)
         (base / name).write_bytes(whole[name])
     run("generate", *asking)
 

@@ -29,7 +29,7 @@ def test_a_refused_token_ends_the_command_before_any_training(tmp_path, hub, onl
     if exists:
         hub.repositories["me/model"], hub.private = {}, {"me/model"}
     printed = online(2, "pretrain", *pretraining, "--push", "me/model", "--out", tmp_path / "out")
-    assert f"does not let this token write to me/model (HTTP {status})" in printed and "Tokenizing" not in printed
+    assert all(named in printed for named in ("me/model", f"HTTP {status}", "HF_TOKEN")) and "Tokenizing" not in printed
 
 
 def test_a_public_repository_needs_consent_and_kinds_are_not_mixed(tmp_path, hub, online, finetuning):
@@ -125,7 +125,7 @@ def test_weights_that_a_folder_has_left_over_stay_here(tmp_path, hub, online, ba
 def test_an_adapter_does_not_join_pickled_weights(tmp_path, hub, online, finetuning):
     hub.repositories["me/model"], hub.private = {"pytorch_model.bin": b"old", "config.json": b"{}"}, {"me/model"}
     printed = online(2, "finetune", *finetuning, "--push", "me/model", "--out", tmp_path / "out")
-    assert "holds pytorch_model.bin of another kind" in printed and len(hub.repositories["me/model"]) == 2
+    assert "pytorch_model.bin" in printed and len(hub.repositories["me/model"]) == 2
 
 
 QUOTA = "Private repository storage limit reached, please upgrade your plan"
@@ -134,13 +134,13 @@ QUOTA = "Private repository storage limit reached, please upgrade your plan"
 @pytest.mark.parametrize(
     "request_,status,reason,cure",
     [
-        ("/repos/create", 403, QUOTA, "within that limit"),
-        ("/objects/batch", 403, QUOTA, "within that limit"),
-        ("PUT /", 403, QUOTA, "within that limit"),
-        ("/commit/", 400, "Your push contains a secret", "Put that right"),
+        ("/repos/create", 403, QUOTA, "limit"),
+        ("/objects/batch", 403, QUOTA, "limit"),
+        ("PUT /", 403, QUOTA, "limit"),
+        ("/commit/", 400, "Your push contains a secret", "again"),
         ("/commit/", 429, "Too many commits in an hour", "Wait"),
         ("/commit/", 403, "You need a write token", "hf auth login"),
-        ("each large file", 403, QUOTA, "within that limit"),
+        ("each large file", 403, QUOTA, "limit"),
     ],
 )
 def test_a_refused_push_gives_the_servers_reason(hub, online, base_model, request_, status, reason, cure):

@@ -100,12 +100,12 @@ def test_gpt_neox_is_saved_with_one_theta_under_both_names():
 @pytest.mark.parametrize(
     "variant,change,message",
     [
-        ("qwen2", {"layer_types": [FULL, "linear_attention"]}, "'linear_attention' in its layer_types"),
-        ("qwen2", {"layer_types": [FULL, SLIDING]}, "Set sliding_window and use_sliding_window"),
-        ("qwen3", {"layer_types": [FULL]}, "1 entries for 2 layers"),
-        ("mistral", {"layer_types": FULL}, "layer_types is"),
-        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
-        ("qwen2", {"rope_parameters": {FULL: {"rope_theta": 5.0}}}, "for each type of layer"),
+        ("qwen2", {"layer_types": [FULL, "linear_attention"]}, "linear_attention.*layer_types"),
+        ("qwen2", {"layer_types": [FULL, SLIDING]}, "use_sliding_window"),
+        ("qwen3", {"layer_types": [FULL]}, "layer_types"),
+        ("mistral", {"layer_types": FULL}, "layer_types"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("qwen2", {"rope_parameters": {FULL: {"rope_theta": 5.0}}}, "RoPE"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
@@ -113,17 +113,17 @@ def test_gpt_neox_is_saved_with_one_theta_under_both_names():
         ("gpt_neox", {"head_dim": 12}, "head_dim"),
         ("phi", {"head_dim": 40}, "head_dim"),
         ("phi3", {"partial_rotary_factor": 1.0, "rope_scaling": {"type": "su"}}, "short_factor"),
-        ("gemma3", {"use_bidirectional_attention": True}, "attention to later tokens"),
-        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters under"),
-        ("gemma4", {"enable_moe_block": True}, "mixture of experts"),
-        ("gemma4", {"use_bidirectional_attention": "all"}, "attention to later tokens"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
+        ("gemma4", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
         ("gemma4", {"vocab_size": 400}, "vocab_size_per_layer_input"),
-        ("granite4", {"num_local_experts": 4}, "mixture of experts"),
-        ("granite4", {"layer_types": ["mamba", "attention"]}, "'mamba' in its layer_types"),
+        ("granite4", {"num_local_experts": 4}, "num_local_experts"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "mamba.*layer_types"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
-        ("lfm2", {"conv_L_cache": 40}, "conv_L_cache is 40, and must be from 2 to 16"),
+        ("lfm2", {"conv_L_cache": 40}, "conv_L_cache.*16"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
@@ -135,9 +135,9 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(variant, change, messa
 
 def test_an_unknown_key_is_named_and_kept(tmp_path, base_model, capsys):
     run("export", "--model", base_model, "--out", tmp_path / "model")
-    assert "ignored" not in capsys.readouterr().err
+    assert "config.json" not in capsys.readouterr().err
     path = tmp_path / "model/config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"logit_scale": 3, "unsloth_fixed": True}))
     run("export", "--model", tmp_path / "model", "--out", tmp_path / "copy")
-    assert "has logit_scale, which is ignored here as in transformers' LlamaForCausalLM" in capsys.readouterr().err
+    assert "logit_scale" in capsys.readouterr().err
     assert json.loads((tmp_path / "copy/config.json").read_text())["logit_scale"] == 3

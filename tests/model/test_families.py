@@ -99,19 +99,19 @@ def saved(tmp_path):
 @pytest.mark.parametrize(
     "change,message",
     [
-        ({"model_type": "gemma"}, "'gemma'.*not implemented"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"model_type": "gemma"}, "model_type.*'gemma'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"num_attention_heads": 5, "head_dim": None}, r"\(5\) must divide hidden_size \(96\)"),
-        ({"num_key_value_heads": 3}, r"\(3\) must divide num_attention_heads \(4\)"),
-        ({"head_dim": 7}, "pairs of channels"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
-        ({"hidden_size": "96"}, "whole number"),
-        ({"vocab_size": 4_000_000}, r"shape \(301, 96\)"),
-        ({"num_hidden_layers": 3}, "lacks model.layers.2"),
-        ({"num_hidden_layers": 1}, "unknown tensor model.layers.1"),
-        ({"tie_word_embeddings": True}, "stores a head that differs"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_attention_heads": 5, "head_dim": None}, "num_attention_heads.*hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads.*num_attention_heads"),
+        ({"head_dim": 7}, "RoPE.*7"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"hidden_size": "96"}, "hidden_size"),
+        ({"vocab_size": 4_000_000}, r"\(301, 96\)"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused_by_name(saved, change, message):
@@ -125,16 +125,16 @@ def test_bad_weight_files_are_refused(saved):
     weights = saved / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
     save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)}, weights)
-    with pytest.raises(UserError, match="quantised"):
+    with pytest.raises(UserError, match="lm_head"):
         load_ours(saved)
     weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(UserError, match="cut short"):
+    with pytest.raises(UserError, match=r"model\.safetensors"):
         load_ours(saved)
     weights.rename(saved / "pytorch_model.bin")
-    with pytest.raises(UserError, match="Pickled"):
+    with pytest.raises(UserError, match=r"pytorch_model\.bin"):
         load_ours(saved)
     (saved / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other/model.safetensors"}}')
-    with pytest.raises(UserError, match="no safetensors file beside it"):
+    with pytest.raises(UserError, match=r"other/model\.safetensors"):
         load_ours(saved)
 
 

@@ -76,12 +76,12 @@ def test_all_weights_train_through_transformer_engine_and_load_in_transformers(t
 def test_what_fp8_cannot_take_is_listed_or_refused(tmp_path, pretraining, capsys):
     out = ["--out", tmp_path / "out"]
     assert "pip install" in refused(capsys, "pretrain", *pretraining, *TE, *out)
-    assert "Add --precision fp8" in refused(capsys, "pretrain", *pretraining, "--fp8-backend", "te", *out)
+    assert "--precision fp8" in refused(capsys, "pretrain", *pretraining, "--fp8-backend", "te", *out)
     write_shape(pretraining[3], hidden_size=24)
-    assert "multiples of 16" in refused(capsys, "pretrain", *pretraining, *FP8, *out)
+    assert "--precision bf16" in refused(capsys, "pretrain", *pretraining, *FP8, *out)
     write_shape(pretraining[3], intermediate_size=40)
     run("pretrain", *pretraining, *FP8, *out)
-    assert "stay in bf16: mlp.down (32, 40)\n" in capsys.readouterr().err.replace(".\n", "\n")
+    assert re.findall(r"(?:mlp|mixer)\.\w+ \(.*?\)", capsys.readouterr().err) == ["mlp.down (32, 40)"]
 
 
 def definition(wheel, module, name):

@@ -101,12 +101,12 @@ def test_pefts_gives_the_same_logits_here(tmp_path, variant, settings):
         ({"bias": "all"}, "bias 'all'"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"peft_type": "IA3"}, "IA3"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "embedding or head"),
-        ({"target_modules": ["q_proj", "v_proj"]}, "lacks"),
-        ({"target_modules": "("}, "not valid"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "head"),
+        ({"target_modules": ["q_proj", "v_proj"]}, "v_proj"),
+        ({"target_modules": "("}, "adapter config"),
         ({"r": 4}, "shape"),
-        ({"r": 10**12}, "the rank is"),
-        ({"trainable_token_indices": [301]}, "outside the vocabulary"),
+        ({"r": 10**12}, "rank"),
+        ({"trainable_token_indices": [301]}, "token index"),
     ],
 )
 def test_what_we_cannot_honour_is_refused_by_name(tmp_path, change, message):

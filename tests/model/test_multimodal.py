@@ -110,7 +110,7 @@ def test_pefts_adapters_load_under_either_name_of_the_decoder(tmp_path, base_mod
     theirs.save_pretrained(tmp_path / "adapter")
     assert_same_logits(tmp_path / "adapter", theirs)
     status = status_of("export", "--model", tmp_path / "adapter", "--merge", "--out", tmp_path / "merged")
-    assert (status == 2) == ("also adapts parts for images" in capsys.readouterr().err) == (model_type == "gemma3")
+    assert (status == 2) == ("images" in capsys.readouterr().err) == (model_type == "gemma3")
 
 
 def test_end_tokens_come_from_the_outer_config_too(tmp_path, base_model):

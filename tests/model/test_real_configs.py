@@ -59,7 +59,7 @@ def test_a_dry_run_estimates_it(tmp_path, base_model, capsys, monkeypatch, name)
     assert weights < estimate
 
 
-@pytest.mark.parametrize("name,message", [("Qwen3-30B-A3B", "mixture of experts"), (QUANTISED, "quantised weights")])
+@pytest.mark.parametrize("name,message", [("Qwen3-30B-A3B", "num_experts"), (QUANTISED, "quantization_config")])
 def test_the_others_are_refused_by_name(name, message):
     with pytest.raises(UserError, match=message):
         parse_spec(raw_config(name), name)

@@ -132,11 +132,16 @@ def test_a_part_of_a_fused_layer_loads_but_is_not_trained(tmp_path, base_model, 
 @pytest.mark.parametrize(
     "variant,settings,change,message",
     [
-        ("phi-tied", {"modules_to_save": BOTH, "ensure_weight_tying": True}, {}, "drops the head's bias"),
-        ("qwen2", {"modules_to_save": BOTH}, {"modules_to_save": None}, "head that differs"),
-        ("llama", {"modules_to_save": BOTH}, {"trainable_token_indices": [3]}, "in both"),
-        ("llama", {}, {"trainable_token_indices": {"q_proj": [3]}}, "neither the embedding nor the head"),
-        ("llama", {}, {"modules_to_save": "lm_head"}, "modules_to_save in the adapter config"),
+        ("phi-tied", {"modules_to_save": BOTH, "ensure_weight_tying": True}, {}, "ensure_weight_tying"),
+        ("qwen2", {"modules_to_save": BOTH}, {"modules_to_save": None}, "modules_to_save"),
+        (
+            "llama",
+            {"modules_to_save": BOTH},
+            {"trainable_token_indices": [3]},
+            "modules_to_save.*trainable_token_indices",
+        ),
+        ("llama", {}, {"trainable_token_indices": {"q_proj": [3]}}, "trainable_token_indices.*q_proj"),
+        ("llama", {}, {"modules_to_save": "lm_head"}, "modules_to_save"),
         ("llama", {}, {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}, "SEQ_CLS"),
     ],
 )

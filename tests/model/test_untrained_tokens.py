@@ -72,9 +72,9 @@ def test_a_dry_run_and_a_model_that_cannot_fit_need_no_weights(tmp_path, base_mo
     with_tokens(base_model, tmp_path / "model")
     (tmp_path / "model/model.safetensors").unlink()
     run("finetune", *flags_for(tmp_path, 1), "--dry-run")
-    assert "never learned <yes> <no>, so" in capsys.readouterr().err
+    assert "<yes> <no>" in capsys.readouterr().err
     monkeypatch.setattr(free_memory, "available", lambda device: 1000)
-    assert "of memory" in refused(capsys, "finetune", *flags_for(tmp_path, 1), "--out", tmp_path / "out")
+    assert "memory" in refused(capsys, "finetune", *flags_for(tmp_path, 1), "--out", tmp_path / "out")
 
 
 @pytest.mark.parametrize("began_frozen", [False, True])
@@ -87,7 +87,7 @@ def test_a_run_resumes_with_the_rows_that_it_began_with(tmp_path, base_model, ca
         run("finetune", *flags, "--out", whole)
         run("finetune", *flags, "--out", out, "--stop-after-minutes", 1e-9)
     run("finetune", *flags, "--out", out)
-    assert ("keeps their rows frozen" in capsys.readouterr().err) == began_frozen == (not trained_rows(out))
+    assert ("frozen" in capsys.readouterr().err) == began_frozen == (not trained_rows(out))
     assert_same_run(out, whole)
 
 

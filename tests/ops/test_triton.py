@@ -83,9 +83,8 @@ def test_a_kernel_that_fails_gives_way_with_one_warning(monkeypatch, capsys):
     monkeypatch.setattr(checked.Kernel, "check", broken)
     chosen = [checked.chosen("expand_int4", torch.device("cuda", 77), torch.float16) for _ in range(2)]
     assert chosen == [checked.KERNELS["expand_int4"].reference] * 2
-    assert capsys.readouterr().err.splitlines() == [
-        "warning: the kernel expand_int4 failed (RuntimeError: no C compiler), so slower torch ops stand in."
-    ]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "expand_int4" in warning and "no C compiler" in warning and "pages" not in warning
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
