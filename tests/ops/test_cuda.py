@@ -115,6 +115,6 @@ def test_rope_in_one_formula_is_the_reference(pairs, shifts):
         segments.positions[:, None] * torch.rand(pairs),
     )
     inputs = qkv, angles.cos(), angles.sin(), segments.roots if shifts else None, HEADS, torch.float32
-    found, expected = cuda.rope.Rope.apply(*inputs), reference.rope(*inputs)
+    found, expected = cuda.attention.Rope.apply(*inputs), reference.rope(*inputs)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out, qkv, expected.detach()) for out in (found, expected)))
