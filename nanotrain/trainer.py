@@ -26,7 +26,7 @@ from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.row import Row, Usable, row_of
 from nanotrain.formats.hf import card, hub, untrained_tokens
-from nanotrain.formats.hf.layout import RowSource
+from nanotrain.formats.hf.tensor_files import RowSource
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference import generator
 from nanotrain.jobs import finetune, generate, prompting, reading

@@ -15,7 +15,7 @@ from nanotrain.config.settings import Training
 from nanotrain.data import Tokenizer
 from nanotrain.formats.hf import adapter, calibration, model_folder, tensor_files
 from nanotrain.formats.hf.adapter_config import AdapterConfig
-from nanotrain.formats.hf.layout import stored_modules
+from nanotrain.formats.hf.tensor_files import stored_modules
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Notes, Pretrained
 from nanotrain.formats.hf.spec import Spec
@@ -35,7 +35,7 @@ class Blueprint:
     templates: tuple[str | None, str | None] = None, None  # for chats and for tools, if not the tokenizer's own
     notes: Notes
     generation: dict[str, Any]  # generation_config.json
-    input_squares: calibration.Squares | None = None  # what its int4 base is fitted to
+    input_squares: calibration.StoredStatistics | None = None  # what its int4 base is fitted to
 
     @functools.cached_property
     def meta_model(self) -> Decoder:
@@ -53,7 +53,7 @@ class Blueprint:
         if not start or storage.base_precision != "int4":
             return self
 
-        def statistics() -> calibration.Squares | None:
+        def statistics() -> calibration.StoredStatistics | None:
             if (found := calibration.read(saved or start.folder)) is not None or saved:
                 return found  # None is plain rounding
             console.say("Fitting the int4 base to a few rows")

@@ -9,7 +9,7 @@ from nanotrain.data import Group, packing
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import Decoder
-from nanotrain.model.transformer_engine import TransformerEngine
+from nanotrain.model.fp8 import TransformerEngine
 from nanotrain.ops import hardware
 from nanotrain.train import distributed, optimizer
 from nanotrain.train.machine import Machine, StepShape, why_no_sharing

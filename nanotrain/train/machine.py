@@ -14,7 +14,7 @@ import torch
 
 from nanotrain.common import ranks
 from nanotrain.model import Decoder
-from nanotrain.model.transformer_engine import TransformerEngine
+from nanotrain.model.fp8 import TransformerEngine
 from nanotrain.ops import hardware
 from nanotrain.train import distributed
 

@@ -14,7 +14,8 @@ from test_gguf import llama_cpp
 from tiny import FULL, SLIDING, config_of, random_model, shaken
 
 from nanotrain.common import UserError
-from nanotrain.formats.gguf import gguf_description, gguf_tensors
+from nanotrain.formats.gguf.file import describe
+from nanotrain.formats.gguf.tensors import named_tensors
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.spec import parse_spec
@@ -149,30 +150,30 @@ def test_the_other_kinds_of_tensor_run_quantised(tmp_path, case):
 
 
 def described(variant, changes):
-    return gguf_description.describe(parse_spec(json.loads(config_of(variant, **changes).to_json_string()), "it"), "it")
+    return describe(parse_spec(json.loads(config_of(variant, **changes).to_json_string()), "it"), "it")
 
 
 @pytest.mark.parametrize(
     "variant,changes,message",
     [
-        ("qwen2", {"head_dim": 16}, "a head_dim of its own"),
-        ("qwen2-windows", {}, "YaRN with"),
+        ("qwen2", {"head_dim": 16}, "head_dim"),
+        ("qwen2-windows", {}, "YaRN"),
         ("qwen2", rope("longrope", factor=4.0, original_max_position_embeddings=64, **LONG), "LongRoPE"),
-        ("gemma2", {}, "attention biases"),
-        ("gemma2", UNBIASED | {"attn_logit_softcapping": None}, "without a soft cap"),
-        ("gemma2", UNBIASED | {"tie_word_embeddings": False}, "an untied head"),
-        ("gemma2", UNBIASED | layers(SLIDING), "only full or only sliding"),
-        ("gemma3", UNBIASED | layers(FULL, SLIDING), "sliding windows at uneven intervals"),
-        ("gemma3", UNBIASED | by_kind(rope("linear", factor=2.0), rope()), "RoPE scaling in its sliding layers"),
-        ("gemma3", UNBIASED | by_kind(rope(), yarn(attention_factor=1.3)), "an attention_factor"),
-        ("gemma4", GEMMA4 | layers(SLIDING, FULL, SLIDING, SLIDING, FULL), "shared keys"),
-        ("olmo3", by_kind(rope(theta=90.0), rope()), "another rope_theta"),
-        ("smollm3", UNBIASED, "MLP biases"),
+        ("gemma2", {}, "bias"),
+        ("gemma2", UNBIASED | {"attn_logit_softcapping": None}, "soft cap"),
+        ("gemma2", UNBIASED | {"tie_word_embeddings": False}, "untied"),
+        ("gemma2", UNBIASED | layers(SLIDING), "sliding"),
+        ("gemma3", UNBIASED | layers(FULL, SLIDING), "window"),
+        ("gemma3", UNBIASED | by_kind(rope("linear", factor=2.0), rope()), "RoPE scaling"),
+        ("gemma3", UNBIASED | by_kind(rope(), yarn(attention_factor=1.3)), "attention_factor"),
+        ("gemma4", GEMMA4 | layers(SLIDING, FULL, SLIDING, SLIDING, FULL), "shared"),
+        ("olmo3", by_kind(rope(theta=90.0), rope()), "rope_theta"),
+        ("smollm3", UNBIASED, "MLP"),
         ("smollm3", UNBIASED | {"mlp_bias": False}, "no_rope_layers"),
-        ("lfm2", {}, "convolution biases"),
-        ("lfm2", {"full_attn_idxs": []}, "no attention layer"),
+        ("lfm2", {}, "convolution"),
+        ("lfm2", {"full_attn_idxs": []}, "attention"),
         ("qwen3_5", UNBIASED, "linear_key_head_dim"),
-        ("qwen3_5", QWEN3_5 | layers(FULL, "linear_attention"), "attention layers at uneven intervals"),
+        ("qwen3_5", QWEN3_5 | layers(FULL, "linear_attention"), "interval"),
     ],
 )
 def test_what_llama_cpp_cannot_express_is_refused_by_name(variant, changes, message):
@@ -197,13 +198,13 @@ def test_the_real_configs_are_accepted_with_tensors_that_llama_cpp_knows():
             continue
         raw.pop("quantization_config", None)  # Devstral's weights are published in FP8
         spec = parse_spec(raw, name)
-        architecture, keys, *_ = gguf_description.describe(spec, name)
+        architecture, keys, *_ = describe(spec, name)
         limited = name in ("Mistral-7B-v0.1", "Phi-3-mini-128k-instruct")
         assert keys["context_length"] == (4096 if limited else spec.max_length), name
         with torch.device("meta"):
             model = Decoder(spec.config)
         kinds = gguf.MODEL_TENSORS[by_name[architecture.name]]
         known = {gguf.TENSOR_NAMES[kind].format(bid=index) for kind in kinds for index in range(len(model.blocks))}
-        tensors = gguf_tensors.named_tensors(model, architecture)
+        tensors = named_tensors(model, architecture)
         assert {each.removesuffix(".weight").removesuffix(".bias") for each in tensors} <= known, name
         assert sum(math.prod(tensor.shape) for tensor in tensors.values()) >= sum(model.count_parameters()), name

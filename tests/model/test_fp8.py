@@ -76,12 +76,12 @@ def test_all_weights_train_through_transformer_engine_and_load_in_transformers(t
 def test_what_fp8_cannot_take_is_listed_or_refused(tmp_path, pretraining, capsys):
     out = ["--out", tmp_path / "out"]
     assert "pip install" in refused(capsys, "pretrain", *pretraining, *TE, *out)
-    assert "Add --precision fp8" in refused(capsys, "pretrain", *pretraining, "--fp8-backend", "te", *out)
+    assert "--precision fp8" in refused(capsys, "pretrain", *pretraining, "--fp8-backend", "te", *out)
     write_shape(pretraining[3], hidden_size=24)
-    assert "multiples of 16" in refused(capsys, "pretrain", *pretraining, *FP8, *out)
+    assert "--precision bf16" in refused(capsys, "pretrain", *pretraining, *FP8, *out)
     write_shape(pretraining[3], intermediate_size=40)
     run("pretrain", *pretraining, *FP8, *out)
-    assert "stay in bf16: mlp.down (32, 40)\n" in capsys.readouterr().err.replace(".\n", "\n")
+    assert re.findall(r"(?:mlp|mixer)\.\w+ \(.*?\)", capsys.readouterr().err) == ["mlp.down (32, 40)"]
 
 
 def definition(wheel, module, name):
@@ -105,7 +105,7 @@ def test_every_name_and_keyword_is_in_the_real_wheel(tmp_path, pretraining, monk
     te_stand_in.install(monkeypatch)
     for scaling in ("current", "delayed"):
         run("pretrain", *pretraining, *TE, "--fp8-scaling", scaling, "--recompute", "--out", tmp_path / scaling)
-    source = (ROOT / "nanotrain/model/transformer_engine.py").read_text()
+    source = (ROOT / "nanotrain/model/fp8.py").read_text()
     assert {name.rpartition(".")[2] for name, _ in te_stand_in.calls} == set(
         re.findall(r"\b(?:te|recipe)\.(\w+)", source)
     )

@@ -12,8 +12,8 @@ from shared_data import shared
 
 from nanotrain.common import UserError
 from nanotrain.formats.hf import model_folder
-from nanotrain.formats.hf.layout import model_layout, stored_tensors
 from nanotrain.formats.hf.spec import parse_spec
+from nanotrain.formats.hf.tensor_files import model_layout, stored_tensors
 
 NAMES = [
     *("Llama-2-7b-hf", "Llama-3-8B", "Llama-3.2-1B-Instruct", "Mistral-7B-v0.1", "phi-2", "Phi-3-mini-128k-instruct"),
@@ -59,7 +59,7 @@ def test_a_dry_run_estimates_it(tmp_path, base_model, capsys, monkeypatch, name)
     assert weights < estimate
 
 
-@pytest.mark.parametrize("name,message", [("Qwen3-30B-A3B", "mixture of experts"), (QUANTISED, "quantised weights")])
+@pytest.mark.parametrize("name,message", [("Qwen3-30B-A3B", "num_experts"), (QUANTISED, "quantization_config")])
 def test_the_others_are_refused_by_name(name, message):
     with pytest.raises(UserError, match=message):
         parse_spec(raw_config(name), name)

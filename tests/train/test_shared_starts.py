@@ -11,7 +11,7 @@ from tiny import CPU, VARIANTS, load_ours, random_model, trainer_for, with_backe
 
 from nanotrain.data import Group
 from nanotrain.formats.hf.adapter import AdapterConfig
-from nanotrain.formats.hf.layout import model_layout
+from nanotrain.formats.hf.tensor_files import model_layout
 from nanotrain.ops.cpu import library
 from nanotrain.train.machine import Machine, why_no_sharing
 

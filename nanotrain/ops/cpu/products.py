@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nanotrain.ops.cpu import kernels, library
-from nanotrain.ops.cpu.kernels import FP32, call, check, code
-from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized
+from nanotrain.ops.cpu import library
+from nanotrain.ops.cpu.library import FP32, call, check, code
+from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized, Weight
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
 _AMX_DEPTH = 32
@@ -91,14 +91,14 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
         part = slice(first, first + step)
         where = (part,) if transposed else (slice(None), slice(first // GROUP, (first + step) // GROUP))
         rows, groups, _ = weight.values[where].shape
-        tile = kernels.empty(rows, GROUP * groups, dtype=a.dtype)
+        tile = library.empty(rows, GROUP * groups, dtype=a.dtype)
         call("expand_int4", code(a.dtype), weight.values[where], weight.ranges[where], tile, rows, groups, all_groups)
         b = (tile.T if transposed else tile)[: a.shape[1], : out.shape[1] - first]
         matmul(a.dtype, a, b, out[:, part], None if bias is None else bias[part])
     return out
 
 
-def decoding_product(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def decoding_product(x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """x @ weight.T + bias, if x has few rows and both lie plainly. It is `product`'s call with less Python,
     which runs on caches that the last product has emptied."""
     (rows, depth), (columns, inputs), operands = x.shape, weight.shape, x.dtype
@@ -107,17 +107,17 @@ def decoding_product(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None,
     if not (x.is_contiguous() and weight.is_contiguous() and weight.is_cpu and x.is_cpu):
         return None
     check(FP32, (columns,), bias)
-    out, own = kernels.empty(rows, columns, dtype=dtype), code(operands)
+    out, own = library.empty(rows, columns, dtype=dtype), code(operands)
     a, b = (x, own, depth, 1), (weight, code(weight.dtype, is_weight=True), 1, depth)
     library.selected().call("matmul", own, *a, *b, out, code(dtype), columns, bias, False, rows, columns, depth)
     return out
 
 
 def product(
-    operands: torch.dtype, a: Tensor, b: Tensor | Quantized, transposed: bool, dtype: torch.dtype, bias: Tensor | None
+    operands: torch.dtype, a: Tensor, b: Weight, transposed: bool, dtype: torch.dtype, bias: Tensor | None
 ) -> Tensor:
     """a @ b + bias as `dtype`, or with b transposed. A quantised b is multiplied at a's own precision."""
-    out, chosen = kernels.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
+    out, chosen = library.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
     if isinstance(b, Int4):
         return _int4_matmul(a, b, transposed, out, bias)
     if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions

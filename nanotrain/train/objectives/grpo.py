@@ -23,8 +23,7 @@ from nanotrain.data.chat.fields import Columns
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.datasets.prompt_rows import Prompt, encode_prompts
-from nanotrain.inference import generator
-from nanotrain.inference import groups as sampling
+from nanotrain.inference import generator, sampling
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
