@@ -13,7 +13,7 @@ from nanotrain.data.corpus.corpus import Tokenized
 from nanotrain.data.corpus.token_file import TokenFile
 from nanotrain.data.corpus.windows import window_loader
 from nanotrain.data.datasets.loader import Loader
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 from nanotrain.formats.hf import hub, model_folder
 from nanotrain.model.decoder import Decoder
 from nanotrain.ops.hardware import DTYPES

@@ -19,7 +19,7 @@ from nanotrain.data.corpus.windows import window_loader
 from nanotrain.data.datasets.example import Example
 from nanotrain.data.datasets.loader import Loader
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf.shape import recipe_shape
 from nanotrain.formats.hf.spec import Spec
 from nanotrain.model.decoder import Decoder

@@ -11,7 +11,7 @@ from nanotrain.data.chat.fields import Columns
 from nanotrain.data.chat.templates import choose_template
 from nanotrain.data.datasets.rows import RowEncoder
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.data.tokenizer import bpe
 
 TOKENIZER = bpe.train_bpe(sentences(100), 300)

@@ -26,7 +26,7 @@ from nanotrain.config.resolve import resolve
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.corpus.token_file import LLMC_MAGICS, TokenFile
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf.shape import recipe_shape
 
 SECONDS = float(os.environ.get("NANOTRAIN_TEST_FUZZ_SECONDS", 0))

@@ -4,5 +4,5 @@ from nanotrain.data.chat.templates import Template
 from nanotrain.data.datasets.example import Example, Group, Pair, Prompt
 from nanotrain.data.datasets.loader import Loader
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 from nanotrain.data.tokenizer.tokenizer import Tokenizer

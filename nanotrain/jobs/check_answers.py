@@ -9,8 +9,7 @@ import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Evaluate
-from nanotrain.data import Source, Tally
-from nanotrain.data.chat import prompts
+from nanotrain.data import Source, Tally, prompts
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.thoughts import without_reasoning
 from nanotrain.data.datasets.responses import Responses

@@ -14,7 +14,7 @@ from nanotrain.data.chat import cutting
 from nanotrain.data.datasets import row_table, splits
 from nanotrain.data.datasets.pair_rows import PairEncoder
 from nanotrain.data.datasets.row_table import Rows
-from nanotrain.data.read.sources import Source, find_sources
+from nanotrain.data.sources import Source, find_sources
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained

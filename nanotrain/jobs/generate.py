@@ -9,7 +9,7 @@ from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
-from nanotrain.data.chat import prompts
+from nanotrain.data import prompts
 from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.turns import Message, as_text

@@ -8,9 +8,9 @@ from nanotrain.config import recipes
 from nanotrain.config.settings import Prepare, Pretrain
 from nanotrain.data import Tally
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.corpus import budgets, windows
+from nanotrain.data.corpus import corpus, windows
 from nanotrain.data.corpus.corpus import Corpus
-from nanotrain.data.read.sources import Source, find_sources
+from nanotrain.data.sources import Source, find_sources
 from nanotrain.formats.hf import shape
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.spec import Spec
@@ -34,11 +34,11 @@ def find_shape(
 def _budgets(settings: Prepare, sources: Sequence[Source]) -> list[int | None]:
     """Without --data-tokens, files are read whole, and a Hub stream as far as the recipe's length in tokens."""
     if settings.data_tokens or all(source.files for source in sources):
-        return budgets.shared(sources, settings.data_tokens)
+        return corpus.budgets(sources, settings.data_tokens)
     tokens = recipes.values_for(settings.recipe, Pretrain).get("tokens") if settings.recipe else None
     if not tokens:
         console.note("a Hub data set is read to its end; --data-tokens would stop it sooner")
-    return budgets.for_streams(sources, tokens and tokens + windows.USUAL_MOST_TOKENS)
+    return corpus.stream_budgets(sources, tokens and tokens + windows.USUAL_MOST_TOKENS)
 
 
 def run(settings: Prepare) -> None:

@@ -9,10 +9,10 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import Pretrain
 from nanotrain.data import Tally
-from nanotrain.data.corpus import budgets, token_file
+from nanotrain.data.corpus import corpus, token_file
 from nanotrain.data.corpus.corpus import Corpus
 from nanotrain.data.corpus.windows import USUAL_FRACTION, window_loader
-from nanotrain.data.read.sources import Source, content_of
+from nanotrain.data.sources import Source, content_of
 from nanotrain.data.tokenizer.tokenizer import tokenizer_in
 from nanotrain.formats.hf.shape import Shape
 from nanotrain.formats.hf.spec import Spec, parse_spec
@@ -44,15 +44,15 @@ def _with_length(shape: Shape, given: int | None) -> tuple[Shape, int]:
 def _budgets(settings: Pretrain, sources: Sequence[Source], step_size: int, seq_len: int) -> list[int | None]:
     """Files are read whole unless --data-tokens says otherwise. A Hub stream stops at what the run can use."""
     if settings.data_tokens:
-        limits = budgets.shared(sources, settings.data_tokens)
+        limits = corpus.budgets(sources, settings.data_tokens)
     elif settings.minutes and not all(source.files for source in sources):
         raise UserError("with --minutes, nothing says how much of a Hub data set to read. Add --data-tokens.")
     else:
         step = step_size * seq_len
         trained = settings.steps * step if settings.steps else settings.tokens
         total = trained and math.ceil((trained + step) / (1 - (settings.eval_fraction or USUAL_FRACTION)))
-        limits = budgets.for_streams(sources, total, spare=3 * seq_len)
-    return budgets.for_dry_run(sources, limits) if settings.dry_run else limits
+        limits = corpus.stream_budgets(sources, total, spare=3 * seq_len)
+    return corpus.dry_run_budgets(sources, limits) if settings.dry_run else limits
 
 
 def _task(session: Session, settings: Pretrain, shape: Shape, choices: defaults.Choices, folder: RunFolder) -> Task:

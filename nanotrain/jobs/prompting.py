@@ -9,15 +9,14 @@ from pathlib import Path
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
 from nanotrain.data.chat import doubts
-from nanotrain.data.chat.fields import Columns
-from nanotrain.data.chat.prompt_format import PromptFormat
-from nanotrain.data.corpus.documents import QUOTED_SPECIAL
+from nanotrain.data.chat.fields import Columns, PromptFormat
 from nanotrain.data.datasets.responses import MOST_LABELS
 from nanotrain.data.datasets.row_table import Rows
 from nanotrain.data.datasets.rows import EMPTY_PROMPT, RowEncoder
-from nanotrain.data.read import decoding
+from nanotrain.data.read import readers
 from nanotrain.data.read.row import NUMBERED, Tally, plain_name
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
+from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
 from nanotrain.formats.hf.pretrained import Notes, Pretrained
 
 _MOST_CHOICES, _FEW_ROWS, _NEW_TOKENS = 100_000, 10, 200
@@ -150,7 +149,7 @@ def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
         return start.notes.labels
     if not Path(given).is_file():
         raise UserError(f"there is no file {given}. --choices takes a file with one answer on each line, or auto.")
-    with decoding.unpacked(Path(given)) as (_, file), decoding.decoded(file, given, None) as text:
+    with readers.unpacked(Path(given)) as (_, file), readers.decoded(file, given, None) as text:
         choices = tuple(dict.fromkeys(filter(None, (line.strip("\ufeff").strip() for line in text))))
     if not 2 <= len(choices) <= _MOST_CHOICES:
         raise UserError(f"{given} has {len(choices):,} choice(s). Write from 2 to {_MOST_CHOICES:,}, one on each line.")

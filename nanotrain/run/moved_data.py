@@ -10,7 +10,7 @@ from pathlib import Path
 from nanotrain.common import UserError, console
 from nanotrain.config import run_record, values
 from nanotrain.config.settings import Pretrain
-from nanotrain.data.read.sources import PREPARED, content_of, find_sources
+from nanotrain.data.sources import PREPARED, content_of, find_sources
 
 
 def _earlier_places(name: str) -> dict[Path, str]:

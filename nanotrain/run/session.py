@@ -15,7 +15,7 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, run_record
 from nanotrain.config.settings import Training
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf import hub, model_folder, upload
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.spec import Spec

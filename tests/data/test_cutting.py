@@ -18,7 +18,7 @@ from nanotrain.data.chat.fields import Columns
 from nanotrain.data.chat.templates import choose_template
 from nanotrain.data.datasets import rows
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 
 PLAIN = byte_level()
 CHAT = choose_template(str(STOCK / "smollm2.jinja"), PLAIN, datetime.date(2000, 1, 1))

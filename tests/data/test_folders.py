@@ -8,7 +8,7 @@ from reading import lines, tokens
 
 import nanotrain
 from nanotrain.common import UserError
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 
 SPLITS = [  # what is trained on, and what is not
     (

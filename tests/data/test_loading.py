@@ -14,7 +14,7 @@ from nanotrain.data.datasets.loader import shuffled
 from nanotrain.data.datasets.row_table import Rows
 from nanotrain.data.datasets.splits import DUPLICATES, OVERLAP, row_loader
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])

@@ -15,7 +15,7 @@ from nanotrain.data import Tally
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.datasets import pair_rows, splits
 from nanotrain.data.datasets.pair_rows import PairEncoder
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run.audit import marked
 

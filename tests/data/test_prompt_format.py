@@ -4,8 +4,7 @@ import pytest
 from commands import refused, run
 
 from nanotrain.common import UserError
-from nanotrain.data.chat.fields import Columns
-from nanotrain.data.chat.prompt_format import PromptFormat
+from nanotrain.data.chat.fields import Columns, PromptFormat
 from nanotrain.data.read.row import row_of
 
 ROW = {"Title": "T", "Body Text": "B {title}", "context": "C", "answer": "A"}

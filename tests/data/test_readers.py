@@ -16,10 +16,10 @@ from reading import TOKENIZER, learned, lines, table, tokens
 
 from nanotrain.common import UserError
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.corpus import documents
-from nanotrain.data.read import json_rows, plain_text
+from nanotrain.data.corpus.corpus import pieces_of
+from nanotrain.data.read import json_rows, readers
 from nanotrain.data.read.row import LARGEST_ROW, Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 
 ROWS = [json.loads(line) for line in (SAMPLES / "instruction.jsonl").read_text().splitlines()]
 CLEAN = ["sample.txt", "text.jsonl", "instruction.jsonl", "alpaca.json", "instruction.csv", "instruction.tsv"]
@@ -227,12 +227,12 @@ def test_random_content_survives_any_chunking(saved, monkeypatch, seed):
         monkeypatch.setattr(json_rows, "_READ_WHOLE", whole)
         assert [row.fields for row in json_rows.json_rows(io.StringIO(written), "", Columns().usable)] == rows
 
-    monkeypatch.setattr(plain_text, "_CHUNK", draw.randint(1, 64))
-    found = plain_text.text_rows(io.StringIO("<|endoftext|>\n".join(texts)), "")
+    monkeypatch.setattr(readers, "_CHUNK", draw.randint(1, 64))
+    found = readers.text_rows(io.StringIO("<|endoftext|>\n".join(texts)), "")
     assert "".join(row.fields["text"] + "\0" * (not row.continues) for row in found) == "\0".join(texts) + "\0"
 
     path = saved("a.csv", table(rows, delimiter=draw.choice(",;\t")).encode(draw.choice(["utf-8", "utf-16"])))
-    assert [piece.text for piece in documents.pieces(find_sources([str(path)])[0], None, Tally())] == texts
+    assert [piece.text for piece in pieces_of(find_sources([str(path)])[0], None, Tally())] == texts
 
 
 @pytest.mark.parametrize("fields", [{"context": "", "input": "b"}, {"question": "b"}, {"input": "b", "history": "x"}])

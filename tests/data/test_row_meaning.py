@@ -12,7 +12,7 @@ import nanotrain
 from nanotrain.common import UserError
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 
 
 def turn(role, content, **more):

@@ -20,7 +20,7 @@ from nanotrain.data.datasets import rows as reasons
 from nanotrain.data.datasets.rows import RowEncoder
 from nanotrain.data.datasets.splits import row_loader
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.data.tokenizer.tokenizer import tokenizer_in
 from nanotrain.inference.generator import prompt_ids
 

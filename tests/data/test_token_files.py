@@ -10,12 +10,12 @@ from shared_data import shared
 from tokenizer_kinds import sentencepiece_like
 
 from nanotrain.common import UserError
-from nanotrain.data.corpus import documents, token_file
+from nanotrain.data.corpus import token_file
 from nanotrain.data.corpus.corpus import Corpus
 from nanotrain.data.corpus.token_file import Header, TokenFile, TokenWriter
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
-from nanotrain.data.tokenizer import bpe
+from nanotrain.data.sources import find_sources
+from nanotrain.data.tokenizer import bpe, documents
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, tokenizer_in
 
 TOKENIZER = bpe.train_bpe(sentences(100), 300)

@@ -19,7 +19,7 @@ from tiny import random_model
 
 import nanotrain
 from nanotrain.data.chat.fields import Conversation
-from nanotrain.data.chat.jinja import with_thinking
+from nanotrain.data.tokenizer.jinja import with_thinking
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 from nanotrain.formats.gguf import gguf_prompts
 from nanotrain.formats.gguf.gguf_vocabulary import Vocabulary

@@ -15,7 +15,7 @@ from nanotrain import ops
 from nanotrain.data import Prompt, Tally
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.datasets.pair_rows import PairEncoder
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf import adapter, model_folder
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.train import rewards

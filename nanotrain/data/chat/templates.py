@@ -7,13 +7,22 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 from nanotrain.common import UserError
-from nanotrain.data.chat import jinja, reasoning, thoughts
-from nanotrain.data.chat.chat_format import ChatFormat, common_prefix
-from nanotrain.data.chat.dropped_text import DROPS_TOOLS, DropFinder, shows, shows_tools
-from nanotrain.data.chat.escapes import MARK, escaped, unescaped
+from nanotrain.data.chat import thoughts
+from nanotrain.data.chat.chat_format import (
+    DROPS_TOOLS,
+    MARK,
+    ChatFormat,
+    DropFinder,
+    common_prefix,
+    escaped,
+    shows,
+    shows_tools,
+    unescaped,
+)
 from nanotrain.data.chat.fields import Conversation, Message
-from nanotrain.data.chat.reasoning import Response
+from nanotrain.data.chat.thoughts import Response
 from nanotrain.data.read.row import Tally
+from nanotrain.data.tokenizer import jinja
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, read_text
 
 Kind = Literal["chat", "instruction", "none"]
@@ -130,7 +139,7 @@ class Template:
                 message["content"] += f"\n\n{given['context']}"
                 del message["context"]
             if given["role"] == "assistant":
-                responses[index] = reasoning.placed(message, self._form, self._escaped, is_current=index > question)
+                responses[index] = thoughts.placed(message, self._form, self._escaped, is_current=index > question)
                 messages.append(responses[index].message)
             else:
                 messages.append(message | {"content": self._escaped(message["content"])})

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import shutil
@@ -15,10 +16,10 @@ import numpy as np
 
 from nanotrain.common import UserError, console
 from nanotrain.common.files import PARTIAL, NewerFormat, fingerprint, make_folder, refuse_foreign, rename, write_json
-from nanotrain.data.corpus import documents
+from nanotrain.data.chat.fields import Columns
 from nanotrain.data.corpus.token_file import Header, TokenFile, TokenWriter, moving
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import (
+from nanotrain.data.sources import (
     PREPARED,
     PREPARED_FORMAT,
     PREPARED_VERSION,
@@ -26,12 +27,34 @@ from nanotrain.data.read.sources import (
     Source,
     read_prepared,
 )
-from nanotrain.data.tokenizer import bpe
+from nanotrain.data.tokenizer import bpe, documents
 from nanotrain.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_in
 
 ENCODING = 1  # of text into pieces and tokens; part of a token file's source fingerprint
 _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 20_000, 100_000_000  # to train a tokenizer on
 _COMMIT_SECONDS = 2
+_DRY_RUN_HUB_TOKENS = 2_000_000
+
+
+def budgets(sources: Sequence[Source], total: int | None) -> list[int | None]:
+    """Each source's part of a token budget: by weight, else by size, else equal. None stands for all."""
+    sizes = [source.size for source in sources]
+    shares = [source.weight or (size if all(sizes) else 1) for source, size in zip(sources, sizes, strict=True)]
+    return [total and math.ceil(total * share / sum(shares)) for share in shares]
+
+
+def stream_budgets(sources: Sequence[Source], total: int | None, spare: int = 0) -> list[int | None]:
+    """Files are read whole, and a Hub data set stops at its part of `total`."""
+    parts = zip(sources, budgets(sources, total), strict=True)
+    return [budget + spare if budget and not source.files else None for source, budget in parts]
+
+
+def dry_run_budgets(sources: Sequence[Source], wanted: Sequence[int | None]) -> list[int | None]:
+    most = _DRY_RUN_HUB_TOKENS
+    if not all(source.files for source in sources):
+        console.note(f"a dry run reads {most:,} tokens of a Hub data set, so a real run repeats less")
+    parts = zip(sources, wanted, strict=True)
+    return [budget if source.files else min(budget or most, most) for source, budget in parts]
 
 
 @dataclass(frozen=True)
@@ -53,6 +76,17 @@ def tokenizer_of_token_files(sources: Sequence[Source]) -> Tokenizer | None:
             raise UserError(f"{path} holds token ids without their tokenizer. Name it with --tokenizer.")
         return tokenizer_in(path.parent, str(path.parent))
     return None
+
+
+def pieces_of(source: Source, text_column: str | None, tally: Tally) -> Iterator[documents.Piece]:
+    columns = Columns(text_column, text_only=True).of(source.options)
+    rows = source.rows(columns.usable, tally)
+    for row in rows:
+        for piece in documents.cut(documents.parts_of(row, rows) if row.is_plain else [str(columns.read(row).value)]):
+            if piece.opens and piece.closes and not piece.text.strip():
+                tally["empty document(s) skipped"] += 1
+            else:
+                yield piece
 
 
 def _empty(source: Source) -> UserError:
@@ -80,7 +114,7 @@ class Corpus:
         """The start of each source, whatever the weights, so that new weights keep the tokenizer."""
         for source in sources:
             count = size = 0
-            for piece in documents.pieces(source, self.text_column, Tally()):
+            for piece in pieces_of(source, self.text_column, Tally()):
                 yield piece.text
                 count, size = count + piece.closes, size + len(piece.text)
                 if max(count / _SAMPLE_DOCUMENTS, size / _SAMPLE_CHARACTERS) * len(sources) >= 1:
@@ -172,7 +206,7 @@ class Corpus:
         """Returns whether the source ran out."""
         done = writer.header
         console.say(f"Tokenizing {source.name}" + (f", going on after {done.count:,} tokens" if done.count else ""))
-        stream = itertools.islice(documents.pieces(source, self.text_column, tally), done.pieces, None)
+        stream = itertools.islice(pieces_of(source, self.text_column, tally), done.pieces, None)
         committed, characters = 0.0, 0
         with console.progress("tokens", budget, initial=done.count, unit="", unit_scale=True) as bar:
             for pieces, ids, ends in documents.encoded(stream, tokenizer, self.parse_special):

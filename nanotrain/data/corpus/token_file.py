@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from nanotrain.common import UserError, files
+from nanotrain.data.read.readers import LLMC_MAGICS, MAGIC
 
-MAGIC, VERSION, HEADER_SIZE = b"NANOTOKS", 1, 256
+VERSION, HEADER_SIZE = 1, 256
 _FIELDS = struct.Struct("<8sIIQIIQQI32s32sI")  # magic, version, then Header; a CRC-32 of these follows
-LLMC_MAGICS = {struct.pack("<i", 20240520): 2, struct.pack("<i", 20240801): 4}  # -> bytes a token
 _LLMC_HEADER_SIZE = 1024
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from nanotrain.common import UserError, console
-from nanotrain.data.chat import cutting, pairs, prompts
+from nanotrain.data import prompts
+from nanotrain.data.chat import cutting, pairs
 from nanotrain.data.chat.cutting import LOST_TAIL, Tokens
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.marks import Marks
@@ -18,7 +19,7 @@ from nanotrain.data.datasets.example import Example, Pair
 from nanotrain.data.datasets.row_table import Rows
 from nanotrain.data.datasets.rows import OWN_SYSTEM, RowEncoder
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 
 IDENTICAL = "pair(s) dropped: their two answers are the same"
 IDENTICAL_WHEN_CUT = "pair(s) dropped: their answers differ only past --seq-len"

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from nanotrain.common import UserError, console
-from nanotrain.data.chat import prompts, turns
+from nanotrain.data import prompts
+from nanotrain.data.chat import turns
 from nanotrain.data.chat.fields import RESPONSES, Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.datasets.example import Prompt
 from nanotrain.data.datasets.row_table import Rows, short_hash
 from nanotrain.data.read.row import Row, Tally, plain_name
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 
 EMPTY = "row(s) dropped: they have no prompt"
 TOO_LONG = "row(s) dropped: their prompt and --max-new-tokens together exceed --seq-len"

@@ -14,12 +14,8 @@ from nanotrain.data.chat import cutting
 from nanotrain.data.chat.cutting import LOST_EXCHANGES, LOST_PROMPT, LOST_TAIL
 from nanotrain.data.datasets.example import Example
 from nanotrain.data.datasets.responses import Responses
-from nanotrain.data.read.row import Row, Tally
-from nanotrain.data.read.sources import Source
-
-
-def short_hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+from nanotrain.data.read.row import Row, Tally, short_hash
+from nanotrain.data.sources import Source
 
 
 class Rows:

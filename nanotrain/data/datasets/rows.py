@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nanotrain.common import UserError, console
-from nanotrain.data.chat import cutting, prompts
+from nanotrain.data import prompts
+from nanotrain.data.chat import cutting
 from nanotrain.data.chat.cutting import LOST_TAIL, Tokens
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.chat.templates import Span, Template
-from nanotrain.data.corpus import documents
-from nanotrain.data.corpus.documents import QUOTED_SPECIAL
 from nanotrain.data.datasets.row_table import Rows, short_hash
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
+from nanotrain.data.tokenizer import documents
+from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 
 NOTHING_TO_SCORE = "row(s) dropped: nothing to score"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanotrain.common import UserError, console
-from nanotrain.data.read import decoding, readers, split_names
+from nanotrain.data.read import readers, split_names
 from nanotrain.data.read.split_names import ALL, PREFERRED, SPLITS
 
 PREPARED = "prepared.json"
@@ -78,7 +78,7 @@ def _suffix(path: Path) -> str:
     """Of an archive, that of its one file."""
     if not _PACKED.search(path.name):
         return path.suffix.lower()
-    with contextlib.suppress(decoding.SeveralFiles), decoding.unpacked(path) as (name, _):
+    with contextlib.suppress(readers.SeveralFiles), readers.unpacked(path) as (name, _):
         return Path(name).suffix
     return ".zip"
 

@@ -1,6 +1,7 @@
 """What every reader yields, and the limits that all of them share."""
 
 import functools
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
@@ -38,6 +39,10 @@ class Row(NamedTuple):
 def plain_name(name: str) -> str:
     """A column, key or role, however it was spaced or capitalised."""
     return "_".join(name.replace("\ufeff", "").lower().split())
+
+
+def short_hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def row_of(pairs: Iterable[tuple[Any, Any]], where: str) -> Row:

@@ -1,1 +1,1 @@
-"""Loading, saving and training tokenizers."""
+"""Loading, saving, training and running tokenizers."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nanotrain.common import UserError, console
 from nanotrain.data import Template, Tokenizer
 from nanotrain.data.chat.fields import Conversation, Message
-from nanotrain.data.chat.jinja import compile_template, with_thinking
+from nanotrain.data.tokenizer.jinja import compile_template, with_thinking
 from nanotrain.formats.hf.pretrained import Pretrained
 
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))

@@ -9,7 +9,7 @@ import tokenizers
 
 from nanotrain.common import UserError, console
 from nanotrain.data import Template
-from nanotrain.data.chat import jinja
+from nanotrain.data.tokenizer import jinja
 from nanotrain.data.tokenizer.bpe import QWEN_SPLIT
 from nanotrain.formats.gguf import gguf_prompts
 from nanotrain.formats.hf.pretrained import Pretrained

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nanotrain.common import UserError, console, files, validation
 from nanotrain.config import defaults
-from nanotrain.data.chat import jinja
 from nanotrain.data.chat.templates import Kind, Template, choose_template
+from nanotrain.data.tokenizer import jinja
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, tokenizer_in
 from nanotrain.formats.hf import adapter, hub, model_folder, tensor_files
 from nanotrain.formats.hf.adapter_config import AdapterConfig

@@ -11,9 +11,8 @@ from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.chat.turns import Message
-from nanotrain.data.datasets.row_table import short_hash
-from nanotrain.data.read.row import ABOVE_HEADER, Row, Tally, plain_name
-from nanotrain.data.read.sources import Source
+from nanotrain.data.read.row import ABOVE_HEADER, Row, Tally, plain_name, short_hash
+from nanotrain.data.sources import Source
 
 _NO_RESPONSE = "\0"  # the name of an empty column, which makes a prompt look like any other row
 _MOST_TITLE_LINES = 2  # above the header of a single column

@@ -17,9 +17,9 @@ from nanotrain.common.files import check_version, fingerprint, read_json, sample
 from nanotrain.config import recipes, values
 from nanotrain.data.chat import marks
 from nanotrain.data.chat.fields import Columns, pair_columns
-from nanotrain.data.read import decoding, folders, readers, split_names
+from nanotrain.data.read import folders, readers, split_names
+from nanotrain.data.read.arrow_rows import hub_rows
 from nanotrain.data.read.folders import PREPARED
-from nanotrain.data.read.hub_rows import hub_rows
 from nanotrain.data.read.row import Row, Tally, Usable
 from nanotrain.data.read.split_names import ALL, SPLITS
 
@@ -71,8 +71,8 @@ class Source:
         found = []
         for path, kind in zip(self.files, self.formats, strict=True):
             if kind in ("text", "json", "csv", "tsv"):
-                with decoding.unpacked(path) as (name, file):
-                    found.append(str(decoding.encoding_of(file)))
+                with readers.unpacked(path) as (name, file):
+                    found.append(str(readers.encoding_of(file)))
                     if kind == "tsv" and not name.endswith(".tsv"):
                         found.append("table")
         return [guess for guess in found if not guess.startswith(("utf", "cp1252"))]

@@ -1,4 +1,4 @@
-"""A source's text as pieces of even size, and their tokens, on every core."""
+"""A document as pieces of even size, and their tokens, on every core."""
 
 import itertools
 import re
@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanotrain.data.chat.fields import Columns
-from nanotrain.data.read import sources
-from nanotrain.data.read.row import Row, Tally
+from nanotrain.data.read.row import Row
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 
 QUOTED_SPECIAL = "row(s) hold special-token strings, which stay text (--parse-special-tokens makes them tokens)"
@@ -52,17 +50,6 @@ def cut(parts: Iterable[str]) -> Iterator[Piece]:
             start, opens = end, False
         text = text[start:]
     yield Piece(text, opens, True)
-
-
-def pieces(source: sources.Source, text_column: str | None, tally: Tally) -> Iterator[Piece]:
-    columns = Columns(text_column, text_only=True).of(source.options)
-    rows = source.rows(columns.usable, tally)
-    for row in rows:
-        for piece in cut(parts_of(row, rows) if row.is_plain else [str(columns.read(row).value)]):
-            if piece.opens and piece.closes and not piece.text.strip():
-                tally["empty document(s) skipped"] += 1
-            else:
-                yield piece
 
 
 def batches(stream: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
