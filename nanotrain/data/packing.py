@@ -1,6 +1,6 @@
-"""Divides groups into forward passes, and makes a batch of each. No row is padded or split; only a pass is filled up.
+"""Divides groups into micro-batches. No row is padded or split; only a micro-batch is filled up.
 
-With `shares`, the start that rows of a pass have in common stands in it once.
+With `shares`, a prefix that rows of a micro-batch have in common stands in it once.
 """
 
 import bisect
@@ -25,7 +25,7 @@ _LEAST_SHARE = 1 / 16
 class Leaf(NamedTuple):
     row: Example
     number: int  # its place among the rows of the groups
-    shared: int  # the tokens at its start that it takes from the leaf before it
+    shared: int  # the length of the prefix that it takes from the leaf before it
 
     @property
     def own(self) -> int:
@@ -40,7 +40,7 @@ def in_trie_order(groups: Iterable[Group]) -> list[Group]:
     return sorted(groups, key=lambda group: min(map(_sort_key, group.rows)))
 
 
-def _common_start(row: Example, other: Example) -> int:
+def _common_prefix(row: Example, other: Example) -> int:
     length = min(row.length, other.length)
     differing = np.flatnonzero(row.tokens[:length] != other.tokens[:length])
     return int(differing[0]) if len(differing) else length
@@ -52,7 +52,7 @@ def leaves_by_group(groups: Iterable[Group], shares: bool) -> Iterator[list[Leaf
     for group in groups:
         numbered, leaves = list(enumerate(group.rows, first)), []
         for number, row in sorted(numbered, key=lambda pair: _sort_key(pair[1])) if shares else numbered:
-            common = _common_start(row, previous) if shares and previous else 0
+            common = _common_prefix(row, previous) if shares and previous else 0
             leaves.append(Leaf(row, number, common if common >= _LEAST_SHARE * row.length else 0))
             previous = row
         first += len(leaves)
@@ -91,16 +91,16 @@ def start_hashes(row: Example) -> np.ndarray:
     return (np.cumsum(x) >> np.uint64(32)).astype(np.int64)
 
 
-_COST_OF_SLACK = 1 / 8  # of room left in a pass, against that of a token which is computed twice
+_COST_OF_SLACK = 1 / 8  # of room left in a micro-batch, against that of a token which is computed twice
 _NO_ROW = 1 << 40
 
 
 def passes(groups: Sequence[Group], capacity: int, shares: bool) -> Iterator[list[Group]]:
-    """With `shares`, groups that start alike come together, and a pass ends early rather than inside a tree."""
+    """With `shares`, groups with one prefix come together, and a micro-batch ends early rather than inside a tree."""
     ordered = in_trie_order(groups) if shares else list(groups)
     by_group = list(leaves_by_group(ordered, shares))
     before = [0, *itertools.accumulate(sum(leaf.own for leaf in leaves) for leaves in by_group)]
-    repeated = [leaves[0].shared for leaves in by_group]  # by a pass that begins with this group
+    repeated = [leaves[0].shared for leaves in by_group]  # by a micro-batch that begins with this group
     first = 0
     while first < len(ordered):
         end = max(first + 1, bisect.bisect_right(before, before[first] + capacity - repeated[first]) - 1)
@@ -115,7 +115,7 @@ def _leaves(groups: Sequence[Group], shares: bool) -> list[Leaf]:
 
 
 def computed_tokens(groups: Sequence[Group], shares: bool) -> int:
-    """In one pass, without filler."""
+    """In one micro-batch, without filler."""
     return sum(leaf.own for leaf in _leaves(groups, shares))
 
 
@@ -141,7 +141,7 @@ def _filled(groups: Sequence[Group], shares: bool, first_token: int, size: int, 
         length = min(max_length, missing)
         leaves.append(Leaf(Example(np.zeros(length + 1, np.int64), np.zeros(length + 1, bool)), _NO_ROW, 0))
     lengths, parents, nodes, is_own = grow(leaves)
-    # Either way, a token keeps its dropout mask however a step falls into passes and ranks.
+    # Either way, a token keeps its dropout mask however a step falls into micro-batches and ranks.
     if shares:
         token_keys = _joined(start_hashes(leaf.row) for leaf in leaves)[is_own]
     else:

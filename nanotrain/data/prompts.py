@@ -11,10 +11,10 @@ from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.chat.turns import Message
-from nanotrain.data.read.row import ABOVE_HEADER, Row, Tally, plain_name, short_hash
+from nanotrain.data.read.row import NO_COLUMN, Row, Tally, plain_name, short_hash
+from nanotrain.data.read.table_rows import ABOVE_HEADER
 from nanotrain.data.sources import Source
 
-_NO_RESPONSE = "\0"  # the name of an empty column, which makes a prompt look like any other row
 _MOST_TITLE_LINES = 2  # above the header of a single column
 
 
@@ -48,19 +48,20 @@ def prompt_key(conversation: Conversation) -> int:
 
 
 def _for_prompts(columns: Columns, names: Collection[str], spare: str) -> Columns:
-    """Where no column has a name that is usual for a prompt, `spare` serves."""
+    """With an empty NO_COLUMN as its response, a prompt is read like any other row. Where no column has a name that
+    is usual for a prompt, `spare` serves."""
     ignored = columns.ignored | {plain_name(columns.response)} if columns.response else columns.ignored
-    columns = dataclasses.replace(columns, ignored=ignored, reasoning=_NO_RESPONSE)
+    columns = dataclasses.replace(columns, ignored=ignored, reasoning=NO_COLUMN)
     if columns.holds_conversation(names):
         return dataclasses.replace(columns, response=None)
-    columns = dataclasses.replace(columns, text=None, prompt=columns.prompt or columns.text, response=_NO_RESPONSE)
-    if columns.prompt or columns.usable([*names, _NO_RESPONSE]):
+    columns = dataclasses.replace(columns, text=None, prompt=columns.prompt or columns.text, response=NO_COLUMN)
+    if columns.prompt or columns.usable([*names, NO_COLUMN]):
         return columns
     return dataclasses.replace(columns, prompt=spare if spare in names else None)
 
 
 def _is_header(columns: Columns, names: Collection[str]) -> bool:
-    return _for_prompts(columns, names, "text").usable([*names, _NO_RESPONSE])
+    return _for_prompts(columns, names, "text").usable([*names, NO_COLUMN])
 
 
 def only_column(rows: Iterable[Row], columns: Columns) -> str | None:
@@ -79,16 +80,12 @@ def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> tup
     if only and not _is_header(columns, row.fields):
         doubts.check_is_a_name(row, only)
     columns = _for_prompts(columns, row.fields, only or "text")
-    row = row._replace(fields=row.fields | {_NO_RESPONSE: ""}, is_plain=False)
+    row = row._replace(fields=row.fields | {NO_COLUMN: ""}, is_plain=False)
     if not columns.usable(row.fields):
-        wanted = " and ".join(f"'{name}'" for name in columns.names if name != _NO_RESPONSE) or "a prompt"
-        found = ", ".join(name for name in row.fields if name != _NO_RESPONSE) or "none"
-        raise UserError(
-            f"{row.where}: expected {wanted}; the columns are: {found:.400}. Name one with --prompt-column."
-        )
+        raise row.lacks(columns.wanted or "a prompt", "Name one with --prompt-column")
     names, conversation, used = columns.read(row)
     assert isinstance(conversation, Conversation)
-    read = tuple(dict.fromkeys(name for name in (*names, *used) if name != _NO_RESPONSE))
+    read = tuple(dict.fromkeys(name for name in (*names, *used) if name != NO_COLUMN))
     tally[f"row(s) have their prompt from {', '.join(read):.200}"] += 1
     return dataclasses.replace(conversation, messages=_without_final_responses(conversation.messages)), read
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import glob
 import itertools
 import os
 import re
@@ -17,19 +16,35 @@ from nanotrain.common.files import check_version, fingerprint, read_json, sample
 from nanotrain.config import recipes, values
 from nanotrain.data.chat import marks
 from nanotrain.data.chat.fields import Columns, pair_columns
-from nanotrain.data.read import folders, readers, split_names
+from nanotrain.data.read import folders, readers
 from nanotrain.data.read.arrow_rows import hub_rows
-from nanotrain.data.read.folders import PREPARED
+from nanotrain.data.read.folders import ALL, PREFERRED, PREPARED, SPLITS, Name, name_of
 from nanotrain.data.read.row import Row, Tally, Usable
-from nanotrain.data.read.split_names import ALL, SPLITS
 
 PREPARED_FORMAT, PREPARED_VERSION = "nanotrain data", 1
 
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
+_SPLIT_COLUMN = re.compile(r".*split(_name|_type)?|set|subset|partition|fold|usage")
 _FILE_SUFFIX = re.compile(
     r"\.(txt|md|jsonl?|[ct]sv|xlsx?|parquet|arrow|gz|zstd?|bz2|xz|zip|bin|tokens)$", re.IGNORECASE
 )
+
+
+def _splits_in(row: Row, passed: set[str]) -> dict[str, str]:
+    """By column. One that is not called split or the like counts until it holds another word: then it is `passed`."""
+    found = {}
+    for column in row.fields.keys() - passed:
+        value = row.fields[column]
+        name = name_of(value[:40]) if isinstance(value, str) else Name(None)
+        if isinstance(value, dict) and "split" in value:
+            found[column] = name_of(str(value["split"])[:40]).split or "train"
+        elif _SPLIT_COLUMN.fullmatch(column):
+            found[column] = name.split or "train"
+        elif name.split and not name.words:
+            found[column] = name.split
+        elif value:
+            passed.add(column)
+    return found
 
 
 @dataclass(frozen=True)
@@ -43,12 +58,9 @@ class Source:
     is_selected: bool = False  # whether a column says which rows are of it; else all must be of one split
     ignored: frozenset[str] = frozenset()  # columns that say nothing of that
 
-    def _format(self, path: Path | str) -> str:
-        return self.options.get("format") or readers.format_of(path, self.options.get("encoding"))
-
     @functools.cached_property
     def formats(self) -> list[str]:
-        return list(map(self._format, self.files))
+        return [readers.format_of(path, self.options) for path in self.files]
 
     @functools.cached_property
     def holds_tokens(self) -> bool:
@@ -86,33 +98,45 @@ class Source:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.files)
 
-    def _file_rows(self, path: Path | str, kind: str, usable: Usable, tally: Tally) -> Iterator[Row]:
-        if isinstance(path, Path) and path.stat().st_size < 200 and path.read_bytes().startswith(_LFS_POINTER):
-            raise UserError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` beside it.")
-        if kind == "tokens":
-            raise UserError(f"{path} holds token ids, which only pretrain and prepare take. Name the text instead.")
-        if kind == "binary":
-            raise UserError(
-                f"{path} is not text, JSON, CSV, a spreadsheet, Parquet or Arrow: it holds zero bytes, or starts as "
-                "another format does. Remove those bytes, name its --encoding, or save it as one of these."
-            )
-        return readers.file_rows(path, kind, usable, tally, self.options.get("encoding"), self.options.get("sheet"))
-
     def _all_rows(self, usable: Usable, tally: Tally, is_quiet: bool) -> Iterator[Row]:
         def read_url(url: str) -> Iterator[Row]:
-            return self._file_rows(url, self._format(url), usable, tally)
+            return readers.file_rows(url, readers.format_of(url, self.options), self.options, usable, tally)
 
         if not self.files:
-            yield from hub_rows(self.name, split_names.PREFERRED[self.split], read_url, is_quiet)
+            yield from hub_rows(self.name, PREFERRED[self.split], read_url, is_quiet)
         for path, kind in zip(self.files, self.formats, strict=True):
-            yield from self._file_rows(path, kind, usable, tally)
+            yield from readers.file_rows(path, kind, self.options, usable, tally)
+
+    def _selected(self, rows: Iterator[Row]) -> Iterator[Row]:
+        passed, is_found = set[str](), False
+        for row in rows:
+            splits = _splits_in(row, passed).values()
+            if splits and self.split == next((held_out for held_out in splits if held_out != "train"), "train"):
+                is_found = True
+                yield row
+        if not is_found:
+            raise UserError(f"no file or row of {self.name} is of the {self.split} split. Change or remove #split.")
+
+    def _undivided(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Stops where a column divides the rows into splits."""
+        passed, first = set(self.ignored), dict[str, str]()
+        for row in rows:
+            for column, split in _splits_in(row, passed).items():
+                if first.setdefault(column, split) != split:
+                    own = next((name for name in PREFERRED[self.split] if name in (first[column], split)), self.split)
+                    part, whole = (console.quoted(f"{self.name}#split={name}") for name in (own, ALL))
+                    raise UserError(
+                        f"{row.where}: the column {column:.60} divides the rows into {first[column]} and {split}. For "
+                        f"the {own} rows alone, write --data {part}; for every row, {whole}."
+                    )
+            yield row
 
     def rows(self, usable: Usable, tally: Tally, is_quiet: bool = False) -> Generator[Row, None, None]:
         rows = self._all_rows(usable, tally, is_quiet)
         if self.is_selected:
-            rows = split_names.rows_of_split(rows, self.split, self.name)
+            rows = self._selected(rows)
         elif self.split != ALL and "split" not in self.options:
-            rows = split_names.rows_of_one_split(rows, self.split, self.name, self.ignored)
+            rows = self._undivided(rows)
         yield from rows
 
     def holds_pairs(self, columns: Columns) -> bool:
@@ -151,53 +175,44 @@ _BUILT_IN: dict[str, Callable[[], list[Path]]] = {
 }
 
 
-def _files(source: Source, columns: Columns, split: str) -> tuple[list[Path], str | None]:
-    """And the split that they were chosen for by their names."""
-    name, path, columns = source.name, Path(source.name), columns.of(source.options)
+def _holds(source: Source, columns: Columns, table: Path) -> str:
+    """By its first rows: see `folders.Holds`. Settings are one object, with no column to train on."""
+    source = replace(source, files=(table,))
+    with contextlib.suppress(UserError):  # reading the source reports it
+        rows = list(itertools.islice(source.rows(columns.usable, Tally()), 2))
+        readings = pair_columns, columns.usable, Columns().usable
+        if len(rows) == 1 and not any(usable(rows[0].fields) for usable in readings):
+            return "settings"
+    with contextlib.suppress(UserError, StopIteration):
+        if source.holds_pairs(columns):
+            return "examples"
+        if not isinstance(columns.read(next(source.rows(columns.usable, Tally()))).value, str):
+            return "examples"
+    return "texts"
 
-    def holds_examples(table: Path) -> bool:
-        with contextlib.suppress(UserError, StopIteration):  # reading the source reports it
-            if (alone := replace(source, files=(table,))).holds_pairs(columns):
-                return True
-            first = next(alone.rows(columns.usable, Tally()))
-            return not isinstance(columns.read(first).value, str)
-        return False
 
-    def holds_settings(table: Path) -> bool:
-        with contextlib.suppress(UserError):
-            rows = list(itertools.islice(replace(source, files=(table,)).rows(columns.usable, Tally()), 2))
-            readings = pair_columns, columns.usable, Columns().usable
-            return len(rows) == 1 and not any(usable(rows[0].fields) for usable in readings)
-        return False
-
+def _with_files(source: Source, columns: Columns, split: str) -> Source:
+    """`split` is the one that the command wants, which a #split overrules."""
+    name, named = source.name, source.options.get("split", "")
+    if not (split := (SPLITS | {ALL: ALL, "": split}).get(named.lower(), "")):
+        raise UserError(f"{name} has #split={named:.40}. Use train, validation, test or {ALL}.")
+    split_of_files = None
     if name in _BUILT_IN:
-        return _BUILT_IN[name](), None
-    if os.path.isfile(path):
-        return [path], None
-    if os.path.isdir(path):
-        found = list(folders.walk(path))
-    elif os.path.exists(path):
+        files = _BUILT_IN[name]()
+    elif os.path.isfile(Path(name)):
+        files = [Path(name)]
+    elif os.path.exists(name) and not os.path.isdir(name):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    elif set(name) & set("*?[") and "\0" not in name:
-        matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.lexists(match))
-        found = [file for match in matches for file in (folders.walk(match) if match.is_dir() else [match])]
+    elif os.path.isdir(name) or (set(name) & set("*?[") and "\0" not in name):
+        holds = functools.partial(_holds, source, columns.of(source.options))
+        files, split_of_files = folders.data_files(name, source.options, holds, split, columns.asks and not named)
     elif _HUB_NAME.fullmatch(name) and not _FILE_SUFFIX.search(name) and not os.path.isdir(name.partition("/")[0]):
-        return [], None
+        files = []
     else:
         raise UserError(
             f"there is no file or folder {name}. Check the path; a Hub data set is owner/name[:config[:split]]."
         )
-    reader = folders.Reader(source._format, holds_examples, holds_settings)
-    return folders.data_files(name, found, reader, split, columns.asks and "split" not in source.options)
-
-
-def _found(name: str, options: dict[str, str], weight: float | None, columns: Columns, split: str) -> Source:
-    named = options.get("split", "")
-    if not (split := (SPLITS | {ALL: ALL, "": split}).get(named.lower(), "")):
-        raise UserError(f"{name} has #split={named:.40}. Use train, validation, test or {ALL}.")
-    source = Source(name, (), weight, options=options, ignored=columns.ignored)
-    files, by_name = _files(source, columns, split)
-    is_selected = bool(named) and split not in (ALL, by_name)
+    is_selected = bool(named) and split not in (ALL, split_of_files)
     return replace(source, files=tuple(files), split=split if columns.asks or named else ALL, is_selected=is_selected)
 
 
@@ -226,10 +241,7 @@ def _prepared(folder: Path, weight: float | None) -> list[Source]:
     if weight is None:
         return sources
     shares = [source.weight or source.token_limit or 1 for source in sources]
-    return [
-        Source(source.name, source.files, weight * share / sum(shares), source.token_limit)
-        for source, share in zip(sources, shares, strict=True)
-    ]
+    return [replace(source, weight=weight * share / sum(shares)) for source, share in zip(sources, shares, strict=True)]
 
 
 def _check_has_columns(sources: Sequence[Source], flags: Columns) -> None:
@@ -248,7 +260,7 @@ def _check_has_columns(sources: Sequence[Source], flags: Columns) -> None:
 def _check_none_is_held_out(sources: Sequence[Source]) -> None:
     """A shell turns data/* into a list of files, whatever their splits."""
     named = [source.name for source in sources if os.path.isfile(source.name) and "split" not in source.options]
-    splits = {name: split_names.name_of(folders.stem_of(Path(name)).name).split for name in named}
+    splits = {name: name_of(folders.stem_of(Path(name)).name).split for name in named}
     held_out = [name for name in named if splits[name] not in (None, "train")]
     if 0 < len(held_out) < len(sources):
         raise UserError(
@@ -272,7 +284,8 @@ def find_sources(
             continue
         if encoding := encoding and values.checked_encoding(encoding):
             options = {"encoding": encoding} | options
-        sources.append(_found(name, options, weight, columns, split))
+        source = Source(name, (), weight, options=options, ignored=columns.ignored)
+        sources.append(_with_files(source, columns, split))
     _check_has_columns(sources, columns)
     if split == "train" and columns.asks:
         _check_none_is_held_out(sources)

@@ -9,7 +9,7 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Generate
 from nanotrain.data import Tally, prompts
-from nanotrain.data.read.split_names import ALL
+from nanotrain.data.read.folders import ALL
 from nanotrain.data.sources import Source, content_of, find_sources
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import Answer, Answerer, blocks

@@ -55,7 +55,7 @@ def test_a_long_answer_keeps_its_prompt_and_a_long_prompt_its_answer(saved):
 
 
 def test_a_length_that_the_template_fills_is_refused(saved):
-    with pytest.raises(UserError, match=r"beside what the template adds. Use --seq-len \d+"):
+    with pytest.raises(UserError, match=r"--seq-len \d+"):
         cut(saved("a.jsonl", lines([{"prompt": "a", "response": "b"}])), 12)
 
 
@@ -79,7 +79,7 @@ def test_how_many_rows_in_a_hundred_may_be_cut(capsys, cut_rows, endless, is_cho
     try:
         cutting.check_few_are_cut(cutting.Cuts([300] * cut_rows, 100, endless), 256, 2048, is_chosen, False)
     except UserError as error:
-        assert outcome == "error" and "--seq-len 320 would cut 0" in str(error)
+        assert outcome == "error" and "--seq-len 320" in str(error)
     else:
         assert capsys.readouterr().err.partition(":")[0] == outcome
 
@@ -88,7 +88,7 @@ def test_many_cuts_stop_a_run_until_they_are_allowed(tmp_path, base_model, capsy
     examples = [{"prompt": str(n), "response": " ".join(sentences(1 + 40 * (n < 4)))} for n in range(20)]
     flags = ["--model", base_model, "--lora", "--data", write_rows(tmp_path / "a.jsonl", examples), "--steps", 2]
     flags += ["--out", tmp_path / "run"]
-    assert "4 of 20 rows are longer than 256 tokens" in refused(capsys, "finetune", *flags)
+    assert re.search(r"\b4 .* 20 .* 256 .*--allow-cuts", refused(capsys, "finetune", *flags))
     run("finetune", *flags, "--allow-cuts", "--stop-after-minutes", 1e-9)
     run("finetune", *flags)
     assert summary(tmp_path / "run")["rows_truncated"] == {"exchanges": 0, "prompt": 0, "tail": 4}

@@ -154,7 +154,7 @@ def test_a_split_column(tmp_path, saved, base_model, capsys):
     assert f"{path}#split=train" in refused(capsys, "finetune", *flags, path)
     assert f"{path}#split=test" in refused(capsys, "evaluate", "--model", base_model, "--data", path)
     assert "#split=train" in refused(capsys, "pretrain", "--dry-run", "--data", f"{path}#text=prompt")
-    assert "validation split" in refused(capsys, "finetune", *flags, f"{path}#split=validation")
+    assert "#split" in refused(capsys, "finetune", *flags, f"{path}#split=validation")
     run("finetune", *flags, f"{path}#split=train", "--eval-data", f"{path}#split=test")
     assert (summary(tmp_path / "out")["train_rows"], summary(tmp_path / "out")["eval_rows"]) == (3, 1)
     assert len(learned(f"{path}#split=all")) == 4
@@ -221,7 +221,7 @@ def test_a_number_whose_format_cannot_be_read_is_refused_where_it_is_used(tmp_pa
             "content.xml", f'<office:spreadsheet><table:table table:name="s">{body}</table:table></office:spreadsheet>'
         )
     assert learned(path) == ["b$"]
-    with pytest.raises(UserError, match="as CSV"):
+    with pytest.raises(UserError, match=r"row 2: .* CSV"):
         learned(path, prompt="prompt", response="share")
 
 
@@ -248,4 +248,4 @@ def test_rows_from_python_are_asked_about_too(tmp_path, base_model):
 
 def test_most_prompts_being_empty_is_a_mistake(tmp_path, base_model, capsys):
     path = write_rows(tmp_path / "a.jsonl", [row | {"prompt": ""} for row in ROWS])
-    assert "empty prompt" in refused(capsys, "finetune", "--model", base_model, "--data", path, "--dry-run")
+    assert "--prompt-column" in refused(capsys, "finetune", "--model", base_model, "--data", path, "--dry-run")

@@ -35,13 +35,13 @@ def test_a_format_makes_the_prompt(row, text, options, expected):
 @pytest.mark.parametrize(
     "row,text,options,problem",
     [
-        (ROW, "No names", {}, "names no column"),
-        (ROW, "{titel}", {}, "expected 'titel'"),
-        (ROW, "{title} {body}", {}, "needs the column body"),
-        (ROW, "{title} {answer}", {}, "which is the response"),
-        (ROW, "{title}", {"prompt": "body text"}, "no text in braces for body_text"),
-        (ROW, "{title.__class__}", {}, "expected 'title.__class__'"),
-        (CHAT, "{title} {body}", {"is_inherited": True}, "needs the column title"),
+        (ROW, "No names", {}, "--prompt-format"),
+        (ROW, "{titel}", {}, "'titel'.* title, body_text"),
+        (ROW, "{title} {body}", {}, r"body\b.* title, body_text.*--prompt-format"),
+        (ROW, "{title} {answer}", {}, "--prompt-format.*{answer}"),
+        (ROW, "{title}", {"prompt": "body text"}, "body_text.*{title}.*--prompt-format"),
+        (ROW, "{title.__class__}", {}, "'title.__class__'"),
+        (CHAT, "{title} {body}", {"is_inherited": True}, r"\btitle\b.* messages.*--prompt-format"),
     ],
 )
 def test_a_format_that_does_not_fit_is_refused(row, text, options, problem):
@@ -63,5 +63,5 @@ def test_a_system_message_fills_in_where_a_row_has_none(base_model, saved, capsy
     run("finetune", *flags, "--data", data, "--template", "chatml")
     printed = capsys.readouterr().err
     assert "system\nGiven" in printed and "system\nOwn" in printed and "1 row(s) have a system message" in printed
-    assert "needs a template" in refused(capsys, "finetune", *flags, "--data", data, "--template", "none")
-    assert "plain text" in refused(capsys, "finetune", *flags, "--data", saved("a.txt", "The cat sat."))
+    assert "--template" in refused(capsys, "finetune", *flags, "--data", data, "--template", "none")
+    assert "--system" in refused(capsys, "finetune", *flags, "--data", saved("a.txt", "The cat sat."))

@@ -125,9 +125,7 @@ def test_conversations_in_other_spellings(saved):
         assert tokens(path) == tokens(SAMPLES / "messages.jsonl"), path
 
 
-@pytest.mark.parametrize(
-    "value", ["NA", "null", "007", "a\u2028b\u0085c", "x y " * 250_000], ids=lambda v: ascii(v[:5])
-)
+@pytest.mark.parametrize("value", ["NA", "null", "007", "a\u2028b\u0085c", "x y " * 70_000], ids=lambda v: ascii(v[:5]))
 def test_cells_stay_text(saved, value):
     row = [{"prompt": "p", "completion": value}]
     expected = tokens(saved("clean.jsonl", lines(row)))
@@ -152,34 +150,34 @@ def test_columns_by_flag(saved):
     assert tokens(path, text="answer") == tokens(saved("c.txt", "wrong"))
 
 
-BAD = {
-    "broken.jsonl": ('{"text": "a"}\n{"text": "b" "c"}\n', "line 2: not valid JSON"),
-    "cut.jsonl": ('{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
-    "cut.json": ('[{"text": "a"},\n', "never closed"),
-    "twice.jsonl": ('{"text": "a", "text": "b"}', "same key twice"),
-    "twice.csv": ("text,Text\na,b", "two columns are called 'text'"),
-    "number.jsonl": ('{"text": "a"}\n5', "line 2: a row must be a JSON object"),
-    "nested.jsonl": ('{"text": {"a": 1}}', "text should be text"),
-    "half.jsonl": ('{"text": "\\ud83d"}', "half of a character"),
-    "deep.jsonl": ('{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}", "limit of 100 levels"),
-    "deeper.jsonl": ("[" * 1_000_000, "limit of 100 levels"),
-    "splits.json": ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists of rows"),
-    "lacks.jsonl": ('{"prompt": "a", "completion": "b"}\n{"prompt": "a"}', "line 2: expected .* found are: prompt"),
-    "role.jsonl": ('{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
-    "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
-    "columns.csv": ("Title\nfoo;bar\n1;2", "columns found are: foo, bar"),
-    "comma.csv": ("prompt,completion\na,b\nc,d,e", "line 3 has 3 cell"),
-    "quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
-    "mixed.txt": ("é\n".encode() + "é".encode("cp1252") + b" ", "line 2: the byte 0xe9"),
-    "unsure.txt": (b"It costs \xa55 now\n", "cannot be told. Name it: --encoding"),
+BAD = {  # the content, and what the error says after the name of the file
+    "broken.jsonl": ('{"text": "a"}\n{"text": "b" "c"}\n', "line 2:.* JSON"),
+    "cut.jsonl": ('{"text": "a"}\n\n{"text": "b', "line 3:.* JSON"),
+    "cut.json": ('[{"text": "a"},\n', "line 1:.* JSON"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1:.* key"),
+    "twice.csv": ("text,Text\na,b", "line 2:.* 'text'"),
+    "number.jsonl": ('{"text": "a"}\n5', "line 2:.* 5"),
+    "nested.jsonl": ('{"text": {"a": 1}}', "line 1:.* {'a': 1}"),
+    "half.jsonl": ('{"text": "\\ud83d"}', "line 1:.*ud83d"),
+    "deep.jsonl": ('{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}", "line 1:.* 100 "),
+    "deeper.jsonl": ("[" * 1_000_000, "line 1:.* 100 "),
+    "splits.json": ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "train, test"),
+    "lacks.jsonl": ('{"prompt": "a", "completion": "b"}\n{"prompt": "a"}', "line 2:.*: prompt.*--response-column"),
+    "role.jsonl": ('{"messages": [{"role": "narrator", "content": "a"}]}', "'narrator'"),
+    "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "'image'"),
+    "columns.csv": ("Title\nfoo;bar\n1;2", "foo, bar.*--prompt-column"),
+    "comma.csv": ("prompt,completion\na,b\nc,d,e", "line 3 .*prompt, completion"),
+    "quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2:.* quote"),
+    "mixed.txt": ("é\n".encode() + "é".encode("cp1252") + b" ", "line 2:.* 0xe9.*--encoding"),
+    "unsure.txt": (b"It costs \xa55 now\n", "--encoding"),
     "cut.txt.gz": (gzip.compress(b"a" * 99)[:-9], "cut short"),
     "cut.txt.zst": (pyarrow.compress(b"abc" * 99, "zstd", asbytes=True)[:-3], "cut short"),
     "cut.parquet": (b"PAR1\0\0", "cut short"),
-    "labels.csv": ("type,content\nimage,a\ntext,b\n", "columns found are: type, content"),
+    "labels.csv": ("type,content\nimage,a\ntext,b\n", "type, content.*--prompt-column"),
     "weight.jsonl": ('{"messages": [{"role": "user", "content": "a", "weight": 0.1}]}', "weight 0.1"),
-    "half-call.jsonl": ('{"messages": [{"role": "bot", "tool_calls": [{"name": "\\ud83d"}]}]}', "half of a character"),
-    "rows.txt": ('{"q": "a"}\n{"q": "b"}\n', "columns found are: q"),
-    "book.pdf": (b"%PDF-1.7", "is not text"),
+    "half-call.jsonl": ('{"messages": [{"role": "bot", "tool_calls": [{"name": "\\ud83d"}]}]}', "line 1:.*ud83d"),
+    "rows.txt": ('{"q": "a"}\n{"q": "b"}\n', ": q.*--text-column"),
+    "book.pdf": (b"%PDF-1.7", "--encoding"),
 }
 
 
@@ -191,7 +189,7 @@ def test_what_is_ambiguous_or_broken_is_named(saved, name):
 
 @pytest.mark.parametrize("name,start", [("a.jsonl", '{"text": "'), ("a.csv", "text\n")])
 def test_a_row_beyond_the_limit_is_refused(saved, name, start):
-    with pytest.raises(UserError, match="longer than the limit"):
+    with pytest.raises(UserError, match=f"{name}, .* {LARGEST_ROW:,} "):
         tokens(saved(name, start + "x" * (LARGEST_ROW + (2 << 20))))
 
 

@@ -135,15 +135,15 @@ def test_generation_stops_at_every_token_that_ends_a_response(name, stops):
 @pytest.mark.parametrize(
     "content,messages,problem",
     [
-        ("m.content if m.role != 'system'", [{"role": "system", "content": "Sum"}, user()], "the system message"),
-        ("m.content if m.role != 'tool'", [user(), {"role": "tool", "content": "Sum"}], "turn 2, whose role is tool"),
-        ("m.content if loop.revindex < 5", [user(), assistant(), user(), assistant(), user()], "turn 1, whose role"),
-        ("m.content | replace('Four', '4')", [user()], "the response 'Four.'"),
+        ("m.content if m.role != 'system'", [{"role": "system", "content": "Sum"}, user()], "system.* turn 1"),
+        ("m.content if m.role != 'tool'", [user(), {"role": "tool", "content": "Sum"}], "tool.* turn 2"),
+        ("m.content if loop.revindex < 5", [user(), assistant(), user(), assistant(), user()], "user.* turn 1"),
+        ("m.content | replace('Four', '4')", [user()], "'Four.'"),
     ],
 )
 def test_text_that_a_template_drops_is_an_error(tmp_path, content, messages, problem):
     template = written(tmp_path, "{% for m in messages %}{{ " + content + " }}{{ eos_token }}{% endfor %}")
-    with pytest.raises(UserError, match=f"{problem}.* name a --template"):
+    with pytest.raises(UserError, match=f"{problem}.*--template"):
         texts(template, [*messages, assistant()])
 
 
@@ -169,7 +169,7 @@ def test_a_system_message_that_shows_only_in_a_prompt_is_kept(tmp_path):
 
 
 def test_tools_must_reach_the_prompt_through_the_template_or_the_system_message():
-    with pytest.raises(UserError, match=r"would drop the descriptions of this row's tools.*into the system message"):
+    with pytest.raises(UserError, match=r"--template.* tools"):
         texts(template_for("smollm2"), [user("add"), assistant()], TOOLS)
     system = {"role": "system", "content": f"Tools: {json.dumps(TOOLS)}"}
     assert texts(template_for("smollm2"), [system, user(), assistant()], TOOLS)[1] == "Four.<|im_end|>"
@@ -177,7 +177,7 @@ def test_tools_must_reach_the_prompt_through_the_template_or_the_system_message(
 
 def test_a_tool_call_without_an_end_token_is_an_error():
     template = template_for("gptoss", byte_level(["<|start|>", "<|end|>", "<|return|>"]))
-    with pytest.raises(UserError, match="could not learn to wait for the result"):
+    with pytest.raises(UserError, match=r"tool call.* end token.*--template"):
         texts(template, [user(), assistant("", tool_calls=[CALL]), {"role": "tool", "content": "4"}, assistant()])
 
 

@@ -62,7 +62,14 @@ def test_a_label_that_may_judge_the_answers_is_asked_about(saved):
         tokens(path)
     assert learned(f"{path}#marks=label") == ["1$", "3$"]
     classes = [{"prompt": str(n), "response": ["ham", "spam"][n % 2], "label": n % 2} for n in range(4)]
-    assert learned(saved("b.jsonl", lines(classes))) == ["ham$", "spam$"] * 2
+    with pytest.raises(UserError, match="--ignore-columns label"):
+        tokens(path := saved("b.jsonl", lines(classes)))
+    assert learned(path, ignored=frozenset(["label"])) == ["ham$", "spam$"] * 2
+
+
+def test_grades_are_no_marks(saved):
+    path = saved("a.jsonl", lines({"prompt": "a", "response": str(n), "rating": n} for n in range(3)))
+    assert learned(path) == ["0$", "1$", "2$"]
 
 
 @pytest.mark.parametrize("key", ["train", "training", "loss", "loss_weight", "weight", "lossWeight", "compute_loss"])
@@ -81,7 +88,7 @@ def test_tool_arguments_under_any_usual_key(saved, key):
 
 def test_tool_arguments_under_an_unknown_key_are_refused(saved):
     calling = turn("assistant", "", tool_calls=[{"name": "tide", "with": {"port": "Oban"}}])
-    with pytest.raises(UserError, match=r"has 'with'\. Call that key arguments"):
+    with pytest.raises(UserError, match=r"'with'.* arguments"):
         conversations(saved("a.jsonl", lines([{"messages": [calling]}])))
 
 
@@ -144,7 +151,7 @@ def test_parts_that_hold_a_value(saved):
 )
 def test_pairs_are_refused_as_pairs_and_the_cure_works(saved, row):
     path = saved("a.jsonl", lines([row]))
-    with pytest.raises(UserError, match="preference pair") as refusal:
+    with pytest.raises(UserError, match="--objective dpo") as refusal:
         tokens(path)
     option = str(refusal.value).rpartition("#")[2].rstrip(".")
     assert tokens(f"{path}#{option}") == tokens(saved("b.jsonl", lines([{"prompt": "a", "response": "b"}])))
@@ -164,7 +171,7 @@ def test_each_source_may_name_its_own_columns(tmp_path, saved, base_model):
 
 @pytest.mark.parametrize(
     "options, message",
-    [("promt=a", "Give a value, once, to: prompt"), ("sheet=a", "no spreadsheet"), ("text=a", "plain text")],
+    [("promt=a", "prompt"), ("sheet=a", "sheet.*a.txt"), ("text=a", "column.*a.txt")],
 )
 def test_an_option_that_cannot_apply_is_refused(saved, options, message):
     with pytest.raises(UserError, match=message):
@@ -194,14 +201,14 @@ def test_the_cure_for_a_doubtful_mark_keeps_good_and_unrated_rows(saved, column,
     with pytest.raises(UserError, match=f"#marks={column}"):
         tokens(path)
     assert learned(f"{path}#marks={column}") == ["0$", "2$"]
-    with pytest.raises(UserError, match="has the column typo"):
+    with pytest.raises(UserError, match=r"typo.*#marks"):
         tokens(f"{path}#marks=typo")
 
 
 def test_named_marks_apply_to_texts(saved):
     path = saved("a.jsonl", lines([{"text": "My card", "ok": True}, {"text": "Spam", "ok": False}]))
     assert tokens(f"{path}#marks=ok") == tokens(saved("b.txt", "My card"))
-    with pytest.raises(UserError, match="pretraining takes every row"):
+    with pytest.raises(UserError, match="#marks"):
         Columns(text_only=True).of({"marks": "ok"})
 
 
@@ -213,12 +220,13 @@ def test_the_rejected_answer_of_a_pair_is_no_mark(saved):
 @pytest.mark.parametrize(
     "answer, beside, message",
     [
-        (turn("assistant", "b", mask=1), {}, "the mask 1, which may switch it off"),
-        (turn("assistant", "b", rating=-1), {}, "the rating -1, which may switch it off"),
-        (turn("assistant", [{"text": "b", "train": False}]), {}, "only whole turns can be"),
-        (turn("assistant", "b"), {"loss_mask": [0, 0]}, "loss_mask switches parts of the row off"),
-        (turn("assistant", [{"text": "Oban", "label": "PORT"}]), {}, "should be text, and holds"),
-        (turn("assistant", "", tool_calls=[{"function": {"name": "tide"}, "with": {"a": 1}}]), {}, "has 'with'"),
+        (turn("assistant", "b", mask=1), {}, "mask 1.* weight"),
+        (turn("assistant", "b", rating=-1), {}, "rating -1.* weight"),
+        (turn("assistant", [{"text": "b", "train": False}]), {}, "part.* off"),
+        (turn("assistant", "b"), {"loss_mask": [0, 0]}, "loss_mask.*#marks=none"),
+        (turn("assistant", [{"text": "Oban", "label": "PORT"}]), {}, "PORT"),
+        (turn("assistant", "", tool_calls=[{"function": {"name": "tide"}, "with": {"a": 1}}]), {}, "'with'"),
+        (turn("assistant", "b", train_detail=[{"begin_offset": 0, "train": False}]), {}, "train_detail.* weight"),
     ],
 )
 def test_what_would_be_passed_over_in_a_turn_is_refused(saved, answer, beside, message):
@@ -291,7 +299,7 @@ def test_alpacas_text_column_does_not_stand_in_for_an_empty_output(saved):
     [("a.jsonl", lines([json.dumps({"prompt": "a", "response": "b"})])), ("a.yaml", "- prompt: a\n  response: b\n")],
 )
 def test_rows_are_not_learned_as_text_unasked(saved, name, text):
-    with pytest.raises(UserError, match="holds rows in YAML or quoted JSON") as refusal:
+    with pytest.raises(UserError, match=r"#(text|format)=text") as refusal:
         tokens(path := saved(name, text))
     assert "response" in learned(f"{path}#{str(refusal.value).rpartition('#')[2].rstrip('.')}")[0]
 

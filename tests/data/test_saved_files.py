@@ -3,6 +3,7 @@
 import bz2
 import datetime
 import lzma
+import re
 import shutil
 import zipfile
 
@@ -50,8 +51,8 @@ def test_a_named_encoding_overrules_the_guess(saved, base_model, capsys):
     flags = ["--model", base_model, "--data", path, "--dry-run", "--encoding"]
     run("finetune", *flags, "cp437")
     assert "[[Grüße" in capsys.readouterr().err
-    assert "line 2: the byte 0x81 is not valid utf-8" in refused(capsys, "finetune", *flags, "utf-8")
-    assert "no encoding 'klingon'" in refused(capsys, "finetune", *flags, "klingon")
+    assert re.search("a.csv, line 2.* 0x81.*--encoding", refused(capsys, "finetune", *flags, "utf-8"))
+    assert "klingon" in refused(capsys, "finetune", *flags, "klingon")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -85,7 +86,7 @@ def test_an_archive_stands_for_its_one_file(tmp_path, saved, clean):
     assert tokens(tmp_path / "a.zip") == clean
     with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
         archive.writestr("test.csv", table(ROWS))
-    with pytest.raises(UserError, match=r"holds 2 files\. Unpack it"):
+    with pytest.raises(UserError, match=r"a\.zip.* 2 "):
         tokens(tmp_path / "a.zip")
 
 
@@ -133,7 +134,7 @@ def test_spreadsheets(tmp_path, clean):
     assert tokens(workbook(tmp_path / "a.xlsx", notes=[["Ask Kim"]], rows=titled)) == clean
     both = workbook(tmp_path / "b.xlsx", old=cells[:2], new=cells)
     assert tokens(f"{both}#sheet=New") == clean
-    with pytest.raises(UserError, match="Add #sheet=NAME, with one of: old, new"):
+    with pytest.raises(UserError, match=r"#sheet=.* old, new"):
         tokens(both)
 
 

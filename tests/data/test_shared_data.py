@@ -1,7 +1,7 @@
 """Real public files, as they come."""
 
 import pytest
-from commands import run, summary
+from commands import run, summary, write_shape
 from shared_data import real_model, shared
 from stock_templates import STOCK
 
@@ -33,8 +33,12 @@ FLAGS = {
 
 @pytest.mark.parametrize("name", PRETRAINING)
 def test_pretraining(tmp_path, name):
-    run("pretrain", "--data", shared(f"pretrain/{name}"), "--steps", 1, "--eval-fraction", 0, "--out", tmp_path)
-    assert summary(tmp_path)["sources"][0]["documents"] == PRETRAINING[name] and summary(tmp_path)["final_loss"] > 0
+    flags = ["--data", shared(f"pretrain/{name}"), "--steps", 1, "--eval-fraction", 0, "--out", tmp_path / "run"]
+    if name != "c4_demo.jsonl":  # the default model's step takes seconds, whatever its text
+        flags += ["--model", write_shape(tmp_path / "shape.json"), "--seq-len", 32, "--batch-size", 4]
+    run("pretrain", *flags)
+    found = summary(tmp_path / "run")
+    assert found["sources"][0]["documents"] == PRETRAINING[name] and found["final_loss"] > 0
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("dolly" in n)) for n in FINE_TUNING])

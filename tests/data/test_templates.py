@@ -122,7 +122,7 @@ def test_tool_calls_are_scored_and_their_results_are_not(encode, name):
 
 @pytest.mark.parametrize("name", ["smollm2", "llama3", "instruction"])
 def test_a_template_that_drops_tool_calls_is_an_error(encode, name):
-    with pytest.raises(UserError, match=r"line 1: .* would drop this row's tool calls"):
+    with pytest.raises(UserError, match=r"line 1: .* tool calls.*--template"):
         encode([json.loads((SAMPLES / "tool_calls.jsonl").read_text())], name, LLAMA3)
 
 
@@ -174,7 +174,7 @@ def test_a_quoted_end_marker_does_not_end_the_turn(encode):
 
 def test_an_end_marker_that_the_model_lacks_becomes_its_own(encode, capsys):
     assert responses(PLAIN, encode([chat("a", "b")], "llama3")) == ["b<|endoftext|>"]
-    assert "no token <|eot_id|>" in capsys.readouterr().err
+    assert "<|eot_id|>" in capsys.readouterr().err
 
 
 def test_turns_of_weight_0_and_earlier_turns_of_a_prompt_are_not_scored(encode):
@@ -204,15 +204,15 @@ def test_rows_with_nothing_to_score_are_dropped_and_counted(encode):
     tally, empty = Tally(), [chat("a", " "), chat("a"), {"text": ""}, {"messages": []}]
     assert responses(PLAIN, encode([*empty, chat("a", "b")], tally=tally)) == ["b<|endoftext|>"]
     assert +tally == {reasons.NOTHING_TO_SCORE: 4}
-    with pytest.raises(UserError, match="none of the 4 rows"):
+    with pytest.raises(UserError, match=r"\b4 .*rows.jsonl"):
         encode(empty)
 
 
 @pytest.mark.parametrize(
     "source,message",
     [
-        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "could not learn to stop"),
-        ("{% for %}", "not a valid Jinja template"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "eos_token"),
+        ("{% for %}", "t.jinja, line 1"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
     ],
@@ -226,13 +226,13 @@ def test_bad_templates(tmp_path, source, message):
 def test_dropped_tool_calls_are_found_though_the_reply_names_the_tool(encode):
     row = chat("Find it", "Let me search.")
     row["messages"][1]["tool_calls"] = [{"name": "search", "arguments": {}}]
-    with pytest.raises(UserError, match="would drop"):
+    with pytest.raises(UserError, match=r"tool calls.*--template"):
         encode([row], "smollm2")
 
 
 def test_a_formatted_prompt_is_not_wrapped_again(encode):
     row = {"prompt": "<|im_start|>user\nHi<|im_end|>\n", "completion": "Yes"}
-    with pytest.raises(UserError, match="formatted already"):
+    with pytest.raises(UserError, match="--template none"):
         encode([row], "smollm2", special=True)
     assert responses(PLAIN, encode([row], "none", special=True)) == ["Yes" + PLAIN.named["eos_token"]]
 

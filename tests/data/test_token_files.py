@@ -1,6 +1,7 @@
 import contextlib
 import json
 import random
+import re
 import struct
 
 import numpy as np
@@ -142,13 +143,13 @@ def test_token_files_of_other_programs(tmp_path, base_model, pretraining, capsys
     flags += ["--tokenizer", base_model, "--out", tmp_path / "other"]
     ids[-5] = 300
     write()
-    assert "token id 300, beyond the vocabulary" in refused(capsys, "pretrain", *flags)
+    assert re.search(r"train\.bin .* 300.*--tokenizer", refused(capsys, "pretrain", *flags))
     if magic:
         write(2**31 - 1)
-        assert "cannot be its 2,147,483,647 tokens" in refused(capsys, "pretrain", *flags)
+        assert re.search(r"train\.bin .* 2,147,483,647 ", refused(capsys, "pretrain", *flags))
 
 
 def test_a_token_file_refuses_another_tokenizer(tmp_path, base_model, pretraining, capsys):
     run("prepare", *pretraining[:2], "--vocab-size", 270, "--out", tmp_path / "prepared")
     flags = ["--data", tmp_path / "prepared", "--model", base_model, "--out", tmp_path / "out"]
-    assert "written with another tokenizer" in refused(capsys, "pretrain", *flags)
+    assert re.search(r"\.tokens .* tokenizer", refused(capsys, "pretrain", *flags))

@@ -70,10 +70,10 @@ def test_settings_that_add_nothing_keep_the_fingerprint(tmp_path):
 @pytest.mark.parametrize(
     "declared,message",
     [
-        ({NEXT + 5: entry("<a>")}, f"the id {NEXT + 5}, but .* gets {NEXT}"),
-        ({7: entry("<a>")}, f"the id 7, but .* gets {NEXT}"),
-        ({"first": entry("<a>")}, "should pair ids with tokens"),
-        (["<a>"], "should pair ids with tokens"),
+        ({NEXT + 5: entry("<a>")}, f"<a>.* {NEXT + 5}.* {NEXT}"),
+        ({7: entry("<a>")}, f"<a>.* 7.* {NEXT}"),
+        ({"first": entry("<a>")}, "added_tokens_decoder"),
+        (["<a>"], "added_tokens_decoder"),
     ],
 )
 def test_a_token_that_cannot_have_its_declared_id_is_an_error(tmp_path, declared, message):

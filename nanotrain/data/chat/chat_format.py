@@ -1,6 +1,5 @@
-"""One chat template, and what rendering made-up conversations shows about it: what it reads, and how turns end."""
+"""One chat template, and what rendering made-up conversations shows about it: what it reads, drops and ends with."""
 
-import contextlib
 import datetime
 import functools
 import json
@@ -43,6 +42,25 @@ def unescaped(text: str) -> str:
     return text.replace(ESCAPE + "-", "").replace(ESCAPE + "=", ESCAPE)
 
 
+def shows(piece: str, text: str) -> bool:
+    """Whether `piece` is in `text`, though perhaps with other spacing or as a quoted string."""
+    piece = piece.strip()
+    if piece in text:
+        return True
+    spellings = [piece, json.dumps(piece, ensure_ascii=False)[1:-1], json.dumps(piece)[1:-1], repr(piece)[1:-1]]
+    text = "".join(text.split())
+    return any("".join(spelling.split()) in text for spelling in spellings)
+
+
+def shows_tools(tools: list[Any], text: str) -> bool:
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else tool
+        pieces = [function.get("name"), function.get("description")] if isinstance(function, dict) else [function]
+        if not all(shows(piece, text) for piece in pieces if isinstance(piece, str)):
+            return False
+    return True
+
+
 def common_prefix(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
 
@@ -57,6 +75,21 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
+def _mark(turn: int, piece: int = 0) -> str:
+    """Digits, which no template's change of case or quoting alters."""
+    return f"739{turn:06}{piece:04}937"
+
+
+def _marked(message: Message, turn: int) -> Message:
+    marked = message | {"content": _mark(turn) if message["content"].strip() else ""}
+    if "tool_calls" in message:
+        marked["tool_calls"] = [
+            call | {"function": {"name": _mark(turn, 2 * n + 1), "arguments": {"key": _mark(turn, 2 * n + 2)}}}
+            for n, call in enumerate(message["tool_calls"])
+        ]
+    return marked
+
+
 class ChatFormat:
     """Takes messages with text as `content`, `reasoning_content`, and objects as a tool call's arguments."""
 
@@ -66,6 +99,8 @@ class ChatFormat:
         self.source, self.origin, self.tokenizer = source, origin, tokenizer
         self._jinja = compile_template(source, origin, today)
         self._probe_tools = _TOOLS if needs_tools else None
+        self._reasoning_keys: dict[bool, str | None] = {}  # by whether the turn calls tools
+        self._dropped_by_shape: dict[tuple[Any, ...], str | None] = {}
         self._takes_parts = False  # a vision model's template reads content as a list of typed parts
         if MARK not in self._probe([_QUESTION, _ANSWER]):
             self._takes_parts = MARK in self._probe([self._with_parts(_QUESTION), self._with_parts(_ANSWER)])
@@ -95,16 +130,11 @@ class ChatFormat:
             return self._render([self._as_read(message) for message in messages], conversation.tools, for_generation)
         except Exception as error:  # a template can raise anything
             cure = "Change it, or name another --template"
-            if messages and messages[0]["role"] == "system" and self._takes(messages[1:], conversation.tools):
-                cure = "Move the system message or --system into --prompt-format, or name another --template"
+            if messages and messages[0]["role"] == "system":
+                cure += ". If it takes no system message, move that or --system into --prompt-format"
             raise UserError(
                 f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). {cure}."
             ) from None
-
-    def _takes(self, messages: list[Message], tools: Any) -> bool:
-        with contextlib.suppress(Exception):
-            return bool(self._render([self._as_read(message) for message in messages], tools))
-        return False
 
     def _render(self, messages: list[Message], tools: Any, for_generation: bool = False, **more: Any) -> str:
         variables = {"bos_token": "", **self.tokenizer.named, "tools": tools, "documents": None, **more}
@@ -192,18 +222,12 @@ class ChatFormat:
 
     def reasoning_key(self, message: Message) -> str | None:
         """Where the template looks for the reasoning of such a turn. Some show it only beside tool calls."""
-        return self._key_beside_calls if "tool_calls" in message else self._key_beside_answer
-
-    def _key_shown_in(self, turn: Message) -> str | None:
-        return next((k for k in _REASONING_KEYS if _THOUGHT in self._probe([_QUESTION, turn | {k: _THOUGHT}])), None)
-
-    @functools.cached_property
-    def _key_beside_answer(self) -> str | None:
-        return self._key_shown_in(_ANSWER)
-
-    @functools.cached_property
-    def _key_beside_calls(self) -> str | None:
-        return self._key_shown_in(_calling("{}" if self._takes_json_arguments else {}))
+        has_calls = "tool_calls" in message
+        if has_calls not in self._reasoning_keys:
+            turn = _calling("{}" if self._takes_json_arguments else {}) if has_calls else _ANSWER
+            shown = (key for key in _REASONING_KEYS if _THOUGHT in self._probe([_QUESTION, turn | {key: _THOUGHT}]))
+            self._reasoning_keys[has_calls] = next(shown, None)
+        return self._reasoning_keys[has_calls]
 
     @functools.cached_property
     def _takes_json_arguments(self) -> bool:
@@ -230,100 +254,42 @@ class ChatFormat:
             return fixed
         return self._probe([_QUESTION], True) == self._probe([_QUESTION], True, enable_thinking=True)
 
-
-DROPS_TOOLS = (
-    "would drop the descriptions of this row's tools. Name a --template that writes them, such as Qwen2.5's, or move "
-    "them from the tools field into the system message"
-)
-
-
-def shows(piece: str, text: str) -> bool:
-    """Whether `piece` is in `text`, though perhaps with other spacing or as a quoted string."""
-    piece = piece.strip()
-    if piece in text:
-        return True
-    spellings = [piece, json.dumps(piece, ensure_ascii=False)[1:-1], json.dumps(piece)[1:-1], repr(piece)[1:-1]]
-    text = "".join(text.split())
-    return any("".join(spelling.split()) in text for spelling in spellings)
-
-
-def shows_tools(tools: list[Any], text: str) -> bool:
-    for tool in tools:
-        function = tool.get("function", tool) if isinstance(tool, dict) else tool
-        pieces = [function.get("name"), function.get("description")] if isinstance(function, dict) else [function]
-        if not all(shows(piece, text) for piece in pieces if isinstance(piece, str)):
-            return False
-    return True
-
-
-def _mark(turn: int, piece: int = 0) -> str:
-    """Digits, which no template's change of case or quoting alters."""
-    return f"739{turn:06}{piece:04}937"
-
-
-def _marked(message: Message, turn: int) -> Message:
-    marked = message | {"content": _mark(turn) if message["content"].strip() else ""}
-    if "tool_calls" in message:
-        marked["tool_calls"] = [
-            call | {"function": {"name": _mark(turn, 2 * n + 1), "arguments": {"key": _mark(turn, 2 * n + 2)}}}
-            for n, call in enumerate(message["tool_calls"])
-        ]
-    return marked
-
-
-class DropFinder:
-    """Renders a conversation with a mark in place of each text, since a short text may also occur elsewhere.
-
-    What a template drops follows from the roles and the kinds of text, so one rendering serves all rows of a shape."""
-
-    def __init__(self, form: ChatFormat) -> None:
-        self._form = form
-        self._by_shape: dict[tuple[Any, ...], str | None] = {}
-
-    def problem(self, conversation: Conversation, last: int) -> str | None:
-        """What the template does wrong up to the turn `last`, with the cure."""
+    def dropped(self, conversation: Conversation, last: int) -> str | None:
+        """What the template leaves out up to the turn `last`, with the cure. That follows from the roles and the kinds
+        of text, so one rendering serves all rows of a shape."""
         turns = [
             (m["role"], bool(m["content"].strip()), bool(m.get("reasoning_content")), len(m.get("tool_calls", ())))
             for m in conversation.messages
         ]
         shape = (bool(conversation.tools), last, *turns)
-        if shape not in self._by_shape:
-            self._by_shape[shape] = self._find(conversation, last)
-        return self._by_shape[shape]
+        if shape not in self._dropped_by_shape:
+            self._dropped_by_shape[shape] = self._find_dropped(conversation, last)
+        return self._dropped_by_shape[shape]
 
-    def _find(self, conversation: Conversation, last: int) -> str | None:
+    def _find_dropped(self, conversation: Conversation, last: int) -> str | None:
+        """Renders a mark in place of each text, since a short text may also occur elsewhere."""
         messages = [_marked(message, turn) for turn, message in enumerate(conversation.messages)]
         try:
-            text = self._form.render(conversation, messages)
+            text = self.render(conversation, messages)
         except UserError:  # it insists on certain words, or it rejects the real conversation too
             return None
         # Nothing after the last response is trained on.
         end_of_last = max(text.rfind(_mark(last)), text.rfind(_mark(last, 1)))
-        if end_of_last >= 0 and (end := self._form.ends.search(text, end_of_last)):
+        if end_of_last >= 0 and (end := self.ends.search(text, end_of_last)):
             text = text[: end.end()]
         for turn, message in enumerate(messages[: last + 1]):
-            marks = [_mark(turn, piece + 1) for piece in range(2 * len(message.get("tool_calls", ())))]
-            if not all(mark in text for mark in marks):
+            calls = [_mark(turn, piece + 1) for piece in range(2 * len(message.get("tool_calls", ())))]
+            if not all(mark in text for mark in calls):
                 return "would drop this row's tool calls. Name a --template that writes them, such as Qwen2.5's"
-            if marks and turn < last and not self._ends_before(text, marks[-1], _mark(turn + 1)):
-                return (
-                    "follows a tool call with no end token of this model, which could not learn to wait for the "
-                    "result. Name a --template that does, such as Qwen2.5's"
-                )
-            if message["content"] and message["content"] not in text:
-                return self._dropped(message, turn)
+            if calls and turn < last:
+                until_result, result, _ = text.partition(calls[-1])[2].partition(_mark(turn + 1))
+                if result and not self.ends.search(until_result):
+                    return (
+                        "follows a tool call with no end token of this model, which could not learn to wait for the "
+                        "result. Name a --template that does, such as Qwen2.5's"
+                    )
+            if message["content"] not in text:
+                what = "the text or reasoning beside the tool calls" if calls else f"the {message['role']} message"
+                cure = "Move it into another turn, or name a --template that writes it, such as Qwen2.5's"
+                return f"would drop {what} in turn {turn + 1}. {cure}"
         return None
-
-    def _ends_before(self, text: str, call: str, result: str) -> bool:
-        start = text.index(call)
-        return result not in text[start:] or bool(self._form.ends.search(text, start, text.index(result, start)))
-
-    @staticmethod
-    def _dropped(message: Message, turn: int) -> str:
-        if "tool_calls" in message:
-            what, cure = f"the text or reasoning beside the tool calls of turn {turn + 1}", "Remove it"
-        elif message["role"] == "system":
-            what, cure = f"the system message in turn {turn + 1}", "Move its text into a user's turn"
-        else:
-            what, cure = f"turn {turn + 1}, whose role is {message['role']}", "Give it another role"
-        return f"would drop {what}. {cure}, or name a --template that writes it, such as Qwen2.5's"

@@ -37,10 +37,6 @@ def _either(row: Row, name: str, problem: str, purpose: str, flags: str) -> Doub
     return Doubt(f"{row.where}: the column {name:.60} {problem}. {purpose}, add {flags}; to leave it out, add {ignore}")
 
 
-def _format_flag(names: Sequence[str]) -> str:
-    return "--prompt-format " + console.quoted("\\n".join(f"{{{name}}}" for name in names))
-
-
 def check_system(row: Row) -> None:
     """`system` is the usual name for a system message, and as usual for a program's name."""
     if isinstance(text := row.fields["system"], str) and not _SENTENCE.search(text[:200]):
@@ -48,24 +44,35 @@ def check_system(row: Row) -> None:
         raise _either(row, "system", problem, "If it is one", "--system-column system")
 
 
-def of_reasoning(row: Row, name: str) -> Doubt:
-    problem = "may be reasoning for the model to learn, or a note for people"
-    return _either(row, name, problem, "To learn it", f"--reasoning-column {name}")
+def check_reasoning(row: Row, used: Sequence[str], messages: list[turns.Message]) -> None:
+    """Of the usual names, only the first means nothing else."""
+    for name in used:
+        if name in turns.REASONINGS[1:] and "reasoning_content" in messages[-1]:
+            problem = "may be reasoning for the model to learn, or a note for people"
+            raise _either(row, name, problem, "To learn it", f"--reasoning-column {name}")
 
 
-def of_context(row: Row, prompt: str, name: str) -> Doubt:
-    problem = f"may or may not belong in the prompt, beside {prompt:.60}"
-    return _either(row, name, problem, "To put it there", _format_flag([prompt, name]))
+def check_contexts(row: Row, prompt: str, contexts: Sequence[str], is_usual_prompt: bool) -> None:
+    for name in contexts:
+        is_repeated = (prompt, name) == ("prompt", "question") and str(row.fields[name]) in str(row.fields[prompt])
+        if is_repeated or not is_usual_prompt:
+            raise of_left_out(f"{row.where}: beside {prompt:.60} is the column", [name], [prompt, name])
 
 
-def _is_long(text: str) -> bool:
-    return len(text[:41].encode(errors="replace")) > 40  # in bytes, since not every script has spaces
+def check_has_one_response(row: Row, response: str, others: Sequence[str]) -> None:
+    for name in others:
+        if row.fields[name] not in (None, "", row.fields[response]):
+            raise Doubt(
+                f"{row.where}: the columns {response} and {name} could each be the response. To learn the first, add "
+                f"--response-column {response}; for the other, add --response-column {name}"
+            )
 
 
 def _is_prose(value: Any) -> bool:
-    return isinstance(value, list | dict) or (
-        isinstance(value, str) and (len(value.split(None, 4)) > 3 or _is_long(value))
-    )
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    is_long = len(value[:41].encode(errors="replace")) > 40  # in bytes, since not every script has spaces
+    return is_long or len(value.split(None, 4)) > 3
 
 
 def _repeats(value: Any, prompt: str, response: str) -> bool:
@@ -90,18 +97,22 @@ def check_prompt_is_whole(row: Row, names: Sequence[str], unused: Collection[str
 
 
 def of_left_out(problem: str, left_out: Sequence[str], whole: Sequence[str]) -> Doubt:
+    form = console.quoted("\\n".join(f"{{{name}}}" for name in whole))
     ignored = " ".join(map(console.quoted, left_out))
     return Doubt(
         f"{problem} {', '.join(left_out):.200}, which the answer may need. To put that into the prompt, add "
-        f"{_format_flag(whole):.400}; to leave it out, add --ignore-columns {ignored:.400}"
+        f"--prompt-format {form:.400}; to leave it out, add --ignore-columns {ignored:.400}"
     )
 
 
-def of_two_responses(row: Row, first: str, second: str) -> Doubt:
-    return Doubt(
-        f"{row.where}: the columns {first} and {second} could each be the response. To learn the first, add "
-        f"--response-column {first}; for the other, add --response-column {second}"
-    )
+def check_holds_no_rows(row: Row, text: str, usual_columns: Sequence[str]) -> None:
+    """JSON that was dumped twice, and YAML, would be learned with their keys and quotes."""
+    name = "|".join(usual_columns)
+    if re.match(rf'\s*(\[?\s*\{{\s*"({name})"\s*:|(---\s+)?(\w+:\s+)?- ({name}):\s)', text):
+        raise UserError(
+            f"{row.where} would be learned as one text, but holds rows in YAML or quoted JSON: {text!r:.60}. Save "
+            f"them as JSON lines; for the text as it is, write FILE#{'format' if row.is_plain else 'text'}=text."
+        )
 
 
 def check_text_has_no_label(row: Row, unused: Collection[str]) -> None:

@@ -1,7 +1,6 @@
 """Recognises a row from its fields, and brings it into one of two forms: text, or a conversation."""
 
 import functools
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from nanotrain.common import UserError
 from nanotrain.data.chat import doubts, turns
 from nanotrain.data.chat.turns import Message, as_text
-from nanotrain.data.read.row import Row, plain_name
+from nanotrain.data.read.row import NO_COLUMN, Row, plain_name
 
 _ROLES = ("text", "messages", "prompt", "response")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -23,18 +22,19 @@ _PAIRS = (
 )
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _CONTEXTS = ("context", "input", "question")
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
-_SYSTEMS_IN_CAMEL_CASE = tuple(name.replace("_", "") for name in _SYSTEMS[1:])
+_SYSTEMS: tuple[str, ...] = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEMS += ("systemprompt", "systemmessage", "systeminstruction")  # from camel case
 _TOOLS = ("tools", "functions", "available_tools")
-_IN_A_PROMPT = {*_CONVERSATIONS, *_CONTEXTS, *_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE, *_TOOLS, "history"}
-_ROW_NAME = "|".join((*_CONVERSATIONS, *_PROMPTS))
-_ROWS_IN_A_TEXT = re.compile(rf'\s*(\[?\s*\{{\s*"({_ROW_NAME})"\s*:|(---\s+)?(\w+:\s+)?- ({_ROW_NAME}):\s)')
+_IN_A_PROMPT = {*_CONVERSATIONS, *_CONTEXTS, *_SYSTEMS, *_TOOLS, "history"}
+
 # Braces around anything but a name are text, so a format can show JSON as it is.
 _PARTS = re.compile(r"\\n|\{\{(?P<quoted>\w[\w ./#()-]*)\}\}|\{(?P<name>\w[\w ./#()-]*)\}")
 
 
 @dataclass(frozen=True)
 class PromptFormat:
+    """--prompt-format: a prompt that is put together from a row's columns."""
+
     text: str
     is_inherited: bool = False  # from the run that trained the model
 
@@ -92,10 +92,8 @@ class Conversation:
             return self
         return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
 
-    def formatted(self, prompt_format: PromptFormat) -> "Conversation":
-        turns = [
-            m | {"content": prompt_format.around(m["content"])} if m["role"] == "user" else m for m in self.messages
-        ]
+    def formatted(self, form: PromptFormat) -> "Conversation":
+        turns = [m | {"content": form.around(m["content"])} if m["role"] == "user" else m for m in self.messages]
         return replace(self, messages=turns)
 
 
@@ -105,46 +103,18 @@ class Content(NamedTuple):
     used: tuple[str, ...] = ()  # further fields
 
 
-def _exchange(prompt: Any, response: Any, where: str, context: str = "") -> list[Message]:
-    if turns.holds_turns(prompt):
-        return turns.answered(turns.as_messages(prompt, "the prompt", where), response, where)
-    asked = {
-        "role": "user",
-        "content": as_text(prompt, "the prompt", where),
-        **({"context": context} if context else {}),
-    }
-    if isinstance(response, list) and turns.holds_turns(response):
-        later = turns.as_messages(response, "the response", where)
-        return later if later[0]["role"] != "assistant" else [asked, *later]
-    return [asked, {"role": "assistant", "content": as_text(response, "the response", where)}]
-
-
-def _with_context_and_history(row: Row, prompt: str, response: str) -> tuple[list[Message], list[str]]:
-    """The turns, and the further fields that went into them."""
+def _exchange(row: Row, prompt: str, response: str) -> tuple[list[Message], list[str]]:
+    """The turns of these two columns, and the further fields that went into them: contexts and a history."""
     fields, where = {name: value for name, value in row.fields.items() if name not in (prompt, response)}, row.where
     if prompt == response:
         raise UserError(f"{where}: {prompt} would be both prompt and response. Name both of their columns.")
     contexts = {name: text for name in _CONTEXTS if name in fields and (text := as_text(fields[name], name, where))}
-    messages = _exchange(row.fields[prompt], row.fields[response], where, "\n\n".join(contexts.values()))
+    messages = turns.exchange(row.fields[prompt], row.fields[response], where, "\n\n".join(contexts.values()))
     history = fields.get("history")
     is_prose = isinstance(history, str) and not history.lstrip().startswith("[")  # that only shares the name
     if history is None or is_prose:
         return messages, list(contexts)
-    if turns.holds_turns(history):
-        return turns.as_messages(history, "history", where) + messages, [*contexts, "history"]
-    for pair in reversed(turns.as_list(history, "history", where)):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
-        messages = _exchange(pair[0], pair[1], where) + messages
-    return messages, [*contexts, "history"]
-
-
-def _in_a_format(row: Row, name: str) -> str:
-    """A list or an object, such as a question's choices, is written as JSON."""
-    value = row.fields[name]
-    if isinstance(value, list | dict) and not turns.holds_parts(value):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    return as_text(value, name, row.where)
+    return turns.as_history(history, where) + messages, [*contexts, "history"]
 
 
 def pair_columns(names: Collection[str]) -> tuple[str, str] | None:
@@ -202,6 +172,11 @@ class Columns:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._format_columns, *self.named.values()]))
 
+    @property
+    def wanted(self) -> str:
+        """The `names`, for a message."""
+        return " and ".join(f"'{name}'" for name in self.names if name != NO_COLUMN)
+
     def of(self, options: Mapping[str, str]) -> "Columns":
         """Those of a source that names its own, or else these."""
         if self.text_only and options.get("marks", "none") != "none":
@@ -239,21 +214,18 @@ class Columns:
         return bool(self.recognise(names))
 
     def _unrecognised(self, row: Row) -> UserError:
-        named = " and ".join(f"'{name}'" for name in self.names)
         if self.text_only:
-            wanted, cure = named or "'text'", "--text-column, or for one source with FILE#text=NAME"
+            usual, flags = "'text'", "--text-column, or for one source with FILE#text=NAME"
         else:
-            wanted = named or "messages, conversations, instruction and response, prompt and completion, or text"
-            cure = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
-            cure += "; for pairs, FILE#chosen=A,rejected=B" if len(row.fields) > 2 else ""
-        found = ", ".join(row.fields) or "none"
-        if self.trained and not self.names:
-            own = " and ".join(f"'{name}'" for name in self.trained.values())
-            wanted = f"{own}, which the model was trained on"
+            usual = "messages, conversations, instruction and response, prompt and completion, or text"
+            flags = "--prompt-column and --response-column, or --text-column; for one source, FILE#prompt=A,response=B"
+            flags += "; for pairs, FILE#chosen=A,rejected=B" if len(row.fields) > 2 else ""
+        if self.trained:
+            usual = " and ".join(f"'{name}'" for name in self.trained.values()) + ", which the model was trained on"
         elif sum(map(bool, row.fields)) == 2 and not (self.names or self.text_only):
             return doubts.of_two_columns(row, _PROMPTS, RESPONSES)
-        cure += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
-        return UserError(f"{row.where}: expected {wanted}; the columns found are: {found:.400}. Choose with {cure}.")
+        flags += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
+        return row.lacks(self.wanted or usual, f"Choose with {flags}")
 
     def check_has_no_labels(self, row: Row, unused: Collection[str]) -> None:
         """A `text` that was not asked for by name may be only the prompt."""
@@ -263,12 +235,8 @@ class Columns:
         doubts.check_text_has_no_label(row, unused)
 
     def check_holds_no_rows(self, row: Row, text: str) -> None:
-        """JSON that was dumped twice, and YAML, would be learned with their keys and quotes."""
-        if not self.text and _ROWS_IN_A_TEXT.match(text):
-            raise UserError(
-                f"{row.where} would be learned as one text, but holds rows in YAML or quoted JSON: {text!r:.60}. Save "
-                f"them as JSON lines; for the text as it is, write FILE#{'format' if row.is_plain else 'text'}=text."
-            )
+        if not self.text:
+            doubts.check_holds_no_rows(row, text, _CONVERSATIONS + _PROMPTS)
 
     def _names_in(self, fields: Mapping[str, Any]) -> tuple[str, ...]:
         """A table that joins several forms has all their columns, and nothing where a row is of another. But Alpaca's
@@ -313,59 +281,48 @@ class Columns:
         if len(names) == 1 and not self.holds_conversation(names):
             return Content(names, as_text(row.fields[names[0]], names[0], row.where))
         form = self.prompt_format
-        content = self._in_format(row, names, form) if form else self._conversation(row, names)
+        conversation, used = self._in_format(row, names, form) if form else self._conversation(row, names)
         if self.asks and len(row.fields) > len(names):
-            self._check_is_clear(row, content)
-        return content
+            self._check_is_clear(row, names, conversation, used)
+        return Content(names, conversation, tuple(used))
 
-    def _check_is_clear(self, row: Row, content: Content) -> None:
+    def _check_is_clear(self, row: Row, names: tuple[str, ...], conversation: Conversation, used: list[str]) -> None:
         """A column is read, or left out, by a convention or because the user said so."""
-        names, conversation, used = content
-        assert isinstance(conversation, Conversation)
-        prompt = row.fields[names[0]]
-        has_prompt = len(names) == 2 and not turns.holds_turns(prompt)  # a chat holds all that it needs
-        for name in (name for name in used if name not in self._meant):
-            if name in turns.REASONINGS[1:] and "reasoning_content" in conversation.messages[-1]:
-                raise doubts.of_reasoning(row, name)
-            if name == "system" and has_prompt:
-                doubts.check_system(row)
-            if name in _CONTEXTS and has_prompt:
-                is_repeated = (names[0], name) == ("prompt", "question") and str(row.fields[name]) in str(prompt)
-                if is_repeated or names[0] not in _PROMPTS:
-                    raise doubts.of_context(row, names[0], name)
-        if not has_prompt:
+        unasked = [name for name in used if name not in self._meant]
+        doubts.check_reasoning(row, unasked, conversation.messages)
+        if len(names) != 2 or turns.holds_turns(row.fields[names[0]]):  # a chat holds all that it needs
             return
+        prompt, response = names
+        if "system" in unasked:
+            doubts.check_system(row)
+        doubts.check_contexts(row, prompt, [name for name in unasked if name in _CONTEXTS], prompt in _PROMPTS)
         unused = row.fields.keys() - {*names, *used, *self._meant}
-        if names[1] not in self._meant:
-            for name in (name for name in RESPONSES if name in unused):
-                if row.fields[name] not in (None, "", row.fields[names[1]]):
-                    raise doubts.of_two_responses(row, names[1], name)
-        if not self.prompt_format and names[0] != plain_name(self.trained.get("prompt", "")):
-            by_name_only = self.passes_others_on or names[0] in self._meant
-            doubts.check_prompt_is_whole(row, names, unused, by_name_only)
+        if response not in self._meant:
+            doubts.check_has_one_response(row, response, [name for name in RESPONSES if name in unused])
+        if not self.prompt_format and prompt != plain_name(self.trained.get("prompt", "")):
+            doubts.check_prompt_is_whole(row, names, unused, self.passes_others_on or prompt in self._meant)
 
-    def _in_format(self, row: Row, names: tuple[str, ...], form: PromptFormat) -> Content:
+    def _in_format(self, row: Row, names: tuple[str, ...], form: PromptFormat) -> tuple[Conversation, list[str]]:
         """A format that names the prompt's column makes the whole prompt: no context is added to it."""
         missing = [name for name in form.columns if name not in row.fields]
         if len(names) == 2 and names[1] in form.columns:
             raise UserError(f"--prompt-format holds {{{names[1]:.60}}}, which is the response. Take it out.")
         if len(names) == 2 and names[0] in form.columns and not (missing or turns.holds_turns(row.fields[names[0]])):
-            prompt = form.filled({name: _in_a_format(row, name) for name in form.columns})
+            prompt = form.filled(
+                {name: turns.as_text_or_json(row.fields[name], name, row.where) for name in form.columns}
+            )
             rest = {name: value for name, value in row.fields.items() if name not in _CONTEXTS or name == names[1]}
-            _, conversation, used = self._conversation(row._replace(fields=rest | {names[0]: prompt}), names)
-            return Content(names, conversation, (*used, *form.columns))
+            conversation, used = self._conversation(row._replace(fields=rest | {names[0]: prompt}), names)
+            return conversation, used + form.columns
         if form.takes_any_prompt:
-            _, conversation, used = self._conversation(row, names)
-            assert isinstance(conversation, Conversation)
-            return Content(names, conversation.formatted(form), used)
-        problem = f"needs the column {missing[0]:.60}" if missing else f"has no text in braces for {names[0]:.60}"
-        found = ", ".join(filter(str.isprintable, row.fields))
-        raise UserError(
-            f"{row.where}: the prompt format {form.text!r:.100} {problem}; the columns are: {found:.400}. Give a "
-            '--prompt-format that fits them, or "" for none.'
-        )
+            conversation, used = self._conversation(row, names)
+            return conversation.formatted(form), used
+        wanted = f"the column {missing[0]:.60}" if missing else f"{names[0]:.60} to be text, and in braces"
+        cure = 'Give a --prompt-format that fits them, or "" for none'
+        raise row.lacks(f"{wanted} in the prompt format {form.text!r:.100}", cure)
 
-    def _conversation(self, row: Row, names: tuple[str, ...]) -> Content:
+    def _conversation(self, row: Row, names: tuple[str, ...]) -> tuple[Conversation, list[str]]:
+        """And the further fields that went into it."""
         fields, where = row.fields, row.where
         used: list[str] = []
 
@@ -377,7 +334,7 @@ class Columns:
             return None
 
         if len(names) == 2:
-            messages, used = _with_context_and_history(row, *names)
+            messages, used = _exchange(row, *names)
         else:
             messages = turns.as_messages(fields[names[0]], names[0], where)
             if messages and messages[-1]["role"] != "assistant":
@@ -391,12 +348,10 @@ class Columns:
         has_calls = len(names) == 2 and str(fields.get("tool_calls")).lstrip().startswith(("[", "{"))  # not a count
         if has_calls and messages and (calls := turns.as_tool_calls(first("tool_calls"), where)):
             messages[-1].setdefault("tool_calls", calls)
-        systems = self._declared("system") or (*_SYSTEMS, *_SYSTEMS_IN_CAMEL_CASE)
+        systems = self._declared("system") or _SYSTEMS
         if messages and messages[0]["role"] != "system" and (system := first(*systems)):
             system = system.get("parts", system) if isinstance(system, dict) else system  # Gemini's
             messages = [{"role": "system", "content": as_text(system, "system", where)}, *messages]
         in_first_turn = [messages[0].pop(key, None) for key in ("tools", "functions") if messages]
         tools = first(*_TOOLS) or next(filter(None, in_first_turn), None)
-        return Content(
-            names, Conversation(messages, (tools and turns.as_tools(tools, where)) or None, where), tuple(used)
-        )
+        return Conversation(messages, (tools and turns.as_tools(tools, where)) or None, where), used

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -32,7 +32,6 @@ _SAYS_BAD = re.compile(
 _MAY_JUDGE = re.compile(r"(user|human)?(label|rating|feedback|vote|score|reward|quality|verdict|correct|helpful)")
 # These are as often about something else, so they never drop a row unasked.
 _MIGHT_JUDGE = re.compile(r"labels|correctness|(review)?status|reaction|preference|(is)?(valid|passed)|flagged|deleted")
-_MOST_CLASSES = 10
 
 
 @functools.lru_cache(1024)
@@ -64,40 +63,42 @@ def is_yes_or_no(value: Any) -> bool:
 
 
 def is_switched_off(turn: dict[str, Any], is_response: bool, where: str) -> bool:
+    """A switch that is not plainly on or off, for the whole turn, is an error."""
     is_off = False
     for name, value in _flat(turn, turn).items():
         word, bare = _word(value), bare_name(name)
-        if bare.endswith(("traindetail", "trainingdetail")) and value:
-            raise UserError(f"{where}: {name} scores a part of a turn, and only whole turns can be. Remove it.")
-        if "." not in name and _SWITCH.fullmatch(bare) and value != "" and word not in _YES | _NO:
-            raise UserError(f"{where}: a turn has the {name} {value!r:.20}. Use 0 or 1, or false or true.")
-        is_unclear = word in _YES | _NO if bare == "mask" else word in _NO - _PLAINLY_NO and _MAY_JUDGE.fullmatch(bare)
-        if is_response and is_unclear and "." not in name and "weight" not in turn:
+        if bare.endswith(("traindetail", "trainingdetail")):  # Axolotl's, for parts of a turn
+            is_unclear = bool(value)
+        elif "." not in name and _SWITCH.fullmatch(bare):
+            is_unclear = value != "" and word not in _YES | _NO
+        else:
+            may_be_off = (
+                word in _YES | _NO if bare == "mask" else word in _NO - _PLAINLY_NO and _MAY_JUDGE.fullmatch(bare)
+            )
+            is_unclear = bool(may_be_off) and is_response and "." not in name and "weight" not in turn
+        if is_unclear:
             raise UserError(
-                f"{where}: a turn has the {name:.60} {value!r:.20}, which may switch it off. Give the turn a weight: 0 "
-                "to leave it unscored, or 1 to learn it."
+                f"{where}: a turn has the {name:.60} {value!r:.20}, which may switch it off. In its place, give the "
+                "whole turn a weight: 0 to leave it unscored, or 1 to learn it."
             )
         is_off |= _is_bad(name, word)
     return is_off
 
 
 @functools.lru_cache(1024)
-def _is_doubtful(name: str) -> bool:
-    """Whether only the values of the whole column can tell if it judges the answers."""
-    patterns = [_MAY_JUDGE, _MIGHT_JUDGE, *([_SAYS_GOOD, _SAYS_BAD] if "." in name else [])]
-    return any(pattern.fullmatch(bare_name(name)) for pattern in patterns)
+def _may_mark(name: str) -> bool:
+    return any(names.fullmatch(bare_name(name)) for names in (_SAYS_GOOD, _SAYS_BAD, _MAY_JUDGE, _MIGHT_JUDGE))
 
 
 class Marks:
-    """Of one source. `column` is the one that the user named, or "none"."""
+    """Of one source. `column` is the one that the user named, or "none". No other column drops a row: the command
+    stops at one that says an answer is bad, or that may judge the answers and holds just yes and no."""
 
     def __init__(self, source: str, column: str | None, asks: bool = True) -> None:
         """Without `asks`, a column that says an answer is bad drops its row, as it did when an earlier run began."""
         self._source, self._asks, self.column = source, asks, column and plain_name(column)
         self._is_missing = bool(column) and self.column != "none"
-        self._words: dict[str, Counter[str]] = defaultdict(Counter)  # of columns such as label, which may be a class
-        self._answers: dict[str, set[tuple[str, str]]] = defaultdict(set)  # the first few, each with its word
-        self._undecided: set[str] = set()  # columns that said no of a row that was kept
+        self._words: dict[str, set[str]] = defaultdict(set)  # that each column which may mark rows has held
 
     def _named_is_against(self, row: Row, column: str) -> bool:
         fields = _flat(row.fields, row.fields)
@@ -115,7 +116,6 @@ class Marks:
             return self.column if self._named_is_against(row, self.column) else None
         if self.column or answer is None:
             return None
-        found = None
         is_pair = "chosen" in row.fields and "rejected" in row.fields  # whose answers may be yes and no
         for name, value in _flat(row.fields, unused - {"chosen", "rejected"} if is_pair else unused).items():
             if isinstance(value, list) and _SWITCH.fullmatch(bare_name(name)) and _NO & set(map(_word, value)):
@@ -123,19 +123,14 @@ class Marks:
                     f"{row.where}: {name:.60} switches parts of the row off, and is not read. Give each such turn a "
                     "weight of 0 and remove the list, or write FILE#marks=none to learn every response."
                 )
-            if (word := _word(value)) in _UNRATED:
+            if not _may_mark(name) or (word := _word(value)) in _UNRATED:
                 continue
-            is_bad = "." not in name and _is_bad(name, word)
-            if is_bad and self._asks:
-                raise self._doubt(name, [word])
-            found = found or (name if is_bad else None)
-            if _is_doubtful(name):
-                self._words[name][word if word in _YES | _NO else "other"] += 1
-                if word in _NO and not is_bad:
-                    self._undecided.add(name)
-                if len(self._answers[name]) <= _MOST_CLASSES:
-                    self._answers[name].add((answer, word))
-        return found
+            if "." not in name and _is_bad(name, word):
+                if self._asks:
+                    raise self._doubt(name, [word])
+                return name
+            self._words[name].add(word if word in _YES | _NO else "other")
+        return None
 
     def _doubt(self, name: str, words: Collection[str]) -> UserError:
         source, column = console.quoted(f"{self._source}#marks={name}"), console.quoted(name.partition(".")[0])
@@ -145,11 +140,9 @@ class Marks:
         )
 
     def check_clear(self) -> None:
-        """A label of 0 or 1 may judge the answers. One that follows from a few recurring answers is their class."""
+        """After the last row, since a 0 among grades is no mark."""
         if self._is_missing:
             raise UserError(f"no row of {self._source} has the column {self.column}. Name another in #marks, or none.")
-        for name in sorted(self._undecided) if self._asks else ():
-            words, pairs = self._words[name], self._answers[name]
-            is_class = len(dict(pairs)) == len(pairs) <= min(_MOST_CLASSES, words.total() / 2)
-            if "other" not in words and words.keys() & _YES and not is_class:
+        for name, words in sorted(self._words.items()):
+            if self._asks and "other" not in words and words & _YES and words & _NO:
                 raise self._doubt(name, words)

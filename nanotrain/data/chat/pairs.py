@@ -89,11 +89,8 @@ def _side(row: Row, columns: Columns, own: str, other: str) -> tuple[tuple[str, 
         if prompt and turns.holds_turns(prompt) and prompt[0]["role"] == "system" and answer[0]["role"] != "system":
             answer = [prompt[0], *answer]
     elif not name:
-        wanted = " and ".join(f"'{name}'" for name in columns.names) or "a prompt"
-        raise UserError(
-            f"{where}: expected {wanted} beside the two answers, or two whole chats; the columns are: "
-            f"{', '.join(row.fields):.400}. Name the prompt with --prompt-column."
-        )
+        wanted = f"{columns.wanted or 'a prompt'} beside the two answers, or two whole chats"
+        raise row.lacks(wanted, "Name the prompt with --prompt-column")
     elif prompt and turns.holds_turns(prompt):
         if isinstance(answer, str) and _transcript(fields[name]):
             answer = answer.lstrip()
@@ -125,10 +122,7 @@ def read(row: Row, columns: Columns, options: Mapping[str, str]) -> Preference:
     """Only what follows the prompt is scored."""
     if not (sides := answer_columns(row.fields, options)):
         wanted = " and ".join(options.get(side, side) for side in ("chosen", "rejected"))
-        raise UserError(
-            f"{row.where}: expected a pair, in the columns {wanted:.200}; the columns found are: "
-            f"{', '.join(row.fields) or 'none':.400}. Name them with FILE#chosen=A,rejected=B."
-        )
+        raise row.lacks(f"a pair, in the columns {wanted:.200}", "Name them with FILE#chosen=A,rejected=B")
     names, chosen, used = _side(row, columns, *sides)
     _, rejected, _ = _side(row, columns, *reversed(sides))
     length = _prompt_length(chosen.messages, rejected.messages, row.where)

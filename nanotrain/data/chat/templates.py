@@ -8,17 +8,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 from nanotrain.common import UserError
 from nanotrain.data.chat import thoughts
-from nanotrain.data.chat.chat_format import (
-    DROPS_TOOLS,
-    MARK,
-    ChatFormat,
-    DropFinder,
-    common_prefix,
-    escaped,
-    shows,
-    shows_tools,
-    unescaped,
-)
+from nanotrain.data.chat.chat_format import MARK, ChatFormat, common_prefix, escaped, shows, shows_tools, unescaped
 from nanotrain.data.chat.fields import Conversation, Message
 from nanotrain.data.chat.thoughts import Response
 from nanotrain.data.read.row import Tally
@@ -31,6 +21,10 @@ INLINED_REASONING = "row(s) have reasoning that the template has no place for: w
 DROPPED_REASONING = "row(s) have reasoning in earlier turns, which the template leaves out"
 CHANGED_PROMPT = "row(s) have a prompt whose text the template changes"
 
+_DROPS_TOOLS = (
+    "would drop the descriptions of this row's tools. Name a --template that writes them, such as Qwen2.5's, or move "
+    "them from the tools field into the system message"
+)
 _BUILT_IN = Path(__file__).with_name("built_in_templates")
 
 
@@ -71,7 +65,6 @@ class Template:
         self._tool_template: Template | None = None
         self._reasons: set[bool] = set()  # whether the responses so far had reasoning
         self._form = ChatFormat(source, origin, tokenizer, today, needs_tools)
-        self._drops = DropFinder(self._form)
         self.end = self._form.stops[0]
         self.begin = [] if kind == "chat" else tokenizer.begin  # a chat template adds its own, as in transformers
 
@@ -212,10 +205,7 @@ class Template:
         start = len(asked) if asked and text.startswith(asked) else self._start_of_response(conversation, index, text)
         end = self._form.ends.search(text, start)
         if not end or start < done:
-            raise UserError(
-                f"{conversation.where}: turn {index + 1} cannot be found in what {self.origin} makes of this "
-                "conversation. Name another --template."
-            )
+            raise self._refusal(conversation, f"does not show where turn {index + 1} is. Name another --template")
         return start, end.end()
 
     def _check_not_formatted(self, conversation: Conversation) -> None:
@@ -228,26 +218,19 @@ class Template:
                     "text field, or as a prompt and a single response with --template none."
                 )
 
-    def _rearranged(self, conversation: Conversation, last: int) -> Conversation | None:
+    def _rearranged(self, conversation: Conversation, last: int, problem: str) -> Conversation:
         """Mistral's template writes tools and the system message beside the last question, and the system message
         only while no response follows. So later questions go, and the system message is put there for it, if the
-        prompt stays just the same."""
-        messages = conversation.messages
+        prompt stays just the same. Where neither helps, the `problem` is an error."""
+        messages, question = conversation.messages, _last_question(conversation.messages, last)
         if last + 1 < len(messages):
             return dataclasses.replace(conversation, messages=messages[: last + 1])
-        question = _last_question(messages, last)
-        if messages[0]["role"] != "system" or question < 1:
-            return None
-        moved = list(messages)
-        moved[question] = moved[question] | {"content": f"{messages[0]['content']}\n\n{moved[question]['content']}"}
-        wanted = self._form.render(conversation, messages[: question + 1], for_generation=True)
-        if wanted != self._form.render(conversation, moved[1 : question + 1], for_generation=True):
-            return None
-        return dataclasses.replace(conversation, messages=moved[1:])
-
-    def _rearranged_or_refused(self, conversation: Conversation, last: int, problem: str, tally: Tally) -> list[Span]:
-        if rearranged := self._rearranged(conversation, last):
-            return self.spans(rearranged, tally)
+        if messages[0]["role"] == "system" and question >= 1:
+            moved = list(messages)
+            moved[question] = moved[question] | {"content": f"{moved[0]['content']}\n\n{moved[question]['content']}"}
+            wanted = self._form.render(conversation, messages[: question + 1], for_generation=True)
+            if wanted == self._form.render(conversation, moved[1 : question + 1], for_generation=True):
+                return dataclasses.replace(conversation, messages=moved[1:])
         raise self._refusal(conversation, problem)
 
     def _check_response(self, conversation: Conversation, response: Response, shown: str, is_last: bool) -> None:
@@ -271,8 +254,8 @@ class Template:
         conversation, responses = self._prepared(conversation, scored)
         self._check_not_formatted(conversation)
         text = self._form.render(conversation, conversation.messages)
-        if problem := self._drops.problem(conversation, last):
-            return self._rearranged_or_refused(given, last, problem, tally)
+        if problem := self._form.dropped(conversation, last):
+            return self.spans(self._rearranged(given, last, problem), tally)
 
         pieces, done = [], 0
         for index in scored:
@@ -286,7 +269,7 @@ class Template:
         self._reasons |= {bool(responses[index].reasoning.strip()) for index in scored}
         prompts = "".join(pieces[::2])
         if conversation.tools and not shows_tools(conversation.tools, prompts):
-            return self._rearranged_or_refused(given, last, DROPS_TOOLS, tally)
+            return self.spans(self._rearranged(given, last, _DROPS_TOOLS), tally)
 
         kept = [response for index, response in responses.items() if index <= last and response.reasoning]
         if any(response.is_inlined and shows(response.reasoning, text) for response in kept):

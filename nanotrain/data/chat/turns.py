@@ -11,7 +11,8 @@ from typing import Any
 from nanotrain.common import UserError
 from nanotrain.data.chat import marks
 from nanotrain.data.read import json_rows
-from nanotrain.data.read.row import LARGEST_ROW, UnknownText, by_plain_name, plain_name, too_large
+from nanotrain.data.read.row import LARGEST_ROW, by_plain_name, plain_name, too_large
+from nanotrain.data.read.table_rows import UnknownText
 
 # role and content; perhaps context, reasoning_content, tool_calls, or weight 0 for a turn that is not scored
 Message = dict[str, Any]
@@ -90,7 +91,7 @@ def _check_characters(value: Any, name: str, where: str) -> None:
     as_text(json.dumps(value, ensure_ascii=False, default=str), name, where)
 
 
-def as_list(value: Any, name: str, where: str) -> list[Any]:
+def _as_list(value: Any, name: str, where: str) -> list[Any]:
     if isinstance(value, str) and value.strip():
         value = _parsed(value, name, where)
     if value and not isinstance(value, list) and value == value:  # pandas writes an empty cell as NaN
@@ -122,7 +123,7 @@ def as_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
     """One call or several, each perhaps as JSON in a string."""
     if isinstance(value, str) and value.strip():
         value = _parsed(value, "a tool call", where)
-    calls = [value] if value and isinstance(value, dict) else as_list(value, "tool_calls", where)
+    calls = [value] if value and isinstance(value, dict) else _as_list(value, "tool_calls", where)
     _check_characters(calls, "a tool call", where)
     return [_tool_call(_parsed(call, "a tool call", where) if isinstance(call, str) else call, where) for call in calls]
 
@@ -156,26 +157,25 @@ def _without_null_properties(schema: Any, name: str = "") -> Any:
 
 
 def as_tools(value: Any, where: str) -> list[Any]:
-    tools = as_list(value, "tools", where)
+    tools = _as_list(value, "tools", where)
     _check_characters(tools, "tools", where)
     return [_without_null_properties(_parsed(t, "a tool", where) if isinstance(t, str) else t) for t in tools]
 
 
-def holds_parts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) and _text_key(part) for part in value)
-
-
-def _result_text(value: Any, where: str) -> str:
-    """A tool may return any JSON."""
-    if isinstance(value, list | dict) and not holds_parts(value):
+def as_text_or_json(value: Any, name: str, where: str) -> str:
+    """A list or an object, such as a tool's result or a question's choices, is written as JSON."""
+    is_parts = isinstance(value, list) and value and all(isinstance(part, dict) and _text_key(part) for part in value)
+    if isinstance(value, list | dict) and not is_parts:
         value = json.dumps(value, ensure_ascii=False, default=str)
-    return as_text(value, "a tool's result", where)
+    return as_text(value, name, where)
 
 
 def _result(part: dict[str, Any], where: str) -> Message:
-    message = {"role": "tool", "content": _result_text(part.get("content", part.get("response")), where)}
+    content = as_text_or_json(part.get("content", part.get("response")), "a tool's result", where)
     names = {"name": part.get("name"), "tool_call_id": part.get("tool_use_id", part.get("id"))}
-    return message | {key: as_text(value, key, where) for key, value in names.items() if value}
+    return {"role": "tool", "content": content} | {
+        key: as_text(name, key, where) for key, name in names.items() if name
+    }
 
 
 @dataclass
@@ -222,7 +222,7 @@ def _messages(value: Any, where: str) -> list[Message]:
     if named in _CALLS:
         parts.calls += as_tool_calls(content, where)
     elif _ROLES[named] == "tool" and not _carries_results(content):
-        parts.texts.append(_result_text(content, where))
+        parts.texts.append(as_text_or_json(content, "a tool's result", where))
     elif isinstance(content, list):
         for part in content:
             parts.add(part, where)
@@ -252,7 +252,7 @@ def as_messages(value: Any, name: str, where: str) -> list[Message]:
     if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
         value = [dict(zip(value, turn, strict=True)) for turn in zip(*columns, strict=True)]
     messages: list[Message] = []
-    for message in (message for turn in as_list(value, name, where) for message in _messages(turn, where)):
+    for message in (message for turn in _as_list(value, name, where) for message in _messages(turn, where)):
         if messages and messages[-1].get("channel") == "analysis" and message["role"] == "assistant":  # gpt-oss's
             message["reasoning_content"] = messages.pop()["content"]
         messages.append(message)
@@ -262,12 +262,8 @@ def as_messages(value: Any, name: str, where: str) -> list[Message]:
 def holds_turns(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_STARTS_AS_TURNS.match(value)) and value.rstrip().endswith("]")
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and not {"role", "from"}.isdisjoint(value[0])
-    )
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def answered(earlier: list[Message], response: Any, where: str) -> list[Message]:
@@ -279,3 +275,26 @@ def answered(earlier: list[Message], response: Any, where: str) -> list[Message]
     if later[: len(earlier)] == earlier:
         later = later[len(earlier) :]
     return [message | {"weight": 0} for message in earlier] + later
+
+
+def exchange(prompt: Any, response: Any, where: str, context: str = "") -> list[Message]:
+    """Either may be text or turns."""
+    if holds_turns(prompt):
+        return answered(as_messages(prompt, "the prompt", where), response, where)
+    asked = {"role": "user", "content": as_text(prompt, "the prompt", where)}
+    if context:
+        asked["context"] = context
+    if isinstance(response, list) and holds_turns(response):
+        later = as_messages(response, "the response", where)
+        return later if later[0]["role"] != "assistant" else [asked, *later]
+    return [asked, {"role": "assistant", "content": as_text(response, "the response", where)}]
+
+
+def as_history(value: Any, where: str) -> list[Message]:
+    """Turns, or pairs of a prompt and its response."""
+    if holds_turns(value):
+        return as_messages(value, "history", where)
+    pairs = _as_list(value, "history", where)
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError(f"{where}: history should hold [prompt, response] pairs. Repair it.")
+    return [message for prompt, response in pairs for message in exchange(prompt, response, where)]

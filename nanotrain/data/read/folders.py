@@ -1,19 +1,32 @@
-"""Which of the files in a folder, or matched by a glob, are its training data."""
+"""Which of the files in a folder, or matched by a glob, are data, and of which split."""
 
 import contextlib
 import filecmp
+import functools
+import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from nanotrain.common import UserError, console
-from nanotrain.data.read import readers, split_names
-from nanotrain.data.read.split_names import ALL, PREFERRED, SPLITS
+from nanotrain.data.read import readers
 
 PREPARED = "prepared.json"
+ALL = "all"
+SPLITS = {  # the words of `datasets`, and a few like them
+    **dict.fromkeys(["train", "training", "trainval", "trn"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval", "evals", "evaluation"], "validation"),
+    **dict.fromkeys(["test", "tests", "testing", "tst", "devtest", "holdout", "heldout"], "test"),
+}
+# Where the split that a command wants is missing, the next stands in.
+PREFERRED = {"train": ("train",), "validation": ("validation", "test"), "test": ("test", "validation"), ALL: ()}
+
+_FILLERS = ("data", "dataset", "set", "split", "of", "part", "cases", "examples", "samples", "questions", "prompts")
+_GLUED = re.compile(r"test|valid(ation)?|eval|val|dev")
+_PLAIN = ("test", "tst", "val", "valid", "validation", "holdout", "heldout")
 
 _PROSE = "txt text md markdown mdx rst adoc org tex raw html htm srt vtt"
 _CODE = "py pyi c h cc cpp hpp cu cs go rs java kt scala js jsx ts tsx css rb php swift lua r jl hs ml ex pl sql sh"
@@ -38,16 +51,10 @@ _SECRET = re.compile(r"passwords?|secrets?|credentials|(api|private|secret).?(ke
 _OUR_OUTPUT = re.compile(rb"^(Held out  +(nothing|\d)|Training a tokenizer of \d|note: .*: skipped \d)", re.MULTILINE)
 _LARGEST_SETTINGS = 64 << 10  # bytes
 
-
-class Reader(NamedTuple):
-    """What only reading a file tells."""
-
-    format_of: Callable[[Path], str]
-    holds_examples: Callable[[Path], bool]  # prompts and responses
-    holds_settings: Callable[[Path], bool]  # one object, with no column to train on
+Holds = Callable[[Path], str]  # what a table holds: "examples" with responses, "texts" or "settings"
 
 
-def walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[Path]:
     if (folder / "state.json").is_file() and (shards := sorted(folder.glob("*.arrow"))):  # from save_to_disk
         yield from (shard for shard in shards if not shard.name.startswith("cache-"))
         return
@@ -66,7 +73,7 @@ def walk(folder: Path) -> Iterator[Path]:
         elif path.name in _OF_TOOLS or (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
             console.note(f"skipped {path}, which holds installed packages or a tracker's records")
         else:
-            yield from walk(path)
+            yield from _walk(path)
 
 
 def stem_of(path: Path) -> Path:
@@ -99,7 +106,7 @@ def _skip(name: str, paths: Collection[Path], why: str) -> None:
         console.note(f"{name}: skipped {len(paths):,} file(s) {why}: {shown}")
 
 
-def _documents(suffixes: dict[Path, str], root: Path, reader: Reader) -> list[Path]:
+def _documents(suffixes: dict[Path, str], root: Path, options: Mapping[str, str], holds: Holds) -> list[Path]:
     """Tables and prose; or, where most files are code, that and prose."""
     kinds = {path: _KINDS[suffix] for path, suffix in suffixes.items() if suffix in _KINDS and path.stat().st_size}
 
@@ -107,20 +114,24 @@ def _documents(suffixes: dict[Path, str], root: Path, reader: Reader) -> list[Pa
         if path.name.startswith("~$") or (path.parent == root and _ABOUT_THE_DATA.fullmatch(path.name.lower())):
             return True
         if suffixes[path] == ".json" and path.stat().st_size <= _LARGEST_SETTINGS:
-            return reader.holds_settings(path)
+            return holds(path) == "settings"
         return kinds[path] == "prose" and _is_our_output(path)
 
     kinds = {path: kind for path, kind in kinds.items() if not is_beside_the_data(path)}
-    kinds |= {path: "table" for path in kinds if kinds[path] == "prose" and reader.format_of(path) in ("tsv", "json")}
+    for path, kind in kinds.items():
+        if kind == "prose" and readers.format_of(path, options) in ("tsv", "json"):
+            kinds[path] = "table"
     counts, tables = Counter(kinds.values()), [path for path in kinds if kinds[path] == "table"]
     if counts["code"] > counts["prose"] + counts["table"]:
         wanted = {"code", "prose"}
+    elif tables and counts["prose"] and holds(tables[0]) == "examples":
+        wanted = {"table"}
     else:
-        wanted = {"table"} if tables and counts["prose"] and reader.holds_examples(tables[0]) else {"table", "prose"}
+        wanted = {"table", "prose"}
     return [path for path in kinds if kinds[path] in wanted]
 
 
-def _check_most_are_read(name: str, others: dict[Path, str], taken: int, reader: Reader) -> None:
+def _check_most_are_read(name: str, others: dict[Path, str], taken: int, options: Mapping[str, str]) -> None:
     """`others` have a suffix that is not known."""
     for suffix, count in Counter(others.values()).most_common():
         if taken and count <= max(taken, 0 if suffix in _UNREADABLE else _FEW_FILES):
@@ -128,7 +139,7 @@ def _check_most_are_read(name: str, others: dict[Path, str], taken: int, reader:
         example = next(path for path in others if others[path] == suffix)
         if suffix in _UNREADABLE:
             raise UserError(f"{name} holds {count:,} {suffix} file(s), which cannot be read. Save them as .txt or .md.")
-        if suffix != ".zip" and reader.format_of(example) != "binary":
+        if suffix != ".zip" and readers.format_of(example, options) != "binary":
             pattern = console.quoted(os.path.join(name, "**", f"*{suffix}" if suffix else f"{example.name[:2]}*"))
             raise UserError(
                 f"{name} holds {count:,} file(s) such as {example}, which may or may not be documents. Name the files "
@@ -155,19 +166,76 @@ def _without_copies(stems: dict[Path, Path], suffixes: dict[Path, str], doubt: C
     return [path for path in stems if path not in copies]
 
 
+class Name(NamedTuple):
+    split: str | None
+    words: tuple[str, ...] = ()  # that say something else
+    is_plain: bool = False  # whether it ends in a word that seldom means anything but a held-out split
+
+
+@functools.lru_cache(1024)
+def name_of(text: str) -> Name:
+    """myTestSet-00001-8c7c51af is of the test split, and has the word my."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[0-9a-f]{8,}", " ", text).lower()
+    spaced = re.sub(r"(?<![a-z])(train|training|test|val|valid|dev|eval)(data|set)", r"\1 \2", spaced)
+    found = re.findall(r"[^\W\d_]+", re.sub(r"h[eo]ld[_ -]out", "heldout", spaced))
+    words = [word for word in found if word not in _FILLERS]
+    split = next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+    return Name(split, tuple(word for word in words if word not in SPLITS), bool(words) and words[-1] in _PLAIN)
+
+
+def _name_of_file(path: Path, stems: Collection[str]) -> Name:
+    """train/test_001 is of the training split, train/test of the test split, and so is mytest beside mytrain."""
+    own = name_of(path.name)
+    for folder in path.parents if path.name.lower() not in SPLITS else ():
+        if (name := name_of(folder.name)).split and not re.search("(?i)train.*test", folder.name):
+            return name
+    if not own.split and (glued := _GLUED.search(stem := path.name.lower())):
+        partner = stem.replace(glued[0], "train")
+        return Name(SPLITS[glued[0]], name_of(partner).words) if partner in stems else own
+    return own
+
+
+def _by_split(stems: dict[Path, Path]) -> tuple[dict[str, list[Path]], str | None]:
+    """The files of each split, and why their names may mean something else.
+
+    `stems` has each file's path within the folder, without its endings."""
+    known = {stem.name.lower() for stem in stems.values()}
+    names = {path: _name_of_file(stem, known) for path, stem in stems.items()}
+    by_split = {split: [path for path in names if names[path].split == split] for split in (None, *PREFERRED)}
+    train, others, held_out = by_split["train"], by_split.pop(None), by_split["validation"] + by_split["test"]
+    partners = {names[path].words for path in train + others}
+
+    def is_sure(name: Name) -> bool:
+        """As beside train, as tickets_dev beside tickets, and as test or gold_test beside one kind of file."""
+        is_paired = name.words in partners or (bool(train) and (() in partners or not name.words))
+        return is_paired or (name.is_plain and (not name.words or len(partners) == 1))
+
+    doubt = None
+    if held_out and train and others:
+        doubt = f"{others[0]} lies beside {train[0].name} and {held_out[0].name}, and may hold the rows of both"
+    elif partners and (unsure := [path for path in held_out if not is_sure(names[path])]):
+        doubt = f"{unsure[0]} may be held-out data, or only have such a word in its name"
+    by_split["train"] = train if held_out and train else train + others
+    return {str(split): sorted(paths) for split, paths in by_split.items() if paths}, doubt
+
+
 def data_files(
-    name: str, found: Sequence[Path], reader: Reader, split: str, asks: bool
+    name: str, options: Mapping[str, str], holds: Holds, split: str, asks: bool
 ) -> tuple[list[Path], str | None]:
     """The files for the `split` that is wanted, and the split that they are named after, if the folder has several."""
     is_glob = not os.path.isdir(name)
+    matches = sorted(map(Path, glob.glob(str(Path(name)), recursive=True))) if is_glob else [Path(name)]
+    found = [
+        file for match in filter(os.path.lexists, matches) for file in (_walk(match) if match.is_dir() else [match])
+    ]
     root = Path(os.path.commonpath([path.parent for path in found])) if found and is_glob else Path(name)
     suffixes = {path: _suffix(path) for path in found}
-    taken = _documents(suffixes, root, reader)
+    taken = _documents(suffixes, root, options, holds)
     if is_glob and not taken:  # the pattern says that they are wanted
         taken = [path for path in found if not _is_our_output(path)]
     elif asks:
         unknown = {path: suffix for path, suffix in suffixes.items() if suffix not in _KINDS}
-        _check_most_are_read(name, unknown, len(taken), reader)
+        _check_most_are_read(name, unknown, len(taken), options)
     _skip(name, suffixes.keys() - set(taken), "that are not documents or tables of data")
     if not taken:
         raise UserError(f"{name} holds no data files. Check the path, or name a file.")
@@ -191,7 +259,7 @@ def data_files(
         raise UserError(f"{name} holds no other data files. Check the path, or name a file.")
     if any(_KINDS.get(suffixes[path]) == "code" for path in kept):  # whose tests/ is no split
         return kept, None
-    by_split, problem = split_names.of_files({path: stems[path] for path in kept})
+    by_split, problem = _by_split({path: stems[path] for path in kept})
     if len(by_split) < 2:
         return kept, None
     chosen = next((wanted for wanted in PREFERRED[split] if wanted in by_split), None)

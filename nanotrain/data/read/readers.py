@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -35,6 +35,7 @@ _ENCODINGS += ["euc-jp", "koi8-r", "mac-roman", "iso8859-2", *(f"cp{number}" for
 _BESIDE = re.compile(r"\.|(readme|licen[cs]e)(\.\w+)?$", re.IGNORECASE)  # an archive's one file
 _WESTERN = "’‘“”–—…•£€°±©®àâäáçéèêëíîïñóôöúûüß\xa0".encode("cp1252")
 
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _OTHER_MAGICS = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"{\\rtf")
 _STARTS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 _JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\s*\{\s*"')
@@ -48,7 +49,8 @@ _SEPARATOR = re.compile(r"^[ \t]{0,16}<\|endoftext\|>[ \t]{0,16}(?:\n|\Z)", re.M
 _CHUNK = 1 << 20  # characters
 
 
-class SeveralFiles(UserError): ...
+class SeveralFiles(UserError):
+    """An archive does not hold just one file."""
 
 
 @contextlib.contextmanager
@@ -119,8 +121,10 @@ def _is_table(text: str) -> bool:
     return bool(_BETWEEN_TABS.search("\n".join(text.splitlines()[:10])))
 
 
-def format_of(path: Path | str, encoding: str | None = None) -> str:
-    """One of BY_SUFFIX's values, "text" or "binary"."""
+def format_of(path: Path | str, options: Mapping[str, str]) -> str:
+    """One of BY_SUFFIX's values, "text" or "binary". `options` are the source's, and may name it."""
+    if "format" in options:
+        return options["format"]
     if (by_suffix := BY_SUFFIX.get(Path(path).suffix.lower())) in ("arrow", "sheet", "tokens"):
         return by_suffix
     with unpacked(path) as (name, file):
@@ -129,7 +133,7 @@ def format_of(path: Path | str, encoding: str | None = None) -> str:
         return "tokens"
     if by_suffix in ("arrow", "sheet") or (b"\0" in head and head.startswith(arrow_rows.MAGICS)):
         return by_suffix or "arrow"
-    encoding = encoding or (encoding_of(io.BytesIO(head)) if b"\0" in head else "utf-8")
+    encoding = options.get("encoding") or (encoding_of(io.BytesIO(head)) if b"\0" in head else "utf-8")
     text = head.decode(encoding or "utf-8", errors="ignore").removeprefix("\ufeff")
     if head.startswith(_OTHER_MAGICS) or "\0" in text:
         return "binary"
@@ -148,17 +152,25 @@ def text_rows(text: TextIO, name: str) -> Iterator[Row]:
             yield Row({"text": last}, name, is_plain=True, continues=bool(following))
 
 
-def file_rows(
-    path: Path | str, kind: str, usable: Usable, tally: Tally, encoding: str | None = None, sheet: str | None = None
-) -> Iterator[Row]:
+def file_rows(path: Path | str, kind: str, options: Mapping[str, str], usable: Usable, tally: Tally) -> Iterator[Row]:
+    """`kind` is what format_of has found."""
     name = str(path)
+    if isinstance(path, Path) and path.stat().st_size < 200 and path.read_bytes().startswith(_LFS_POINTER):
+        raise UserError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` beside it.")
+    if kind == "tokens":
+        raise UserError(f"{path} holds token ids, which only pretrain and prepare take. Name the text instead.")
+    if kind == "binary":
+        raise UserError(
+            f"{path} is not text, JSON, CSV, a spreadsheet, Parquet or Arrow: it holds zero bytes, or starts as "
+            "another format does. Remove those bytes, name its --encoding, or save it as one of these."
+        )
     with unpacked(path) as (_, file):
         if kind == "arrow":
             yield from arrow_rows.arrow_rows(arrow_rows.batches_in(file), name)
         elif kind == "sheet":
-            yield from table_rows.sheet_rows(file, name, usable, sheet, tally)
+            yield from table_rows.sheet_rows(file, name, usable, options.get("sheet"), tally)
         else:
-            with decoded(file, name, encoding) as text:
+            with decoded(file, name, options.get("encoding")) as text:
                 tally[f"file(s) read as {text.encoding}, which --encoding overrules"] += "utf" not in text.encoding
                 if kind == "text":
                     yield from text_rows(text, name)

@@ -10,15 +10,11 @@ from nanotrain.common import UserError
 
 LARGEST_ROW = 64 << 20  # characters
 DEEPEST_JSON = 100
-ABOVE_HEADER = "line(s) above a header skipped"
 NUMBERED = "column_"  # starts the name of a column that has none
+NO_COLUMN = "\0"  # a name that no file gives a column
 
 Tally = Counter[str]  # all that was skipped, cut or assumed, by a description that follows its count
 Usable = Callable[[Collection[str]], bool]  # whether a row with these columns can be trained on
-
-
-class UnknownText(str):
-    """A spreadsheet's number or date, which it may show in another way."""
 
 
 class Row(NamedTuple):
@@ -33,6 +29,10 @@ class Row(NamedTuple):
         for number, (name, value) in enumerate(self.given or self.fields.items()):
             found[f"Unnamed: {number}" if str(name) in found else str(name)] = value
         return found
+
+    def lacks(self, wanted: str, cure: str) -> UserError:
+        found = ", ".join(name for name in self.fields if name not in ("", NO_COLUMN)) or "none"
+        return UserError(f"{self.where}: expected {wanted}; the columns found are: {found:.400}. {cure}.")
 
 
 @functools.lru_cache(1024)

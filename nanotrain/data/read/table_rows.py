@@ -9,20 +9,10 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from nanotrain.common import UserError
-from nanotrain.data.read.row import (
-    ABOVE_HEADER,
-    LARGEST_ROW,
-    NUMBERED,
-    Row,
-    Tally,
-    UnknownText,
-    Usable,
-    plain_name,
-    row_of,
-    too_large,
-)
+from nanotrain.data.read.row import LARGEST_ROW, NUMBERED, Row, Tally, Usable, plain_name, row_of, too_large
 
-HEADER_WITHIN = 30  # lines
+ABOVE_HEADER = "line(s) above a header skipped"
+_HEADER_WITHIN = 30  # lines
 _STATEMENT = re.compile(r"([^\s?]+\s+){3,}[^\s?]+|\S+\s+\S+\s.*[.!]")
 _IN_A_TITLE = re.compile(r"\d.*[-/.:]\d|.*:$")  # a date, or "Exported:"
 
@@ -32,7 +22,11 @@ _DOT_IN_A_DATE = re.compile(r'("[^"]*"|\\.)|\.(?!0)')  # which the formatter tak
 _FOREIGN_NAMES = re.compile(r"\[\$-(?!F[48]00|\w*09\]|en).*(mmm|ddd)")  # of months and days, which it gives in English
 
 
-def find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]:
+class UnknownText(str):
+    """A spreadsheet's number or date, which it may show in another way."""
+
+
+def _find_header(head: list[list[str]], usable: Usable) -> tuple[bool, int, int]:
     """The first row that names usable columns or, so that the error can list them, the first with several cells.
     Returns whether it is usable, minus its index, and its width: the greatest of these is the best header."""
     widest, rows = 0, [[plain_name(cell) for cell in row if cell.strip()] for row in head]
@@ -50,10 +44,10 @@ def _is_data(first: list[str], below: list[list[str]]) -> bool:
     return len(first) > 1 and (recurs or any(map(_STATEMENT.fullmatch, first)))
 
 
-def table_rows(records: Iterator[tuple[list[str], str]], skipped: int, usable: Usable, tally: Tally) -> Iterator[Row]:
+def _table_rows(records: Iterator[tuple[list[str], str]], skipped: int, usable: Usable, tally: Tally) -> Iterator[Row]:
     """Without a header, the columns are column_1, column_2 and so on."""
     tally[ABOVE_HEADER] += sum(any(cells) for cells, _ in itertools.islice(records, skipped))
-    head = list(itertools.islice(records, HEADER_WITHIN)) or [([], "")]
+    head = list(itertools.islice(records, _HEADER_WITHIN)) or [([], "")]
     header, *below = (cells for cells, _ in head)
     numbered = [f"{NUMBERED}{number}" for number in range(1, len(header) + 1)]
     has_header = usable(list(map(plain_name, header))) or not (usable(numbered) or _is_data(header, below))
@@ -77,8 +71,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def csv_rows(lines: Iterator[str], name: str, usable: Usable, tabs: bool, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_ROW)
-    head = list(itertools.islice(lines, HEADER_WITHIN)) or [""]
-    found = {m: find_header([_cells(line, m) for line in head], usable) for m in ("\t,;|" if tabs else ",;\t|")}
+    head = list(itertools.islice(lines, _HEADER_WITHIN)) or [""]
+    found = {m: _find_header([_cells(line, m) for line in head], usable) for m in ("\t,;|" if tabs else ",;\t|")}
     delimiter = max(found, key=found.__getitem__)
     skipped = -found[delimiter][1] % len(head)
     gaps = len(_cells(head[skipped], delimiter)) - 1
@@ -104,7 +98,7 @@ def csv_rows(lines: Iterator[str], name: str, usable: Usable, tabs: bool, tally:
             unpaired = UserError(f"{where}: the quotes do not pair up ({error}). {cure}")
             raise too_large(where) if "field larger" in str(error) else unpaired from None
 
-    return table_rows(records(), skipped, usable, tally)
+    return _table_rows(records(), skipped, usable, tally)
 
 
 def _is_formatted(cell: Any) -> bool:
@@ -147,18 +141,23 @@ def sheet_rows(file: BinaryIO, name: str, usable: Usable, wanted: str | None, ta
     import python_calamine
 
     book = python_calamine.load_workbook(file)
-    named = {t: book.get_sheet_by_name(t) for t in book.sheet_names if plain_name(wanted or t) == plain_name(t)}
+    titles = [title for title in book.sheet_names if plain_name(wanted or title) == plain_name(title)]
+    named = {title: book.get_sheet_by_name(title, load_merged_cells=False) for title in titles}
     sheets = {title: found for title, sheet in named.items() if (found := sheet.to_python(skip_empty_area=False))}
-    headers = {t: find_header([list(map(_plain, row)) for row in sheets[t][:HEADER_WITHIN]], usable) for t in sheets}
+    headers = {t: _find_header([list(map(_plain, row)) for row in sheets[t][:_HEADER_WITHIN]], usable) for t in sheets}
     chosen = [title for title, header in headers.items() if header[0]] or list(headers)[:1]
     if len(chosen) != 1:
-        titles = ", ".join(chosen or book.sheet_names)
-        raise UserError(f"{name} has {len(chosen)} sheets to read rows from. Add #sheet=NAME, with one of: {titles}.")
+        listed = ", ".join(chosen or book.sheet_names)
+        raise UserError(f"{name} has {len(chosen)} sheets to read rows from. Add #sheet=NAME, with one of: {listed}.")
     (title,) = chosen
     tally[f"sheet(s) of {name} passed over: only {title} has the columns"] += len(headers) - 1
-    rows, skipped = _shown(sheets[title], file, title), -headers[title][1] % min(len(sheets[title]), HEADER_WITHIN)
-    for (top, left), (bottom, _) in named[title].merged_cell_ranges or ():  # one cell that several rows share
+    rows, skipped = _shown(sheets[title], file, title), -headers[title][1] % min(len(sheets[title]), _HEADER_WITHIN)
+    try:
+        merged = book.get_sheet_by_name(title, load_merged_cells=True).merged_cell_ranges
+    except python_calamine.MergedCellsNotSupported:  # in an .ods
+        merged = []
+    for (top, left), (bottom, _) in merged:  # one cell that several rows share
         for cells in filter(any, rows[top + 1 : bottom + 1] if top > skipped and left < len(rows[0]) else ()):
             cells[left] = rows[top][left]
     records = ((cells, f"{name}, row {number}") for number, cells in enumerate(rows, 1))
-    return table_rows(records, skipped, usable, tally)
+    return _table_rows(records, skipped, usable, tally)

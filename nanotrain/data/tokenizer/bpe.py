@@ -63,14 +63,14 @@ def _from_pair(vocab: Path, merges: Path) -> Tokenizer:
     return _completed(tokenizer_in(vocab.parent, str(vocab), tokenizer.to_str()))
 
 
-def _is_byte_level(tokenizer: Tokenizer) -> bool:
-    return '"ByteLevel"' in json.dumps(tokenizer.definition["pre_tokenizer"])
+def _is_byte_level_bpe(definition: dict[str, Any]) -> bool:
+    return '"ByteLevel"' in json.dumps(definition["pre_tokenizer"]) and definition["model"]["type"] == "BPE"
 
 
 def _completed(tokenizer: Tokenizer) -> Tokenizer:
     """A BPE drops the bytes that it has no token for, without a word; and without a decoder it prints nonsense."""
     definition = tokenizer.definition
-    if not _is_byte_level(tokenizer) or definition["model"]["type"] != "BPE":
+    if not _is_byte_level_bpe(definition):
         return tokenizer
     vocab = definition["model"]["vocab"]
     never_in_utf8 = set("\u00c0\u00c1" + "".join(map(chr, range(0xF5, 0x100))))
@@ -106,7 +106,7 @@ def find_tokenizer(name: str, fetch: Callable[[str], Path]) -> Tokenizer:
 
 def for_qwen2(tokenizer: Tokenizer) -> Tokenizer:
     """The tokenizer as transformers will load it beside a Qwen2 model."""
-    if not _is_byte_level(tokenizer) or tokenizer.definition["model"]["type"] != "BPE":
+    if not _is_byte_level_bpe(tokenizer.definition):
         raise UserError(
             f"{tokenizer.origin} is no byte-level BPE, and transformers loads nothing else beside a Qwen2 model. "
             "Use another tokenizer, or a Llama shape."

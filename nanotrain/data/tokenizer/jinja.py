@@ -60,15 +60,17 @@ def with_date(source: str, today: datetime.date) -> str:
     return _DATE.sub(lambda call: json.dumps(today.strftime(call[2])), source)
 
 
-@functools.lru_cache(16)
+_ENVIRONMENT = sandbox.ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_code_of = functools.lru_cache(16)(_ENVIRONMENT.compile)
+
+
 def compile_template(source: str, origin: str, today: datetime.date) -> jinja2.Template:
     """`today` is fixed by the caller: some templates print the date, and a resumed run must get the same tokens."""
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=today.strftime)
+    helpers = _ENVIRONMENT.make_globals({"raise_exception": _raise_exception, "strftime_now": today.strftime})
     try:
-        return environment.from_string(source)
+        return jinja2.Template.from_code(_ENVIRONMENT, _code_of(source), helpers)
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"{origin}, line {error.lineno}: not a valid Jinja template ({error.message}).") from None
