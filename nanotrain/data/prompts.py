@@ -81,11 +81,11 @@ def prompt_in(row: Row, columns: Columns, only: str | None, tally: Tally) -> tup
         doubts.check_is_a_name(row, only)
     columns = _for_prompts(columns, row.fields, only or "text")
     row = row._replace(fields=row.fields | {NO_COLUMN: ""}, is_plain=False)
-    if not columns.usable(row.fields):
+    content = columns.read(row) if columns.usable(row.fields) else None
+    if not content or isinstance(content.value, str):  # the latter for a text beside an empty chat
         raise row.lacks(columns.wanted or "a prompt", "Name one with --prompt-column")
-    names, conversation, used = columns.read(row)
-    assert isinstance(conversation, Conversation)
-    read = tuple(dict.fromkeys(name for name in (*names, *used) if name != NO_COLUMN))
+    conversation = content.value
+    read = tuple(dict.fromkeys(name for name in (*content.names, *content.used) if name != NO_COLUMN))
     tally[f"row(s) have their prompt from {', '.join(read):.200}"] += 1
     return dataclasses.replace(conversation, messages=_without_final_responses(conversation.messages)), read
 

@@ -249,3 +249,8 @@ def test_rows_from_python_are_asked_about_too(tmp_path, base_model):
 def test_most_prompts_being_empty_is_a_mistake(tmp_path, base_model, capsys):
     path = write_rows(tmp_path / "a.jsonl", [row | {"prompt": ""} for row in ROWS])
     assert "--prompt-column" in refused(capsys, "finetune", "--model", base_model, "--data", path, "--dry-run")
+
+
+def test_a_text_beside_an_empty_chat_is_no_prompt(base_model):
+    with pytest.raises(UserError, match="--prompt-column"):
+        nanotrain.load(base_model).generate_all([{"messages": None, "text": "The cat"}])
