@@ -43,7 +43,8 @@ from nanotrain.train.objectives.custom import CustomLoss, checked_loss
 from nanotrain.train.objectives.sft import SFT
 
 if TYPE_CHECKING:
-    from nanotrain.keywords import SamplingKeywords, TrainerKeywords
+    from nanotrain.keywords import SamplingKeywords
+    from nanotrain.keywords import TrainerKeywords
 
 Loss = Callable[[list[Tensor], list[Any]], Tensor]
 _PROBE = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}

@@ -14,12 +14,14 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config import migrations
 from nanotrain.config.settings import Evaluate, Generate
 from nanotrain.data import Tally
-from nanotrain.data.chat import prompts
+from nanotrain.data import prompts
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.thoughts import without_reasoning
 from nanotrain.data.datasets.responses import Responses
-from nanotrain.data.read.sources import Source, content_of, find_sources
-from nanotrain.data.read.split_names import ALL
+from nanotrain.data.sources import Source
+from nanotrain.data.sources import content_of
+from nanotrain.data.sources import find_sources
+from nanotrain.data.read.folders import ALL
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import Answer, Answerer, blocks
 from nanotrain.inference.generator import Generator

@@ -15,7 +15,8 @@ from nanotrain.data import Group, Tally, Template
 from nanotrain.data.chat import cutting
 from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
 from nanotrain.data.datasets.pair_rows import encode_pairs
-from nanotrain.data.read.sources import Source, find_sources
+from nanotrain.data.sources import Source
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained

@@ -8,13 +8,13 @@ from pathlib import Path
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.chat.prompt_format import PromptFormat
+from nanotrain.data.chat.fields import PromptFormat
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.datasets.responses import MOST_LABELS
-from nanotrain.data.read import decoding
+from nanotrain.data.read import readers
 from nanotrain.data.read.row import plain_name
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 from nanotrain.formats.hf.pretrained import Notes, Pretrained
 
 _MOST_CHOICES, _NEW_TOKENS = 100_000, 200
@@ -104,7 +104,7 @@ def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
         return start.notes.labels
     if not Path(given).is_file():
         raise UserError(f"there is no file {given}. --choices takes a file with one answer on each line, or auto.")
-    with decoding.unpacked(Path(given)) as (_, file), decoding.decoded(file, given, None) as text:
+    with readers.unpacked(Path(given)) as (_, file), readers.decoded(file, given, None) as text:
         choices = tuple(dict.fromkeys(filter(None, (line.strip("\ufeff").strip() for line in text))))
     if not 2 <= len(choices) <= _MOST_CHOICES:
         raise UserError(f"{given} has {len(choices):,} choice(s). Write from 2 to {_MOST_CHOICES:,}, one on each line.")

@@ -12,7 +12,7 @@ from nanotrain.data import Source, Tally, Template
 from nanotrain.data.chat import cutting, doubts
 from nanotrain.data.chat.cutting import LOST_EXCHANGES, LOST_PROMPT, LOST_TAIL
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.corpus.documents import QUOTED_SPECIAL
+from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
 from nanotrain.data.datasets.dataset import Dataset, cuts_of
 from nanotrain.data.datasets.encoder import EMPTY_PROMPT, RowEncoder
 from nanotrain.data.datasets.responses import Responses

@@ -13,7 +13,7 @@ from nanotrain.data.corpus.windows import window_loader
 from nanotrain.data.datasets.dataset import DUPLICATES, OVERLAP, Dataset, row_loader
 from nanotrain.data.datasets.loader import shuffled
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])

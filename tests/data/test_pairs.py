@@ -15,7 +15,7 @@ from nanotrain.data import Tally
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.datasets import dataset, pair_rows
 from nanotrain.data.datasets.encoder import RowEncoder
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.run.audit import marked
 

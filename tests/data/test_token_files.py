@@ -1,6 +1,7 @@
 import contextlib
 import json
 import random
+import re
 import struct
 
 import numpy as np
@@ -10,12 +11,12 @@ from shared_data import shared
 from tokenizer_kinds import sentencepiece_like
 
 from nanotrain.common import UserError
-from nanotrain.data.corpus import documents, token_file
+from nanotrain.data.corpus import token_file
 from nanotrain.data.corpus.corpus import Corpus
 from nanotrain.data.corpus.token_file import Header, TokenFile, TokenWriter
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import find_sources
-from nanotrain.data.tokenizer import bpe
+from nanotrain.data.sources import find_sources
+from nanotrain.data.tokenizer import bpe, documents
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, tokenizer_in
 
 TOKENIZER = bpe.train_bpe(sentences(100), 300)
@@ -142,13 +143,13 @@ def test_token_files_of_other_programs(tmp_path, base_model, pretraining, capsys
     flags += ["--tokenizer", base_model, "--out", tmp_path / "other"]
     ids[-5] = 300
     write()
-    assert "token id 300, beyond the vocabulary" in refused(capsys, "pretrain", *flags)
+    assert re.search(r"train\.bin .* 300.*--tokenizer", refused(capsys, "pretrain", *flags))
     if magic:
         write(2**31 - 1)
-        assert "cannot be its 2,147,483,647 tokens" in refused(capsys, "pretrain", *flags)
+        assert re.search(r"train\.bin .* 2,147,483,647 ", refused(capsys, "pretrain", *flags))
 
 
 def test_a_token_file_refuses_another_tokenizer(tmp_path, base_model, pretraining, capsys):
     run("prepare", *pretraining[:2], "--vocab-size", 270, "--out", tmp_path / "prepared")
     flags = ["--data", tmp_path / "prepared", "--model", base_model, "--out", tmp_path / "out"]
-    assert "written with another tokenizer" in refused(capsys, "pretrain", *flags)
+    assert re.search(r"\.tokens .* tokenizer", refused(capsys, "pretrain", *flags))

@@ -19,7 +19,7 @@ from tiny import random_model
 
 import nanotrain
 from nanotrain.data.chat.fields import Conversation
-from nanotrain.data.chat.jinja import with_thinking
+from nanotrain.data.tokenizer.jinja import with_thinking
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 from nanotrain.formats.gguf.vocabulary import Vocabulary, their_text
 from nanotrain.formats.hf.pretrained import Notes, Pretrained

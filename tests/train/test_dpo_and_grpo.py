@@ -19,7 +19,7 @@ from nanotrain.data.datasets.dataset import Dataset, examples_of
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.datasets.pair_rows import encode_pairs
 from nanotrain.data.datasets.prompt_rows import Prompt
-from nanotrain.data.read.sources import find_sources
+from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf import adapter, model_folder
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.train.machine import Machine, StepShape

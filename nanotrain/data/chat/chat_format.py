@@ -1,6 +1,5 @@
-"""One chat template, and what rendering made-up conversations shows about it: what it reads, and how turns end."""
+"""One chat template, and what rendering made-up conversations shows about it: what it reads, drops and ends with."""
 
-import contextlib
 import datetime
 import functools
 import json
@@ -9,10 +8,12 @@ import re
 from typing import Any
 
 from nanotrain.common import UserError, console
-from nanotrain.data.chat.escapes import HIDDEN, MARK
 from nanotrain.data.chat.fields import Conversation, Message
-from nanotrain.data.chat.jinja import compile_template, fixed_thinking
+from nanotrain.data.tokenizer.jinja import compile_template, fixed_thinking
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
+
+ESCAPE, MARK = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's own use
+HIDDEN = ESCAPE + "~"  # breaks up a string for the template alone: rendering removes it
 
 _LOOKS_SPECIAL = re.compile(r"<[^\s<>]+>")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
@@ -25,6 +26,39 @@ _THOUGHT = "Pondering"
 _THINKING = {"role": "assistant", "content": f"<think>\n{_THOUGHT}\n</think>\n\n{MARK}"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds", "parameters": _PARAMETERS}}]
+
+
+def escaped(value: Any, special: re.Pattern[str] | None) -> Any:
+    """Breaks up the `special` token strings in all text of `value`, so that only the template's own are found."""
+    if isinstance(value, str):
+        value = value.replace(ESCAPE, ESCAPE + "=")
+        return special.sub(lambda match: f"{match[0][0]}{ESCAPE}-{match[0][1:]}", value) if special else value
+    if isinstance(value, dict):
+        return {escaped(key, special): escaped(item, special) for key, item in value.items()}
+    return [escaped(item, special) for item in value] if isinstance(value, list) else value
+
+
+def unescaped(text: str) -> str:
+    return text.replace(ESCAPE + "-", "").replace(ESCAPE + "=", ESCAPE)
+
+
+def shows(piece: str, text: str) -> bool:
+    """Whether `piece` is in `text`, though perhaps with other spacing or as a quoted string."""
+    piece = piece.strip()
+    if piece in text:
+        return True
+    spellings = [piece, json.dumps(piece, ensure_ascii=False)[1:-1], json.dumps(piece)[1:-1], repr(piece)[1:-1]]
+    text = "".join(text.split())
+    return any("".join(spelling.split()) in text for spelling in spellings)
+
+
+def shows_tools(tools: list[Any], text: str) -> bool:
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else tool
+        pieces = [function.get("name"), function.get("description")] if isinstance(function, dict) else [function]
+        if not all(shows(piece, text) for piece in pieces if isinstance(piece, str)):
+            return False
+    return True
 
 
 def common_prefix(first: str, second: str) -> str:
@@ -41,6 +75,21 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
+def _mark(turn: int, piece: int = 0) -> str:
+    """Digits, which no template's change of case or quoting alters."""
+    return f"739{turn:06}{piece:04}937"
+
+
+def _marked(message: Message, turn: int) -> Message:
+    marked = message | {"content": _mark(turn) if message["content"].strip() else ""}
+    if "tool_calls" in message:
+        marked["tool_calls"] = [
+            call | {"function": {"name": _mark(turn, 2 * n + 1), "arguments": {"key": _mark(turn, 2 * n + 2)}}}
+            for n, call in enumerate(message["tool_calls"])
+        ]
+    return marked
+
+
 class ChatFormat:
     """Takes messages with text as `content`, `reasoning_content`, and objects as a tool call's arguments."""
 
@@ -50,6 +99,8 @@ class ChatFormat:
         self.source, self.origin, self.tokenizer = source, origin, tokenizer
         self._jinja = compile_template(source, origin, today)
         self._probe_tools = _TOOLS if needs_tools else None
+        self._reasoning_keys: dict[bool, str | None] = {}  # by whether the turn calls tools
+        self._dropped_by_shape: dict[tuple[Any, ...], str | None] = {}
         self._takes_parts = False  # a vision model's template reads content as a list of typed parts
         if MARK not in self._probe([_QUESTION, _ANSWER]):
             self._takes_parts = MARK in self._probe([self._with_parts(_QUESTION), self._with_parts(_ANSWER)])
@@ -79,16 +130,11 @@ class ChatFormat:
             return self._render([self._as_read(message) for message in messages], conversation.tools, for_generation)
         except Exception as error:  # a template can raise anything
             cure = "Change it, or name another --template"
-            if messages and messages[0]["role"] == "system" and self._takes(messages[1:], conversation.tools):
-                cure = "Move the system message or --system into --prompt-format, or name another --template"
+            if messages and messages[0]["role"] == "system":
+                cure += ". If it takes no system message, move that or --system into --prompt-format"
             raise UserError(
                 f"{conversation.where}: {self.origin} rejects this conversation ({error!s:.300}). {cure}."
             ) from None
-
-    def _takes(self, messages: list[Message], tools: Any) -> bool:
-        with contextlib.suppress(Exception):
-            return bool(self._render([self._as_read(message) for message in messages], tools))
-        return False
 
     def _render(self, messages: list[Message], tools: Any, for_generation: bool = False, **more: Any) -> str:
         variables = {"bos_token": "", **self.tokenizer.named, "tools": tools, "documents": None, **more}
@@ -176,18 +222,12 @@ class ChatFormat:
 
     def reasoning_key(self, message: Message) -> str | None:
         """Where the template looks for the reasoning of such a turn. Some show it only beside tool calls."""
-        return self._key_beside_calls if "tool_calls" in message else self._key_beside_answer
-
-    def _key_shown_in(self, turn: Message) -> str | None:
-        return next((k for k in _REASONING_KEYS if _THOUGHT in self._probe([_QUESTION, turn | {k: _THOUGHT}])), None)
-
-    @functools.cached_property
-    def _key_beside_answer(self) -> str | None:
-        return self._key_shown_in(_ANSWER)
-
-    @functools.cached_property
-    def _key_beside_calls(self) -> str | None:
-        return self._key_shown_in(_calling("{}" if self._takes_json_arguments else {}))
+        has_calls = "tool_calls" in message
+        if has_calls not in self._reasoning_keys:
+            turn = _calling("{}" if self._takes_json_arguments else {}) if has_calls else _ANSWER
+            shown = (key for key in _REASONING_KEYS if _THOUGHT in self._probe([_QUESTION, turn | {key: _THOUGHT}]))
+            self._reasoning_keys[has_calls] = next(shown, None)
+        return self._reasoning_keys[has_calls]
 
     @functools.cached_property
     def _takes_json_arguments(self) -> bool:
@@ -213,3 +253,43 @@ class ChatFormat:
         if (fixed := fixed_thinking(self.source)) is not None or "enable_thinking" not in self.source:
             return fixed
         return self._probe([_QUESTION], True) == self._probe([_QUESTION], True, enable_thinking=True)
+
+    def dropped(self, conversation: Conversation, last: int) -> str | None:
+        """What the template leaves out up to the turn `last`, with the cure. That follows from the roles and the kinds
+        of text, so one rendering serves all rows of a shape."""
+        turns = [
+            (m["role"], bool(m["content"].strip()), bool(m.get("reasoning_content")), len(m.get("tool_calls", ())))
+            for m in conversation.messages
+        ]
+        shape = (bool(conversation.tools), last, *turns)
+        if shape not in self._dropped_by_shape:
+            self._dropped_by_shape[shape] = self._find_dropped(conversation, last)
+        return self._dropped_by_shape[shape]
+
+    def _find_dropped(self, conversation: Conversation, last: int) -> str | None:
+        """Renders a mark in place of each text, since a short text may also occur elsewhere."""
+        messages = [_marked(message, turn) for turn, message in enumerate(conversation.messages)]
+        try:
+            text = self.render(conversation, messages)
+        except UserError:  # it insists on certain words, or it rejects the real conversation too
+            return None
+        # Nothing after the last response is trained on.
+        end_of_last = max(text.rfind(_mark(last)), text.rfind(_mark(last, 1)))
+        if end_of_last >= 0 and (end := self.ends.search(text, end_of_last)):
+            text = text[: end.end()]
+        for turn, message in enumerate(messages[: last + 1]):
+            calls = [_mark(turn, piece + 1) for piece in range(2 * len(message.get("tool_calls", ())))]
+            if not all(mark in text for mark in calls):
+                return "would drop this row's tool calls. Name a --template that writes them, such as Qwen2.5's"
+            if calls and turn < last:
+                until_result, result, _ = text.partition(calls[-1])[2].partition(_mark(turn + 1))
+                if result and not self.ends.search(until_result):
+                    return (
+                        "follows a tool call with no end token of this model, which could not learn to wait for the "
+                        "result. Name a --template that does, such as Qwen2.5's"
+                    )
+            if message["content"] not in text:
+                what = "the text or reasoning beside the tool calls" if calls else f"the {message['role']} message"
+                cure = "Move it into another turn, or name a --template that writes it, such as Qwen2.5's"
+                return f"would drop {what} in turn {turn + 1}. {cure}"
+        return None

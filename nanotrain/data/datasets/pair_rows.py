@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nanotrain.common import UserError, console
-from nanotrain.data.chat import cutting, pairs, prompts
+from nanotrain.data import prompts
+from nanotrain.data.chat import cutting, pairs
 from nanotrain.data.chat.cutting import LOST_TAIL, Tokens
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.datasets.encoder import OWN_SYSTEM, RowEncoder
 from nanotrain.data.read.row import Tally
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 
 IDENTICAL = "pair(s) dropped: their two answers are the same"
 IDENTICAL_WHEN_CUT = "pair(s) dropped: their answers differ only past --seq-len"

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nanotrain.common import UserError, console
-from nanotrain.data.chat import prompts, turns
+from nanotrain.data import prompts
+from nanotrain.data.chat import turns
 from nanotrain.data.chat.fields import RESPONSES, Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.row import Row, Tally, plain_name
-from nanotrain.data.read.sources import Source
+from nanotrain.data.sources import Source
 
 EMPTY = "row(s) dropped: they have no prompt"
 TOO_LONG = "row(s) dropped: their prompt and --max-new-tokens together exceed --seq-len"

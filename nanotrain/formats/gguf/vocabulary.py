@@ -15,9 +15,10 @@ from gguf import TokenType
 
 from nanotrain.common import UserError, console
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.chat import jinja
+from nanotrain.data.tokenizer import jinja
 from nanotrain.data.chat.fields import Conversation, Message
-from nanotrain.data.chat.jinja import compile_template, with_thinking
+from nanotrain.data.tokenizer.jinja import compile_template
+from nanotrain.data.tokenizer.jinja import with_thinking
 from nanotrain.data.tokenizer.bpe import QWEN_SPLIT
 from nanotrain.formats.hf.pretrained import Pretrained
 
