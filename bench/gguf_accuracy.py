@@ -61,7 +61,7 @@ def main() -> None:
         texts, labels = zip(*random.Random(0).sample(list(csv.reader(file))[1:], arguments.rows), strict=True)
     start = Pretrained(arguments.run)
     template, chats = start.template("auto"), [[{"role": "user", "content": text.strip()}] for text in texts]
-    ids = [prompt_ids(start.tokenizer, template, Conversation(chat).with_system(start.notes.system)) for chat in chats]
+    ids = [prompt_ids(start.tokenizer, template, Conversation(chat).with_system(start.info.system)) for chat in chats]
     ours = nanotrain.load(arguments.run, threads=arguments.threads).generate_all(chats, max_new_tokens=MAX_NEW_TOKENS)
     right = sum((answer or "").strip() == label for answer, label in zip(ours, labels, strict=True))
     results = {"nanotrain": {"right": right}}

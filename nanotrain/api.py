@@ -30,12 +30,14 @@ from nanotrain.python_data import Data, Name, Table
 
 if TYPE_CHECKING:
     from nanotrain.inference.generator import Generator
-    from nanotrain.keywords import EvaluateKeywords
-    from nanotrain.keywords import ExportKeywords
-    from nanotrain.keywords import FinetuneKeywords
-    from nanotrain.keywords import LoadKeywords
-    from nanotrain.keywords import PretrainKeywords
-    from nanotrain.keywords import SamplingKeywords
+    from nanotrain.keywords import (
+        EvaluateKeywords,
+        ExportKeywords,
+        FinetuneKeywords,
+        LoadKeywords,
+        PretrainKeywords,
+        SamplingKeywords,
+    )
 
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]

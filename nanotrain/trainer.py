@@ -26,8 +26,8 @@ from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.read.row import Row, Usable, row_of
 from nanotrain.formats.hf import card, hub, untrained_tokens
-from nanotrain.formats.hf.tensor_files import RowSource
 from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.tensor_files import RowSource
 from nanotrain.inference import generator
 from nanotrain.jobs import finetune, generate, prompting, reading
 from nanotrain.model import fp8
@@ -43,8 +43,7 @@ from nanotrain.train.objectives.custom import CustomLoss, checked_loss
 from nanotrain.train.objectives.sft import SFT
 
 if TYPE_CHECKING:
-    from nanotrain.keywords import SamplingKeywords
-    from nanotrain.keywords import TrainerKeywords
+    from nanotrain.keywords import SamplingKeywords, TrainerKeywords
 
 Loss = Callable[[list[Tensor], list[Any]], Tensor]
 _PROBE = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}
@@ -230,7 +229,7 @@ class Trainer(trainer.Trainer):
         if self.machine.shards:
             raise UserError("a sharded model cannot write. Leave out shard, or load what save() wrote.")
         start, survey = copy.copy(self._start), self._survey()
-        start.notes, storage = survey.notes, setup.storage_for(self._settings, self.machine)
+        start.info, storage = survey.info, setup.storage_for(self._settings, self.machine)
         template = (
             self._encoder.template if survey.template else generate.template_for(Generate(model=start.name), start)
         )
@@ -255,7 +254,7 @@ class Trainer(trainer.Trainer):
 
         def write(weights: Mapping[str, RowSource]) -> None:
             if (
-                not (path / hub.NOTES_FILE).is_file()
+                not (path / hub.INFO_FILE).is_file()
                 and os.path.lexists(path)
                 and (path.is_file() or any(path.iterdir()))
             ):
@@ -264,7 +263,7 @@ class Trainer(trainer.Trainer):
                 partial.mkdir()
                 writer.save(partial, weights)
                 card.write(partial, summary | {"sources": [], "own_flags": []}, start.base_name)
-                earlier = files.set_aside(path, "earlier") if (path / hub.NOTES_FILE).is_file() else None
+                earlier = files.set_aside(path, "earlier") if (path / hub.INFO_FILE).is_file() else None
             if earlier and path in self._saved:
                 overwrite.remove_model(earlier)
             elif earlier:

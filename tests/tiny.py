@@ -216,7 +216,7 @@ def trainer_for(model, pass_tokens, config=None, step=None, shares=False, **mach
 
 
 def summed_loss(model, batch, seed=None):
-    return model.lm_head.loss(model(batch, seed), batch.targets.tokens, batch.targets.counts)
+    return model.lm_head.loss(model(batch, seed), batch.targets.tokens, batch.targets.counts)[0]
 
 
 def example(tokens, scored=None):

@@ -64,10 +64,10 @@ float capped_cross_entropy(float* x, i64 target, float count, i64 vocabulary, fl
     weight = select(lane_index() == int32_t(target - i), weight - total, weight);
     store(reinterpret_cast<T*>(x) + i, weight * factor * soft_cap_slope(capped, cap), n);
   });
-  return (std::log(sum) + margin) * count;
+  return std::log(sum) + margin;
 }
 
-// losses (rows) receives each row's loss times its count. The row of fp32 logits is used up: with
+// losses (rows) receives each row's loss. The row of fp32 logits is used up: with
 // want_gradient, its start then holds count * (softmax - one_hot(target)) as T, ready to be a matmul operand.
 template <class T>
 void cross_entropy(float* logits, const i64* targets, const float* counts, float* losses, i64 rows, i64 vocabulary,
@@ -100,7 +100,7 @@ void cross_entropy(float* logits, const i64* targets, const float* counts, float
       }
       sum += sum_lanes(sums);
     }
-    losses[row] = (std::log(sum) + margin) * counts[row];
+    losses[row] = std::log(sum) + margin;
     if (!want_gradient) return;
 
     x[target] -= sum;

@@ -12,10 +12,8 @@ from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.chat.turns import Message
+from nanotrain.data.read.row import NO_COLUMN, Row, Tally, plain_name
 from nanotrain.data.read.table_rows import ABOVE_HEADER
-from nanotrain.data.read.row import Row
-from nanotrain.data.read.row import Tally
-from nanotrain.data.read.row import plain_name
 from nanotrain.data.sources import Source
 
 _MOST_TITLE_LINES = 2  # above the header of a single column

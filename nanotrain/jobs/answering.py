@@ -13,15 +13,12 @@ import numpy as np
 from nanotrain.common import UserError, console, files
 from nanotrain.config import migrations
 from nanotrain.config.settings import Evaluate, Generate
-from nanotrain.data import Tally
-from nanotrain.data import prompts
+from nanotrain.data import Tally, prompts
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.thoughts import without_reasoning
 from nanotrain.data.datasets.responses import Responses
-from nanotrain.data.sources import Source
-from nanotrain.data.sources import content_of
-from nanotrain.data.sources import find_sources
 from nanotrain.data.read.folders import ALL
+from nanotrain.data.sources import Source, content_of, find_sources
 from nanotrain.formats import answer_files
 from nanotrain.inference.answers import Answer, Answerer, blocks
 from nanotrain.inference.generator import Generator
@@ -125,7 +122,7 @@ def _survey(
 def _job(settings: Generate, generator: Generator, sources: Sequence[Source], choices: Sequence[str]) -> str:
     """A fingerprint of all that decides the answers."""
     start, flags = generator.start, {name: value for name, value in vars(settings).items() if name not in _SAME_ANSWERS}
-    flags, info = migrations.for_progress_json(flags, vars(start.notes))
+    flags, info = migrations.for_progress_json(flags, vars(start.info))
     prompted = info, generator.template and generator.template.source, choices
     return files.fingerprint([flags, prompted, content_of(sources), start.content()])
 
@@ -133,7 +130,7 @@ def _job(settings: Generate, generator: Generator, sources: Sequence[Source], ch
 def answer_file(settings: Generate, generator: Generator, system: str | None, sampler: Sampler) -> None:
     """Each row with the model's answer, in a file that a stopped job goes on with."""
     start, out, tally = generator.start, Path(settings.out or ""), Tally()
-    columns, choices = prompting.columns_of(settings, start.notes), prompting.choices_of(settings.choices, start)
+    columns, choices = prompting.columns_of(settings, start.info), prompting.choices_of(settings.choices, start)
     sources = find_sources(settings.data, settings.encoding, columns, ALL)
     answer_files.check_place(out, prompting.files_read(sources, settings.choices), settings.overwrite)
     if any(source.weight for source in sources):
@@ -164,16 +161,16 @@ class AnswerCheck:
         self, settings: Evaluate, generator: Generator, sources: Sequence[Source], longest_response: int
     ) -> None:
         start, self._out = generator.start, Path(settings.out) if settings.out else None
-        columns, system = prompting.columns_of(settings, start.notes), prompting.system_of(settings, start)
+        columns, system = prompting.columns_of(settings, start.info), prompting.system_of(settings, start)
         self._questions = TwoReadings(lambda tally: prompts.questions_of(sources, columns, system))
         self._choices = prompting.choices_of(settings.choices, start)
         self._header = answer_files.Header([*_added_columns(bool(self._choices)), "correct"])
-        is_same_format = settings.prompt_format in (None, start.notes.prompt_format or "")  # else no hash would match
+        is_same_format = settings.prompt_format in (None, start.info.prompt_format or "")  # else no hash would match
         self._trained = stored_rows.prompts_of(start) if is_same_format else None
         self._overwrite = settings.overwrite
         if self._out:
             answer_files.check_place(self._out, prompting.files_read(sources, settings.choices), settings.overwrite)
-        self._survey(set(self._choices or start.notes.labels))
+        self._survey(set(self._choices or start.info.labels))
         most = prompting.max_new_tokens(settings, start, longest_response)
         self._answerer = Answerer(generator, most, Sampler(), self._choices)
 

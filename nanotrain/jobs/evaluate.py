@@ -15,8 +15,7 @@ from nanotrain.data import Group, Tally, Template
 from nanotrain.data.chat import cutting
 from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
 from nanotrain.data.datasets.pair_rows import encode_pairs
-from nanotrain.data.sources import Source
-from nanotrain.data.sources import find_sources
+from nanotrain.data.sources import Source, find_sources
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
@@ -48,8 +47,8 @@ def _checks_answers(settings: Evaluate) -> bool:
 
 
 def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
-    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.notes), "test")
-    length, tally = start.length(settings.seq_len or start.notes.seq_len), Tally()
+    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.info), "test")
+    length, tally = start.length(settings.seq_len or start.info.seq_len), Tally()
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
     encoder = prompting.row_encoder(settings, start, length, None)

@@ -60,8 +60,8 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
         generation = generation | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
     writer = model_folder.writer(model, start.spec, generation, DTYPES[dtype], start.base_folder)
     writer.save(path, dict(model.named_parameters()))
-    tokenizer.save(path, start.spec.max_length, system=start.notes.system)
-    dataclasses.replace(start.notes, base=None, local_base=None).save(path)
+    tokenizer.save(path, start.spec.max_length, system=start.info.system)
+    dataclasses.replace(start.info, base=None, local_base=None).save(path)
     merged_into = start.base_name if start.adapter else None
     card.write_exported(path, hub.fetch_card(start.name, start.folder), start.name, merged_into, repository)
 
@@ -84,8 +84,8 @@ def _write(settings: Export) -> Path:
             with files.atomic(out, replaces=False) as partial:
                 _write_folder(partial, start, dtype, settings.push)
             console.say(f"Wrote {out}")
-    if start.notes.prompt_format:
-        console.note(f"other programs must be given prompts in the run's format, {start.notes.prompt_format!r:.200}")
+    if start.info.prompt_format:
+        console.note(f"other programs must be given prompts in the run's format, {start.info.prompt_format!r:.200}")
     return out
 
 

@@ -51,7 +51,7 @@ class GgufExport:
     @property
     def _context(self) -> int:
         """For Ollama, which sets memory aside for all of it, so that a model's 128k would be too much."""
-        wanted = max(_LEAST_CONTEXT, 2 * (self.start.notes.seq_len or 0))
+        wanted = max(_LEAST_CONTEXT, 2 * (self.start.info.seq_len or 0))
         return min(wanted, self.writer.description.keys["context_length"])
 
     def _statistics(self, model: Decoder) -> calibration.ActivationStatistics:
@@ -66,7 +66,7 @@ class GgufExport:
     def _cost(self, before: Metrics, after: Metrics) -> dict[str, str]:
         added, lost = after["loss"] - before["loss"], before["accuracy"] - after["accuracy"]
         lines = {"Loss": f"{before['loss']:.4f} before rounding, {after['loss']:.4f} in {self.dtype} ({added:+.4f})"}
-        if self.start.notes.labels or before["accuracy"] or after["accuracy"]:
+        if self.start.info.labels or before["accuracy"] or after["accuracy"]:
             shares = before["accuracy"], after["accuracy"]
             was, now = (f"{share:.1%} ({share * len(self.checked):,.0f} rows)" for share in shares)
             lines["Accuracy"] = f"{was} before rounding, {now} in {self.dtype}"
@@ -83,7 +83,7 @@ class GgufExport:
         llama, ollama = f"llama-cli --jinja --temp 0 -m {gguf}", f"ollama run {name}"
         if not self.writer.vocabulary.has_template:
             llama = f"llama-completion -no-cnv -n 100 --temp 0 -m {gguf} -p TEXT"
-        elif self.start.notes.labels:  # in a chat, earlier turns would sway each answer
+        elif self.start.info.labels:  # in a chat, earlier turns would sway each answer
             llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
         if not for_ollama:
             return {"llama.cpp": llama, "Ollama": "cannot build this model's prompts, so there is no Modelfile"}

@@ -57,7 +57,7 @@ def blueprint_for(start: Pretrained, config: AdapterConfig | None, survey: Surve
         adapter_config=config,
         tokenizer=start.tokenizer,
         templates=survey.saved_templates,
-        notes=survey.notes,
+        info=survey.info,
         generation=start.generation | {"eos_token_id": survey.stop if len(survey.stop) > 1 else survey.stop[0]},
     )
 
@@ -74,7 +74,7 @@ def _with_untrained_tokens(
         config = config.changed(trainable_token_indices=listed) if listed else config
     reads_weights = not saved and not session.settings.dry_run
     if reads_weights:
-        session.check_could_fit(blueprint.meta_model, blueprint.notes.seq_len or 1)
+        session.check_could_fit(blueprint.meta_model, blueprint.info.seq_len or 1)
     ids = session.processes.on_main(
         functools.partial(untrained_tokens.find, start, config, template, datasets, reads_weights)
     )
@@ -87,8 +87,8 @@ def _with_untrained_tokens(
 
 
 def _sample(settings: Finetune, start: Pretrained, template: Template | None, survey: Survey, model: Decoder) -> str:
-    asked = Conversation([{"role": "user", "content": settings.sample_prompt}]).with_system(survey.notes.system)
-    form = prompting.columns_of(settings, start.notes).prompt_format
+    asked = Conversation([{"role": "user", "content": settings.sample_prompt}]).with_system(survey.info.system)
+    form = prompting.columns_of(settings, start.info).prompt_format
     asked = asked.formatted(form) if form and len(form.columns) == 1 else asked
     ids = generator.prompt_ids(start.tokenizer, template, asked)
     most = min(60, start.spec.max_length - len(ids))
@@ -102,7 +102,7 @@ def _rows(
     """The run's own rows, or else those of its sources. Last comes whether they are yet to be stored."""
     settings, folder, inputs = session.settings, session.folder, session.inputs
     assert isinstance(settings, Finetune)
-    columns, length = prompting.columns_of(settings, start.notes), start.length(settings.seq_len)
+    columns, length = prompting.columns_of(settings, start.info), start.length(settings.seq_len)
     if (
         inputs.are_stored
         and folder.stored
@@ -133,7 +133,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
         )
         objective.fit(training + held_out, size, start.tokenizer, survey.stop)
         settings, config = with_defaults(objective, start, config, size, is_new=not folder.stored)
-        session.settle(dataclasses.replace(settings, seq_len=survey.notes.seq_len), rows.identity | objective.identity)
+        session.settle(dataclasses.replace(settings, seq_len=survey.info.seq_len), rows.identity | objective.identity)
         if objective.has_reference and session.has_start:  # for evaluate, from any folder
             folder.chosen["reference"] = str(start.folder.resolve()) if Path(start.name).is_dir() else start.name
 

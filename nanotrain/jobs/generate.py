@@ -9,8 +9,7 @@ from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate
-from nanotrain.data import Template
-from nanotrain.data import prompts
+from nanotrain.data import Template, prompts
 from nanotrain.data.chat.doubts import Doubt
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.turns import Message, as_text
@@ -29,7 +28,7 @@ _NEW = "/new"
 def template_for(settings: Generate, start: Pretrained) -> Template | None:
     choice = settings.template
     if choice == "auto":
-        choice = start.notes.template or ("chat" if start.tokenizer.chat_template else "none")
+        choice = start.info.template or ("chat" if start.tokenizer.chat_template else "none")
     return None if choice == "none" else start.template(choice, None, prompting.parses_special(settings, start))
 
 
@@ -58,7 +57,7 @@ def conversation_of(
     """With the system message, and each of the user's turns in the prompt format."""
     texts = [m | {"content": as_text(m["content"], "its text", f"the {m['role']} prompt")} for m in messages]
     conversation = Conversation(texts, where=where).with_system(system_for(generator, settings))
-    form = prompting.columns_of(settings, generator.start.notes).prompt_format
+    form = prompting.columns_of(settings, generator.start.info).prompt_format
     if form and len(form.columns) > 1:
         raise UserError(
             f"the prompt format {form.text!r:.100} takes {len(form.columns)} columns, and one prompt cannot fill "
@@ -92,7 +91,7 @@ def answer_all(
 ) -> list[str | None]:
     """Each item is a conversation, or a row."""
     start, problems = generator.start, answering.Problems()
-    columns, system = prompting.columns_of(settings, start.notes), system_for(generator, settings)
+    columns, system = prompting.columns_of(settings, start.info), system_for(generator, settings)
     only = prompts.only_column(_readable_rows(items), columns)
 
     def prompt_of(index: int) -> Conversation | UserError:

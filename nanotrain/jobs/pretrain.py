@@ -15,7 +15,7 @@ from nanotrain.data.corpus.windows import USUAL_FRACTION, window_loader
 from nanotrain.data.sources import Source, content_of
 from nanotrain.data.tokenizer.tokenizer import tokenizer_in
 from nanotrain.formats.hf import model_folder
-from nanotrain.formats.hf.pretrained import Notes
+from nanotrain.formats.hf.pretrained import TrainingInfo
 from nanotrain.formats.hf.shape import Shape
 from nanotrain.formats.hf.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
@@ -103,8 +103,8 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
         counts={"sources": [{"name": p.source.name, "documents": p.documents, "tokens": p.count} for p in parts]},
         store=store,
     )
-    notes = dataclasses.replace(start.notes if start else Notes(), seq_len=seq_len)
-    blueprint = Blueprint(spec=spec, start=start, tokenizer=tokenizer, notes=notes, generation=generation)
+    info = dataclasses.replace(start.info if start else TrainingInfo(), seq_len=seq_len)
+    blueprint = Blueprint(spec=spec, start=start, tokenizer=tokenizer, info=info, generation=generation)
     objective = SFT()
     objective.unit = "windows"
     return Job(blueprint, objective, data, sample)

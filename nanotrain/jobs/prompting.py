@@ -7,31 +7,30 @@ from pathlib import Path
 
 from nanotrain.common import UserError, console, did_you_mean
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
-from nanotrain.data.chat.fields import Columns
-from nanotrain.data.chat.fields import PromptFormat
+from nanotrain.data.chat.fields import Columns, PromptFormat
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.data.datasets.responses import MOST_LABELS
 from nanotrain.data.read import readers
 from nanotrain.data.read.row import plain_name
 from nanotrain.data.sources import Source
-from nanotrain.formats.hf.pretrained import Notes, Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 
 _MOST_CHOICES, _NEW_TOKENS = 100_000, 200
 
 
-def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = None) -> Columns:
-    notes = notes or Notes()
+def columns_of(settings: Evaluate | Finetune | Generate, info: TrainingInfo | None = None) -> Columns:
+    info = info or TrainingInfo()
     form = PromptFormat(settings.prompt_format) if settings.prompt_format else None
-    if settings.prompt_format is None and notes.prompt_format:
-        form = PromptFormat(notes.prompt_format, is_inherited=True)
+    if settings.prompt_format is None and info.prompt_format:
+        form = PromptFormat(info.prompt_format, is_inherited=True)
     columns = Columns(
         prompt=settings.prompt_column,
         system=settings.system_column,
-        ignored=frozenset(map(plain_name, [*settings.ignore_columns, *notes.ignored_columns])),
+        ignored=frozenset(map(plain_name, [*settings.ignore_columns, *info.ignored_columns])),
         prompt_format=form,
-        trained=notes.columns,
-        trained_beside=None if isinstance(settings, Finetune) else notes.further_columns,
+        trained=info.columns,
+        trained_beside=None if isinstance(settings, Finetune) else info.further_columns,
     )
     if isinstance(settings, Generate):
         return replace(columns, passes_others_on=True)
@@ -40,19 +39,19 @@ def columns_of(settings: Evaluate | Finetune | Generate, notes: Notes | None = N
 
 
 def parses_special(settings: Evaluate | Finetune | Generate, start: Pretrained) -> bool:
-    return start.notes.parse_special_tokens if settings.parse_special_tokens is None else settings.parse_special_tokens
+    return start.info.parse_special_tokens if settings.parse_special_tokens is None else settings.parse_special_tokens
 
 
 def max_new_tokens(settings: Evaluate | Generate, start: Pretrained, longest_reference: int = 0) -> int:
-    return settings.max_new_tokens or max(_NEW_TOKENS, 2 * start.notes.longest_response, 2 * longest_reference)
+    return settings.max_new_tokens or max(_NEW_TOKENS, 2 * start.info.longest_response, 2 * longest_reference)
 
 
 def system_of(settings: Evaluate | Finetune | Generate, start: Pretrained) -> str | None:
-    if (start.notes.template if settings.template == "auto" else settings.template) == "none":
+    if (start.info.template if settings.template == "auto" else settings.template) == "none":
         if settings.system:
             raise UserError("--system needs a template, and with none a model just continues text. Name a --template.")
         return None
-    return start.notes.system if settings.system is None else settings.system or None
+    return start.info.system if settings.system is None else settings.system or None
 
 
 def row_encoder(
@@ -63,7 +62,7 @@ def row_encoder(
     return RowEncoder(
         tokenizer=start.tokenizer,
         make_template=lambda: start.template(settings.template, today, parse_special),
-        columns=replace(columns_of(settings, start.notes), asks=asks),
+        columns=replace(columns_of(settings, start.info), asks=asks),
         limit=settings.seq_len or start.spec.max_length,
         parse_special=parse_special,
         system=system_of(settings, start),
@@ -93,22 +92,22 @@ def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
     """For --choices."""
     if given is None:
         return ()
-    if start.notes.reasons:
+    if start.info.reasons:
         raise UserError(f"{start.name} has learned to reason first, which --choices leaves no room for. Leave it out.")
     if given == "auto":
-        if not start.notes.labels:
+        if not start.info.labels:
             raise UserError(
                 f"{start.name} remembers no labels: a run keeps up to {MOST_LABELS:,} short responses, if they stand "
                 "in two rows each on average. Give --choices a file with one on each line."
             )
-        return start.notes.labels
+        return start.info.labels
     if not Path(given).is_file():
         raise UserError(f"there is no file {given}. --choices takes a file with one answer on each line, or auto.")
     with readers.unpacked(Path(given)) as (_, file), readers.decoded(file, given, None) as text:
         choices = tuple(dict.fromkeys(filter(None, (line.strip("\ufeff").strip() for line in text))))
     if not 2 <= len(choices) <= _MOST_CHOICES:
         raise UserError(f"{given} has {len(choices):,} choice(s). Write from 2 to {_MOST_CHOICES:,}, one on each line.")
-    if start.notes.labels and (unknown := [choice for choice in choices if choice not in start.notes.labels]):
+    if start.info.labels and (unknown := [choice for choice in choices if choice not in start.info.labels]):
         problem = f"{len(unknown):,} choice(s) are no label that the model was trained on, such as {unknown[0]!r:.60}"
-        console.note(f"{problem}. {did_you_mean(unknown[0], start.notes.labels)}".rstrip(". "))
+        console.note(f"{problem}. {did_you_mean(unknown[0], start.info.labels)}".rstrip(". "))
     return choices

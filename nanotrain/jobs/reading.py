@@ -12,12 +12,12 @@ from nanotrain.data import Source, Tally, Template
 from nanotrain.data.chat import cutting, doubts
 from nanotrain.data.chat.cutting import LOST_EXCHANGES, LOST_PROMPT, LOST_TAIL
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
 from nanotrain.data.datasets.dataset import Dataset, cuts_of
 from nanotrain.data.datasets.encoder import EMPTY_PROMPT, RowEncoder
 from nanotrain.data.datasets.responses import Responses
 from nanotrain.data.read.row import NUMBERED
-from nanotrain.formats.hf.pretrained import Notes, Pretrained
+from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
+from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 from nanotrain.jobs import prompting
 from nanotrain.run import audit
 from nanotrain.run.stored_rows import Rows, Survey
@@ -49,11 +49,11 @@ def _check_prompts_differ(dataset: Dataset, source: Source, columns: Columns) ->
         raise doubts.of_left_out(problem, left_out, [names[0], *left_out])
 
 
-def _notes_of(
+def _info_of(
     objective: Objective, start: Pretrained, encoder: RowEncoder, sources: Sequence[Source], datasets: Sequence[Dataset]
-) -> Notes:
+) -> TrainingInfo:
     """How the result is to be prompted. Plain text leaves that as it was."""
-    own, old = encoder.columns, start.notes
+    own, old = encoder.columns, start.info
     named = {role: name for role, name in (("system", own.system), ("reasoning", own.reasoning)) if name}
     for source in reversed(sources):  # those of the first count most
         named |= own.of(source.options).named
@@ -62,7 +62,7 @@ def _notes_of(
     if not any(dataset.templated for dataset in datasets):
         return dataclasses.replace(old, columns=columns or old.columns)
     labels = Responses.joined(dataset.responses for dataset in datasets).labels
-    return Notes(
+    return TrainingInfo(
         template=encoder.template.kind,
         system=encoder.system,
         prompt_format=own.prompt_format.text if own.prompt_format else None,
@@ -136,10 +136,10 @@ def survey_of(
 ) -> Survey:
     template = encoder.template if any(dataset.templated for dataset in training) else None
     seq_len = min(encoder.limit, max(start.length(objective.settings.seq_len), cutting.rounded_up(longest)))
-    notes = dataclasses.replace(_notes_of(objective, start, encoder, sources, training), seq_len=seq_len)
+    info = dataclasses.replace(_info_of(objective, start, encoder, sources, training), seq_len=seq_len)
     responses = Responses.joined(dataset.responses for dataset in training)
     return Survey(
-        notes=notes,
+        info=info,
         template=template.source if template else None,
         saved_templates=template.to_save if template else (None, None),
         stop=start.stop_tokens(template),
@@ -149,7 +149,7 @@ def survey_of(
         description={
             "Read": console.listing([audit.describe_rows(dataset) for dataset in training]),
             "Loss": f"on responses, in {template.origin}" if template else "on all of the text",
-            **(audit.describe_prompts(notes) if template else {}),
+            **(audit.describe_prompts(info) if template else {}),
         },
         counts=_counts(training, tally),
     )
@@ -157,9 +157,9 @@ def survey_of(
 
 def template_of(survey: Survey, start: Pretrained, today: datetime.date) -> Template | None:
     """The one that the rows went through."""
-    notes = survey.notes
-    if not survey.template or not notes.template:
+    info = survey.info
+    if not survey.template or not info.template:
         return None
     return Template(
-        notes.template, survey.template, "the run's template", start.tokenizer, today, notes.parse_special_tokens
+        info.template, survey.template, "the run's template", start.tokenizer, today, info.parse_special_tokens
     )

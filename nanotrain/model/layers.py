@@ -62,8 +62,8 @@ class TokenTable(nn.Module):
         """Each target's. All logits never exist at once."""
         return ops.head_log_probs(*self._head(hidden, temperature), targets)
 
-    def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor, temperature: float = 1.0) -> Tensor:
-        """-(log_probs(...) * counts).sum(), in one pass over the head."""
+    def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """-(log_probs(...) * counts).sum(), in one pass over the head, and those log_probs without gradients."""
         return ops.head_loss(*self._head(hidden, temperature), targets, counts)
 
 

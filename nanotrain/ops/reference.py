@@ -231,9 +231,11 @@ def head_log_probs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     return torch.cat([checkpoint(of_chunk, *chunk) for chunk in chunks])
 
 
-def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> Tensor:
-    """The sum of each cross-entropy times its count. With those known, a back end can find gradients as it goes."""
-    return -(head_log_probs(hidden, head, targets) * counts).sum()
+def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of each cross-entropy times its count, and the log-probabilities without gradients. With the counts
+    known, a back end can find gradients as it goes."""
+    log_probs = head_log_probs(hidden, head, targets)
+    return -(log_probs * counts).sum(), log_probs.detach()
 
 
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:

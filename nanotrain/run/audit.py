@@ -9,7 +9,7 @@ from nanotrain.common import console
 from nanotrain.data import Example, Group, Loader, Source, Tally, Tokenizer
 from nanotrain.data.corpus.corpus import Tokenized
 from nanotrain.data.datasets.dataset import Dataset
-from nanotrain.formats.hf.pretrained import Notes
+from nanotrain.formats.hf.pretrained import TrainingInfo
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
 from nanotrain.run import setup
@@ -81,11 +81,11 @@ def describe_files(sources: Sequence[Source], eval_sources: Sequence[Source] = (
     return rows
 
 
-def describe_prompts(notes: Notes) -> dict[str, str]:
-    rows = {"System": notes.system, "Prompt": notes.prompt_format}
+def describe_prompts(info: TrainingInfo) -> dict[str, str]:
+    rows = {"System": info.system, "Prompt": info.prompt_format}
     found = {title: f"{text!r:.200}" for title, text in rows.items() if text}
-    if notes.labels:
-        found["Labels"] = f"{len(notes.labels):,}, such as {', '.join(map(repr, notes.labels[:3]))}"
+    if info.labels:
+        found["Labels"] = f"{len(info.labels):,}, such as {', '.join(map(repr, info.labels[:3]))}"
     return found
 
 

@@ -15,10 +15,10 @@ from nanotrain.config.settings import Training
 from nanotrain.data import Tokenizer
 from nanotrain.formats.hf import adapter, calibration, model_folder, tensor_files
 from nanotrain.formats.hf.adapter_config import AdapterConfig
-from nanotrain.formats.hf.tensor_files import stored_modules
 from nanotrain.formats.hf.model_folder import Storage
-from nanotrain.formats.hf.pretrained import Notes, Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 from nanotrain.formats.hf.spec import Spec
+from nanotrain.formats.hf.tensor_files import stored_modules
 from nanotrain.model import Decoder, lora
 from nanotrain.run import setup
 from nanotrain.train import distributed, optimizer
@@ -33,7 +33,7 @@ class Blueprint:
     adapter_config: AdapterConfig | None = None  # None trains all weights
     tokenizer: Tokenizer
     templates: tuple[str | None, str | None] = None, None  # for chats and for tools, if not the tokenizer's own
-    notes: Notes
+    info: TrainingInfo
     generation: dict[str, Any]  # generation_config.json
     input_squares: calibration.StoredStatistics | None = None  # what its int4 base is fitted to
 
@@ -124,12 +124,12 @@ class Blueprint:
 
     def save_extras(self, folder: Path) -> None:
         start = self.start
-        self.tokenizer.save(folder, self.spec.max_length, *self.templates, self.notes.system)
+        self.tokenizer.save(folder, self.spec.max_length, *self.templates, self.info.system)
         if self.input_squares:
             calibration.write(folder, self.input_squares)
         base = start.base_weights if start and self.adapter_config else None
         local_base = start.base_in_full if start and base and not start.base_commit else None
-        dataclasses.replace(self.notes, base=base, local_base=local_base).save(folder)
+        dataclasses.replace(self.info, base=base, local_base=local_base).save(folder)
 
 
 def _drawn(model: Decoder, seed: int, rows: Mapping[str, range]) -> Iterator[tuple[str, Tensor]]:

@@ -13,8 +13,7 @@ from nanotrain.config import run_record, values
 from nanotrain.config.settings import Training
 from nanotrain.data import Source
 from nanotrain.data.chat.fields import Columns
-from nanotrain.data.sources import content_of
-from nanotrain.data.sources import find_sources
+from nanotrain.data.sources import content_of, find_sources
 
 
 def _exists(name: str) -> bool:

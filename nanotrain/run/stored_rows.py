@@ -15,7 +15,7 @@ from nanotrain.data import Example, Tokenizer
 from nanotrain.data.datasets.dataset import Dataset, content_of
 from nanotrain.formats.arrays import ArrayFile
 from nanotrain.formats.hf import calibration
-from nanotrain.formats.hf.pretrained import Notes, Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 
 ROWS = ArrayFile("rows.safetensors", 1, "the sources are read again")
 EXPORT_ROWS = ArrayFile("export_rows.safetensors", 1, "the export goes without the run's rows")
@@ -28,7 +28,7 @@ _HELD_OUT_ROWS, _HELD_OUT_TOKENS = 500, 16_384
 class Survey:
     """All that a fine-tune learns from reading its sources, beside the tokens."""
 
-    notes: Notes
+    info: TrainingInfo
     template: str | None  # the source of the one that the rows went through; None for plain text
     saved_templates: tuple[str | None, str | None]
     stop: list[int]  # the tokens that end an answer
@@ -142,5 +142,5 @@ def add_prompts(run: Path, keys: np.ndarray | None, start: Pretrained | None) ->
     that are no longer known, there is no file: it would claim that they are new."""
     own, inherited = (PROMPTS.read(run) or {}).get("keys"), prompts_of(start)
     known = [found for found in (keys, own, inherited) if found is not None]
-    if known and not (own is None and inherited is None and start and start.notes.template):
+    if known and not (own is None and inherited is None and start and start.info.template):
         PROMPTS.write(run, {"keys": np.unique(np.concatenate(known))})

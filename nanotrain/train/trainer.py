@@ -15,8 +15,7 @@ from torch.utils import _pytree as pytree
 from nanotrain import ops
 from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder, fp8
-from nanotrain.model.layers import SeedTable
-from nanotrain.model.layers import TokenTable
+from nanotrain.model.layers import SeedTable, TokenTable
 from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.arguments import derived_key
 from nanotrain.ops.batch import to_device

@@ -63,7 +63,7 @@ def test_a_long_text_is_tokenized_in_parts_to_the_same_windows(saved, monkeypatc
     text = "\n".join(sentences(2000))
     path = saved("a.txt", text)
     whole = encoded(path, limit=64)
-    monkeypatch.setattr(rows, "_BATCH_CHARACTERS", 10_000)
+    monkeypatch.setattr("nanotrain.data.datasets.encoder._BATCH_CHARACTERS", 10_000)
     parts = encoded(path, limit=64)
     assert vars(parts.responses) == vars(whole.responses)
     assert vars(parts) | {"responses": None} == vars(whole) | {"responses": None}

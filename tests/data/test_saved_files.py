@@ -144,14 +144,14 @@ def test_cells_of_a_spreadsheet_read_as_they_are_shown(tmp_path):
 
 
 @pytest.mark.parametrize("title", ["", "Tickets.\nBy Kim.\n2026-01-01\nDraft!\n"])
-@pytest.mark.parametrize("other", ["#", "Checked?", "Notes (EN)", "Unnamed: 0"])
+@pytest.mark.parametrize("other", ["#", "Checked?", "TrainingInfo (EN)", "Unnamed: 0"])
 def test_unicode_text_with_any_other_column(saved, clean, title, other):
     text = title + table([{other: "1"} | row for row in ROWS], delimiter="\t")
     assert tokens(saved("a.txt", text.encode("utf-16"))) == clean
 
 
 def test_a_header_cell_of_two_lines(saved, clean):
-    assert tokens(saved("a.csv", table([row | {"Notes\n(optional)": "x"} for row in ROWS]))) == clean
+    assert tokens(saved("a.csv", table([row | {"TrainingInfo\n(optional)": "x"} for row in ROWS]))) == clean
 
 
 def test_a_byte_order_mark_is_no_text_where_the_encoding_is_named(saved):

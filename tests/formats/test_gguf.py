@@ -16,7 +16,7 @@ from bench.gguf_accuracy import llama_server
 from nanotrain.data import Tokenizer
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.formats.hf.model_folder import Storage
-from nanotrain.formats.hf.pretrained import Notes, Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 from nanotrain.inference.generator import prompt_ids
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.ops import Batch
@@ -131,7 +131,7 @@ def test_a_conversation_gets_the_ids_that_it_was_trained_with(tmp_path, scheme, 
     tokenizer = chat_model(model, scheme, template)
     if not template:  # as a fine-tune leaves it
         tokenizer.save(model, None, Pretrained(str(model)).template("instruction").for_transformers)
-        Notes("instruction").save(model)
+        TrainingInfo("instruction").save(model)
     run("export", "--model", model, "--gguf", "--out", tmp_path / "a.gguf")
     ours, theirs = Pretrained(str(model)).template("auto"), transformers.AutoTokenizer.from_pretrained(model)
     with llama_cpp(tmp_path / "a.gguf") as ask:

@@ -22,7 +22,7 @@ from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.tokenizer.jinja import with_thinking
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 from nanotrain.formats.gguf.vocabulary import Vocabulary, their_text
-from nanotrain.formats.hf.pretrained import Notes, Pretrained
+from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 from nanotrain.inference.generator import prompt_ids
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -68,7 +68,7 @@ def ollama(tmp_path_factory):
 )
 def test_ollama_builds_our_prompt(tmp_path, ollama, template, system):
     tokenizer = chat_model(tmp_path / "model", "first", template)
-    Notes(system=system).save(tmp_path / "model")
+    TrainingInfo(system=system).save(tmp_path / "model")
     run("export", "--model", tmp_path / "model", "--gguf", "--out", tmp_path / "my model.gguf")
     ask, start = ollama(tmp_path / "my model.Modelfile"), Pretrained(str(tmp_path / "model"))
     for messages in (CHAT[:1], CHAT, [SYSTEM, *CHAT, *CHAT[1:]]) if system else (CHAT[:1], CHAT):
@@ -111,7 +111,7 @@ def exported_gemma4(folder, template):
     Tokenizer(own.to_str(), {"bos_token": "<bos>", "eos_token": "<eos>"}, "a test").save(
         folder / "model", 256, template
     )
-    Notes(template="chat").save(folder / "model")
+    TrainingInfo(template="chat").save(folder / "model")
     return nanotrain.export(folder / "model", gguf=True, dtype="fp32", out=folder / "a.gguf").with_suffix(".Modelfile")
 
 

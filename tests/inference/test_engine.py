@@ -140,7 +140,7 @@ def test_it_generates_with_weights_that_are_being_trained(model):
     before = completed(Engine(model, VOCABULARY), [[5, 9]], 1)
     batch = packed([torch.tensor([5, 9, (before[0][0] + 1) % VOCABULARY])])
     for _ in range(20):
-        model.lm_head.loss(model(batch), batch.targets.tokens, batch.targets.counts).backward()
+        model.lm_head.loss(model(batch), batch.targets.tokens, batch.targets.counts)[0].backward()
         torch.optim.SGD(model.parameters(), lr=0.02).step()
         model.zero_grad()
     assert completed(Engine(model, VOCABULARY), [[5, 9]], 1) == [[(before[0][0] + 1) % VOCABULARY]]

@@ -229,14 +229,14 @@ def test_passes_of_one_pair_give_the_same_run(tmp_path, jobs):
 @pytest.mark.parametrize(
     "kind,flags,cause",
     [
-        ("dpo", ["--group-size", 4], "--group-size is for GRPO, and this run is DPO"),
+        ("dpo", ["--group-size", 4], "--group-size is for --objective grpo"),
         ("dpo", ["--lora", "--lora-dropout", 0.1], "does not go with --lora-dropout"),
         ("dpo", ["--objective", "sft"], "#response=chosen"),
         ("dpo", ["--objective", "grpo"], "needs a --reward"),
         ("dpo", ["--reward", "exact_match"], "pairs.jsonl has one"),
         ("dpo", ["--reward", "exact"], "Did you mean exact_match"),
         ("dpo", ["--reward", "missing.py:f"], "there is no file missing.py"),
-        ("grpo", ["--dpo-beta", 0.2], "--dpo-beta is for DPO"),
+        ("grpo", ["--dpo-beta", 0.2], "--dpo-beta is for --objective dpo"),
         ("grpo", ["--max-new-tokens", 250], "leave no room for their answer"),
         ("grpo", ["--response-column", "nothing"], "has the column nothing"),
         ("grpo", ["--shard"], "needs each weight whole"),

@@ -319,9 +319,12 @@ def test_head_loss(guards, dtype, tokens, width, vocabulary, cap):
         return -(logits.log_softmax(1)[torch.arange(tokens), targets] * counts).sum()
 
     def call(m, h, w, b, v):
-        return m.head_loss(h, ops.Head(w, b, TrainedRows(ids, v), cap), targets, counts)
+        return m.head_loss(h, ops.Head(w, b, TrainedRows(ids, v), cap), targets, counts)[0]
 
     check(guards, dtype, call, formula, hidden, weight, bias, values)
+    head = ops.Head(weight.requires_grad_(), bias, TrainedRows(ids, values), cap)
+    log_probs = ops.head_loss(hidden.float(), head, targets, counts)[1]
+    torch.testing.assert_close(log_probs, reference.head_log_probs(hidden.float(), head, targets))
 
 
 @both_precisions
@@ -377,7 +380,7 @@ def test_muon(guards, instruction_set, monkeypatch, dtype, shape):
 
 
 def plain_head_loss(hidden, weight, targets):
-    return ops.head_loss(hidden, ops.Head(weight), torch.tensor(targets), torch.ones(len(targets)))
+    return ops.head_loss(hidden, ops.Head(weight), torch.tensor(targets), torch.ones(len(targets)))[0]
 
 
 def test_head_loss_holds_only_a_chunk_of_logits(guards):

@@ -126,8 +126,9 @@ def test_the_head_in_one_go_is_the_reference(either_way, monkeypatch, dtype, voc
     weight = (torch.randn(vocabulary, 24) + offset).requires_grad_()
     targets, counts = torch.randint(vocabulary, (13,)), torch.randint(300, (13,)).float()
     rows = TrainedRows(torch.tensor([7, 2]), weight[:2].detach().requires_grad_()) if has_rows else None
-    found = cuda.loss.head_loss(hidden, Head(weight, bias, rows, cap), targets, counts)
-    expected = reference.head_loss(hidden.double(), Head(weight, bias, rows, cap), targets, counts)
+    found, log_probs = cuda.loss.head_loss(hidden, Head(weight, bias, rows, cap), targets, counts)
+    expected, exact = reference.head_loss(hidden.double(), Head(weight, bias, rows, cap), targets, counts)
+    assert (log_probs - exact).norm() <= ROUNDING[dtype] * exact.norm() and not log_probs.requires_grad
     trained = [hidden, weight, bias, *([rows.values] if rows else [])]
     assert_same_with_gradients(found, expected, trained, ROUNDING[dtype])
 
@@ -135,7 +136,7 @@ def test_the_head_in_one_go_is_the_reference(either_way, monkeypatch, dtype, voc
 def test_a_bf16_head_gets_its_gradient_in_the_backward_pass():
     hidden, weight = ((torch.randn(rows, 24) / 3).bfloat16().requires_grad_() for rows in (13, 301))
     rest = Head(weight), torch.randint(301, (13,)), torch.rand(13)
-    found, expected = cuda.loss.head_loss(hidden, *rest), reference.head_loss(hidden.double(), *rest)
+    found, expected = cuda.loss.head_loss(hidden, *rest)[0], reference.head_loss(hidden.double(), *rest)[0]
     assert_same_with_gradients(found, expected, [hidden, weight], 2**-7)
 
 

@@ -227,7 +227,9 @@ def test_a_temperature_divides_the_logits_after_their_bias_and_cap(tmp_path, eit
     hidden, targets = 5 * torch.randn(7, head.weight.shape[1]), torch.arange(7)
     expected = (head.logits(hidden).double() / 0.6).log_softmax(1)[targets, targets].float()
     torch.testing.assert_close(head.log_probs(hidden, targets, 0.6), expected)
-    torch.testing.assert_close(head.loss(hidden, targets, targets - 3.0, 0.6), -(expected * (targets - 3)).sum())
+    torch.testing.assert_close(
+        head.loss(hidden, targets, targets - 3.0, 0.6), (-(expected * (targets - 3)).sum(), expected)
+    )
 
 
 @pytest.mark.parametrize("shares", [False, True])

@@ -10,17 +10,17 @@ from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.common.files import short_hash
-from nanotrain.data.chat import cutting
 from nanotrain.data import prompts
+from nanotrain.data.chat import cutting
 from nanotrain.data.chat.cutting import LOST_TAIL, Tokens
 from nanotrain.data.chat.fields import Columns, Conversation
 from nanotrain.data.chat.marks import Marks
 from nanotrain.data.chat.templates import Span, Template
-from nanotrain.data.tokenizer import documents
-from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.read.row import Row, Tally
 from nanotrain.data.sources import Source
+from nanotrain.data.tokenizer import documents
+from nanotrain.data.tokenizer.documents import QUOTED_SPECIAL
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 
 NOTHING_TO_SCORE = "row(s) dropped: nothing to score"

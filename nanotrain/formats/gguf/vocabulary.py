@@ -15,11 +15,10 @@ from gguf import TokenType
 
 from nanotrain.common import UserError, console
 from nanotrain.data import Template, Tokenizer
-from nanotrain.data.tokenizer import jinja
 from nanotrain.data.chat.fields import Conversation, Message
-from nanotrain.data.tokenizer.jinja import compile_template
-from nanotrain.data.tokenizer.jinja import with_thinking
+from nanotrain.data.tokenizer import jinja
 from nanotrain.data.tokenizer.bpe import QWEN_SPLIT
+from nanotrain.data.tokenizer.jinja import compile_template, with_thinking
 from nanotrain.formats.hf.pretrained import Pretrained
 
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
@@ -34,7 +33,7 @@ class Prompting(NamedTuple):
 
 def _trained_template(start: Pretrained) -> Template | None:
     """None for a model that continues plain text."""
-    if not start.tokenizer.chat_template or start.notes.template == "none":
+    if not start.tokenizer.chat_template or start.info.template == "none":
         return None
     try:
         return start.template("auto")
@@ -221,12 +220,12 @@ class Vocabulary:
                 "other ids. Export a folder instead."
             )
         template = _trained_template(start)
-        self.system = start.notes.system
-        self.prompting = _prompting(tokenizer, template, has_prefix_space, bool(start.notes.template))
+        self.system = start.info.system
+        self.prompting = _prompting(tokenizer, template, has_prefix_space, bool(start.info.template))
         if template and start.spec.model_type == "gemma4_text":  # Ollama's renderer writes it, as the template does
             self.prompting = self.prompting._replace(adds_begin=False)
         self.end_tokens, self.has_template = _end_tokens(start, template), bool(template)
-        self.is_for_chats = bool(tokenizer.chat_template) and start.notes.template != "none"
+        self.is_for_chats = bool(tokenizer.chat_template) and start.info.template != "none"
         self.stops = start.stop_tokens(template)
 
     def model_name(self, name: str) -> str:

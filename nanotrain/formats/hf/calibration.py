@@ -99,7 +99,7 @@ def collect(model: Decoder, rows: Iterable[Row], origin: str, with_gradients: bo
                 model(Batch.unscored(ids).to(model.device))
             elif len(ids) > 1:
                 batch = packing.collate([Group([Example(np.array(ids, np.uint32), np.ones(len(ids), bool))], 1)], False)
-                model.lm_head.loss(model(batch), batch.targets.tokens, batch.targets.counts).backward()
+                model.lm_head.loss(model(batch), batch.targets.tokens, batch.targets.counts)[0].backward()
     for hook in hooks:
         hook.remove()
     check_finite([*inputs.values(), *gradients.values()], origin)

@@ -12,7 +12,7 @@ import jinja2
 from nanotrain.common import console, files
 from nanotrain.formats.hf import adapter, tensor_files
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CARD_FILE
-from nanotrain.formats.hf.pretrained import Notes
+from nanotrain.formats.hf.pretrained import TrainingInfo
 from nanotrain.model.families import DECODER, FAMILIES
 from nanotrain.model.families.base import HEAD
 
@@ -72,7 +72,7 @@ def _usage(folder: Path, repository: str | None) -> str:
         is_adapter=(folder / ADAPTER_CONFIG_FILE).is_file(),
         auto_model="AutoModelForImageTextToText" if _is_multimodal(folder) else "AutoModelForCausalLM",
         vocab_size=_stored_vocab_size(folder),
-        is_chat=(folder / "chat_template.jinja").is_file() and Notes.read(folder).template != "none",
+        is_chat=(folder / "chat_template.jinja").is_file() and TrainingInfo.read(folder).template != "none",
     )
 
 
@@ -94,7 +94,7 @@ def write(folder: Path, summary: dict[str, Any], base: str | None) -> None:
     """`base` names the weights that the run started from."""
     usage = _usage(folder, summary["settings"].get("push"))
     sources = [source | {"name": _SOURCE_OPTIONS.sub("", source["name"])} for source in summary["sources"]]
-    values = summary | {"sources": sources, "base": base, "usage": usage, "notes": Notes.read(folder)}
+    values = summary | {"sources": sources, "base": base, "usage": usage, "info": TrainingInfo.read(folder)}
     body = _render("card.md.jinja", **values, code=_code, quoted=_quoted, number=_number)
     _write(folder, base, [source["name"] for source in sources], bool(summary["settings"].get("lora")), body)
 

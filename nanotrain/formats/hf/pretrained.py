@@ -21,12 +21,12 @@ from nanotrain.formats.hf.spec import Spec
 from nanotrain.formats.hf.tensor_files import TensorSlice
 from nanotrain.model import Decoder
 
-NOTES_VERSION = 2
+INFO_VERSION = 2
 _IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's models for text have it in their tokenizer, and no row for it
 
 
 @dataclasses.dataclass(frozen=True)
-class Notes:
+class TrainingInfo:
     """nanotrain.json: how a model was trained, so that it is prompted and scored in the same way."""
 
     template: Kind | None = None
@@ -44,15 +44,15 @@ class Notes:
     labels: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, folder: Path) -> "Notes":
-        if not (folder / hub.NOTES_FILE).is_file():
+    def read(cls, folder: Path) -> "TrainingInfo":
+        if not (folder / hub.INFO_FILE).is_file():
             return cls()
-        record = files.read_json(folder / hub.NOTES_FILE)
-        files.check_version(folder / hub.NOTES_FILE, record.get("version"), NOTES_VERSION)
-        return validation.parsed(record, cls, folder / hub.NOTES_FILE, "Repair or remove it.")
+        record = files.read_json(folder / hub.INFO_FILE)
+        files.check_version(folder / hub.INFO_FILE, record.get("version"), INFO_VERSION)
+        return validation.parsed(record, cls, folder / hub.INFO_FILE, "Repair or remove it.")
 
     def save(self, folder: Path) -> None:
-        files.write_json(folder / hub.NOTES_FILE, {"version": NOTES_VERSION, **dataclasses.asdict(self)})
+        files.write_json(folder / hub.INFO_FILE, {"version": INFO_VERSION, **dataclasses.asdict(self)})
 
 
 def _content_of(paths: list[Path]) -> str:
@@ -98,7 +98,7 @@ class Pretrained:
             tensor_files.model_files(self.base_folder, self.base_name)
         self.generation = model_folder.read_generation_config(self.base_folder)
         self.generation |= model_folder.read_generation_config(self.folder)
-        self.notes = Notes.read(self.folder)
+        self.info = TrainingInfo.read(self.folder)
         self.replaces_tables = False  # whether the adapter has a frozen embedding or head that its base lacks
         if self.adapter:
             self._fit_to_adapter(self.adapter)
@@ -134,7 +134,7 @@ class Pretrained:
         own = (self.folder / "tokenizer.json").is_file()
         tokenizer = tokenizer_in(self.folder, self.name) if own else tokenizer_in(self.base_folder, self.base_name)
         # The system message is in the templates for other programs. We add it to the conversation instead.
-        prefix = jinja.system_prefix(self.notes.system)
+        prefix = jinja.system_prefix(self.info.system)
         tokenizer.chat_template, tokenizer.tool_template = (t and t.removeprefix(prefix) for t in tokenizer.templates)
         return tokenizer
 
@@ -165,7 +165,7 @@ class Pretrained:
 
     def template(self, choice: str, today: datetime.date | None = None, parse_special: bool = False) -> Template:
         if choice == "auto":
-            choice = self.notes.template or choice
+            choice = self.info.template or choice
         return choose_template(choice, self.tokenizer, today or datetime.date.today(), parse_special)
 
     def length(self, given: int | None) -> int:
@@ -191,9 +191,9 @@ class Pretrained:
         return files.fingerprint([config, {name: tensor_files.checksum(entry) for name, entry in entries.items()}])
 
     def _has_its_base(self) -> bool:
-        if self.notes.local_base:
-            return self.notes.local_base == self.base_in_full
-        return not self.notes.base or self.base_weights in ("", self.notes.base)
+        if self.info.local_base:
+            return self.info.local_base == self.base_in_full
+        return not self.info.base or self.base_weights in ("", self.info.base)
 
     def content(self) -> str:
         """A fingerprint of the configuration and all weights."""

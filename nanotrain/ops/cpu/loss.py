@@ -103,7 +103,7 @@ class _HeadLoss(Function):
     """Finds the gradients in the forward pass, while each chunk of logits exists; backward only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, _: Any, *options: Any) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, _: Any, *options: Any) -> Any:
         """The fourth input is trained.values again, where autograd can see it."""
         operand, targets, counts, train = options
         trained, cap = operand.trained, operand.cap
@@ -136,10 +136,11 @@ class _HeadLoss(Function):
         if trained and d_weight is not None:
             d_weight[trained.ids] = 0
         ctx.save_for_backward(d_hidden, d_weight, d_bias, d_rows)
-        return losses.sum(dtype=torch.float64).float()
+        ctx.mark_non_differentiable(log_probs := -losses)
+        return (losses * counts).sum(dtype=torch.float64).float(), log_probs
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> Gradients:
+    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> Gradients:
         scale = d_loss.item()
         gradients = [d if d is None or scale == 1 else d.mul_(scale) for d in ctx.saved_tensors]
         return *gradients, None, None, None, None
@@ -169,8 +170,8 @@ def head_log_probs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     return reference.head_log_probs(hidden, head, targets) if log_probs is None else log_probs
 
 
-def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> Tensor:
+def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     if (log_probs := _if_frozen(hidden, head, targets)) is not None:
-        return -(log_probs * counts).sum(dtype=torch.float64).float()
+        return -(log_probs * counts).sum(dtype=torch.float64).float(), log_probs.detach()
     operand, values = _Operand(head, hidden.dtype), head.trained.values if head.trained else None
     return _HeadLoss.apply(hidden, head.weight, operand.bias, values, operand, targets, counts, torch.is_grad_enabled())

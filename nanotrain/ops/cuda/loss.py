@@ -46,7 +46,7 @@ class _HeadLoss(torch.autograd.Function):
     """Finds the gradients in the forward pass, while each chunk of logits exists; backward only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, values: Any, *rest: Any) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, values: Any, *rest: Any) -> Any:
         """`values` and `ids` are those of the trained rows, and `wanted` says which of the four need a gradient."""
         ids, targets, counts, cap, wanted = rest
         operand = _head_operand(weight, None if ids is None else TrainedRows(ids, values), hidden.dtype, cap)
@@ -76,10 +76,11 @@ class _HeadLoss(torch.autograd.Function):
             d_weight.index_fill_(0, ids, 0)
         late = (d_logits[:, :vocabulary], hidden) if is_late else (None, None)
         ctx.save_for_backward(gain, *late, d_hidden, d_weight, d_bias, d_values)
-        return (torch.cat(losses) * counts).sum()
+        ctx.mark_non_differentiable(log_probs := -torch.cat(losses))
+        return -(log_probs * counts).sum(), log_probs
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gain, d_logits, hidden, *unscaled = ctx.saved_tensors
         scale = d_loss if gain is None else d_loss / gain
         gradients = [None if d is None else d * scale for d in unscaled]
@@ -88,7 +89,7 @@ class _HeadLoss(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> Tensor:
+def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     weight, bias, trained, cap = head
     ids, values = trained or (None, None)
     inputs = hidden, weight, None if bias is None else bias.float(), values

@@ -248,7 +248,7 @@ class GRPO(Objective):
         advantage = advantage_by_row[row.clamp(max=filler_row)]  # for each use
         if not self.kl_weight:
             weights = torch.zeros_like(targets.counts).index_add(0, target, advantage)
-            weighted = head.loss(hidden, targets.tokens, weights, self.temperature)
+            weighted, _ = head.loss(hidden, targets.tokens, weights, self.temperature)
             return {"loss": weighted - weighted.detach() - advantage.sum()}  # its gradient, and the ratio's value
         is_real = row < filler_row
         log_probs = head.log_probs(hidden, targets.tokens, self.temperature).index_select(0, target)

@@ -126,6 +126,7 @@ class Objective:
 
     def sums(self, head: TokenTable, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Over one micro-batch: "loss", and others to report. Each is divided by the weight of the step's groups.
+        Only "log_probs", which has one for each target, is passed on as it is.
 
         `hidden` has a row for each of `batch.targets`, whose `sum_by_row` has the groups' rows in their order.
         """

@@ -58,7 +58,8 @@ class SFT(Objective):
 
     def sums(self, head: TokenTable, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         targets = batch.targets
-        found = {"loss": head.loss(hidden, targets.tokens, targets.counts)}
+        loss, log_probs = head.loss(hidden, targets.tokens, targets.counts)
+        found = {"loss": loss, "log_probs": log_probs}
         if self.measures_accuracy and not torch.is_grad_enabled():
             found["accuracy"] = _rows_right(head, hidden, batch)
         return found
