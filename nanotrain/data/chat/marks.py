@@ -100,20 +100,21 @@ class Marks:
         self._is_missing = bool(column) and self.column != "none"
         self._words: dict[str, set[str]] = defaultdict(set)  # that each column which may mark rows has held
 
-    def _named_is_against(self, row: Row, column: str) -> bool:
-        fields = _flat(row.fields, row.fields)
+    def is_good(self, row: Row) -> bool | None:
+        """By the column that was named. None for a row that is not rated."""
+        column, fields = self.column or "", _flat(row.fields, row.fields)
         self._is_missing &= column not in fields
         word = _word(fields.get(column))
         is_weight = _SWITCH.fullmatch(bare_name(column)) and word.replace(".", "").isdigit()
         if word not in _YES | _NO | _UNRATED and not is_weight:
             raise UserError(f"{row.where}: {column} is '{word}', and should be true or false, or 1 or 0.")
         is_reversed = _SAYS_BAD.fullmatch(bare_name(column)) or bare_name(column) in ("flagged", "deleted")
-        return word in (_YES if is_reversed else _NO)
+        return None if word in _UNRATED else word not in (_YES if is_reversed else _NO)
 
     def against(self, row: Row, unused: set[str], answer: str | None) -> str | None:
         """The column that marks the row as bad, if one does. A text has no `answer`, and its label is its class."""
         if self.column and self.column != "none":
-            return self.column if self._named_is_against(row, self.column) else None
+            return self.column if self.is_good(row) is False else None
         if self.column or answer is None:
             return None
         is_pair = "chosen" in row.fields and "rejected" in row.fields  # whose answers may be yes and no

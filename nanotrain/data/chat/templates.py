@@ -42,7 +42,7 @@ def _last_question(messages: list[Message], before: int) -> int:
     return max((index for index in range(before) if messages[index]["role"] == "user"), default=-1)
 
 
-def _scoring_only(conversation: Conversation, indices: list[int]) -> Conversation:
+def scoring_only(conversation: Conversation, indices: list[int]) -> Conversation:
     messages = conversation.messages[: indices[-1] + 1]
     messages = [m if at in indices or not _is_scored(m) else m | {"weight": 0} for at, m in enumerate(messages)]
     return dataclasses.replace(conversation, messages=messages, whole=conversation.whole or conversation.messages)
@@ -177,8 +177,8 @@ class Template:
         if not (apart := [index for index in scored if index and not follows_its_prompt(index)]):
             return [conversation]
         rest = [index for index in scored if index not in apart]
-        rows = [_scoring_only(conversation, [index]) for index in apart]
-        return rows + (self.divided(_scoring_only(conversation, rest)) if rest else [])
+        rows = [scoring_only(conversation, [index]) for index in apart]
+        return rows + (self.divided(scoring_only(conversation, rest)) if rest else [])
 
     def _first_difference(self, conversation: Conversation, index: int, stand_in: Message, text: str) -> int:
         messages = conversation.messages

@@ -184,7 +184,7 @@ class RowEncoder:
             yield "".join(piece.text for piece in pieces).encode(), ids.tolist()
         tally[QUOTED_SPECIAL] += is_quoting and not self.parse_special
 
-    def _add_batch(self, dataset: Dataset, batch: list[tuple[str | Conversation, bool, Any]], tally: Tally) -> None:
+    def add_batch(self, dataset: Dataset, batch: list[tuple[str | Conversation, bool, Any]], tally: Tally) -> None:
         """Empties `batch`, which has each row, whether it is a text to keep whole, in windows, and its details."""
         encoded = self.encoded([content for content, _, _ in batch], tally)
         for (content, in_windows, details), (tokens, scored) in zip(batch, encoded, strict=True):
@@ -207,16 +207,16 @@ class RowEncoder:
                     in_windows, rest = True, content
                     content = "".join(itertools.islice(rest, 2))
                 if isinstance(content, str) and len(content) > _BATCH_CHARACTERS:
-                    self._add_batch(dataset, batch, tally)
+                    self.add_batch(dataset, batch, tally)
                     runs = self._runs(itertools.chain([content], rest), tally)
                     self._add_text(dataset, runs, in_windows, details_of(row), tally)
                     continue
                 batch.append((content, in_windows, details_of(row)))
                 size += len(content) if isinstance(content, str) else sum(len(m["content"]) for m in content.messages)
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-                    self._add_batch(dataset, batch, tally)
+                    self.add_batch(dataset, batch, tally)
                     size = 0
-            self._add_batch(dataset, batch, tally)
+            self.add_batch(dataset, batch, tally)
         if not dataset.read:
             raise UserError(f"{source.name} holds no rows. Check the path, or leave it out.")
         if not len(dataset) and dataset.cut:
