@@ -88,9 +88,11 @@ class TrainerKeywords(TypedDict, total=False):
     parse_special_tokens: bool | None
     response_column: str | None
     reasoning_column: str | None
-    objective: Literal["auto", "sft", "dpo", "grpo", "custom"] | None
+    objective: Literal["auto", "sft", "dpo", "kto", "grpo", "custom"] | None
     loss: str | Callable[..., Any] | None
     dpo_beta: float | None
+    kto_beta: float | None
+    kto_bad_weight: float | None
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     group_size: int | None
     max_new_tokens: int | None
@@ -163,9 +165,11 @@ class FinetuneKeywords(TypedDict, total=False):
     response_column: str | None
     reasoning_column: str | None
     model: str | PathLike[str] | None
-    objective: Literal["auto", "sft", "dpo", "grpo", "custom"] | None
+    objective: Literal["auto", "sft", "dpo", "kto", "grpo", "custom"] | None
     loss: str | Callable[..., Any] | None
     dpo_beta: float | None
+    kto_beta: float | None
+    kto_bad_weight: float | None
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     group_size: int | None
     max_new_tokens: int | None

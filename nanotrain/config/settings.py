@@ -258,12 +258,16 @@ class Finetune(Responding, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
-    objective: Literal["auto", "sft", "dpo", "grpo", "custom"] = _flag(
+    objective: Literal["auto", "sft", "dpo", "kto", "grpo", "custom"] = _flag(
         _OBJECTIVE, "auto", "auto is custom with --loss, grpo with --reward, dpo for rows of pairs, and else sft."
     )
     loss: str | None = _flag(_OBJECTIVE, None, "FILE.py:FUNCTION, a function of each row's log-probabilities.")
     dpo_beta: PositiveFloat | None = _flag(
         _OBJECTIVE, None, "The higher, the nearer DPO stays to the model that it starts from. By default 0.1."
+    )
+    kto_beta: PositiveFloat | None = _flag(_OBJECTIVE, None, "The same for KTO. By default 0.1.")
+    kto_bad_weight: PositiveFloat | None = _flag(
+        _OBJECTIVE, None, "What a bad answer counts in KTO, where a good one counts 1. By default 1."
     )
     reward: tuple[str, ...] = _flag(_OBJECTIVE, (), f"For GRPO: {REWARDS}. Several are summed.")
     group_size: Annotated[int, Meta(ge=2, le=4096, description="from 2 to 4,096")] | None = _flag(

@@ -1,4 +1,4 @@
-"""DPO and GRPO as whole commands."""
+"""DPO, KTO and GRPO as whole commands."""
 
 import json
 import math
@@ -33,6 +33,7 @@ def animals(completions, animal, **others):
 def same(completions):
     return [1] * len(completions)
 """
+SIDES = "chosen", "rejected"
 STOP = ["--stop-after-minutes", 1e-9]
 
 
@@ -41,12 +42,16 @@ def jobs(tmp_path, base_model):
     texts = list(dict.fromkeys(sentences(30, 1)))[:24]
     pairs = [{"prompt": t, "chosen": f"The cat {t[:9]}", "rejected": f"The dog {t[:9]}"} for t in texts]
     prompts = [{"prompt": text, "animal": "dog" if text == texts[0] else "cat"} for text in texts]
+    rated = [
+        {"prompt": p["prompt"], "completion": p[side], "label": side == "chosen"} for p in pairs[:12] for side in SIDES
+    ]
     (tmp_path / "rewards.py").write_text(REWARDS)
     common = ["finetune", "--model", base_model, "--template", "none", "--steps", 6, "--lr", 1e-3, *FP32]
     common += ["--batch-size", 4, "--eval-fraction", 0.25, "--eval-every", 3, "--data"]
     sampling = ["--group-size", 4, "--max-new-tokens", 10, "--reward", f"{tmp_path}/rewards.py:animals"]
     return {
         "dpo": [*common, write_rows(tmp_path / "pairs.jsonl", pairs)],
+        "kto": [*common, write_rows(tmp_path / "rated.jsonl", rated), "--objective", "kto"],
         "grpo": [*common, write_rows(tmp_path / "prompts.jsonl", prompts), *sampling],
     }
 
@@ -56,6 +61,7 @@ def jobs(tmp_path, base_model):
     [
         ("dpo", []),
         ("dpo", ["--lora", "--base-precision", "int8"]),
+        ("kto", ["--lora"]),
         ("grpo", ["--kl-weight", 0.1]),
         ("grpo", ["--lora", "--base-precision", "int4"]),
     ],
@@ -78,21 +84,8 @@ def test_a_stopped_run_goes_on_bit_for_bit(tmp_path, jobs, capsys, kind, flags):
 def test_dpo_learns_and_evaluate_judges_against_the_adapter_that_it_started_from(tmp_path, jobs, finetuning, capsys):
     sft, out, pairs = tmp_path / "sft", tmp_path / "out", jobs["dpo"][-1]
     run("finetune", *finetuning, "--lora-dropout", 0.3, "--template", "none", "--out", sft)
-    flags = [
-        "--model",
-        sft,
-        "--lora",
-        "--dpo-beta",
-        0.2,
-        "--lr",
-        3e-3,
-        "--steps",
-        18,
-        "--eval-fraction",
-        0,
-        "--eval-data",
-        pairs,
-    ]
+    flags = ["--model", sft, "--lora", "--dpo-beta", 0.2, "--lr", 3e-3, "--steps", 18]
+    flags += ["--eval-fraction", 0, "--eval-data", pairs]
     run(*jobs["dpo"], *flags, "--track", "tensorboard", "--out", out)
     result, card = summary(out), (out / "final" / "README.md").read_text()
     assert metrics(out)[0]["loss"] == pytest.approx(result["initial_eval_loss"], abs=1e-5)
@@ -106,6 +99,29 @@ def test_dpo_learns_and_evaluate_judges_against_the_adapter_that_it_started_from
     assert plain["reference"] == "none" and plain["pair_accuracy"] == plain["chosen_is_likelier"]
     shutil.rmtree(sft)
     assert "which the run in" in refused(capsys, "evaluate", "--model", out, "--data", pairs)
+
+
+def test_kto_learns_from_the_last_answer_of_rated_chats(tmp_path, jobs, capsys):
+    def chat(text, answer):
+        turns = ("user", "Hello"), ("assistant", "A mat"), ("user", text), ("assistant", answer)
+        return [{"role": role, "content": content} for role, content in turns]
+
+    votes = {"The cat": "👍", "The dog": "👎", "The hill": ""}
+    rows = [{"messages": chat(text, answer), "Vote": votes[answer]} for text in sentences(12) for answer in votes]
+    job = [
+        *jobs["dpo"][:-1],
+        f"{write_rows(tmp_path / 'chats.jsonl', rows)}#marks=vote",
+        "--objective",
+        "kto",
+        "--lora",
+    ]
+    run(*job, "--dry-run")
+    printed = capsys.readouterr().err
+    assert "12 good and 12 bad" in printed and "[[The cat" in printed and "[[A mat" not in printed
+    run(*job, "--lr", 3e-3, "--steps", 12, "--out", tmp_path / "out")
+    result = summary(tmp_path / "out")
+    assert result["initial_eval_loss"] == pytest.approx(0.5, abs=1e-5) and result["rows_dropped"] == 12
+    assert result["best_eval_loss"] < 0.45 and result["best_eval_chosen_reward"] > result["best_eval_rejected_reward"]
 
 
 def test_a_damaged_reference_is_computed_again_but_never_from_trained_weights(tmp_path, jobs, base_model, capsys):
@@ -124,7 +140,7 @@ def test_a_damaged_reference_is_computed_again_but_never_from_trained_weights(tm
 
 
 @pytest.mark.parametrize(
-    "kind,flags", [("dpo", ["--lora"]), ("dpo", ["--shard"]), ("grpo", ["--kl-weight", 0.1])], ids=str
+    "kind,flags", [("dpo", ["--lora"]), ("dpo", ["--shard"]), ("kto", []), ("grpo", ["--kl-weight", 0.1])], ids=str
 )
 def test_two_processes_match_one(tmp_path, jobs, kind, flags):
     """The last step has one example, so one rank has none."""
@@ -236,6 +252,8 @@ def test_passes_of_one_pair_give_the_same_run(tmp_path, jobs):
         ("dpo", ["--reward", "exact_match"], "pairs.jsonl has one"),
         ("dpo", ["--reward", "exact"], "Did you mean exact_match"),
         ("dpo", ["--reward", "missing.py:f"], "there is no file missing.py"),
+        ("dpo", ["--objective", "kto", "--response-column", "chosen"], "has the column label"),
+        ("kto", ["--batch-size", 1], "--batch-size"),
         ("grpo", ["--dpo-beta", 0.2], "--dpo-beta is for --objective dpo"),
         ("grpo", ["--max-new-tokens", 250], "leave no room for their answer"),
         ("grpo", ["--response-column", "nothing"], "has the column nothing"),

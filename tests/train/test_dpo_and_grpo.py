@@ -1,4 +1,4 @@
-"""The losses and gradients of DPO and GRPO against TRL's, and the same on the paths of a GPU."""
+"""The losses and gradients of DPO, KTO and GRPO against TRL's, and the same on the paths of a GPU."""
 
 import datasets
 import peft
@@ -23,7 +23,7 @@ from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf import adapter, model_folder
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.train.machine import Machine, StepShape
-from nanotrain.train.objectives import dpo, grpo
+from nanotrain.train.objectives import dpo, grpo, kto
 from nanotrain.train.optimizer import OptimizerConfig
 from nanotrain.train.trainer import Trainer
 
@@ -136,6 +136,35 @@ def test_dpo_has_the_loss_metrics_and_gradients_of_trl(tmp_path, base_model, lor
     names |= {"chosen_reward": "rewards/chosen", "rejected_reward": "rewards/rejected"}
     assert abs(found["margin"]) > 1e-3
     assert {name: found[name] for name in names} == pytest.approx({n: expected[names[n]] for n in names}, abs=1e-5)
+
+
+@both_ways
+@pytest.mark.parametrize("pass_tokens,shares,bad_weight", [(1, False, 1.0), (1000, True, 1.7)])
+def test_kto_has_the_loss_metrics_and_gradients_of_trl(tmp_path, base_model, lora, pass_tokens, shares, bad_weight):
+    both = Beside(tmp_path, base_model, lora)
+    texts = zip([*PROMPTS, PROMPTS[0]], sentences(5, 2), (True, False, True, True, False), strict=True)
+    data = datasets.Dataset.from_list([{"prompt": p, "completion": c, "label": label} for p, c, label in texts])
+    objective = kto.KTO(Finetune(kto_beta=0.3, kto_bad_weight=bad_weight))
+    ours = begun(both.ours, objective, pass_tokens, shares)
+    weights = {"beta": 0.3, "undesirable_weight": bad_weight}
+    config = trl.KTOConfig(tmp_path / "trl", per_device_train_batch_size=len(data), **weights, **ONE_STEP)
+    theirs = trl.KTOTrainer(both.theirs, args=config, train_dataset=data, processing_class=both.tokenizer)
+    path = write_rows(tmp_path / "rows.jsonl", data.shuffle(seed=config.seed))  # TRL's order, on which the KL rests
+    (source,) = find_sources([str(path)], None, Columns())
+    examples = list(examples_of([objective.read(encoder_for(both.start), source, Tally())]))
+    trained = [parameter for parameter in both.theirs.parameters() if parameter.requires_grad]
+    descent = torch.optim.SGD(trained, 0.1 if lora else 0.01)  # so that the KL is not 0
+    for text in data["completion"]:
+        ids = both.tokenizer(PROMPTS[1] + text, return_tensors="pt").input_ids
+        both.theirs(input_ids=ids, labels=ids).loss.backward()
+    descent.step()
+    descent.zero_grad()
+    both.move_both()
+    expected = both.their_step(theirs)
+    found = both.assert_same_gradients(ours, objective.prepare(ours, examples))
+    names = {"loss": "loss", "kl": "kl", "chosen_reward": "rewards/chosen", "rejected_reward": "rewards/rejected"}
+    assert found["kl"] > 0.01
+    assert found == pytest.approx({name: expected[names[name]] for name in names}, abs=1e-5)
 
 
 def vowels(completions, weight, **columns):
