@@ -54,7 +54,7 @@ class Result:
     """Of `Trainer.forward_backward`."""
 
     loss: float
-    logprobs: list[Tensor]  # for each row, those of its scored tokens, without gradients; none for DPO and GRPO
+    logprobs: list[Tensor]  # for each row, those of its scored tokens, without gradients; none for DPO, KTO or GRPO
     metrics: dict[str, float]  # all of the objective's numbers
 
 
@@ -190,7 +190,7 @@ class Trainer(trainer.Trainer):
 
         def by_row(log_probs: list[Tensor]) -> list[Tensor]:
             if reader is objective:
-                return log_probs
+                return []
             parts = {f"rows[{index}]": [torch.empty(0)] for index in range(len(items))}
             for example, values in zip(examples, log_probs, strict=True):
                 parts[example.details].append(values)

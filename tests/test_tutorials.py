@@ -1,6 +1,7 @@
 """The commands of the README and the tutorials run as they are written, and the manual's links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import shutil
 
@@ -38,6 +39,14 @@ def test_with_a_tiny_model(tmp_path, base_model, page):
             flags += ["--model", write_shape(tmp_path / "shape.json"), "--seq-len", 32]
         run(command, *flags)
     assert list(tmp_path.glob("runs/*/final/*.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["custom_loss.py", "custom_loop.py"])
+def test_an_example_is_short_and_runs(tmp_path, base_model, monkeypatch, name):
+    assert len((ROOT / "examples" / name).read_text().splitlines()) < 30
+    monkeypatch.setattr("sys.argv", [name, str(base_model)])
+    runpy.run_path(f"examples/{name}", run_name="__main__")
+    assert list(tmp_path.glob("runs/**/adapter_model.safetensors"))
 
 
 def test_the_readme_with_an_empty_cache_and_a_mirror_that_lists_nothing(tmp_path, base_model, hub, online):

@@ -4,7 +4,6 @@
     python tests/released/write_stored.py CHECKOUT --curves   writes tests/stored/curves/
 
 CHECKOUT is the release's source tree, with its kernels built. A folder that exists is never written again.
-A release's flags go into flags.toml, beside this file.
 """
 
 import argparse
@@ -61,12 +60,12 @@ SINCE_0_2 = {
     "default-lora": f"finetune {EXAMPLES} --device cpu --lora --steps 4",
     "int8-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int8",
 }
-SINCE_0_7 = {"int4-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int4"}
 SINCE_0_8 = {
+    "int4-base": f"finetune {TUNING} --lora --lora-rank 2 --lr 5e-2 --base-precision int4",
     "dpo": f"finetune {TUNING.replace('examples.jsonl', 'pairs.jsonl')} --lora --lora-rank 2 --lr 5e-2",
     "grpo": f"finetune {TUNING} --lr 1e-2 --reward rewards.py:length --group-size 3 --max-new-tokens 4 --kl-weight 0.1",
 }
-SINCE_0_5 = {  # stored twice, as JOBS are
+PROMPTED = {  # from 0.8 on; stored twice, as JOBS are
     "prompted": f"finetune {TUNING} --lora --template chatml --system Brief --prompt-format 'Q: {{instruction}}'",
 }
 DECISIVE_SETTINGS = ("optimizer", "lr", "betas", "schedule", "weight_decay", "state_precision", "base_precision")
@@ -201,10 +200,9 @@ def write_release(release):
     write_json("shape.json", SHAPE)
     prepare = "prepare --data text.txt --model shape.json --out prepared"
     run(prepare)
-    jobs = JOBS | (SINCE_0_5 if tuple(map(int, release.split("."))) >= (0, 5) else {})
+    jobs = JOBS | (PROMPTED if tuple(map(int, release.split("."))) >= (0, 8) else {})
     finished = {name: write_finished(name, line) for name, line in jobs.items()}
     lines = jobs | RECIPES | ({} if release == "0.1" else SINCE_0_2)
-    lines |= SINCE_0_7 if tuple(map(int, release.split("."))) >= (0, 7) else {}
     if tuple(map(int, release.split("."))) >= (0, 8):
         write_pairs_and_reward(rows=8)
         lines |= SINCE_0_8

@@ -144,6 +144,32 @@ def test_other_data_or_another_model_under_the_same_name_is_refused(tmp_path, pr
     assert "holds a pretrain run" in refused(capsys, "finetune", "--model", out / "checkpoints/step-1", "--out", out)
 
 
+@pytest.mark.parametrize("command,job", [("pretrain", "pretraining"), ("finetune", "finetuning")])
+def test_a_run_needs_its_sources_only_once(tmp_path, request, out, capsys, monkeypatch, command, job):
+    arguments = request.getfixturevalue(job)
+    source = arguments[arguments.index("--data") + 1]
+    run(command, *arguments, "--out", tmp_path / "whole")
+    run(command, *arguments, *AFTER_ONE_STEP, "--out", out)
+    with monkeypatch.context() as patch:
+        patch.setattr("nanotrain.data.Source.rows", lambda *_, **__: pytest.fail("the source was read"))
+        run(command, *arguments, *AFTER_ONE_STEP, "--out", out)
+    source.write_text(source.read_text().replace("cat", "cow"))
+    assert "--allow-new-data" in refused(capsys, command, *arguments, "--out", out)
+    run(command, *AFTER_ONE_STEP, "--out", out)
+    source.unlink()
+    run(command, *arguments, "--out", out)
+    assert_same_run(out, tmp_path / "whole")
+
+
+def test_damaged_rows_are_read_again(tmp_path, finetuning, out):
+    run("finetune", *finetuning, "--out", tmp_path / "whole")
+    run("finetune", *finetuning, *AFTER_ONE_STEP, "--out", out)
+    whole = (out / "rows.safetensors").read_bytes()
+    (out / "rows.safetensors").write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    run("finetune", "--out", out)
+    assert_same_run(out, tmp_path / "whole")
+
+
 def test_other_base_weights_are_refused(tmp_path, base_model, finetuning, out, capsys):
     arguments = [*finetuning, "--model", shutil.copytree(base_model, tmp_path / "base"), "--out", out]
     run("finetune", *arguments, *AFTER_ONE_STEP)

@@ -1,5 +1,7 @@
 """`prepare` into a folder that runs are using, or were."""
 
+import shutil
+
 import pytest
 from commands import assert_same_run, refused, run, sentences, status_of, write_rows
 
@@ -39,7 +41,7 @@ def test_token_files_stay_in_place_while_any_run_reads_them(tmp_path, pretrainin
 
 
 @pytest.mark.parametrize("named", ["folder", "file"])
-def test_a_stopped_run_follows_its_token_files(tmp_path, pretraining, preparing, capsys, named):
+def test_a_stopped_run_keeps_its_token_files(tmp_path, pretraining, preparing, capsys, named):
     folder, out = tmp_path / "prepared", tmp_path / "out"
     data = [f"{folder}@2"] if named == "folder" else [*folder.glob("*.tokens"), "--tokenizer", folder]
     arguments = ["--data", *data, *pretraining[2:]]
@@ -47,10 +49,7 @@ def test_a_stopped_run_follows_its_token_files(tmp_path, pretraining, preparing,
     run("pretrain", *arguments, *AFTER_ONE_STEP, "--out", out)
     for size in (280, 270):
         run("prepare", *preparing, "--vocab-size", size)
-    capsys.readouterr()
-    run("pretrain", *arguments, *AFTER_ONE_STEP, "--out", out)
-    assert f"goes on with its own, which is now {folder / 'earlier-'}" in capsys.readouterr().err
+    assert "--data" in refused(capsys, "pretrain", *arguments, "--out", out)
+    shutil.rmtree(folder)
     run("pretrain", "--out", out)
     assert_same_run(out, tmp_path / "whole")
-    if named == "folder":
-        assert "holds a different run" in refused(capsys, "pretrain", *arguments, "--out", out)

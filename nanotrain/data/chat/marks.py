@@ -137,7 +137,8 @@ class Marks:
         source, column = console.quoted(f"{self._source}#marks={name}"), console.quoted(name.partition(".")[0])
         return UserError(
             f"{self._source}: the column {name} holds {' and '.join(sorted(words))}, which may mark rows as not to be "
-            f"learned. Write {source} to learn only the others, or add --ignore-columns {column} for all."
+            f"learned. Write {source} to learn only the others, or add --ignore-columns {column} for all. With the "
+            "former, finetune --objective kto also learns to avoid the bad ones."
         )
 
     def check_clear(self) -> None:

@@ -1,0 +1,23 @@
+"""Fine-tunes with a focal loss, which spends less on the tokens that the model already gets right.
+
+python examples/custom_loss.py [MODEL]
+"""
+
+import sys
+
+from torch import Tensor
+
+import nanotrain
+
+
+def focal(logprobs: list[Tensor], rows: list[dict[str, str]]) -> Tensor:
+    """`logprobs` has a 1-D tensor for each of the step's rows: its scored tokens, with gradients."""
+    total = sum(-((1 - lp.exp()) ** 2 * lp).sum() for lp in logprobs)
+    return total / sum(map(len, logprobs))
+
+
+if __name__ == "__main__":
+    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    data = "examples/tickets.csv#prompt=text,response=category"
+    run = nanotrain.finetune(data, model=model, lora=True, loss=focal, epochs=2, out="runs/focal")
+    print(nanotrain.load(run).generate("My parcel has not arrived.", max_new_tokens=10))
