@@ -9,7 +9,10 @@ from safetensors.torch import load_file
 from shared_data import ROOT
 
 from nanotrain import cli
+from nanotrain.run import plot
 
+# Drawing takes longer than all the rest of a tiny run. The fixture `plots` brings it back.
+DRAW, plot.draw = plot.draw, lambda folder: (folder / "loss.png").touch()
 SAMPLES = ROOT / "data"
 TINY_SHAPE = {
     "model_type": "llama",

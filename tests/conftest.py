@@ -80,6 +80,11 @@ def restored_threads():
 
 
 @pytest.fixture
+def plots(monkeypatch):
+    monkeypatch.setattr("nanotrain.run.plot.draw", commands.DRAW)
+
+
+@pytest.fixture
 def pretraining(tmp_path):
     """Arguments for a tiny run, without --out."""
     text, shape = commands.write_text(tmp_path / "text.txt"), commands.write_shape(tmp_path / "shape.json")

@@ -35,7 +35,7 @@ def started(tmp_path, command, *arguments, size=2, on_each=None, on_last=None):
 def together(tmp_path, command, *arguments, status=0, **options):
     ranks = started(tmp_path, command, *arguments, **options)
     assert [rank.wait() for rank in ranks] == [status] * len(ranks), [rank.printed for rank in ranks]
-    assert "Result" not in ranks[1].printed and "step" not in ranks[1].printed
+    assert "Result" not in ranks[1].printed and "step " not in ranks[1].printed
     return ranks[0].printed
 
 

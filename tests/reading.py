@@ -31,7 +31,7 @@ def tokens(source, tally=None, **options):
 def learned(source, **options):
     """The scored text of each row."""
     rows = encoded(source, **options)
-    examples = map(rows.at, range(len(rows)))
+    examples = (rows.at(index).rows[0] for index in range(len(rows)))
     return [TOKENIZER.decode(row.tokens[row.scored].tolist()).replace("<|endoftext|>", "$") for row in examples]
 
 

@@ -73,7 +73,7 @@ def test_mistakes_raise_a_user_error(data, flags, message):
 def test_importing_is_quick_and_the_names_are_the_promised_ones():
     code = "import nanotrain, sys; print(sorted({'torch', 'numpy'} & sys.modules.keys()), nanotrain.__all__)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
-    names = "Model Run Step UserError __version__ evaluate export finetune generate load pretrain"
+    names = "Model Run Step Trainer UserError __version__ evaluate export finetune generate load pretrain"
     assert printed == f"[] {names.split()}\n"
 
 

@@ -65,6 +65,7 @@ def test_a_file_is_replaced_once_a_virus_scanner_lets_go(tmp_path, held, monkeyp
     assert (tmp_path / "a.json").read_bytes() == b'{\n  "a": 2\n}\n'
 
 
+@pytest.mark.usefixtures("plots")
 def test_a_run_outlives_an_open_plot_and_checkpoint(tmp_path, pretraining, held, capsys):
     flags, out = [*pretraining, "--save-every", 1, "--keep", 1], tmp_path / "out"
     run("pretrain", *flags, "--out", tmp_path / "whole")

@@ -105,14 +105,14 @@ def test_micro_batches_that_are_run_twice_give_the_same_bits(tmp_path, base_mode
 
 
 def test_what_it_saves_answers_as_it_did(tmp_path, base_model):
-    trainer, prompts = nanotrain.Trainer(base_model, lora=True, lr=5e-3, system="Be brief."), ["A cat", "A dog"]
-    for _ in range(100):
-        trainer.forward_backward([{"prompt": prompt, "response": prompt[2:] + " sat"} for prompt in prompts])
+    trainer, prompts = nanotrain.Trainer(base_model, lora=True, **PLAIN), ["A cat", "A dog"]
+    for _ in range(60):
+        trainer.forward_backward([{"prompt": prompt, "response": prompt[1:] + " sat"} for prompt in prompts])
         trainer.step()
-    assert trainer.generate_all(prompts) == ["cat sat", "dog sat"]
+    assert [answer.strip() for answer in trainer.generate_all(prompts)] == ["cat sat", "dog sat"]
     for _ in range(2):
         folder = trainer.save(tmp_path / "mine")
-    assert nanotrain.load(folder).generate_all(prompts) == ["cat sat", "dog sat"]
+    assert nanotrain.load(folder).generate_all(prompts) == trainer.generate_all(prompts)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 

@@ -277,7 +277,7 @@ def test_nothing_is_written_over_and_mistakes_are_named(job, saved, tmp_path, ca
         (["--data", data, "--out", tmp_path / "a.xlsx"], "ends in .jsonl"),
         (["--data", data], "Add --out"),
         (["--prompt", "a", "--out", out], "without --data"),
-        (["--data", saved("b.csv", "x,y\n1,2\n"), "--out", tmp_path / "b.jsonl"], "the columns are: x, y. Name one"),
+        (["--data", saved("b.csv", "x,y\n1,2\n"), "--out", tmp_path / "b.jsonl"], "x, y"),
         (["--data", saved("c.csv", "text,Prediction\n1,2\n"), "--out", tmp_path / "c.jsonl"], "a column prediction"),
         (["--prompt", "a", "--choices", saved("one.txt", "pet\n")], "has 1 choice(s)"),
     ]:

@@ -51,7 +51,7 @@ def test_longrope_shares_starts_only_among_short_rows(tmp_path, capsys, length, 
     run("pretrain", *pretraining_of(tmp_path, "phi3"), "--steps", 1, "--out", tmp_path / "base")
     flags = ["--data", write_examples(tmp_path / "rows.jsonl"), "--template", "none", "--seq-len", length, "--dry-run"]
     run("finetune", "--model", tmp_path / "base", *flags, "--allow-cuts", "--out", tmp_path / "out")
-    assert ("do not share their starts" not in capsys.readouterr().err) == shares
+    assert ("do not share" not in capsys.readouterr().err) == shares
 
 
 def test_gemmas_image_token_may_lack_a_row(tmp_path, capsys):

@@ -232,9 +232,9 @@ def test_a_text_file_is_trained_on_whole(tmp_path, base_model):
 
 
 def test_columns_that_are_not_used_are_named(tmp_path, base_model, capsys):
-    rows = write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "choices": ["a", "b"], "answer": 1, "hint": ""}])
+    rows = write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "author": "A", "answer": 1, "hint": ""}])
     run("finetune", "--model", base_model, "--data", rows, "--prompt-column", "question", "--dry-run")
-    assert "question/answer; not used: choices\n" in capsys.readouterr().err
+    assert "question/answer; not used: author\n" in capsys.readouterr().err
     flags = ["--model", base_model, "--prompt-column", "answer", "--dry-run", "--data"]
     assert "both prompt and response" in refused(capsys, "finetune", *flags, rows)
     assert "read as plain text" in refused(capsys, "finetune", *flags, SAMPLES / "sample.txt")

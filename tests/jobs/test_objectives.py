@@ -81,6 +81,7 @@ def test_a_stopped_run_goes_on_bit_for_bit(tmp_path, jobs, capsys, kind, flags):
         assert (out / "completions.jsonl").read_text() == (whole / "completions.jsonl").read_text()
 
 
+@pytest.mark.usefixtures("plots")
 def test_dpo_learns_and_evaluate_judges_against_the_adapter_that_it_started_from(tmp_path, jobs, finetuning, capsys):
     sft, out, pairs = tmp_path / "sft", tmp_path / "out", jobs["dpo"][-1]
     run("finetune", *finetuning, "--lora-dropout", 0.3, "--template", "none", "--out", sft)
@@ -101,6 +102,7 @@ def test_dpo_learns_and_evaluate_judges_against_the_adapter_that_it_started_from
     assert "which the run in" in refused(capsys, "evaluate", "--model", out, "--data", pairs)
 
 
+@pytest.mark.usefixtures("plots")
 def test_kto_learns_from_the_last_answer_of_rated_chats(tmp_path, jobs, capsys):
     def chat(text, answer):
         turns = ("user", "Hello"), ("assistant", "A mat"), ("user", text), ("assistant", answer)
@@ -197,6 +199,7 @@ def test_only_a_file_on_the_command_line_is_run(tmp_path, jobs, capsys):
     assert "--reward was" in refused(capsys, *without, "--reward", "valid_json", "--out", tmp_path / "out")
 
 
+@pytest.mark.usefixtures("plots")
 def test_grpo_raises_rewards_that_are_given_as_functions(tmp_path, base_model):
     def cats(completions, prompts, Level):
         assert prompts[0][0]["role"] == "user" and Level == [1] * len(prompts)

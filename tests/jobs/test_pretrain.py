@@ -40,6 +40,7 @@ def assert_transformers_agrees(final):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.usefixtures("plots")
 def test_a_run_learns_and_leaves_what_transformers_loads(tmp_path, pretraining, family):
     write_shape(
         tmp_path / "shape.json", model_type=family, num_key_value_heads=1, tie_word_embeddings=family == "qwen2"

@@ -160,7 +160,7 @@ def assert_is_the_cast_of(weight, cast):
 def test_a_weight_in_fp8_does_not_depend_on_the_guess_of_its_unit(either_way):
     weight = torch.empty(130, 70)
     for factor in (0, 1e-3, 1e-3, 200, 1):
-        assert_is_the_cast_of(weight.normal_().mul_(factor), cuda.fp8.weight_to_fp8(weight))
+        assert_is_the_cast_of(weight.normal_().mul_(factor), cuda.linear.weight_to_fp8(weight))
 
 
 def test_the_update_renews_a_cast_whether_or_not_its_unit_changes(either_way):

@@ -13,7 +13,6 @@ from unittest import mock
 
 import pytest
 from commands import metrics
-from matplotlib.figure import Figure
 
 from nanotrain.__main__ import main
 
@@ -21,8 +20,6 @@ ROOT = Path(__file__).resolve().parents[2]
 STORED = ROOT / "tests" / "stored"
 RELEASES = sorted(path.name for path in STORED.glob("[0-9]*"))
 COMMANDS = ("pretrain", "finetune", "prepare", "generate", "evaluate", "export", "compare")
-
-_SAVE_FIGURE = Figure.savefig
 
 
 class Outcome(NamedTuple):
@@ -42,15 +39,9 @@ def call(program, arguments):
     return Outcome(status or 0, out.getvalue(), err.getvalue())
 
 
-def _save_a_blank(figure, *arguments, **options):
-    """Drawing loss.png takes longer than all the rest of a tiny run."""
-    _SAVE_FIGURE(Figure(figsize=(1, 1)), *arguments, **options)
-
-
 def attempt(line):
     """`line` is what follows `nanotrain` in a shell."""
-    with mock.patch.object(Figure, "savefig", _save_a_blank):
-        return call(main, ["nanotrain", *shlex.split(line)])
+    return call(main, ["nanotrain", *shlex.split(line)])
 
 
 def run(line):

@@ -59,6 +59,7 @@ def test_a_missing_tracker_is_named_at_the_start(pretraining, monkeypatch, capsy
     assert "pip install wandb" in refused(capsys, "pretrain", *pretraining, "--track", "wandb")
 
 
+@pytest.mark.usefixtures("plots")
 def test_the_plot_is_drawn_during_the_run_and_a_log_file_gets_plain_lines(tmp_path, pretraining, monkeypatch, capsys):
     monkeypatch.setattr(report, "_SECONDS_BETWEEN_PLOTS", 0)
     seen, flags = [], {"model": pretraining[3], "seq_len": 32, "steps": 2, "out": tmp_path / "out"}

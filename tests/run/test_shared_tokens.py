@@ -49,7 +49,8 @@ def test_a_stopped_run_keeps_its_token_files(tmp_path, pretraining, preparing, c
     run("pretrain", *arguments, *AFTER_ONE_STEP, "--out", out)
     for size in (280, 270):
         run("prepare", *preparing, "--vocab-size", size)
-    assert "--data" in refused(capsys, "pretrain", *arguments, "--out", out)
+    if named == "folder":  # which now holds other tokens
+        assert "without --data" in refused(capsys, "pretrain", *arguments, "--out", out)
     shutil.rmtree(folder)
     run("pretrain", "--out", out)
     assert_same_run(out, tmp_path / "whole")

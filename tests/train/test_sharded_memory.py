@@ -21,9 +21,6 @@ def resident(field):
 
 def record_peak_without_steps(folder):
     """A run only loads, saves, reads that step back and finishes. Its peak is counted from before it has a model."""
-    if os.environ["RANK"] == "0":
-        import matplotlib.figure  # noqa: F401 (for loss.png, and part of the baseline)
-
     train = Session.train
 
     def measured(*arguments):

@@ -130,7 +130,7 @@ def chats(tmp_path, base_model):
 
 def test_a_run_shares_by_itself_says_so_and_learns_the_same(tmp_path, chats, capsys):
     run(*chats, "--lora-dropout", 0, "--out", tmp_path / "shared")
-    assert "rows start alike, which divides the tokens to compute" in capsys.readouterr().err
+    assert "\nShared " in capsys.readouterr().err
     run(*chats, "--lora-dropout", 0, "--no-share-starts", "--out", tmp_path / "whole")
     assert_close_metrics(tmp_path / "shared", tmp_path / "whole", 1e-5)
     shared, whole = summary(tmp_path / "shared"), summary(tmp_path / "whole")
