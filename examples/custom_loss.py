@@ -5,6 +5,7 @@ python examples/custom_loss.py [MODEL]
 
 import sys
 
+import torch
 from torch import Tensor
 
 import nanotrain
@@ -12,8 +13,8 @@ import nanotrain
 
 def focal(logprobs: list[Tensor], rows: list[dict[str, str]]) -> Tensor:
     """`logprobs` has a 1-D tensor for each of the step's rows: its scored tokens, with gradients."""
-    total = sum(-((1 - lp.exp()) ** 2 * lp).sum() for lp in logprobs)
-    return total / sum(map(len, logprobs))
+    tokens = torch.cat(logprobs)
+    return -((1 - tokens.exp()) ** 2 * tokens).mean()
 
 
 if __name__ == "__main__":

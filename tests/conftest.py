@@ -1,9 +1,13 @@
 import os
 
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch starts: test processes share the cores
+# Before torch starts: test processes share the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import collections
 import ctypes
 import functools
+import gc
 import shutil
 
 import commands
@@ -20,10 +24,25 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     """The slowest folders go first, so that both processes end together."""
     slow = ("train", "run", "released", "bench", "jobs", "ops", "model")
     items.sort(key=lambda item: (*slow, item.path.parent.name).index(item.path.parent.name))
+    seen = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("one_in"):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imports_frozen():
+    """Else every full garbage collection walks through all of torch and transformers."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 _WITHOUT_UNIT = ["vectors"] if library.load(library.runnable()[0]).has_matrix_unit else []
@@ -53,6 +72,7 @@ def kernel_library(request, tmp_path_factory):
 @pytest.fixture
 def instruction_set(kernel_library, monkeypatch):
     monkeypatch.setattr(library, "selected", lambda: kernel_library)
+    torch.set_num_threads(2)
     return kernel_library
 
 

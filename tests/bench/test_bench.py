@@ -28,6 +28,7 @@ def test_shapes_and_their_tokens_a_second_at_720_gflops(name, parameters, full_r
     assert 720e9 / SHAPES[name].flops_per_token() == pytest.approx(full_rate, rel=0.005)
 
 
+@pytest.mark.slow
 def test_one_json_object_with_a_peer_and_a_profile():
     flags = "--shape llama-465k --precision fp32 --batch-size 2 --seconds 1 --rounds 1 --peers stock --profile --json"
     done = subprocess.run([sys.executable, ROOT / "bench/step_time.py", *flags.split()], stdout=subprocess.PIPE)

@@ -32,6 +32,7 @@ FLAGS = {
 
 
 @pytest.mark.parametrize("name", PRETRAINING)
+@pytest.mark.one_in(3)
 def test_pretraining(tmp_path, name):
     flags = ["--data", shared(f"pretrain/{name}"), "--steps", 1, "--eval-fraction", 0, "--out", tmp_path / "run"]
     if name != "c4_demo.jsonl":  # the default model's step takes seconds, whatever its text

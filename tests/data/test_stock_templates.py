@@ -165,6 +165,7 @@ def check(theirs, name, template, conversation):
         assert differing == after_the_end + (first_space if name == "mistral_v2" else [])
 
 
+@pytest.mark.one_in(3)
 def test_tokens_and_scored_spans_are_those_of_transformers(theirs, name):
     def chosen():
         return choose_template(str(STOCK / f"{name}.jinja"), TOKENIZER, datetime.date.today())

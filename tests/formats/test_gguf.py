@@ -62,6 +62,7 @@ def test_every_family_and_kind_of_tokenizer(tmp_path, variant):
     assert_same_in_llama_cpp(tmp_path / "model", tmp_path / "a.gguf", "fp32")
 
 
+@pytest.mark.slow
 def test_a_merged_smollm2_fine_tune(tmp_path):
     model, data = real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), SAMPLES / "messages.jsonl"
     flags = ["--lora", "--steps", 1, "--batch-size", 1, "--lr", 3e-3]

@@ -71,6 +71,7 @@ def test_a_data_set_of_csv_or_json_is_read_as_the_local_file_is(tmp_path, saved,
     assert files[0].read(0, files[0].count, 300).tolist() == files[1].read(0, files[1].count, 300).tolist()
 
 
+@pytest.mark.slow
 def test_preparation_goes_on_after_a_dropped_connection(tmp_path, hub, online, base_model):
     hub.repositories["some/text"] = data_set(default=(5000, 50))
     flags = ["prepare", "--data", "some/text", "--tokenizer", base_model, "--out"]

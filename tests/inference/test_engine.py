@@ -40,6 +40,7 @@ def model(tmp_path):
 
 
 @with_backends
+@pytest.mark.one_in(3)
 def test_greedy_answers_equal_those_of_transformers_and_peft_at_any_batch_size(tmp_path, variant, either_backend):
     base = random_model(variant, eos_token_id=None)
     base.save_pretrained(tmp_path / "base")

@@ -59,6 +59,7 @@ def test_a_run_learns_and_leaves_what_transformers_loads(tmp_path, pretraining, 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("form", ["file", "pair", "hub"])
+@pytest.mark.one_in(5)
 def test_an_existing_tokenizer(tmp_path, pretraining, family, form):
     write_shape(tmp_path / "shape.json", model_type=family)
     careless = tokenizers.Tokenizer(tokenizers.models.BPE())  # no decoder, and only the bytes that it saw

@@ -55,6 +55,7 @@ def test_every_family_matches_transformers_in_both_directions(tmp_path, either_b
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
+@pytest.mark.one_in(2)
 def test_real_checkpoints_are_as_close_to_fp64_as_transformers_is(name):
     path = real_model(name)
     text = "The capital of France is Paris. It lies on the Seine, and has 2,102,650 inhabitants."

@@ -29,6 +29,7 @@ def raw_config(name):
 
 
 @pytest.mark.parametrize("name", [*NAMES, QUANTISED])
+@pytest.mark.one_in(3)
 def test_names_shapes_and_count_are_transformers(tmp_path, name):
     raw = raw_config(name)
     raw.pop("quantization_config", None)

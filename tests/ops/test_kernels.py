@@ -412,6 +412,7 @@ def test_adamw_with_clipping(guards, count):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 16, 64])
+@pytest.mark.one_in(2)
 def test_any_number_of_threads(guards, instruction_set, monkeypatch, threads):
     torch.set_num_threads(threads)
     check_attention(guards, BF16, Heads(2, 1, 32), [700])

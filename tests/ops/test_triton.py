@@ -100,6 +100,7 @@ def test_a_kernel_that_fails_gives_way_with_one_warning(monkeypatch, capsys):
         (5, 2100, [], [], "int8"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_linear_with_adapters_is_the_reference(either_way, dtype, tokens, inputs, ranks, rates, kind):
     x, bias, weight = torch.randn(tokens, inputs).to(dtype).requires_grad_(), leaf(29), torch.randn(29, inputs)
     weight = quantized.KINDS[kind](weight) if kind else weight

@@ -92,6 +92,7 @@ def on_a_card(monkeypatch, unused_bytes, peak_bytes=0):
     ],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_replayed_steps_are_the_same_steps(monkeypatch, flags, unused_bytes):
     """With one and two passes, a changing rate, overflows, and evaluation in between."""
     monkeypatch.setattr(hardware, "compiles", lambda device: True)

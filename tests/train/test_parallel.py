@@ -62,6 +62,7 @@ def test_sharding_blocks_that_pass_their_stream_on_matches_one_process_without_a
 
 
 @both_ways
+@pytest.mark.one_in(3)
 def test_a_killed_rank_resumes_exactly_and_goes_on_in_one_process(tmp_path, job, way):
     arguments = [*job, *way, "--batch-size", 2, "--save-every", 1]
     together(tmp_path, *arguments, "--out", tmp_path / "whole")

@@ -52,6 +52,7 @@ def assert_equal(found, expected):
 
 
 @with_backends
+@pytest.mark.one_in(3)
 def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant):
     theirs = random_model(variant)
     theirs.save_pretrained(tmp_path)
@@ -69,6 +70,7 @@ def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant)
 
 
 @pytest.mark.parametrize("variant", ["llama3", "qwen3", "gpt_neox", "phi"])
+@pytest.mark.one_in(3)
 def test_in_bf16_the_error_is_no_larger_than_without_sharing(tmp_path, either_backend, variant):
     """To within the 2% by which it varies: a shared token is rounded once, where rows would average a few roundings."""
     theirs, squares = random_model(variant), {False: 0, True: 0}
