@@ -359,7 +359,7 @@ def objectives(on: str) -> None:
         base = nanotrain.pretrain(texts, model=shape, out=scratch, device=on, compile=False, steps=40, seq_len=LENGTH)
         flags: dict[str, Any] = {"model": base.out, "device": on, "lora": True, "lr": 2e-3, "steps": 10}
         flags |= {"template": "none", "seq_len": LENGTH}
-        preferred = nanotrain.finetune(pairs, out=f"{scratch}/dpo", **flags).summary
+        preferred = nanotrain.finetune(pairs, out=f"{scratch}/dpo", eval_fraction=0.05, **flags).summary
         assert preferred and preferred["final_eval_pair_accuracy"] == 1, preferred
         steps: list[nanotrain.Step] = []
         nanotrain.finetune(

@@ -142,7 +142,7 @@ def evaluate(model: Name, data: Data, **settings: "Unpack[EvaluateKeywords]") ->
 
     with contextlib.ExitStack() as stack:
         given = {**python_data.with_choices_file(settings, stack), "data": python_data.as_sources(data, "data", stack)}
-        return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given)))
+        return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given))).result
 
 
 def export(model: Name, *, data: Data | None = None, **settings: "Unpack[ExportKeywords]") -> Path:

@@ -88,7 +88,7 @@ class TrainerKeywords(TypedDict, total=False):
     parse_special_tokens: bool | None
     response_column: str | None
     reasoning_column: str | None
-    objective: Literal["auto", "sft", "dpo", "kto", "grpo", "custom"] | None
+    objective: Literal["auto", "sft", "classify", "dpo", "kto", "grpo", "custom"] | None
     loss: str | Callable[..., Any] | None
     dpo_beta: float | None
     kto_beta: float | None
@@ -165,7 +165,9 @@ class FinetuneKeywords(TypedDict, total=False):
     response_column: str | None
     reasoning_column: str | None
     model: str | PathLike[str] | None
-    objective: Literal["auto", "sft", "dpo", "kto", "grpo", "custom"] | None
+    classify: bool | None
+    classify_layers: int | None
+    objective: Literal["auto", "sft", "classify", "dpo", "kto", "grpo", "custom"] | None
     loss: str | Callable[..., Any] | None
     dpo_beta: float | None
     kto_beta: float | None
@@ -176,6 +178,7 @@ class FinetuneKeywords(TypedDict, total=False):
     temperature: float | None
     kl_weight: float | None
     allow_cuts: bool | None
+    old_rows: int | None
     share_starts: bool | None
     lora: bool | None
     lora_rank: int | None

@@ -86,6 +86,8 @@ class Trainer(trainer.Trainer):
         if unused := [name for name in flags if name in ONLY_FOR_RUNS]:
             console.note(f"a Trainer leaves these to your loop, and does not use them: {', '.join(unused)}")
         settings = resolve(Finetune, flags, is_run=False)
+        if settings.classify:
+            raise UserError("a classifier is fitted to all of its rows at once. Call finetune(classify=True).")
         self._start = start = Pretrained(settings.model, settings.revision)
         start.spec.check_trainable()
         machine = setup.fitted_to(setup.machine_for(settings), settings, start.spec)

@@ -10,7 +10,8 @@ from nanotrain.config.settings import Finetune, Pretrain, Settings
 RECIPE_WITHOUT_DATA: dict[type[Settings], str] = {Pretrain: "python-stdlib", Finetune: "smollm2-examples"}
 WITH_LORA: dict[str | None, dict[str, Any]] = {"smollm2-examples": {"lr": 1e-3}}  # by recipe
 FP8 = {"fp8_backend": "torch", "fp8_scaling": "current"}
-SEQ_LEN, LORA_RANK, BATCH_SIZE = 1024, 16, 8
+CLASSIFY = {"objective": "classify", "classify": True, "lora": True, "compile": False}  # too short to repay that
+SEQ_LEN, LORA_RANK, CLASSIFIER_RANK, BATCH_SIZE = 1024, 16, 32, 8
 
 # docs/performance.md says how these were found.
 MUON_FROM_SCRATCH: dict[str, Any] = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99), "weight_decay": 0.02}
@@ -37,6 +38,12 @@ class DataSize(NamedTuple):
     response_tokens: int = 1
     is_exact: bool = False  # whether a prompt has one right answer, as with labels and JSON
     is_short: bool = False  # whether a response may well be hit exactly
+    has_old_rows: bool = False  # of the run that it goes on from
+
+
+def classifier_layers(size: int, minutes: float | None) -> int:
+    """For prompts of this many bytes. Deep layers help most where rows are few, and cost least there."""
+    return min(12, max(2, round(4 * math.sqrt(600_000 / max(1, size)) * min(1, (minutes or 3) / 3))))
 
 
 def scaled_lr(lr: float, width: int, lora: Mapping[str, Any]) -> float:

@@ -40,6 +40,9 @@ def _run_4_to_5(run: Json) -> None:
     chosen, objective = run["chosen"], "grpo" if run["settings"].get("reward") else run["identity"].get("objective")
     chosen.pop("reading", None)
     chosen.setdefault("scores_overlap", True)
+    chosen["least_held_out"] = 5
+    if run["command"] == "finetune":
+        run["identity"]["old_rows"] = 0
     chosen["files"] = _FILES_OF_VERSION_4.get(str(objective), [])
     for old, new in (("reward_codes", "codes"), ("new_rewards_from", "new_code_from")):
         if old in chosen:

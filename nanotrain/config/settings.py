@@ -22,6 +22,13 @@ CONFLICTS = (  # two options that do not go together, and why
     ("--lora", "--embedding-lr", "that rate is for training all weights"),
     ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
     ("--base-precision", "--shard", "sharding takes weights in floating point"),
+    ("--classify", "--reward", "each is an objective"),
+    ("--classify", "--loss", "each is an objective"),
+    ("--classify", "--template", "a classifier has a template of its own"),
+    ("--classify", "--reasoning-column", "a classifier answers at once"),
+    ("--classify", "--base-precision", "a classifier is saved whole"),
+    ("--classify", "--shard", "a classifier is saved whole"),
+    ("--classify", "--precision fp8", "FP8 is too coarse for its head"),
     ("--reward", "--shard", "sampling needs each weight whole"),
     ("--reward", "--tokens", "how many tokens the model will write is not known"),
     ("--overwrite", "--extend", "one starts a run again, and the other goes on with it"),
@@ -258,7 +265,13 @@ class Finetune(Responding, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
-    objective: Literal["auto", "sft", "dpo", "kto", "grpo", "custom"] = _flag(
+    classify: bool = _flag(
+        _WHAT, False, "The fast way to a model that answers with a label: a head on the first layers, and LoRA."
+    )
+    classify_layers: PositiveInt | None = _flag(
+        _OBJECTIVE, None, "The layers that a classifier keeps. By default, the less text there is the more."
+    )
+    objective: Literal["auto", "sft", "classify", "dpo", "kto", "grpo", "custom"] = _flag(
         _OBJECTIVE, "auto", "auto is custom with --loss, grpo with --reward, dpo for rows of pairs, and else sft."
     )
     loss: str | None = _flag(_OBJECTIVE, None, "FILE.py:FUNCTION, a function of each row's log-probabilities.")
@@ -281,6 +294,9 @@ class Finetune(Responding, Training):
         _OBJECTIVE, None, "Of GRPO's penalty for moving from the model that it starts from. By default 0."
     )
     allow_cuts: bool = _flag(_DATA, False, "Train although rows are longer than the model or --seq-len, and are cut.")
+    old_rows: NonNegativeInt | None = _flag(
+        _DATA, None, "Rows of the run in --model to mix in. By default, where there are few new ones, four for each."
+    )
     share_starts: bool = _flag(
         _HARDWARE, True, "Compute a start that rows share only once. It changes dropout's masks and rounding."
     )
@@ -288,7 +304,7 @@ class Finetune(Responding, Training):
         _LENGTH, None, "Rows, pairs or prompts in a step of one process. By default 8; for LoRA on many rows, 16."
     )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
-    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16.")
+    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16, and for a classifier 32.")
     lora_alpha: PositiveFloat | None = _flag(_LORA, None, "By default twice the rank.")
     lora_dropout: Fraction | None = _flag(_LORA, None, "By default 0.05 for several epochs, else 0.")
     lora_targets: tuple[str, ...] = _flag(_LORA, (), "Linear layers, such as q_proj. By default all in the blocks.")
@@ -298,6 +314,13 @@ class Finetune(Responding, Training):
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")
+
+    def check(self) -> None:
+        super().check()
+        if self.classify and self.objective != "classify":
+            raise UserError(
+                f"--classify is an objective, and this run is {self.objective}. Leave one out, or choose another --out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -389,12 +412,14 @@ class Compare(Settings):
     """Shows what differs between runs and how each ended, and plots them together."""
 
     runs: tuple[str, ...] = _flag(_WHAT, (), "The folders that the runs had as --out.")
+    data: tuple[str, ...] = _flag(_WHAT, (), "Rows on which to score each run, and tell a difference from noise.")
     out: str = _flag(_WHAT, "compare.png", "The plot.")
     json: bool = _flag(_WHAT, False, "Print one JSON object.")
 
 
 ONLY_FOR_RUNS = (  # flags of finetune whose work a Trainer leaves to the user's loop
     *("data", "eval_data", "eval_fraction", "allow_new_data", "encoding", "out", "overwrite", "dry_run"),
+    *("classify", "classify_layers", "old_rows"),
     *(
         name
         for name, field in Finetune.flags().items()

@@ -127,7 +127,9 @@ def prompts_of(sources: Sequence[Source], columns: Columns, system: str | None, 
                 yield Question(row, error.with_traceback(None))
 
 
-def questions_of(sources: Sequence[Source], columns: Columns, system: str | None) -> Iterator[Question]:
+def questions_of(
+    sources: Sequence[Source], columns: Columns, system: str | None, flag: str = "--answers"
+) -> Iterator[Question]:
     """Each row's last response is its reference, unless it is empty, a tool call, switched off or marked as bad."""
     for source in sources:
         own, marks = columns.of(source.options), Marks(source.name, source.options.get("marks"))
@@ -135,7 +137,7 @@ def questions_of(sources: Sequence[Source], columns: Columns, system: str | None
             names, content, used = own.read(row)
             if isinstance(content, str):
                 raise UserError(
-                    f"--answers compares with a response, and {row.where} is only text. Name the columns with "
+                    f"{flag} needs a response, and {row.where} is only text. Name the columns with "
                     "--prompt-column and --response-column."
                 )
             prompt, response = _split_at_last_response(content.with_system(system))

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from nanotrain.common import statistics
 from nanotrain.data.chat.thoughts import without_reasoning
 from nanotrain.data.datasets.responses import parsed_json
 
@@ -74,7 +75,12 @@ class Scores:
         }
 
     def results(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"accuracy": self._right / self._rows, "token_f1": self._token_f1 / self._rows}
+        found: dict[str, Any] = {
+            "accuracy": self._right / self._rows,
+            "accuracy_interval": list(statistics.interval(self._right, self._rows)),
+            "right_rows": self._right,
+            "token_f1": self._token_f1 / self._rows,
+        }
         if 2 * self._json_rows > self._rows:
             found["valid_json"] = self._valid_json / self._json_rows
         return found | (self._by_class() if self._are_labels else {})

@@ -167,7 +167,7 @@ class AnswerCheck:
         self._header = answer_files.Header([*_added_columns(bool(self._choices)), "correct"])
         is_same_format = settings.prompt_format in (None, start.info.prompt_format or "")  # else no hash would match
         self._trained = stored_rows.prompts_of(start) if is_same_format else None
-        self._overwrite = settings.overwrite
+        self._overwrite, self.are_right = settings.overwrite, bytearray()  # for each row that is compared
         if self._out:
             answer_files.check_place(self._out, prompting.files_read(sources, settings.choices), settings.overwrite)
         self._survey(set(self._choices or start.info.labels))
@@ -197,7 +197,7 @@ class AnswerCheck:
         return bool(self._trained[min(int(self._trained.searchsorted(key)), len(self._trained) - 1)] == key)
 
     def results(self) -> dict[str, Any]:
-        scores, problems, compared, seen = Scores(self._are_labels), Problems(), 0, 0
+        scores, problems, seen = Scores(self._are_labels), Problems(), 0
         new = answer_files.Progress(answer_files.NOT_RESUMED, 0)
         writing = answer_files.writing(self._out, self._header.names, new, self._overwrite) if self._out else None
         with writing or contextlib.nullcontext() as file:
@@ -205,7 +205,7 @@ class AnswerCheck:
                 rows = []
                 for (row, prompt, reference, _), answer in block:
                     is_right = None if reference is None else scores.add(answer.text, reference)
-                    compared += reference is not None
+                    self.are_right += bytes([] if is_right is None else [is_right])
                     seen += self._was_trained_on(prompt)
                     rows.append(row.as_given() | _added_values(answer, bool(self._choices)) | {"correct": is_right})
                 if file:
@@ -213,7 +213,7 @@ class AnswerCheck:
         problems.summarize()
         if seen:
             console.note(f"{seen:,} of the {self._rows:,} rows have a prompt that was in the training data")
-        if compared < self._rows:
+        if (compared := len(self.are_right)) < self._rows:
             console.note(f"{self._rows - compared:,} row(s) have no response to compare with, and do not count")
         counts = {"compared_rows": compared, "unanswered_rows": problems.count, "cut_answers": problems.cut}
         return counts | {"rows_in_training_data": None if self._trained is None else seen} | scores.results()

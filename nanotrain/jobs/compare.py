@@ -1,13 +1,15 @@
 """What differs between some runs, and how each ended."""
 
 import json
+import operator
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError, console, files
+from nanotrain.common import UserError, console, files, statistics
 from nanotrain.config import run_record
-from nanotrain.config.settings import COMMANDS, Compare
+from nanotrain.config.settings import COMMANDS, Compare, Evaluate
 from nanotrain.run import plot
 
 _RESULTS = (
@@ -41,6 +43,35 @@ def _described(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings, results | {"warnings": found.get("warnings") or []}
 
 
+def _scored(runs: Sequence[str], data: tuple[str, ...]) -> list[dict[str, Any]]:
+    """What evaluate finds for each, and whether the best is ahead of it by more than noise."""
+    from nanotrain.jobs import evaluate  # which takes seconds
+
+    found = [evaluate.measure(Evaluate(model=run, data=data), answers_if_exact=True) for run in runs]
+    best = max(range(len(runs)), key=lambda index: sum(found[index].by_row))
+    scores = []
+    for index, (result, by_row) in enumerate(found):
+        if not (is_paired := len(by_row) == len(found[best].by_row)):
+            console.note(f"{runs[index]} divides the text otherwise than {runs[best]}, so they cannot be tested")
+        is_behind = is_paired and statistics.is_beyond_noise(map(operator.sub, found[best].by_row, by_row))
+        scores.append(result | {"is_best": index == best, "beyond_noise": is_behind if is_paired else None})
+    return scores
+
+
+def _on_data(runs: list[dict[str, Any]]) -> list[str]:
+    lines, width = [], max(len(run["run"]) for run in runs)
+    for run in runs:
+        found = run["data"]
+        shown = [f"{name} {found[name]:.4f}" for name in ("loss", "bits_per_byte") if name in found]
+        shown[:0] = [
+            statistics.described(found[n], found[count]) for n, count in statistics.COUNTS.items() if n in found
+        ]
+        verdict = {True: "behind the best, beyond noise", False: "within noise of the best", None: "not tested"}
+        shown.append("the best" if found["is_best"] else verdict[found["beyond_noise"]])
+        lines.append(f"{run['run']:<{width}}  {', '.join(shown)}")
+    return ["", "On --data:", *lines]
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, list | tuple):
         value = " ".join(map(str, value)) or None
@@ -58,6 +89,7 @@ def _table(runs: list[dict[str, Any]]) -> str:
     rows += [[name, *(_cell(run[name]) for run in runs)] for name in shown]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += _on_data(runs) if "data" in runs[0] else []
     return "\n".join(lines + [f"{run['run']}: {warning}" for run in runs for warning in run["warnings"]])
 
 
@@ -73,8 +105,11 @@ def run(settings: Compare) -> None:
     described = [
         found | {"settings": {n: own.get(n) for n in differing}} for own, found in zip(given, runs, strict=True)
     ]
-    if {*differing} & {*run_record.DATA, "seed", "eval_fraction"} and not all(own.get("eval_data") for own in given):
-        console.note("these runs may hold out different rows, so evaluate them on one file to compare their losses")
+    if settings.data:
+        scores = _scored([found["run"] for found in runs], settings.data)
+        described = [found | {"data": own} for found, own in zip(described, scores, strict=True)]
+    elif {*differing} & {*run_record.DATA, "seed", "eval_fraction"} and not all(own.get("eval_data") for own in given):
+        console.note("these runs may hold out different rows, so give --data one file to score them on")
     with files.writing_alone(out):
         plot.draw_comparison([Path(found["run"]) for found in runs], out)
     print(json.dumps({"runs": described, "plot": str(out)}) if settings.json else console.printable(_table(described)))

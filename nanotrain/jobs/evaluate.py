@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError, console, statistics
 from nanotrain.config import run_record
 from nanotrain.config.settings import Evaluate
 from nanotrain.data import Group, Tally, Template
 from nanotrain.data.chat import cutting
 from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
 from nanotrain.data.datasets.pair_rows import encode_pairs
+from nanotrain.data.datasets.responses import Responses
 from nanotrain.data.sources import Source, find_sources
 from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
@@ -31,7 +32,12 @@ from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.state import Metrics
 from nanotrain.train.trainer import Trainer
 
-_PASS_TOKENS = 2048
+_PASS_TOKENS, _ROWS_AT_ONCE = 2048, 1024
+
+
+class Measured(NamedTuple):
+    result: dict[str, Any]
+    by_row: Sequence[float]  # the higher the better: whether it is right or, without answers, its log-probability
 
 
 class ReadRows(NamedTuple):
@@ -74,9 +80,15 @@ def score(model: Decoder, machine: Machine, examples: Sequence[Group], title: st
         return _scorer(model, machine, examples, loss).evaluate(examples, bar.update)
 
 
-def _of_rows(generator: Generator, machine: Machine, examples: Sequence[Group]) -> dict[str, Any]:
-    loss = score(generator.load(example.rows[0].tokens for example in examples), machine, examples, "Scoring")["loss"]
-    return {"loss": loss, "perplexity": math.exp(min(700, loss)), "tokens": sum(group.weight for group in examples)}
+def _of_rows(generator: Generator, machine: Machine, examples: Sequence[Group]) -> Measured:
+    scorer = _scorer(generator.load(example.rows[0].tokens for example in examples), machine, examples, SFT())
+    by_row, tokens = list[float](), sum(group.weight for group in examples)
+    with console.progress("Scoring", len(examples)) as bar:
+        for first in range(0, len(examples), _ROWS_AT_ONCE):
+            rows = [example.rows[0] for example in examples[first : first + _ROWS_AT_ONCE]]
+            by_row += [log_probs.double().sum().item() for log_probs in scorer.log_probs(rows, progress=bar.update)]
+    loss = -sum(by_row) / tokens
+    return Measured({"loss": loss, "perplexity": math.exp(min(700, loss)), "tokens": tokens}, by_row)
 
 
 def _reference_of(start: Pretrained) -> tuple[Pretrained | None, float]:
@@ -103,7 +115,7 @@ def _share_above(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.mean((first > second) + (first == second) / 2))
 
 
-def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) -> dict[str, Any]:
+def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) -> Measured:
     """The reference is loaded, used and freed before the model. Without one, log-probabilities are rewards."""
     start, rows = generator.start, (row.tokens for pair in pairs for row in pair.rows)
     storage = calibration.fitted(generator.storage, start, machine.device, rows)
@@ -118,16 +130,18 @@ def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) ->
     of_reference = log_probs(reference, "Reference") if reference else 0
     own, lengths = log_probs(start, "Scoring"), np.array([[row.targets for row in pair.rows] for pair in pairs])
     sums = dpo.pair_sums(torch.from_numpy(own - of_reference), beta)
-    return {name: value.item() / len(pairs) for name, value in sums.items()} | {
+    result = {name: value.item() / len(pairs) for name, value in sums.items()} | {
         "chosen_is_likelier": _share_above(*own.T),
         "chosen_is_longer": _share_above(*lengths.T),
         "pairs": len(pairs),
         "beta": beta,
         "reference": reference.name if reference else "none",
     }
+    chosen, rejected = (own - of_reference).T
+    return Measured(result, ((chosen > rejected) + (chosen == rejected) / 2).tolist())
 
 
-def measure(settings: Evaluate) -> dict[str, Any]:
+def measure(settings: Evaluate, answers_if_exact: bool = False) -> Measured:
     if not settings.data:
         raise UserError("there is no data. Name files, folders or Hub data sets with --data.")
     start = Pretrained(settings.model, settings.revision)
@@ -137,9 +151,11 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
     generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))
     longest = max(dataset.longest_response for dataset in datasets)
-    check = AnswerCheck(settings, generator, sources, longest) if _checks_answers(settings) else None
+    responses = Responses.joined(dataset.responses for dataset in datasets)
+    answers = _checks_answers(settings) or (answers_if_exact and (responses.are_exact or responses.are_short))
+    check = AnswerCheck(settings, generator, sources, longest) if answers and not of_pairs else None
     machine, examples = Machine(device=device, precision=precision), list(examples_of(datasets))
-    result = (_of_pairs if of_pairs else _of_rows)(generator, machine, examples)
+    result, by_row = (_of_pairs if of_pairs else _of_rows)(generator, machine, examples)
     if not math.isfinite(result["loss"]):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")
     result |= {"rows": sum(dataset.read for dataset in datasets), "seq_len": length, "precision": precision}
@@ -148,13 +164,17 @@ def measure(settings: Evaluate) -> dict[str, Any]:
     else:
         bits = result["loss"] * result["tokens"] / math.log(2)
         result["bits_per_byte"] = bits / max(1, sum(dataset.text_bytes for dataset in datasets))
-    return result | check.results() if check else result
+    return Measured(result | check.results(), check.are_right) if check else Measured(result, by_row)
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
     plain = {
         name: "unknown" if value is None else value for name, value in result.items() if not isinstance(value, list)
     }
+    for name, count in statistics.COUNTS.items():
+        if name in result:
+            plain[name] = statistics.described(result[name], result[count])
+    plain.pop("right_rows", None)
     width = max(14, *map(len, plain))
     lines = [f"{name:<{width}} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in plain.items()]
     if worst := result.get("worst_classes"):
@@ -167,5 +187,5 @@ def _lines(result: dict[str, Any]) -> list[str]:
 
 
 def run(settings: Evaluate) -> None:
-    result = measure(settings)
+    result = measure(settings).result
     print(json.dumps(result) if settings.json else console.printable("\n".join(_lines(result))))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nanotrain.common import console, files
+from nanotrain.common import console, files, statistics
 from nanotrain.config import run_record
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Evaluate, Export
@@ -67,9 +67,8 @@ class GgufExport:
         added, lost = after["loss"] - before["loss"], before["accuracy"] - after["accuracy"]
         lines = {"Loss": f"{before['loss']:.4f} before rounding, {after['loss']:.4f} in {self.dtype} ({added:+.4f})"}
         if self.start.info.labels or before["accuracy"] or after["accuracy"]:
-            shares = before["accuracy"], after["accuracy"]
-            was, now = (f"{share:.1%} ({share * len(self.checked):,.0f} rows)" for share in shares)
-            lines["Accuracy"] = f"{was} before rounding, {now} in {self.dtype}"
+            was, now = (statistics.described(found["accuracy"], len(self.checked)) for found in (before, after))
+            lines["Accuracy"] = f"{was} before rounding\n{now} in {self.dtype}"
         is_beyond_chance = lost * len(self.checked) > 4.5  # a few rows flip either way
         if not math.isfinite(added) or added > _MUCH_LOSS or (lost > _MUCH_ACCURACY and is_beyond_chance):
             finer = "q8_0" if self.dtype == "q4_1" else "f16"

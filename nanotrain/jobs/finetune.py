@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from nanotrain.common import console
+from nanotrain.common import UserError, console
 from nanotrain.config.defaults import BATCH_SIZE, DataSize
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Tally, Template
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.datasets import dataset
-from nanotrain.data.datasets.dataset import Dataset
+from nanotrain.data.datasets.dataset import LEAST_HELD_OUT, Dataset
 from nanotrain.formats.hf import lora_setup, untrained_tokens
 from nanotrain.formats.hf.adapter_config import AdapterConfig
+from nanotrain.formats.hf.classifier import Classifier
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs import prompting, reading
+from nanotrain.jobs import classifying, prompting, reading, replay
 from nanotrain.model import Decoder
 from nanotrain.run import report, stored_rows
 from nanotrain.run.blueprint import Blueprint
@@ -30,6 +31,7 @@ from nanotrain.run.session import Session
 from nanotrain.run.stored_rows import Rows, Survey
 from nanotrain.train import objectives
 from nanotrain.train.objectives import Functions, Objective
+from nanotrain.train.objectives.classify import Classify
 
 
 def adapter_for(settings: Finetune, start: Pretrained) -> AdapterConfig | None:
@@ -69,9 +71,13 @@ def _with_untrained_tokens(
     start, config, folder = blueprint.start, blueprint.adapter_config, session.folder
     if not start or not config:
         return blueprint
+    if isinstance(start, Classifier):
+        config = start.adapted(config, classifying.commonest_tokens(datasets))
     if saved := saved_adapter(folder.path, folder.final) if folder.stored else None:
         listed = AdapterConfig.read(saved, str(saved)).json.get("trainable_token_indices")
         config = config.changed(trainable_token_indices=listed) if listed else config
+    if isinstance(start, Classifier):
+        return dataclasses.replace(blueprint, adapter_config=config)
     reads_weights = not saved and not session.settings.dry_run
     if reads_weights:
         session.check_could_fit(blueprint.meta_model, blueprint.info.seq_len or 1)
@@ -113,6 +119,7 @@ def _rows(
     with folder.reading_again():
         objective = objectives.choose(settings, inputs.sources, encoder.columns, functions, length)
         rows = reading.read(objective, start, encoder, inputs.sources, inputs.eval_sources)
+    rows = replay.with_old_rows(rows, objective, start.original if isinstance(start, Classifier) else start)
     return objective, rows, stored_rows.with_plain_details(rows.training + rows.held_out)
 
 
@@ -120,29 +127,42 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
     session = Session(settings, prompting.columns_of(settings), listeners)
     start = Pretrained(settings.model if settings.lora else session.starting_weights(settings.model), session.revision)
     session.accept(start.spec, start)
+    if classifying.is_classifier(start) and not settings.classify:
+        raise UserError(f"{start.name} is a classifier. Add --classify to go on from it.")
     config = adapter_for(settings, start)
 
-    with session.open_folder("adapter" if config else "model") as folder:
+    with session.open_folder("adapter" if config and not settings.classify else "model") as folder:
+        if settings.classify:
+            start = classifying.classifier_for(session, start)
+            config = adapter_for(settings, start)
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
         objective, rows, must_store = _rows(session, start, today, functions or {})
         training, held_out, survey = rows
+        if isinstance(objective, Classify) and isinstance(start, Classifier):
+            objective.label_ids, objective.names = start.label_ids, classifying.name_rows(start, survey.info.system)
         tally, scores_overlap = Tally(survey.tally), folder.chosen.get("scores_overlap", False)
-        loader = dataset.row_loader(training, held_out, settings.eval_fraction, settings.seed, tally, scores_overlap)
-        size = DataSize(
-            loader.epoch, sum(d.scored.tobytes().count(1) for d in training), survey.is_exact, survey.is_short
-        )
+        division = settings.eval_fraction, settings.seed, tally, scores_overlap
+        loader = dataset.row_loader(training, held_out, *division, folder.choose("least_held_out", LEAST_HELD_OUT))
+        scored = sum(d.scored.tobytes().count(1) for d in training)
+        size = DataSize(loader.epoch, scored, survey.is_exact, survey.is_short, has_old_rows=not training[-1].keys)
         objective.fit(training + held_out, size, start.tokenizer, survey.stop)
         settings, config = with_defaults(objective, start, config, size, is_new=not folder.stored)
         session.settle(dataclasses.replace(settings, seq_len=survey.info.seq_len), rows.identity | objective.identity)
         if objective.has_reference and session.has_start:  # for evaluate, from any folder
             folder.chosen["reference"] = str(start.folder.resolve()) if Path(start.name).is_dir() else start.name
 
+        if survey.info.labels and objective.name == "sft" and not folder.stored and not size.has_old_rows:
+            console.note("the responses are labels, which --classify learns many times as fast")
+
         def store(run: Path) -> None:
             if must_store:
                 stored_rows.write_rows(run, rows, start.tokenizer)
+            if isinstance(start, Classifier) and not (folder.stored and (run / "base").exists()):
+                start.save()
             stored_rows.add_prompts(run, dataset.prompt_keys_of(training), start)
 
         trained = f"LoRA of rank {settings.lora_rank} on {' '.join(settings.lora_targets)}" if config else "all weights"
+        trained += f", in its first {start.layers} layers" if isinstance(start, Classifier) else ""
         data = Data(
             loader=loader,
             lengths=np.concatenate([d.row_lengths for d in training]),

@@ -24,7 +24,6 @@ from nanotrain.run.stored_rows import Rows, Survey
 from nanotrain.train.objectives import Objective
 
 _FEW_ROWS = 10
-_SHORT_RESPONSE = 5  # words on average, up to which a response may well be hit exactly
 _NO_INPUT = re.compile(r"(.*_)?(id|idx|index|score|rating|split)|unnamed:_\d+")
 
 
@@ -144,7 +143,7 @@ def survey_of(
         saved_templates=template.to_save if template else (None, None),
         stop=start.stop_tokens(template),
         is_exact=responses.are_exact,
-        is_short=0 < responses.mean_words <= _SHORT_RESPONSE,
+        is_short=responses.are_short,
         tally=dict(tally),
         description={
             "Read": console.listing([audit.describe_rows(dataset) for dataset in training]),

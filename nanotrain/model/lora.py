@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanotrain import ops
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.layers import Dropout, Linear, TokenTable
 from nanotrain.ops import DropoutSeed, LoraFactors, TrainedRows, reference
@@ -61,13 +62,15 @@ class PartlyTrainedTable(TokenTable):
         self.weight, self.bias, self.cap = base.weight, base.bias, base.cap
         self.ids = nn.Buffer(torch.tensor(ids, device=base.weight.device))
         self.values = nn.Parameter(base.weight[self.ids].float())
+        self.places = nn.Buffer(self.ids.new_full([len(base.weight)], -1))  # of each token among the ids
+        self.places[self.ids] = torch.arange(len(ids), device=self.ids.device)
 
     def trained_rows(self) -> TrainedRows:
         return TrainedRows(self.ids, self.values)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        is_row = tokens[:, None] == self.ids  # (tokens, rows)
-        return torch.where(is_row.any(1, keepdim=True), is_row.float() @ self.values, super().embed(tokens))
+        places = self.places[tokens]
+        return torch.where(places[:, None] >= 0, ops.embed(self.values, places.clamp(min=0)), super().embed(tokens))
 
     def logits(self, hidden: Tensor) -> Tensor:
         trained = hidden.float() @ self.values.T + (0 if self.bias is None else self.bias[self.ids])

@@ -99,11 +99,16 @@ class Alarm:
         elif not held_out:
             trend.excused = lowest
 
-    def _ended_worse(self) -> Problem | None:
+    def _ended_worse(self, result_step: int) -> Problem | None:
         state, start, name = self._state, self._start, self._objective.score
         if start is None:
             return None
-        if self._result_is_best and (best := state.best.get(self._score)) is not None:
+        result = state.latest if result_step == state.step else state.best
+        if result_step != state.best_step and (result.get("eval_accuracy") or 0) > (
+            state.initial.get("eval_accuracy") or 0
+        ):
+            return None
+        if self._result_is_best and (best := result.get(self._score)) is not None:
             sign = -1 if self._objective.is_higher_better else 1
             text = f"the held-out {name} never got better than it started: {start:.3f}, and at best {best:.3f}"
             return Problem(text, _is_clearly_above(sign * best, sign * start)) if sign * best >= sign * start else None
@@ -122,8 +127,8 @@ class Alarm:
         has_stayed = not self._result_is_best and trend.lately > well_above(trend.explosion.before)
         return Problem(f"{_described(trend.explosion)}, and ended at about {trend.lately:.3f}", has_stayed)
 
-    def verdict(self) -> list[Problem]:
+    def verdict(self, result_step: int) -> list[Problem]:
         """What went wrong, if anything, once the result is chosen."""
-        found = filter(None, (self._exploded(), self._ended_worse()))
+        found = filter(None, (self._exploded(), self._ended_worse(result_step)))
         own = [Problem(f"{text}. Try again {_CURE}.", is_failure) for text, is_failure in found]
         return self._objective.problems(self._state) + own

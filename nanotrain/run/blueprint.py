@@ -15,10 +15,11 @@ from nanotrain.config.settings import Training
 from nanotrain.data import Tokenizer
 from nanotrain.formats.hf import adapter, calibration, model_folder, tensor_files
 from nanotrain.formats.hf.adapter_config import AdapterConfig
+from nanotrain.formats.hf.classifier import Classifier
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 from nanotrain.formats.hf.spec import Spec
-from nanotrain.formats.hf.tensor_files import stored_modules
+from nanotrain.formats.hf.tensor_files import RowSource, stored_modules
 from nanotrain.model import Decoder, lora
 from nanotrain.run import setup
 from nanotrain.train import distributed, optimizer
@@ -121,6 +122,16 @@ class Blueprint:
             source = self.start.base_folder if self.start else None
             writer = model_folder.writer(model, self.spec, self.generation, dtype, source)
         return dataclasses.replace(writer, save_extras=self.save_extras)
+
+    def save_result(
+        self, folder: Path, writer: tensor_files.FolderWriter, model: Decoder, weights: Mapping[str, RowSource]
+    ) -> None:
+        """A classifier is saved whole, since its base is nowhere else. That merges `model`."""
+        if isinstance(self.start, Classifier):
+            lora.merge(model, torch.float32)
+            writer = model_folder.writer(model, self.spec, self.generation)
+            writer, weights = dataclasses.replace(writer, save_extras=self.save_extras), dict(model.named_parameters())
+        writer.save(folder, weights)
 
     def save_extras(self, folder: Path) -> None:
         start = self.start

@@ -20,7 +20,7 @@ _CHECKPOINT = re.compile(rf"step-\d+(-damaged(-\d+)?|{re.escape(files.PARTIAL)})
 def _model_folders(run: Path) -> list[Path]:
     found = [path for path in run.glob("final*") if _RESULT.fullmatch(path.name)]
     found += [path for path in sorted(run.glob("checkpoints/*")) if _CHECKPOINT.fullmatch(path.name)]
-    return [path for path in found if path.is_dir()]
+    return [path for path in found + _records(run) if path.is_dir()]
 
 
 def _records(run: Path) -> list[Path]:

@@ -23,9 +23,9 @@ class Report:
     """Without a folder it writes nothing, as on all ranks but the main one."""
 
     def __init__(
-        self, folder: Path | None, state: State, steps: int, score: str, listeners: Sequence[Listener] = ()
+        self, folder: Path | None, state: State, steps: int, score: str, rows: int, listeners: Sequence[Listener] = ()
     ) -> None:
-        self.score = score  # the metric to show
+        self.score, self._rows = score, rows  # the metric to show, and the rows that are held out
         self.folder, self.state, self.steps, self.listeners = folder, state, steps, listeners
         if folder:
             with (folder / "metrics.jsonl").open("ab") as file:
@@ -57,6 +57,7 @@ class Report:
             scores += f"  held-out {held_out[f'eval_{self.score}']:.3f}" if held_out else ""
             for name in (name for name in held_out if name.endswith("accuracy")):
                 scores += f"  {name.removeprefix('eval_').replace('_', ' ')} {held_out[name]:.1%}"
+                scores += f" ({held_out[name] * self._rows:,.0f} of {self._rows:,})"
             time_left = tqdm.format_interval(left)
             console.say(f"step {state.step:,}/{self.steps:,}  {scores}  {rate:,.0f} tokens/s  {time_left} left")
             self._last_line = now

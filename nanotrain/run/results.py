@@ -10,7 +10,7 @@ from nanotrain.common import UserError, __version__, console, files, validation
 from nanotrain.formats.hf import card
 from nanotrain.formats.hf.tensor_files import RowSource
 from nanotrain.ops import hardware
-from nanotrain.run import audit, plot
+from nanotrain.run import audit, plot, verdict
 from nanotrain.run.alarm import Alarm
 from nanotrain.run.blueprint import Blueprint
 from nanotrain.run.checkpoints import Checkpoints
@@ -40,21 +40,6 @@ def repeat_problems(folder: RunFolder) -> None:
         warnings = validation.checked(summary.get("warnings"), tuple[str, ...], "")
         failure = validation.checked(summary.get("failure"), str | None, "")
     _tell_problems(folder, warnings, failure)
-
-
-def _take_best(checkpoints: Checkpoints, score: str) -> int:
-    state = checkpoints.trainer.state
-    best = state.best.get(f"eval_{score}")
-    if not state.best_step or state.best_step == state.step or best is None:
-        return state.step
-    try:
-        checkpoints.load_weights(state.best_step)
-    except UserError as error:
-        console.say(f"warning: {error} The result is the last step instead of the best.")
-        state.best, state.best_step = state.latest, state.step
-        return state.step
-    console.say(f"The result is step {state.best_step:,}, which had the best held-out {score}: {best:.3f}")
-    return state.best_step
 
 
 def _metrics(state: State) -> dict[str, float | None]:
@@ -94,8 +79,9 @@ def finish(
     keeps_best: bool,
 ) -> None:
     trainer, state, loader, start = checkpoints.trainer, checkpoints.trainer.state, job.data.loader, job.blueprint.start
-    result_step = _take_best(checkpoints, job.objective.score) if keeps_best else state.step
-    problems = alarm.verdict()
+    result_step = verdict.choose_step(job, checkpoints) if keeps_best else state.step
+    problems = alarm.verdict(result_step)
+    scores, compared = verdict.scores(job, state, result_step) if keeps_best else ({}, {})
     warnings = [problem.text for problem in problems]
     failure = next((problem.text for problem in reversed(problems) if problem.is_failure), None)
     summary = summary_of(job.blueprint, trainer, settings) | {
@@ -107,6 +93,7 @@ def finish(
         "notes": {description: count for description, count in job.data.tally.items() if count},
         "seconds": round(state.seconds, 2),
         **_metrics(state),
+        **scores,
         "best_step": state.best_step,
         "result_step": result_step,
         "warnings": warnings,
@@ -119,12 +106,16 @@ def finish(
         plot.draw(folder.path)
         with files.atomic(folder.final) as partial:  # last, because it marks the run as finished
             partial.mkdir()
-            checkpoints.writer.save(partial, weights)
+            job.blueprint.save_result(partial, checkpoints.writer, trainer.model, weights)
             card.write(partial, summary | about, start.base_name if start else None)
 
     streaming.on_main(trainer.processes, trainer.parameters, write)
     if job.sample:
         console.say(f"\n{'After training' if keeps_best else 'Sample'}:\n{job.sample(trainer.model)}\n")
+    if compared:
+        console.say(f"\nOn the {summary['eval_rows']:,} held-out {job.objective.unit}:")
+        console.table(compared)
+        console.say("")
     records = f"metrics.jsonl, summary.json and loss.png in {folder.path}"
     console.table({"Result": str(folder.final), "Records": records})
     _tell_problems(folder, warnings, failure)  # last, where the eye falls

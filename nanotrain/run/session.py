@@ -225,6 +225,8 @@ class Session:
         blueprint.fill(trainer, settings.seed)
         if machine.shards or not self.processes.is_main:
             job = dataclasses.replace(job, sample=None)
+        if not folder.stored:
+            objective.initialize(trainer, loader)
         if not self._is_planned:
             plan = self._timed_plan(job, trainer, plan)
 
@@ -236,6 +238,8 @@ class Session:
         objective.begin(trainer, RunInfo(folder.path, record.origin or "", loader, examples, self.has_start))
         checkpoints = Checkpoints(folder.path, trainer, writer, settings.keep, record)
         checkpoints.resume()
+        if folder.stored and not trainer.state.step:  # every checkpoint is lost
+            objective.initialize(trainer, loader)
         if job.sample and self._is_finetune and not trainer.state.step:
             console.say(f"\nBefore training:\n{job.sample(model)}\n")
         used = {name: vars(settings)[name] for name in settings.flags()}
@@ -266,7 +270,8 @@ class Session:
         with contextlib.ExitStack() as stack:
             tracking = trackers.Trackers(settings.track if out else (), self.out, name, used, state.step)
             stack.callback(tracking.close)
-            report = Report(out, state, plan.steps, job.objective.score, [tracking, *self.listeners])
+            held_out = sum(part.count for part in job.data.loader.held_out)
+            report = Report(out, state, plan.steps, job.objective.score, held_out, [tracking, *self.listeners])
             stack.callback(report.bar.close)
             stop = stack.enter_context(StopRequests(deadline).listening())
             monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes, settings.overwrite)

@@ -29,6 +29,7 @@ _SORTED_AT_ONCE = 1024  # examples to evaluate, among which those with a common 
 
 # From the log-probabilities of each row's scored tokens, on the CPU, to "loss" and any other numbers to report.
 RowLoss = Callable[[list[Tensor]], Mapping[str, Tensor]]
+Progress = Callable[[int], object]  # is told how many more groups are done
 
 
 class FusedLoss(Protocol):
@@ -325,7 +326,7 @@ class Trainer:
             self._module.reshard()  # only a backward pass would
         return found
 
-    def evaluate(self, groups: Iterable[Group], progress: Callable[[int], object] = lambda count: None) -> Metrics:
+    def evaluate(self, groups: Iterable[Group], progress: Progress = lambda count: None) -> Metrics:
         """The fused loss's means over all ranks' groups, without dropout. An "accuracy" is a share of the groups."""
         groups, sums, weight, count = iter(groups), defaultdict[str, float](float), 0, 0
         chunks = iter(lambda: list(itertools.islice(groups, _SORTED_AT_ONCE)), [])
@@ -340,13 +341,16 @@ class Trainer:
         weight, count = map(sum, self.processes.gather_each(weight, count))
         return {name: value / (count if name == "accuracy" else weight) for name, value in sums.items()}
 
-    def log_probs(self, rows: Sequence[Example], temperature: float = 1.0) -> list[Tensor]:
+    def log_probs(
+        self, rows: Sequence[Example], temperature: float = 1.0, progress: Progress = lambda count: None
+    ) -> list[Tensor]:
         """Of each row's scored tokens, on the CPU, without gradients or dropout."""
         groups, found = [Group.of(row) for row in rows], dict[int, Tensor]()
         for part in self.processes.in_lockstep(self._micro_batches(groups)):
             batch = packing.collate(part, self.shares_prefixes)
             values = self._without_gradients(batch, None, temperature)["log_probs"].cpu()
             found |= MicroBatch(batch, part).by_group(values)
+            progress(len(part))
         return [found[id(group)] for group in groups]
 
     def all_log_probs(self, rows: Sequence[Example]) -> list[Tensor]:

@@ -40,7 +40,7 @@ def test_a_stopped_run_keeps_them_when_they_change(tmp_path, labelled, monkeypat
     monkeypatch.setattr(sft, "_MOST_EPOCHS", most_epochs)
     run("finetune", *labelled, "--out", tmp_path / "whole")
     run("finetune", *labelled, "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")
-    for name, value in {"_MOST_EPOCHS": 3, "_MANY_ROWS": 2, "_DROPOUT_WHEN_REPEATING": 0.3}.items():
+    for name, value in {"_MOST_EPOCHS": 3, "MANY_ROWS": 2, "_DROPOUT_WHEN_REPEATING": 0.3}.items():
         monkeypatch.setattr(sft, name, value)
     run("finetune", *labelled, "--out", tmp_path / "out")
     assert_same_run(tmp_path / "out", tmp_path / "whole")

@@ -238,7 +238,7 @@ def test_a_formatted_prompt_is_not_wrapped_again(encode):
 
 
 def test_the_held_out_rows_do_not_depend_on_the_template(tmp_path):
-    path = write_rows(tmp_path / "a.jsonl", [chat("Say", str(number)) for number in range(100)])
+    path = write_rows(tmp_path / "a.jsonl", [chat("Say", str(number)) for number in range(500)])
 
     def held_out(name, seed):
         encoder = RowEncoder(PLAIN, lambda: template_for(name, PLAIN), Columns(), 4096, False)

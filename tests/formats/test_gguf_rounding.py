@@ -133,7 +133,7 @@ def test_a_classifier_is_checked_on_a_file_with_other_columns(tmp_path, base_mod
     flags = ["--model", done.final, "--dtype", "q8_0", "--prompt-column", "said", "--response-column", "who"]
     assert "--data" in refused(capsys, "export", "--gguf", *flags)
     *_, printed = losses(capsys, *flags, "--data", saved("a.csv", "said,who\nThe cat sat,cat\nA dog,dog"))
-    assert "1 prompt" in printed and "0.0% (0 rows)" in printed
+    assert "1 prompt" in printed and "0.0% (0 of 2;" in printed
     assert "-st -p TEXT" in printed and "ollama run modele-final-q8_0 TEXT" in printed
 
 

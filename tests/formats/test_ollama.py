@@ -14,7 +14,7 @@ import tokenizer_kinds
 import tokenizers
 from commands import run
 from stock_templates import SOURCES
-from test_gguf import CHAT, CHATML, MISTRAL, ZEPHYR, chat_model
+from test_gguf import CHAT, CHATML, MISTRAL, ZEPHYR, chat_model, llama_cpp
 from tiny import random_model
 
 import nanotrain
@@ -136,3 +136,19 @@ def test_ollama_takes_a_prompt_beyond_its_default_context(tmp_path, ollama):
     ask = ollama(nanotrain.export(tmp_path / "model", gguf=True, out=tmp_path / "a.gguf").with_suffix(".Modelfile"))
     counted = ask("generate", prompt="7" * 4500, options={"num_predict": 1})["prompt_eval_count"]
     assert counted == 4500
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q4_1"])
+def test_a_classifier_answers_the_last_question_in_ollama_and_llama_cpp(tmp_path, ollama, base_model, dtype):
+    labels = {"cat": "a cat", "dog": "Hund/犬", "hill": "e"}
+    rows = [{"prompt": f"The {who} {did}.", "response": labels[who]} for who in labels for did in ("sat", "ran", "saw")]
+    done = nanotrain.finetune(rows, model=base_model, classify=True, steps=10, out=tmp_path / "run")
+    path = nanotrain.export(done.out, gguf=True, dtype=dtype)
+    ask, earlier = ollama(path.with_suffix(".Modelfile")), [{**CHAT[0], "content": "cat " * 30}, CHAT[1]]
+    with llama_cpp(path, "--jinja") as ask_llama_cpp:
+        for row in rows[::2]:
+            messages = [*earlier, {"role": "user", "content": row["prompt"]}]
+            answer = ask("chat", messages=messages, keep_alive=9)
+            assert (answer["message"]["content"], answer["done_reason"]) == (row["response"], "stop")
+            (answer,) = ask_llama_cpp("v1/chat/completions", messages=messages, temperature=0)["choices"]
+            assert (answer["message"]["content"], answer["finish_reason"]) == (row["response"], "stop")

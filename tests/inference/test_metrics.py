@@ -46,7 +46,7 @@ def test_label_metrics_equal_scikit_learns(seed):
 def test_json_is_compared_as_parsed_values(answer, is_right, is_valid):
     scores = Scores(are_labels=False)
     assert scores.add(answer, '{"a":"\u00e9","b":[1,true]}') == is_right
-    assert scores.results().keys() == {"accuracy", "token_f1", "valid_json"}
+    assert scores.results().keys() == {"accuracy", "accuracy_interval", "right_rows", "token_f1", "valid_json"}
     assert scores.results()["valid_json"] == is_valid
 
 

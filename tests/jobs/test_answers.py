@@ -111,9 +111,7 @@ def test_evaluate_needs_no_flag_again_and_agrees_with_scikit_learn_and_with_trai
     assert metrics(job / "run")[-1]["eval_accuracy"] == pytest.approx(result["accuracy"])
     assert summary(job / "run")["final_eval_accuracy"] == pytest.approx(result["accuracy"])
     assert summary(job / "run")["final_eval_loss"] == pytest.approx(result["loss"], rel=1e-4)
-    assert (
-        f"accuracy of these weights: {result['accuracy']:.4f}".rstrip("0") in (job / "run/final/README.md").read_text()
-    )
+    assert f"weights: {result['accuracy']:.1%} ({result['right_rows']} of" in (job / "run/final/README.md").read_text()
 
 
 def test_evaluate_counts_answers_that_are_cut_and_shows_the_worst_classes(job, capsys):

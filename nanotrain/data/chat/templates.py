@@ -12,7 +12,7 @@ from nanotrain.data.chat.chat_format import MARK, ChatFormat, common_prefix, esc
 from nanotrain.data.chat.fields import Conversation, Message
 from nanotrain.data.chat.thoughts import Response
 from nanotrain.data.read.row import Tally
-from nanotrain.data.tokenizer import jinja
+from nanotrain.data.tokenizer import jinja, labels
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, read_text
 
 Kind = Literal["chat", "instruction", "none"]
@@ -65,7 +65,7 @@ class Template:
         self._tool_template: Template | None = None
         self._reasons: set[bool] = set()  # whether the responses so far had reasoning
         self._form = ChatFormat(source, origin, tokenizer, today, needs_tools)
-        self.end = self._form.stops[0]
+        self.end, self.asks_for_labels = self._form.stops[0], self._form.generation_prompt == labels.ASK
         self.begin = [] if kind == "chat" else tokenizer.begin  # a chat template adds its own, as in transformers
 
     @property
@@ -278,7 +278,15 @@ class Template:
             tally[DROPPED_REASONING] += 1
         if not all(shows(m["content"], prompts) for m in conversation.messages[:last] if m["role"] != "assistant"):
             tally[CHANGED_PROMPT] += 1
-        return [Span(parts, scored=index % 2 == 1) for index, parts in enumerate(self._parts(pieces))]
+        spans = [Span(parts, scored=index % 2 == 1) for index, parts in enumerate(self._parts(pieces))]
+        label = labels.label_id(self.tokenizer, responses[last].answer.strip()) if self.asks_for_labels else None
+        return spans if label is None else [*spans[:-1], Span([label], True)]  # the end token follows unlearned
+
+
+def built_in(name: str, tokenizer: Tokenizer) -> str:
+    """As a chat template, which writes the begin token itself."""
+    source = read_text(_BUILT_IN / f"{name}.jinja").rstrip()
+    return "{{- bos_token }}\n" + source if tokenizer.begin and "bos_token" in tokenizer.named else source
 
 
 def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, parse_special: bool = False) -> Template:
@@ -291,8 +299,7 @@ def choose_template(choice: str, tokenizer: Tokenizer, today: datetime.date, par
         kind, origin = cast(Kind, choice), f"the {choice} template"
         source = read_text(_BUILT_IN / f"{choice}.jinja").rstrip()
     elif choice == "chatml":
-        source, origin = read_text(_BUILT_IN / "chatml.jinja").rstrip(), "the chatml template"
-        source = "{{- bos_token }}\n" + source if tokenizer.begin and "bos_token" in tokenizer.named else source
+        source, origin = built_in("chatml", tokenizer), "the chatml template"
     elif choice == "chat" and tokenizer.chat_template:
         source, origin = tokenizer.chat_template, f"the chat template of {tokenizer.origin}"
         tool_source = tokenizer.tool_template

@@ -19,7 +19,8 @@ from nanotrain.data.datasets.loader import Loader
 from nanotrain.data.datasets.responses import Responses
 from nanotrain.data.read.row import Row, Tally
 
-_USUAL_FRACTION, _USUAL_LEAST_ROWS, _USUAL_MOST_ROWS = 0.05, 5, 200
+_USUAL_FRACTION, _USUAL_MOST_ROWS = 0.05, 200
+LEAST_HELD_OUT = 25  # fewer rows tell too little to be worth their loss to training
 
 DUPLICATES = "row(s) repeat an earlier one"
 OVERLAP = "held-out row(s) are also in the training data, so they are not scored"
@@ -35,7 +36,7 @@ class Dataset:
         self.name, self.weight = name, weight
         self.tokens, self.scored, self.starts = array("I"), array("B"), array("q", [0])
         self.hashes = array("Q")  # of the examples
-        self.keys = array("Q")  # by which they are held out, and which no template or tokenizer changes
+        self.keys = array("Q")  # by which they are held out, and which no template changes. Old rows have none
         self.prompt_keys = array("Q")  # of the conversations
         self.details: list[Any] = []  # of the examples, if they have any
 
@@ -137,18 +138,17 @@ def examples_of(datasets: Sequence[Dataset], chosen: np.ndarray | None = None) -
     return Examples(name, len(indices), tokens, at)
 
 
-def _is_held_out(datasets: Sequence[Dataset], fraction: float | None, seed: int) -> np.ndarray:
+def _is_held_out(datasets: Sequence[Dataset], fraction: float | None, seed: int, least: int) -> np.ndarray:
     """By content, so that all copies of a row fall on one side, and the same side under any template."""
     keys = np.concatenate([dataset.keys for dataset in datasets]).astype(np.uint64)
     ranks = keys * np.uint64(int(files.fingerprint(seed)[:16], 16) | 1)  # an odd factor permutes the 64-bit numbers
     distinct = np.unique(ranks)
     if fraction is None:
         count = min(int(len(distinct) * _USUAL_FRACTION), _USUAL_MOST_ROWS)
-        if count < _USUAL_LEAST_ROWS:  # so few would choose the best checkpoint by chance
-            count = 0
+        count *= count >= least
     else:
         count = min(len(distinct) - 1, max(int(fraction > 0), round(len(distinct) * fraction)))
-    return ranks < distinct[count]
+    return np.pad(ranks < distinct[count], (0, sum(map(len, datasets)) - len(keys)))
 
 
 def row_loader(
@@ -158,6 +158,7 @@ def row_loader(
     seed: int,
     tally: Tally,
     scores_overlap: bool = False,
+    least_held_out: int = LEAST_HELD_OUT,
 ) -> Loader:
     weights = [dataset.weight for dataset in datasets if dataset.weight]
     pools = [[dataset] for dataset in datasets] if weights else [list(datasets)]
@@ -170,7 +171,7 @@ def row_loader(
         tally[NONE_HELD_OUT if is_trained.all() else OVERLAP] += int(is_trained.sum())
         held_out = examples_of(eval_datasets, ~is_trained | is_trained.all())
         return Loader([examples_of(pool) for pool in pools], weights or [1], [held_out], seed)
-    held = everything[np.concatenate([_is_held_out(pool, eval_fraction, seed) for pool in pools])]
+    held = everything[np.concatenate([_is_held_out(pool, eval_fraction, seed, least_held_out) for pool in pools])]
     parts = [examples_of(pool, ~np.isin(own, held)) for pool, own in zip(pools, hashes, strict=True)]
     if empty := next((part for part in parts if not part.count), None):
         raise UserError(f"every row of {empty.name} is held out. Lower --eval-fraction.")

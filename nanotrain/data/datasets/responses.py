@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 from nanotrain.data.chat.thoughts import without_reasoning
 from nanotrain.data.read.json_rows import shallow
 
-MOST_LABELS, _LONGEST_LABEL = 2000, 100  # the latter in characters
+MOST_LABELS, LONGEST_LABEL = 2000, 100  # the latter in characters
+_SHORT_RESPONSE = 5  # words on average
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -38,7 +39,7 @@ class Responses:
         self._json += parsed_json(text) is not None
         if self._distinct is not None:
             self._distinct.add(text)
-            if len(text) > _LONGEST_LABEL or len(self._distinct) > MOST_LABELS:
+            if len(text) > LONGEST_LABEL or len(self._distinct) > MOST_LABELS:
                 self._distinct = None
 
     @classmethod
@@ -55,14 +56,19 @@ class Responses:
         return whole
 
     @property
-    def mean_words(self) -> float:
-        return self._words / max(1, self.count)
+    def are_short(self) -> bool:
+        """Whether they may well be hit exactly."""
+        return 0 < self._words <= _SHORT_RESPONSE * self.count
+
+    @property
+    def distinct(self) -> tuple[str, ...]:
+        """Empty once they cannot be labels."""
+        return tuple(sorted(self._distinct or ()))
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The distinct responses, if they are short and few, and stand in two rows each on average."""
-        are_few = self._distinct and len(self._distinct) <= min(MOST_LABELS, self.count / 2)
-        return tuple(sorted(self._distinct or ())) if are_few else ()
+        return self.distinct if len(self.distinct) <= min(MOST_LABELS, self.count / 2) else ()
 
     @property
     def are_exact(self) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jinja2
 
 from nanotrain.common import console, files
+from nanotrain.data.tokenizer.labels import ASK
 from nanotrain.formats.gguf.vocabulary import Vocabulary, their_text
 
 _TURN = "Zq{}Zq"  # stands for a turn's text
@@ -27,6 +28,7 @@ class Frame(NamedTuple):
     around_system: tuple[str, str] | None  # with one; None if the template takes none
     around_answer: tuple[str, str] | None  # an earlier one; None if the template takes a single question
     closing: str  # after the last question
+    forgets: bool = False  # whether it writes the last question alone, as a classifier's does
 
 
 def _between_turns(vocabulary: Vocabulary, *roles: str) -> list[str] | None:
@@ -53,9 +55,9 @@ def frame_of(vocabulary: Vocabulary) -> Frame | None:
     around_answer = (chat[1], chat[2]) if chat else None
     roles = ["system"] * bool(around_system) + ["user", "assistant"] * 2 + ["user"]
     expected = [*(around_system or [opening]), *(around_answer or ()) * 2, closing]
-    if _between_turns(vocabulary, *roles) != expected:
+    if not (forgets := closing == ASK) and _between_turns(vocabulary, *roles) != expected:
         console.note("Ollama gets a first question as in training, but not the later turns of a chat")
-    return Frame(opening, around_system, around_answer, closing)
+    return Frame(opening, around_system, around_answer, closing, forgets)
 
 
 def _fits_quotes(text: str) -> bool:
@@ -76,6 +78,9 @@ def _template(frame: Frame) -> str:
     if frame.around_system:
         before, after = map(_literal, frame.around_system)
         opening = "{{ if .System }}" + before + "{{ .System }}" + after + "{{ else }}" + opening + "{{ end }}"
+    if frame.forgets:
+        last = '{{ $last := "" }}{{ range .Messages }}{{ $last = .Content }}{{ end }}{{ $last }}'
+        return opening + last + _literal(frame.closing)
     before, after = map(_literal, frame.around_answer or (frame.closing, frame.opening))
     question = '{{ if eq .Role "user" }}{{ .Content }}'
     answer = '{{ else if eq .Role "assistant" }}' + before + "{{ .Content }}" + after + "{{ end }}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from nanotrain.common import console, files
+from nanotrain.common import console, files, statistics
 from nanotrain.formats.hf import adapter, tensor_files
 from nanotrain.formats.hf.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CARD_FILE
 from nanotrain.formats.hf.pretrained import TrainingInfo
@@ -95,8 +95,10 @@ def write(folder: Path, summary: dict[str, Any], base: str | None) -> None:
     usage = _usage(folder, summary["settings"].get("push"))
     sources = [source | {"name": _SOURCE_OPTIONS.sub("", source["name"])} for source in summary["sources"]]
     values = summary | {"sources": sources, "base": base, "usage": usage, "info": TrainingInfo.read(folder)}
-    body = _render("card.md.jinja", **values, code=_code, quoted=_quoted, number=_number)
-    _write(folder, base, [source["name"] for source in sources], bool(summary["settings"].get("lora")), body)
+    body = _render(
+        "card.md.jinja", **values, code=_code, quoted=_quoted, number=_number, described=statistics.described
+    )
+    _write(folder, base, [source["name"] for source in sources], (folder / ADAPTER_FILE).is_file(), body)
 
 
 def write_exported(folder: Path, card: Path | None, name: str, merged_into: str | None, repository: str | None) -> None:

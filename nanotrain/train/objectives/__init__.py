@@ -8,11 +8,11 @@ from nanotrain.common import UserError
 from nanotrain.config.settings import Finetune, flag
 from nanotrain.data import Source
 from nanotrain.data.chat.fields import Columns
-from nanotrain.train.objectives import custom, dpo, grpo, kto, sft
+from nanotrain.train.objectives import classify, custom, dpo, grpo, kto, sft
 from nanotrain.train.objectives.objective import Functions, Objective
 
 # --objective auto takes the first that is asked for, or else SFT.
-OBJECTIVES = {kind.name: kind for kind in (custom.CustomLoss, grpo.GRPO, dpo.DPO, kto.KTO, sft.SFT)}
+OBJECTIVES = {kind.name: kind for kind in (custom.CustomLoss, grpo.GRPO, dpo.DPO, kto.KTO, classify.Classify, sft.SFT)}
 
 
 def choose(

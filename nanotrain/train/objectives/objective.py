@@ -55,6 +55,8 @@ class Objective:
     unit = "rows"  # what its examples are called
     score, is_higher_better = "loss", False  # the metric by which its models are judged
     meaning = ""  # of its numbers, for the model card
+    untuned = "Untuned"  # what the model is called before the first step
+    old_rows_for_each = 0.0  # new one, in a run that goes on from another
     at_start: Metrics | None = None  # its means before training, where those are the same on any data
 
     teaches_responses = False  # whether the model will answer as the rows do
@@ -115,6 +117,9 @@ class Objective:
     def extra_bytes(self, model: Decoder, examples: int, mean_length: float) -> int:
         """The memory that it takes beside a step's."""
         return 0
+
+    def initialize(self, trainer: Trainer, loader: Loader) -> None:
+        """May give the trained weights their first values. A resumed run has its own."""
 
     def begin(self, trainer: Trainer, run: RunInfo | None) -> None:
         """Before any step or checkpoint changes the weights. Without a `run`, the examples to come are not known."""

@@ -17,14 +17,15 @@ from nanotrain.ops.arguments import head_chunk_rows
 from nanotrain.train.objectives.objective import Objective
 
 # docs/performance.md says how LoRA's defaults were found. "Exact" responses are labels or JSON.
-_MANY_ROWS = 4000
+MANY_ROWS = 4000
 _LORA_LR = {"exact": 2e-3, "prose": 1e-3}  # halved for many rows
 _LEAST_LORA_LR, _FULL_LR = 2e-4, 2e-5
 _ENOUGH_ROWS, _ENOUGH_RESPONSE_TOKENS, _MOST_EPOCHS = 16_000, 120_000, 5  # for exact responses
 _DROPOUT_WHEN_REPEATING = 0.05
+_SLOWER_WITH_OLD_ROWS = 4
 
 
-def _lora_epochs(data: DataSize) -> int | None:
+def lora_epochs(data: DataSize) -> int | None:
     """Prose gains little from a second pass, for twice the time. None stands for one."""
     wanted = min(_ENOUGH_ROWS / data.rows, _ENOUGH_RESPONSE_TOKENS / max(1, data.response_tokens), _MOST_EPOCHS)
     return math.ceil(wanted) if data.is_exact and wanted > 1 else None
@@ -36,18 +37,19 @@ class SFT(Objective):
     name = "sft"
     meaning = "Losses are nats for each scored token."
     teaches_responses = uses_dropout = True
+    old_rows_for_each = 4
     measures_accuracy = False  # on held-out rows
 
     def defaults(self, data: DataSize, width: int, lora: Mapping[str, Any], is_new: bool) -> dict[str, Any]:
         """A run that is not new has its own length, even if that is None."""
         if not lora:
             return {"lr": _FULL_LR}
-        epochs, factor = self.settings.epochs, 2 if data.rows >= _MANY_ROWS else 1
+        epochs, factor = self.settings.epochs, 2 if data.rows >= MANY_ROWS else 1
         if is_new and not any(getattr(self.settings, name) for name in LENGTHS):
-            epochs = _lora_epochs(data)
+            epochs = lora_epochs(data)
         lr = scaled_lr(_LORA_LR["exact" if data.is_exact else "prose"] / factor, width, lora)
         return {
-            "lr": max(_LEAST_LORA_LR, lr),
+            "lr": max(_LEAST_LORA_LR, lr) / (_SLOWER_WITH_OLD_ROWS if data.has_old_rows else 1),
             "batch_size": BATCH_SIZE * factor,
             "epochs": epochs,
             "lora_dropout": _DROPOUT_WHEN_REPEATING if (epochs or 1) > 1 else 0.0,
