@@ -83,11 +83,11 @@ class Trainer(trainer.Trainer):
     def __init__(self, model: Name | None = None, **keywords: "Unpack[TrainerKeywords]") -> None:
         named, functions = python_data.with_named_functions({**keywords, "model": model})
         flags = api.flags_of(Finetune, named)
-        if unused := [name for name in flags if name in ONLY_FOR_RUNS]:
-            console.note(f"a Trainer leaves these to your loop, and does not use them: {', '.join(unused)}")
         settings = resolve(Finetune, flags, is_run=False)
         if settings.classify:
             raise UserError("a classifier is fitted to all of its rows at once. Call finetune(classify=True).")
+        if unused := [name for name in flags if name in ONLY_FOR_RUNS]:
+            console.note(f"a Trainer leaves these to your loop, and does not use them: {', '.join(unused)}")
         self._start = start = Pretrained(settings.model, settings.revision)
         start.spec.check_trainable()
         machine = setup.fitted_to(setup.machine_for(settings), settings, start.spec)

@@ -15,7 +15,7 @@ from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.data.datasets.responses import LONGEST_LABEL, MOST_LABELS, Responses
 from nanotrain.data.tokenizer.labels import ASK
 from nanotrain.formats.hf.classifier import Classifier
-from nanotrain.formats.hf.pretrained import Pretrained
+from nanotrain.formats.hf.pretrained import CLASSIFIER_BASE, Pretrained
 from nanotrain.inference import generator
 from nanotrain.jobs import prompting
 from nanotrain.run.session import Session
@@ -32,9 +32,7 @@ def _survey(session: Session, start: Pretrained) -> tuple[list[str], int]:
     settings, inputs, responses, size = session.settings, session.inputs, Responses(), 0
     assert isinstance(settings, Finetune)
     columns = prompting.columns_of(settings, start.info)
-    for row, prompt, label, _ in prompts.questions_of(
-        inputs.sources + inputs.eval_sources, columns, None, "--classify"
-    ):
+    for row, prompt, label, _ in prompts.questions_of(inputs.sources, columns, None, "--classify"):
         assert isinstance(prompt, Conversation)
         if [message["role"] for message in prompt.messages if message["role"] != "system"][1:]:
             raise UserError(f"{row.where} has several turns, and --classify takes one text. Join them, or use --lora.")
@@ -49,6 +47,10 @@ def _survey(session: Session, start: Pretrained) -> tuple[list[str], int]:
             f"--classify needs 2 to {MOST_LABELS:,} labels that stand in two rows each on average, and "
             f"{responses.count:,} row(s) have {found}. Check --response-column, or use --lora instead."
         )
+    spellings = dict[str, str]()
+    for label in sorted(labels):
+        if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+            raise UserError(f"the labels {other!r} and {label!r} differ only in case or spacing. Unite or rename them.")
     return sorted(labels), size
 
 
@@ -60,7 +62,7 @@ def classifier_for(session: Session, start: Pretrained) -> Classifier:
         labels, size = _survey(session, start)
         usual = defaults.classifier_layers(size, settings.minutes)
         layers = layers or (len(start.spec.config.layers) - 1 if is_classifier(start) else usual)
-    derived = Classifier(start, folder.choose("labels", labels), layers or 0, folder.path / "base")
+    derived = Classifier(start, folder.choose("labels", labels), layers or 0, folder.path / CLASSIFIER_BASE)
     session.settings = dataclasses.replace(settings, classify_layers=derived.layers)
     return derived
 

@@ -5,12 +5,15 @@ import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanotrain.common import UserError, console, files, statistics
 from nanotrain.config import run_record
 from nanotrain.config.settings import COMMANDS, Compare, Evaluate
 from nanotrain.run import plot
+
+if TYPE_CHECKING:
+    from nanotrain.jobs.evaluate import Measured
 
 _RESULTS = (
     *("steps", "tokens", "seconds", "result_step", "final_loss"),
@@ -43,11 +46,20 @@ def _described(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings, results | {"warnings": found.get("warnings") or []}
 
 
-def _scored(runs: Sequence[str], data: tuple[str, ...]) -> list[dict[str, Any]]:
-    """What evaluate finds for each, and whether the best is ahead of it by more than noise."""
+def _measured(run: Path, data: tuple[str, ...]) -> "Measured":
     from nanotrain.jobs import evaluate  # which takes seconds
 
-    found = [evaluate.measure(Evaluate(model=run, data=data), answers_if_exact=True) for run in runs]
+    steps = [] if (run / "final").is_dir() else run_record.saved_steps(run)
+    model = run_record.checkpoint_path(run, steps[-1]) if steps else run
+    try:
+        return evaluate.measure(Evaluate(model=str(model), data=data), answers_if_exact=True)
+    except UserError as error:
+        raise UserError(f"{run} cannot be scored: {error}") from None
+
+
+def _scored(runs: Sequence[str], data: tuple[str, ...]) -> list[dict[str, Any]]:
+    """What evaluate finds for each, and whether the best is ahead of it by more than noise."""
+    found = [_measured(Path(run), data) for run in runs]
     best = max(range(len(runs)), key=lambda index: sum(found[index].by_row))
     scores = []
     for index, (result, by_row) in enumerate(found):

@@ -119,7 +119,8 @@ def _rows(
     with folder.reading_again():
         objective = objectives.choose(settings, inputs.sources, encoder.columns, functions, length)
         rows = reading.read(objective, start, encoder, inputs.sources, inputs.eval_sources)
-    rows = replay.with_old_rows(rows, objective, start.original if isinstance(start, Classifier) else start)
+    original = start.original if isinstance(start, Classifier) else start
+    rows = replay.with_old_rows(rows, objective, original, start.tokenizer)
     return objective, rows, stored_rows.with_plain_details(rows.training + rows.held_out)
 
 
@@ -129,9 +130,9 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
     session.accept(start.spec, start)
     if classifying.is_classifier(start) and not settings.classify:
         raise UserError(f"{start.name} is a classifier. Add --classify to go on from it.")
-    config = adapter_for(settings, start)
+    config = None if settings.classify else adapter_for(settings, start)
 
-    with session.open_folder("adapter" if config and not settings.classify else "model") as folder:
+    with session.open_folder("adapter" if config else "model") as folder:
         if settings.classify:
             start = classifying.classifier_for(session, start)
             config = adapter_for(settings, start)
@@ -157,7 +158,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
         def store(run: Path) -> None:
             if must_store:
                 stored_rows.write_rows(run, rows, start.tokenizer)
-            if isinstance(start, Classifier) and not (folder.stored and (run / "base").exists()):
+            if isinstance(start, Classifier) and not (folder.stored and Path(start.reference).exists()):
                 start.save()
             stored_rows.add_prompts(run, dataset.prompt_keys_of(training), start)
 

@@ -151,7 +151,8 @@ class Session:
         examples = count_examples(loader, self.step_size, steps, tokens, settings.epochs)
         schedule = settings.lr or 0.0, settings.schedule, settings.warmup, settings.eval_every
         plan = make_plan(loader, examples, self.step_size, *schedule, job.objective.groups_per_example)
-        return dataclasses.replace(plan, log_every=settings.log_every)
+        least = min(job.objective.least_warmup, 2 * plan.steps // 3) if 0 < settings.warmup < 1 else 0
+        return dataclasses.replace(plan, warmup=max(plan.warmup, least), log_every=settings.log_every)
 
     def _describe_plan(self, job: Job, plan: Plan | None) -> dict[str, str]:
         return audit.describe_plan(job.data.loader, plan, job.objective.unit, self.settings.optimizer)

@@ -150,5 +150,5 @@ def test_a_classifier_answers_the_last_question_in_ollama_and_llama_cpp(tmp_path
             messages = [*earlier, {"role": "user", "content": row["prompt"]}]
             answer = ask("chat", messages=messages, keep_alive=9)
             assert (answer["message"]["content"], answer["done_reason"]) == (row["response"], "stop")
-            (answer,) = ask_llama_cpp("v1/chat/completions", messages=messages, temperature=0)["choices"]
+            (answer,) = ask_llama_cpp("v1/chat/completions", messages=messages)["choices"]
             assert (answer["message"]["content"], answer["finish_reason"]) == (row["response"], "stop")

@@ -108,6 +108,32 @@ def test_it_resumes_exactly_without_its_data_and_a_checkpoint_opens_in_peft(tmp_
         assert_same_run(tmp_path / name, tmp_path / "whole")
 
 
+def test_a_checkpoint_keeps_to_its_own_base(tmp_path, classifying, capsys):
+    run("finetune", *classifying, "--steps", 1, "--out", tmp_path / "run")
+    expected = nanotrain.evaluate(tmp_path / "run/checkpoints/step-1", labelled(9))["loss"]
+    shutil.copytree(tmp_path / "run/checkpoints/step-1", tmp_path / "copy")
+    (tmp_path / "run").rename(tmp_path / "moved")
+    write_rows(tmp_path / "rows.jsonl", labelled(20, labels={word: f"{label}!" for word, label in LABELS.items()}))
+    run("finetune", *classifying, "--steps", 1, "--out", tmp_path / "run")
+    assert nanotrain.evaluate(tmp_path / "moved/checkpoints/step-1", labelled(9))["loss"] == expected
+    assert "have changed" in refused(capsys, "generate", "--model", tmp_path / "copy", "--prompt", "cat")
+
+
+def test_it_starts_from_an_adapter_and_a_pipeline_does_not_sample(tmp_path, classifying, finetuning):
+    run("finetune", *finetuning, "--out", tmp_path / "first")
+    run("finetune", *classifying, "--model", tmp_path / "first", "--steps", 1, "--out", tmp_path / "run")
+    chats = [[{"role": "user", "content": text}] for text in sentences(20)]
+    found = transformers.pipeline("text-generation", tmp_path / "run/final")(chats)
+    assert [each[0]["generated_text"][-1]["content"] for each in found] == nanotrain.load(
+        tmp_path / "run"
+    ).generate_all(chats)
+
+
+def test_held_out_rows_add_no_label(tmp_path, classifying, capsys):
+    held_out = write_rows(tmp_path / "test.jsonl", labelled(3, labels={"cat": "legal"}))
+    assert "'legal'" in refused(capsys, "finetune", *classifying, "--eval-data", held_out, "--out", tmp_path / "run")
+
+
 def test_more_labels_than_the_values_have_room_for(tmp_path, base_model):
     words = ["cat", "dog", "sat", "ran", "mat", "hill", "red", "old", "saw", "under"]
     rows = [{"prompt": f"{a} {b}", "response": f"{a}-{b}"} for a in words for b in words if a < b]
@@ -162,6 +188,8 @@ def _chat(*texts):
         ([{"text": text} for text in sentences(9)], [], "--response-column"),
         ([_chat("a", "x", "b", "y")] * 4, [], "several turns"),
         (labelled(9, labels={"cat": "<|endoftext|>", "dog": "dog"}), [], "<|endoftext|>"),
+        (labelled(9, labels={"cat": "A  b", "dog": "a b"}), [], "case or spacing"),
+        (labelled(20), ["--old-rows", 3], "no run"),
         (labelled(20), ["--template", "chatml"], "--template"),
         (labelled(20), ["--objective", "dpo"], "dpo"),
         (labelled(20), ["--reward", "exact_match"], "--reward"),

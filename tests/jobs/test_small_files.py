@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from commands import assert_same_run, run, sentences, summary, weights, write_rows
+from commands import assert_same_run, refused, run, sentences, summary, weights, write_rows
 
 import nanotrain
 from nanotrain.config import run_record
@@ -69,7 +69,8 @@ def test_compare_scores_runs_on_one_file(tmp_path, base_model, monkeypatch, caps
         found = [each["data"] for each in json.loads(capsys.readouterr().out)["runs"]]
         assert [each["beyond_noise"] for each in found] == verdicts
         assert found[1].items() >= nanotrain.evaluate("a", "test.jsonl", answers=rows is not prose).items()
-    run("compare", "untrained", "a", "--data", "test.jsonl")
+    nanotrain.finetune(labelled(100), model=base_model, stop_after_minutes=1e-9, out="stopped")
+    run("compare", "untrained", "a", "stopped", "--data", "test.jsonl")
     assert "beyond noise" in capsys.readouterr().out
 
 
@@ -79,10 +80,12 @@ def _trained_on(out):
     return [tokenizer.decode(d.at(index).rows[0].tokens) for d in rows.training for index in range(len(d))]
 
 
-def test_a_few_corrected_rows_get_old_ones_beside_them(tmp_path, base_model):
+def test_a_few_corrected_rows_get_old_ones_beside_them(tmp_path, base_model, capsys):
     rows = labelled(60)
     first = nanotrain.finetune(rows, model=base_model, lora=True, steps=2, out=tmp_path / "first")
-    corrected = write_rows(tmp_path / "new.jsonl", [row | {"response": "hill"} for row in rows[:5]])
+    corrected = write_rows(
+        tmp_path / "new.jsonl", [{"prompt": f"{r['prompt'].upper()} ", "response": "hill"} for r in rows[:5]]
+    )
     flags = ["finetune", "--lora", "--model", first.out, "--data", corrected, "--steps", 3]
     run(*flags, "--out", tmp_path / "whole")
     assert len(_trained_on(tmp_path / "whole")) == summary(tmp_path / "whole")["train_rows"] == 25
@@ -94,7 +97,10 @@ def test_a_few_corrected_rows_get_old_ones_beside_them(tmp_path, base_model):
     run(*flags, "--old-rows", 1000, "--eval-fraction", 0.4, "--out", tmp_path / "all")
     texts = _trained_on(tmp_path / "all")
     assert len(texts) == 60 and summary(tmp_path / "all")["eval_rows"] == 2  # of the new ones alone
-    assert all("hill<|" in text for text in texts for row in rows[:5] if f"\n{row['prompt']}\n" in text)
+    assert [sum(f"\n{row['prompt']}\n" in text for text in texts) for row in rows] == [0] * 5 + [1] * 55
+    assert "--system" in refused(capsys, *flags, "--old-rows", 9, "--system", "Sort.", "--out", tmp_path / "other")
+    run(*flags, "--prompt-format", "Sort: {prompt}", "--out", tmp_path / "other")
+    assert len(_trained_on(tmp_path / "other")) == 5 and "may forget" in capsys.readouterr().err
     run(*flags, "--old-rows", 0, "--out", tmp_path / "none")
     assert len(_trained_on(tmp_path / "none")) == 5
 

@@ -125,6 +125,7 @@ def check_few_are_cut(cuts: Cuts, limit: int, longest: int, is_chosen: bool, is_
     enough = min(longest, rounded_up(max(lengths)))
     left = sum(length > enough for length in lengths)
     cure = f"--seq-len {enough} would cut {left:,}" if enough > limit else "The model has no more positions"
+    cure = "The model has too few positions for any of them" if left == len(lengths) and enough > limit else cure
     if not is_allowed and (2 * endless > rows or not is_chosen):
         raise UserError(f"{problem}, and would be cut. {cure}; --allow-cuts trains on them as they are cut.")
     console.note(f"{problem}, and are cut. {cure}")

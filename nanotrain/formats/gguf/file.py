@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nanotrain.common import UserError, console, files
+from nanotrain.data.tokenizer.labels import ASK
 from nanotrain.formats.gguf import architectures, rounding
 from nanotrain.formats.gguf.architectures import ARCHITECTURES, Architecture, Keys, Lacking, main_attention, refuse
 from nanotrain.formats.gguf.vocabulary import Vocabulary
@@ -188,6 +189,8 @@ class GgufWriter:
     def _describe(self, writer: gguf.GGUFWriter) -> None:
         name = Path(self.start.name).resolve().name.encode(errors="replace").decode() or "model"
         writer.add_name(self.vocabulary.model_name(name))
+        if ASK in self.start.tokenizer.special:  # a classifier, whose label llama.cpp would draw at random
+            writer.add_float32("general.sampling.temp", 0.0)
         adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
         adders |= {str: writer.add_string, list: writer.add_array}
         for key, value in self.description.keys.items():

@@ -8,6 +8,7 @@ tokens but the labels and, where the first is missing, calls for the end token.
 
 import dataclasses
 import datetime
+import functools
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -90,12 +91,13 @@ def _fill_pooling_layer(model: Decoder) -> None:
 class Classifier(Pretrained):
     """What a run starts from. Its checkpoints are adapters on this, so it is also saved, in `place`."""
 
-    base_weights = ""  # no fingerprint: the run's identity has that of the original
-
     def __init__(self, original: Pretrained, labels: Sequence[str], layers: int, place: Path) -> None:
-        vars(self).update({name: value for name, value in vars(original).items() if name != "base_weights"})
+        vars(self).update(
+            {name: value for name, value in vars(original).items() if name not in ("base_weights", "base_in_full")}
+        )
         self.original, self.labels, self._place = original, tuple(labels), place
-        self.adapter, self.base_commit, self.replaces_tables, self.generation = None, None, False, {}
+        self.adapter, self.base_commit, self.replaces_tables = None, None, False
+        self.generation = {"do_sample": False}  # which transformers' pipeline would do
         self.tokenizer = with_labels(original.tokenizer, labels, templates.built_in("label", original.tokenizer))
         self.label_ids = [label_id(self.tokenizer, label) or 0 for label in labels]
         self.layers = _depth(original.spec, layers)
@@ -104,6 +106,14 @@ class Classifier(Pretrained):
     @property
     def reference(self) -> str:
         return str(self._place.resolve())
+
+    @functools.cached_property
+    def base_weights(self) -> str:
+        return Pretrained(self.reference).base_weights
+
+    @functools.cached_property
+    def base_in_full(self) -> str:
+        return Pretrained(self.reference).base_in_full
 
     def content(self) -> str:
         return self.original.content()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanotrain.common import UserError, console, files, validation
-from nanotrain.config import defaults
+from nanotrain.config import defaults, run_record
 from nanotrain.data.chat.templates import Kind, Template, choose_template
 from nanotrain.data.tokenizer import jinja
 from nanotrain.data.tokenizer.tokenizer import Tokenizer, tokenizer_in
@@ -22,6 +22,7 @@ from nanotrain.formats.hf.tensor_files import TensorSlice
 from nanotrain.model import Decoder
 
 INFO_VERSION = 2
+CLASSIFIER_BASE = "base"  # in its run's folder
 _IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's models for text have it in their tokenizer, and no row for it
 
 
@@ -79,6 +80,9 @@ class Pretrained:
         if (self.folder / hub.ADAPTER_CONFIG_FILE).is_file():
             self.adapter = AdapterConfig.read(self.folder, name)
             self.base_name = self.adapter.json["base_model_name_or_path"]
+            if (run := run_record.holding(self.folder)) and self.adapter.json.get("modules_to_save"):
+                is_its_own = Path(self.base_name).name == CLASSIFIER_BASE and (run / CLASSIFIER_BASE).is_dir()
+                self.base_name = str(run / CLASSIFIER_BASE) if is_its_own else self.base_name  # the run may have moved
             base_revision = (not self.commit and revision) or self.adapter.json.get("revision")
             try:
                 self.base_folder = hub.fetch(self.base_name, base_revision, weights=False)

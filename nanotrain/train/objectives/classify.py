@@ -16,6 +16,7 @@ from nanotrain.config.settings import LENGTHS
 from nanotrain.data import Example, Group, Loader, Tokenizer, packing
 from nanotrain.data.datasets.dataset import Dataset
 from nanotrain.formats.hf import classifier
+from nanotrain.formats.hf.pretrained import CLASSIFIER_BASE
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.model.mixers.attention import Attention
@@ -72,11 +73,12 @@ def _states(model: Decoder, rows: Sequence[Example]) -> tuple[Tensor, Tensor]:
 class Classify(Objective):
     name = "classify"
     flags: ClassVar = {"classify_layers": None}
-    files = ("base",)
+    files = (CLASSIFIER_BASE,)
     meaning = "Losses are nats for each row's label."
     teaches_responses = uses_dropout = True
     untuned = "The head alone"
     old_rows_for_each = math.inf  # the head is fitted anew
+    least_warmup = 10  # a fitted head magnifies the first updates of the layers under it
     label_ids: Sequence[int] = ()
     names: Sequence[Example] = ()  # each label, as a row of its own class
 
@@ -90,12 +92,16 @@ class Classify(Objective):
         }
 
     def fit(self, datasets: Sequence[Dataset], size: DataSize, tokenizer: Tokenizer, stop: list[int]) -> None:
-        seen = set[int]()
+        known, seen = set(self.label_ids), set[int]()
         for dataset in datasets:
-            targets = np.frombuffer(dataset.tokens, np.uint32)[np.frombuffer(dataset.scored, bool)]
-            if len(targets) != len(dataset) or not np.isin(targets, self.label_ids).all():
-                raise UserError(f"{dataset.name} has responses that are none of the run's labels. Choose a new --out.")
-            seen |= set(np.unique(targets).tolist())
+            for row in (dataset.at(index).rows[0] for index in range(len(dataset))):
+                if len(answer := row.tokens[row.scored].tolist()) != 1 or answer[0] not in known:
+                    label = tokenizer.decode([id_ for id_ in answer if id_ not in stop])
+                    raise UserError(
+                        f"{dataset.name} has the label {label!r:.100}, which the training rows lacked when the run "
+                        "began. Remove its rows, or start a new run with some of them in --data."
+                    )
+                seen.add(answer[0])
         if missing := [tokenizer.decode([id_]) for id_ in self.label_ids if id_ not in seen]:
             raise UserError(
                 f"no row has the label {missing[0]!r}, so the classifier would not know it. Add rows that do, such as "

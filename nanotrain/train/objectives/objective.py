@@ -57,6 +57,7 @@ class Objective:
     meaning = ""  # of its numbers, for the model card
     untuned = "Untuned"  # what the model is called before the first step
     old_rows_for_each = 0.0  # new one, in a run that goes on from another
+    least_warmup = 0  # in steps, where --warmup is a fraction
     at_start: Metrics | None = None  # its means before training, where those are the same on any data
 
     teaches_responses = False  # whether the model will answer as the rows do
