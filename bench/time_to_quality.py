@@ -171,7 +171,7 @@ def main() -> None:
     parser.add_argument("test", help="another")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--minutes", type=float, default=4, help="for LoRA on the whole model, ours and TRL's")
+    parser.add_argument("--minutes", type=float, default=3, help="for LoRA on the whole model, ours and TRL's")
     parser.add_argument("--first", type=int, help="run only that many contestants; 3 leaves out those with a time")
     parser.add_argument("--chart", type=Path, help="an .svg or .png file")
     parser.add_argument("--title", default="")

@@ -17,7 +17,6 @@ GROUPS = (_WHAT, _EXPORT, _LORA, _OBJECTIVE, _DATA, _LENGTH, _SAMPLING, _OPTIMIZ
 CONFLICTS = (  # two options that do not go together, and why
     ("--optimizer muon", "--shard", "Muon needs each matrix whole"),
     ("--optimizer muon", "--state-precision bf16", "Muon's update is not rounded for bf16"),
-    ("--lora", "--optimizer muon", "Muon is for training all weights"),
     ("--lora", "--state-precision bf16", "bf16 state is for training all weights"),
     ("--lora", "--embedding-lr", "that rate is for training all weights"),
     ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
@@ -311,6 +310,9 @@ class Finetune(Responding, Training):
     rslora: bool = _flag(_LORA, False, "Scale by alpha / sqrt(rank) instead of alpha / rank.")
     base_precision: BasePrecision = _flag(
         _LORA, "auto", "Of the frozen blocks' matrices. auto keeps 16 bits; int8 is faster on a CPU, and int4 smallest."
+    )
+    optimizer: Literal["adamw", "muon"] | None = _flag(  # type: ignore[assignment]
+        _OPTIMIZER, None, "muon is for matrices, beside AdamW. It is the default for SFT with LoRA and without --lr."
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")

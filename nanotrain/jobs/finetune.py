@@ -46,7 +46,8 @@ def with_defaults(
     """The objective's settings with nothing left open, and the adapter with its dropout."""
     lora = lora_setup.as_flags(config)
     given: dict[str, Any] = vars(objective.settings) | lora | ({} if objective.uses_dropout else {"lora_dropout": None})
-    usual = {"batch_size": BATCH_SIZE} | objective.defaults(size, start.spec.config.hidden_size, lora, is_new)
+    usual = {"batch_size": BATCH_SIZE, "optimizer": "adamw"}
+    usual |= objective.defaults(size, start.spec.config.hidden_size, lora, is_new)
     given |= {name: value for name, value in usual.items() if given[name] is None}
     settings = Finetune(**given)
     return settings, config and config.changed(lora_dropout=settings.lora_dropout)

@@ -1,4 +1,4 @@
-"""AdamW, Muon for the blocks' matrices where it is asked for, and the scaler that decides whether a step counts."""
+"""AdamW, Muon for the blocks' matrices or LoRA's factors, and the scaler that decides whether a step counts."""
 
 import math
 import zlib
@@ -13,6 +13,7 @@ from nanotrain import ops
 from nanotrain.config.migrations import rounding_site
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.layers import linears_in
+from nanotrain.model.lora import Adapter
 from nanotrain.ops import AdamWState, AdamWStep, MuonStep
 from nanotrain.train import distributed
 from nanotrain.train.state import State
@@ -49,7 +50,10 @@ def rescale_for_muon(model: Decoder) -> None:
 class Optimizer:
     def __init__(self, model: Decoder, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
         self.parameters, self.config = parameters, config
-        self._muon_widths = {f"{name}.weight": m.widths for name, m in linears_in(model).items() if config.muon}
+        adapters = {name: module for name, module in model.named_modules() if isinstance(module, Adapter)}
+        widths = {f"{name}.{kind}": [len(p)] for name, m in adapters.items() for kind, p in m.named_parameters()}
+        widths = widths or {f"{name}.weight": linear.widths for name, linear in linears_in(model).items()}
+        self._muon_widths = widths if config.muon else {}
         self._muon_dtype = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else torch.float32
         self._casts = fp8.kept_casts(model)
         self.moments = {

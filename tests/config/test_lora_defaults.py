@@ -25,8 +25,16 @@ LABELS, FEW_LABELS = DataSize(9800, 70_000, True), DataSize(300, 900, True)
     ],
 )
 def test_they_follow_from_the_data_and_the_model(data, width, lora, flags, expected):
-    found = sft.SFT(Finetune(lora=True, **flags)).defaults(data, width, LORA | lora, is_new=True)
+    found = sft.SFT(Finetune(lora=True, optimizer="adamw", **flags)).defaults(data, width, LORA | lora, is_new=True)
     assert (found["lr"], found["batch_size"], found["epochs"], found["lora_dropout"]) == expected
+
+
+@pytest.mark.parametrize(
+    "flags,expected", [({}, ("muon", 8e-3)), ({"lr": 1e-4}, ("adamw", 2e-3)), ({"shard": True}, ("adamw", 2e-3))]
+)
+def test_muon_is_taken_unless_a_rate_is_given_or_it_cannot_run(flags, expected):
+    found = sft.SFT(Finetune(lora=True, **flags)).defaults(FEW_LABELS, 576, LORA, is_new=True)
+    assert (found["optimizer"], found["lr"]) == expected
 
 
 @pytest.fixture

@@ -77,10 +77,6 @@ def test_two_ways_to_hold_data_out_are_refused_together(pretraining, capsys):
     assert "each choose the held-out data" in refused(capsys, "pretrain", *pretraining, *flags)
 
 
-def test_a_recipes_lora_does_not_give_way(capsys):
-    assert "do not go together" in refused(capsys, "finetune", "--recipe", "pythia-dolly", "--optimizer", "muon")
-
-
 @pytest.mark.parametrize("command", ["pretrain", "finetune"])
 def test_the_folder_alone_resumes_a_run(tmp_path, pretraining, finetuning, command):
     arguments = pretraining if command == "pretrain" else [*finetuning, "--lora-rank", 3, "--template", "none"]

@@ -5,16 +5,19 @@ import itertools
 import re
 import time
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from commands import assert_same_run, metrics, refused, run, summary
+from commands import assert_same_run, metrics, refused, run, sentences, summary, weights
 from tiny import example, load_ours, load_theirs, random_model, trainer_for
 
+import nanotrain
 from nanotrain import ops
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Pretrain
 from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.shape import recipe_shape
 from nanotrain.formats.hf.tensor_files import model_layout
 from nanotrain.ops import orthogonal
@@ -54,6 +57,30 @@ def test_ten_steps_match_transformers_with_torch_muon_and_adamw(tmp_path):
     for name, place in model_layout(ours, spec.family).items():  # torch orthogonalises in bf16
         wanted = theirs.state_dict()[name]
         assert (place.get(trainer.parameters) - wanted).norm() < 0.03 * (wanted - start[name]).norm(), name
+
+
+def test_on_loras_factors_it_matches_peft_with_torch_muon(tmp_path, base_model, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # in which torch would orthogonalise
+    flags = {"lora": True, "lora_rank": 4, "optimizer": "muon", "lr": 4e-3, "precision": "fp32"}
+    trainer = nanotrain.Trainer(base_model, **flags)
+    trainer.save(tmp_path / "start")
+    theirs = peft.PeftModel.from_pretrained(load_theirs(base_model), tmp_path / "start", is_trainable=True)
+    tokenizer, factors = Pretrained(str(base_model)).tokenizer, [p for p in theirs.parameters() if p.requires_grad]
+    muon = torch.optim.Muon(factors, 4e-3, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    for number in range(1, 7):
+        text = " ".join(sentences(8, number))
+        ids = torch.tensor([[*tokenizer.encode([text], [True])[0], tokenizer.end]])
+        theirs(ids, labels=ids).loss.backward()
+        torch.nn.utils.clip_grad_norm_(factors, 1.0)
+        muon.param_groups[0]["momentum"] = muon_momentum(torch.tensor(number)).item()
+        muon.step()
+        muon.zero_grad()
+        trainer.forward_backward([{"text": text}])
+        trainer.step()
+    trainer.save(tmp_path / "end")
+    start, ours = weights(tmp_path / "start"), weights(tmp_path / "end")
+    for name, wanted in peft.get_peft_model_state_dict(theirs).items():
+        assert (ours[name] - wanted).norm() < 1e-3 * (wanted - start[name]).norm(), name
 
 
 def test_a_step_that_is_not_finite_changes_nothing(tmp_path):

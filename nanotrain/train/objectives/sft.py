@@ -22,7 +22,7 @@ _LORA_LR = {"exact": 2e-3, "prose": 1e-3}  # halved for many rows
 _LEAST_LORA_LR, _FULL_LR = 2e-4, 2e-5
 _ENOUGH_ROWS, _ENOUGH_RESPONSE_TOKENS, _MOST_EPOCHS = 16_000, 120_000, 5  # for exact responses
 _DROPOUT_WHEN_REPEATING = 0.05
-_SLOWER_WITH_OLD_ROWS = 4
+_FASTER_WITH_MUON, _SLOWER_WITH_OLD_ROWS = {"exact": 4, "prose": 2}, 4
 
 
 def lora_epochs(data: DataSize) -> int | None:
@@ -47,9 +47,14 @@ class SFT(Objective):
         epochs, factor = self.settings.epochs, 2 if data.rows >= MANY_ROWS else 1
         if is_new and not any(getattr(self.settings, name) for name in LENGTHS):
             epochs = lora_epochs(data)
-        lr = scaled_lr(_LORA_LR["exact" if data.is_exact else "prose"] / factor, width, lora)
+        kind = "exact" if data.is_exact else "prose"
+        lr = scaled_lr(_LORA_LR[kind] / factor, width, lora)
+        lr = max(_LEAST_LORA_LR, lr) / (_SLOWER_WITH_OLD_ROWS if data.has_old_rows else 1)
+        is_free = is_new and not self.settings.lr and not self.settings.shard  # a given rate is meant for AdamW
+        optimizer = self.settings.optimizer or ("muon" if is_free else "adamw")
         return {
-            "lr": max(_LEAST_LORA_LR, lr) / (_SLOWER_WITH_OLD_ROWS if data.has_old_rows else 1),
+            "optimizer": optimizer,
+            "lr": lr * (_FASTER_WITH_MUON[kind] if optimizer == "muon" else 1),
             "batch_size": BATCH_SIZE * factor,
             "epochs": epochs,
             "lora_dropout": _DROPOUT_WHEN_REPEATING if (epochs or 1) > 1 else 0.0,
