@@ -98,4 +98,6 @@ def measure_throughput(
     trainer.optimizer.reset()
     # The held-out loss at the end, and before a fine-tune: a forward pass costs up to half of a training one.
     scoring = sum(part.tokens for part in loader.held_out) * seconds / tokens / objective.groups_per_example
-    return Throughput(seconds / tokens, time.monotonic() - command_started + scoring + _FINISHING)
+    return Throughput(
+        seconds / tokens, time.monotonic() - command_started + scoring + _FINISHING, objective.least_share
+    )

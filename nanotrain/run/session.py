@@ -253,7 +253,7 @@ class Session:
         measured = loop.measure_throughput(trainer, job.objective, job.data.loader, provisional, budget, self.started)
         self.folder.choose("throughput", measured._asdict())
         plan = self._plan(job)
-        if measured.overhead > budget / 2:
+        if measured.overhead > budget * (1 - measured.least_share):
             console.note(f"starting took {measured.overhead:.0f} s, so the run will take longer than --minutes")
         console.table(self._describe_plan(job, plan))
         return plan

@@ -42,9 +42,10 @@ class Throughput(NamedTuple):
 
     seconds_per_token: float
     overhead: float  # seconds of the command that are not steps
+    least_share: float = 0.5  # of the time, which the steps get all the same
 
     def tokens_in(self, seconds: float) -> float:
-        return max(seconds - self.overhead, seconds / 2) / self.seconds_per_token / _SLACK
+        return max(seconds - self.overhead, seconds * self.least_share) / self.seconds_per_token / _SLACK
 
 
 def count_examples(loader: Loader, per_step: int, steps: int | None, tokens: float | None, epochs: float | None) -> int:

@@ -29,7 +29,8 @@ from nanotrain.train.trainer import Trainer
 PENALTY = 0.03  # on the head's weights, for inputs of length 1
 _SHRINK = 0.3  # of the fitted head, which is so sure of its own rows that tuning would learn little from them
 _SMOOTHING, _LR = 0.1, 2e-3
-_FITTED_TOKENS, _FITTED_ROWS_A_LABEL, _COPIES_OF_NAMES = 75_000, 10, 2
+_FITTED_TOKENS = 300_000  # times the layers that they pass
+_FITTED_ROWS_A_LABEL, _COPIES_OF_NAMES = 10, 2
 _PASS_TOKENS, _CALIBRATION_ROWS = 2048, 128
 _STRETCH = 30  # of the inputs, so that L-BFGS's first step has a useful size
 
@@ -79,6 +80,7 @@ class Classify(Objective):
     untuned = "The head alone"
     old_rows_for_each = math.inf  # the head is fitted anew
     least_warmup = 10  # a fitted head magnifies the first updates of the layers under it
+    least_share = 0.1  # fitting the head is training too
     label_ids: Sequence[int] = ()
     names: Sequence[Example] = ()  # each label, as a row of its own class
 
@@ -111,7 +113,8 @@ class Classify(Objective):
     @torch.no_grad()
     def initialize(self, trainer: Trainer, loader: Loader) -> None:
         model, processes = trainer.model, trainer.processes
-        count = max(round(_FITTED_TOKENS / loader.mean_length), _FITTED_ROWS_A_LABEL * len(self.label_ids))
+        count = round(_FITTED_TOKENS / (len(model.blocks) - 1) / loader.mean_length)
+        count = max(count, _FITTED_ROWS_A_LABEL * len(self.label_ids))
         rows = [example.rows[0] for example in loader.distinct(min(count, loader.epoch))]
         rows += [*self.names] * _COPIES_OF_NAMES
         features, _ = _states(model, rows)

@@ -58,6 +58,7 @@ class Objective:
     untuned = "Untuned"  # what the model is called before the first step
     old_rows_for_each = 0.0  # new one, in a run that goes on from another
     least_warmup = 0  # in steps, where --warmup is a fraction
+    least_share = 0.5  # of --minutes, which the steps get however long it took to start
     at_start: Metrics | None = None  # its means before training, where those are the same on any data
 
     teaches_responses = False  # whether the model will answer as the rows do
