@@ -159,6 +159,7 @@ def draw(results: dict[str, dict[str, Any]], title: str, path: Path) -> None:
     axes.set_yscale(
         "function", functions=(lambda y: -((101 - y).clip(0) ** 0.5), lambda y: 101 - y**2)
     )  # spreads the top
+    axes.set_yticks([0, 20, 40, 60, 70, 80, 90, 95])
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower left", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
