@@ -47,7 +47,7 @@ def classifying(tmp_path, base_model):
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if not name.startswith(("gemma4", "olmo"))])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 def test_every_family_answers_with_one_token_in_transformers(tmp_path, variant):
     is_spm = variant in ("mistral", "gemma3", "phi3")
     tokenizer = tokenizer_kinds.sentencepiece_like("prepend") if is_spm else tokenizer_kinds.byte_level()

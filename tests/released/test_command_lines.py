@@ -149,7 +149,8 @@ def test_none_undoes_what_the_recipe_says():
         "finetune --recipe lora.toml --track --out run --sample-prompt None --lr None --lora-rank=None --seq-len None "
         "--steps None",
         sample_prompt=None,
-        lr=1e-3,
+        optimizer="muon",
+        lr=2e-3,
         lora_rank=16,
         seq_len=128,
         steps=None,
