@@ -170,7 +170,8 @@ def resolve(kind: type[S], flags: Values, is_run: bool = True) -> S:
         values = _overridden(_preset(kind, flags.get("recipe"), flags)[0], flags)
     if values.get("precision") == "fp8":
         values |= {name: value for name, value in defaults.FP8.items() if not values.get(name)}
-    if values.get("objective", "auto") in ("classify", "auto" if values.get("classify") else None):
+    objective = values.get("objective", "auto")
+    if objective == "classify" or (objective == "auto" and values.get("classify")):
         values |= defaults.CLASSIFY | {"lora_rank": values.get("lora_rank") or defaults.CLASSIFIER_RANK}
     _check_runs_only_given_code(values, flags)
     settings = kind(**values)

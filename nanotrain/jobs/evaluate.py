@@ -73,9 +73,9 @@ def _scorer(model: Decoder, machine: Machine, examples: Sequence[Group], loss: S
     return Trainer(model, loss, machine, pass_tokens, shares_prefixes=not why_no_sharing(model, machine, longest))
 
 
-def score(model: Decoder, machine: Machine, examples: Sequence[Group], title: str, accuracy: bool = False) -> Metrics:
+def score(model: Decoder, machine: Machine, examples: Sequence[Group], title: str) -> Metrics:
     loss = SFT()
-    loss.measures_accuracy = accuracy
+    loss.measures_accuracy = True
     with console.progress(title, len(examples)) as bar:
         return _scorer(model, machine, examples, loss).evaluate(examples, bar.update)
 
@@ -110,9 +110,9 @@ def _reference_of(start: Pretrained) -> tuple[Pretrained | None, float]:
     return reference, record.identity.get("dpo_beta") or dpo.BETA
 
 
-def _share_above(first: np.ndarray, second: np.ndarray) -> float:
+def _is_above(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """A tie counts half."""
-    return float(np.mean((first > second) + (first == second) / 2))
+    return (first > second) + (first == second) / 2
 
 
 def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) -> Measured:
@@ -131,14 +131,13 @@ def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) ->
     own, lengths = log_probs(start, "Scoring"), np.array([[row.targets for row in pair.rows] for pair in pairs])
     sums = dpo.pair_sums(torch.from_numpy(own - of_reference), beta)
     result = {name: value.item() / len(pairs) for name, value in sums.items()} | {
-        "chosen_is_likelier": _share_above(*own.T),
-        "chosen_is_longer": _share_above(*lengths.T),
+        "chosen_is_likelier": float(_is_above(*own.T).mean()),
+        "chosen_is_longer": float(_is_above(*lengths.T).mean()),
         "pairs": len(pairs),
         "beta": beta,
         "reference": reference.name if reference else "none",
     }
-    chosen, rejected = (own - of_reference).T
-    return Measured(result, ((chosen > rejected) + (chosen == rejected) / 2).tolist())
+    return Measured(result, _is_above(*(own - of_reference).T).tolist())
 
 
 def measure(settings: Evaluate, answers_if_exact: bool = False) -> Measured:

@@ -61,7 +61,7 @@ class GgufExport:
 
     def _score(self, model: Decoder, title: str) -> Metrics:
         machine = Machine(device=torch.device("cpu"), precision="fp32")
-        return evaluate.score(model, machine, list(map(Group.of, self.checked)), title, accuracy=True)
+        return evaluate.score(model, machine, list(map(Group.of, self.checked)), title)
 
     def _cost(self, before: Metrics, after: Metrics) -> dict[str, str]:
         added, lost = after["loss"] - before["loss"], before["accuracy"] - after["accuracy"]

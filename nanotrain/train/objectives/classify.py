@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from nanotrain.common import UserError, console
 from nanotrain.config.defaults import DataSize, scaled_lr
@@ -64,7 +63,7 @@ def _states(model: Decoder, rows: Sequence[Example]) -> tuple[Tensor, Tensor]:
         console.progress("Fitting the head", len(rows), unit=" rows", delay=1) as bar,
     ):
         for part in packing.passes(list(map(Group.of, rows)), _PASS_TOKENS, False):
-            batch = pytree.tree_map_only(Tensor, lambda t: t.to(model.device), packing.collate(part, False))
+            batch = packing.collate(part, False).to(model.device)
             hidden.append(model(batch).float().cpu())
             means += [row.mean(0) for row in read.pop().float().cpu().split([group.length for group in part])]
             bar.update(len(part))
