@@ -129,7 +129,7 @@ def main() -> None:
         Path(data).write_text("\n".join(map(json.dumps, rows[: arguments.rows])))
         ours = [sys.executable, "-m", "nanotrain.finetune", "--model", model, "--data", data, *FLAGS.split()]
         ours += ["--precision", precision, "--template", job.template]
-        bases = {"nanotrain": "auto"} | ({"nanotrain-int8": "int8"} if arguments.int8 else {})
+        bases = {"nanotrain": "float"} | ({"nanotrain-int8": "int8"} if arguments.int8 else {})
         commands = {
             name: [*ours, "--base-precision", base, "--out", f"{scratch}/{name}"] for name, base in bases.items()
         }

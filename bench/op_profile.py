@@ -11,14 +11,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from bench import timing
+from nanotrain.model.replay import Replay
 from nanotrain.ops.cpu import library, products
 
-Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops, bytes, and our own bookkeeping in nanoseconds
+Totals = dict[str, Counter[str]]  # op -> calls, nanoseconds, flops and bytes
 
 
 def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
     """The name in the profile and the FLOPs, from the arguments of kernels/library.cpp."""
-    if op in ("matmul_int8", "matmul_expanding_int8"):
+    if op == "matmul_int8":
         return op, 2 * math.prod(arguments[-3:])
     if op.startswith("attention"):
         ends, _, wanted, tokens, _, query_heads, _, head_size, window = arguments[-11:-2]
@@ -36,10 +38,15 @@ def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
     return op, 0
 
 
+def without_replay() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(Replay, "__call__", lambda self, model, stream, context: (0, stream, ()))
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[Totals]:
+    """Meanwhile nothing is replayed, so that each call is seen."""
     totals: Totals = defaultdict(Counter)
-    real_call, real_matmul = library.Library.call, products.matmul
+    real_call, real_each, real_matmul = library.Library.call, library.Library.call_each, products.matmul
 
     def timed(op: str, flops: int, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         started = time.perf_counter_ns()
@@ -47,7 +54,6 @@ def recording() -> Iterator[Totals]:
         elapsed = time.perf_counter_ns() - started
         size = sum({x.data_ptr(): x.nbytes for x in (*arguments, result) if isinstance(x, Tensor)}.values())
         totals[op].update(calls=1, nanoseconds=elapsed, flops=flops, bytes=size)
-        totals[op].update(bookkeeping=time.perf_counter_ns() - started - elapsed)
         return result
 
     def call(self: library.Library, op: str, *arguments: Any) -> None:
@@ -58,11 +64,35 @@ def recording() -> Iterator[Totals]:
     def matmul(operands: Any, a: Tensor, b: Tensor, *rest: Any, **named: Any) -> Tensor:
         return timed("matmul", 2 * a.numel() * b.shape[1], real_matmul, operands, a, b, *rest, **named)
 
-    with mock.patch.object(library.Library, "call", call), mock.patch.object(products, "matmul", matmul):
+    def call_each(self: library.Library, op: str, *arguments: Any) -> None:
+        return timed(op, 0, real_each, self, op, *arguments)
+
+    with (
+        mock.patch.multiple(library.Library, call=call, call_each=call_each),
+        mock.patch.object(products, "matmul", matmul),
+        without_replay(),
+    ):
         yield totals
 
 
-def rows(totals: Totals, steps: int, seconds: float, matmul_rate: float, memory_rate: float) -> list[dict[str, Any]]:
+def outside_kernels(work: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that it spends in Python and in torch's own ops, and all its seconds."""
+    inside = [0.0]
+
+    def timed(function: Callable[..., None]) -> Callable[..., None]:
+        def run(*arguments: Any) -> None:
+            started = time.perf_counter()
+            function(*arguments)
+            inside[0] += time.perf_counter() - started
+
+        return run
+
+    with mock.patch.multiple(library.Library, call=timed(library.Library.call), run=timed(library.Library.run)):
+        seconds = timing.seconds_of(work)
+    return seconds - inside[0], seconds
+
+
+def rows(totals: Totals, steps: int, outside: float, matmul_rate: float, memory_rate: float) -> list[dict[str, Any]]:
     """For one step. An op's limit is the longer of its FLOPs at the matmul rate and its bytes at the memory rate."""
     found: list[dict[str, Any]] = [
         {
@@ -73,9 +103,7 @@ def rows(totals: Totals, steps: int, seconds: float, matmul_rate: float, memory_
         }
         for op, total in sorted(totals.items(), key=lambda item: -item[1]["nanoseconds"])
     ]
-    measured = sum(total["nanoseconds"] + total["bookkeeping"] for total in totals.values())
-    rest = (1e3 * seconds - measured / 1e6) / steps
-    return [*found, {"op": "torch and Python", "calls": 0, "ms": rest, "limit_ms": 0.0}]
+    return [*found, {"op": "torch and Python", "calls": 0, "ms": 1e3 * outside, "limit_ms": 0.0}]
 
 
 def gpu_rows(step: Callable[[], object], steps: int = 3) -> list[dict[str, Any]]:

@@ -54,7 +54,7 @@ def _arguments() -> argparse.Namespace:
     add("--precision", choices=["auto", "fp32", "bf16", "fp16", "fp8"], default="auto")
     add("--fp8-backend", choices=["torch", "te"])
     add("--state-precision", choices=["fp32", "bf16"], help="instead of the shape's")
-    add("--base-precision", choices=["auto", "int8", "int4"], default="auto")
+    add("--base-precision", choices=["float", "int8", "int4"], default="float")
     add("--optimizer", choices=["adamw", "muon"], default="adamw")
     add("--no-compile", dest="compile", action="store_false")
     add("--variants", nargs="+", choices=VARIANTS, default=[], help="also time our step in these ways")

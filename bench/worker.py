@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -50,7 +51,8 @@ def _profile(step: own_step.Step, device: torch.device, seconds: float, matmul_r
     with op_profile.recording() as totals:
         while len(times) < 3 or sum(times) < seconds:
             times.append(_timed(step, device))
-    return op_profile.rows(totals, len(times), sum(times), matmul_rate, limits.memory_rate())
+    outside = statistics.median(op_profile.outside_kernels(step)[0] for _ in range(3))
+    return op_profile.rows(totals, len(times), outside, matmul_rate, limits.memory_rate())
 
 
 def _shape(task: dict[str, Any]) -> Shape:

@@ -27,7 +27,7 @@ ZIG = "ziglang>=0.17,<0.18"  # Clang, with the C and C++ libraries of every syst
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 INSTRUCTION_SETS = {
-    "avx512bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
+    "avx512bf16": [*_AVX512, "-mavx512bf16"],
     "avx512": _AVX512,
     "avx2": _AVX2,
     "portable": [],

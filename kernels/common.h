@@ -5,6 +5,7 @@
 #include <cmath>
 #include <iterator>
 #include <type_traits>
+#include <utility>
 
 #include "arch/simd.h"
 
@@ -68,6 +69,29 @@ NT_INLINE void each_vector(i64 width, Body body) {
   i64 i = 0;
   for (; i + kCount <= width; i += kCount) body(i, kCount);
   if (i < width) body(i, width - i);
+}
+
+// Calls body with min(count, kMost) as a constant; count > 0.
+template <int kMost, class Body>
+NT_INLINE void with_count(i64 count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}
+
+template <int kBit, size_t... I>
+NT_INLINE Vec swapped(Vec v, std::index_sequence<I...>) { return Vec{v[I ^ kBit]...}; }
+
+// Each lane trades places with the one whose index differs in that bit.
+template <int kBit>
+NT_INLINE Vec swapped(Vec v) { return swapped<kBit>(v, std::make_index_sequence<kLanes>()); }
+
+// Combines each lane with all whose index differs only in those bits.
+template <int kBits, class Op>
+NT_INLINE Vec across_lanes(Vec v, Op op) {
+  if constexpr (kBits == 0) return v;
+  else return across_lanes<kBits & (kBits - 1)>(op(v, swapped<kBits & -kBits>(v)), op);
 }
 
 NT_INLINE float largest_lane(Vec v) {

@@ -1,9 +1,10 @@
-// The C ABI. nanotrain/ops/cpu/library.py lists the same signatures, and the ops beside it
-// check shapes and types: nothing here does. Ops return 0, or 1 when memory ran out.
+// The C ABI. The ops beside nanotrain/ops/cpu/library.py check shapes and types: nothing here
+// does. Ops return 0, or 1 when memory ran out.
 
 #include <array>
 
 #include "arch/cpu_features.h"
+#include "calls.h"
 #include "gemm/int8.h"
 #include "gemm/matmul.h"
 #include "ops/activation.h"
@@ -21,6 +22,7 @@
 #include "ops/muon.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
+#include "ops/rows.h"
 
 #if defined(_WIN32)
 #define NT_EXPORT extern "C" __declspec(dllexport)
@@ -82,29 +84,24 @@ NT_EXPORT int nt_matmul(Dtype operands, void* a, Dtype a_type, i64 a_row, i64 a_
   });
 }
 
-NT_EXPORT int nt_matmul_int8(Dtype a_type, Dtype c_type, const void* a, const float* depth_scales, const int8_t* w,
-                             const float* column_scales, void* c, const float* bias, i64 transposed, i64 rows,
-                             i64 columns, i64 depth) {
-  return typed(a_type, [&](auto in) {
-    with_type(c_type, [&](auto out) {
+// Without norms, the weight is expanded to `operands`, so that a is not rounded to int8.
+NT_EXPORT int nt_matmul_int8(Dtype operands, void* a, Dtype a_type, i64 a_row, const uint8_t* w,
+                             const float* depth_scales, const float* column_scales, const float* norms, void* c,
+                             Dtype c_type, const float* bias, i64 accumulate, i64 is_forward, i64 rows, i64 columns,
+                             i64 depth) {
+  Int8Operand b{{w, round_up(is_forward ? depth : columns, kInt8Padding)}, !!is_forward, depth_scales, column_scales};
+  return typed(c_type, [&](auto out) {
+    Output<decltype(out)> output{(decltype(out)*)c, columns, !!accumulate, bias};
+    with_type(norms ? a_type : operands, [&](auto in) {
       using A = decltype(in);
-      using C = decltype(out);
-      Int8Matmul<Int8Kernel> product(w, transposed, rows, columns, depth);
-      product.run((const A*)a, depth_scales, column_scales, Output<C>{(C*)c, columns, false, bias});
-    });
-  });
-}
-
-// The same product in floating point, so that a is not rounded to int8.
-NT_EXPORT int nt_matmul_expanding_int8(Dtype operands, Dtype a_type, Dtype c_type, void* a, const float* depth_scales,
-                                       const int8_t* w, const float* column_scales, void* c, const float* bias,
-                                       i64 transposed, i64 rows, i64 columns, i64 depth) {
-  ScaledInt8 weight = transposed ? ScaledInt8{w, column_scales, depth_scales, depth, true}
-                                 : ScaledInt8{w, depth_scales, column_scales, columns, false};
-  return with_products(operands, [&](auto, auto kernel) {
-    with_type(c_type, [&](auto out) {
-      Matmul<decltype(kernel), ScaledInt8> product({a, a_type, depth, 1}, weight, rows, columns, depth);
-      product.run(Output<decltype(out)>{(decltype(out)*)c, columns, false, bias});
+      auto in_integers = [&](auto kernel) {
+        Int8Matmul<decltype(kernel)>(b, norms, rows, columns, depth).run((const A*)a, a_row, output);
+      };
+      auto expanded = [&](auto kernel) {
+        Matmul<decltype(kernel), Int8Operand>({a, a_type, a_row, 1}, b, rows, columns, depth).run(output);
+      };
+      if (norms) Isa::with_int8_kernel(in_integers);
+      else with_kernel<A>(expanded);
     });
   });
 }
@@ -117,11 +114,10 @@ NT_EXPORT int nt_expand_int4(Dtype dtype, const int8_t* values, const fp16* rang
 // c = a x w' + bias, for few rows.
 NT_EXPORT int nt_matmul_int4(Dtype a_type, Dtype c_type, const void* a, const int8_t* values, const fp16* ranges,
                              void* c, const float* bias, i64 rows, i64 columns, i64 depth) {
-  Int4Weight weight{values, ranges, ceil_div(depth, Int4Weight::kStep)};
   return typed(a_type, [&](auto in) {
     with_type(c_type, [&](auto out) {
       using C = decltype(out);
-      dot_matmul((const decltype(in)*)a, depth, weight, Output<C>{(C*)c, columns, false, bias}, rows, columns, depth);
+      Int4Dots(values, ranges, depth).run((const decltype(in)*)a, Output<C>{(C*)c, columns, false, bias}, rows, columns);
     });
   });
 }
@@ -141,7 +137,7 @@ NT_EXPORT int nt_attention_forward(Dtype dtype, const void* q, const void* qkv, 
                          float(scale), float(cap)};
   return with_products(dtype, [&](auto type, auto kernel) {
     using T = decltype(type);
-    attention::Forward<decltype(kernel), T> pass(shape, (const T*)q, (const T*)qkv, (T*)out, log_sums);
+    attention::Forward<decltype(kernel), T> pass(shape.plainest(), (const T*)q, (const T*)qkv, (T*)out, log_sums);
     pass.run();
   });
 }
@@ -154,7 +150,7 @@ NT_EXPORT int nt_attention_backward(Dtype dtype, const void* q, const void* qkv,
                          float(scale), float(cap)};
   return with_products(dtype, [&](auto type, auto kernel) {
     using T = decltype(type);
-    attention::Backward<decltype(kernel), T> pass(shape, (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
+    attention::Backward<decltype(kernel), T> pass(shape.plainest(), (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
                                                   (T*)d_qkv);
     pass.run((const T*)out);
   });
@@ -271,6 +267,7 @@ NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a,
     with_type(y_type, [&](auto out) {
       using T = decltype(in);
       using Y = decltype(out);
+      if (!d_a && !rate && tokens <= kFewRows) return lora_of_few(adapter, (const T*)x, tokens, hidden, (Y*)y, y_stride);
       Lora<decltype(kernel), T, Y> lora(adapter, (const T*)x, tokens);
       if (d_a) lora.backward(hidden, (const Y*)y, y_stride, (T*)d_x, d_a, d_b);
       else lora.forward(hidden, (Y*)y, y_stride);
@@ -317,21 +314,32 @@ NT_EXPORT int nt_muon(Dtype dtype, float* weight, const float* grad, float* mean
   });
 }
 
-// For many small matrices, of which each thread takes whole ones.
-struct MuonMatrix {
-  float *weight, *grad, *mean;
-  i64 rows, columns;
+NT_EXPORT int nt_sum_rows(Dtype dtype, const void* x, float* out, i64 rows, i64 width, i64 accumulate) {
+  return typed(dtype, [&](auto type) { sum_rows((const decltype(type)*)x, out, rows, width, accumulate); });
+}
+
+NT_EXPORT int nt_put_rows(float* table, const i64* slots, const float* x, i64 stride, i64 rows, i64 width) {
+  return guarded([&] { put_rows(table, slots, x, stride, rows, width); });
+}
+
+namespace {
+
+#define NT_OP(name) op<nt_##name>(#name)
+const Op kOps[] = {
+    NT_OP(matmul), NT_OP(matmul_int8), NT_OP(expand_int4), NT_OP(matmul_int4), NT_OP(attention_cached),
+    NT_OP(attention_forward), NT_OP(attention_backward), NT_OP(norm_forward), NT_OP(norm_backward), NT_OP(group_norm),
+    NT_OP(convolve), NT_OP(delta_rule_forward), NT_OP(delta_rule_backward), NT_OP(rope), NT_OP(activate),
+    NT_OP(dropout), NT_OP(lora), NT_OP(shift_rows), NT_OP(odds_against_targets), NT_OP(cross_entropy),
+    NT_OP(sum_of_squares), NT_OP(adamw), NT_OP(muon), NT_OP(sum_rows), NT_OP(put_rows),
 };
 
-NT_EXPORT int nt_muon_each(Dtype dtype, const MuonMatrix* matrices, i64 count, double grad_scale, double momentum,
-                           double rate, double weight_decay) {
-  return guarded([&] {
-    parallel(count, [&](i64 i) {
-      Alone alone;
-      auto [weight, grad, mean, rows, columns] = matrices[i];
-      if (nt_muon(dtype, weight, grad, mean, rows, columns, grad_scale, momentum, rate, weight_decay)) {
-        throw std::bad_alloc();
-      }
-    });
-  });
-}
+}  // namespace
+
+// Null past the last op.
+NT_EXPORT const char* nt_op_name(i64 index) { return index < i64(std::size(kOps)) ? kOps[index].name : nullptr; }
+
+NT_EXPORT const char* nt_op_signature(i64 index) { return kOps[index].signature; }
+
+NT_EXPORT i64 nt_run(const Call* calls, i64 count) { return run_in_order(kOps, calls, count); }
+
+NT_EXPORT i64 nt_run_apart(const Call* calls, i64 count) { return run_apart(kOps, calls, count); }

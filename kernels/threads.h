@@ -3,7 +3,9 @@
 
 #include <atomic>
 #include <new>
+#include <thread>
 
+#include "arch/cpu_features.h"
 #include "common.h"
 
 namespace nt {
@@ -20,10 +22,73 @@ struct Alone {
   ~Alone() { is_on = false; }
 };
 
+// Threads that stay in one of torch's parallel regions for a whole list of ops. The first goes through the list, and
+// the others join each job that it opens. It never waits for a thread that has not joined.
+class Team {
+ public:
+  struct Job {
+    i64 threads;
+    void (*work)(i64, i64, void*);
+    void* context;
+  };
+  static inline thread_local Team* led = nullptr;
+  const i64 threads;
+
+  explicit Team(i64 count) : threads(count) {}
+
+  // Returns whether torch failed. lead must not throw.
+  template <class Lead>
+  bool run(Lead lead) {
+    auto member = [&](i64 thread) {
+      if (thread) return follow(thread);
+      led = this;
+      lead();
+      led = nullptr;
+      opened_ = kOver;
+    };
+    auto start = [](i64 thread, i64, void* erased) { (*static_cast<decltype(member)*>(erased))(thread); };
+    return torch_parallel_for(0, threads, 1, start, &member);
+  }
+
+  void share(const Job& job) {
+    job_ = &job;
+    opened_++;
+    job.work(0, 1, job.context);
+    job_ = nullptr;
+    wait_until([&] { return inside_ == 0; });
+  }
+
+ private:
+  static constexpr i64 kOver = -1;
+
+  template <class Condition>
+  static void wait_until(Condition holds) {
+    for (i64 turn = 0; !holds(); turn++) {
+      if (turn < 1000) spin_hint();
+      else std::this_thread::yield();  // there may be fewer cores than threads
+    }
+  }
+
+  void follow(i64 thread) {
+    for (i64 seen = 0;;) {
+      wait_until([&] { return opened_ != seen; });
+      if ((seen = opened_) == kOver) return;
+      inside_++;
+      if (const Job* job = job_; job && thread < job->threads) job->work(thread, thread + 1, job->context);
+      inside_--;
+    }
+  }
+
+  alignas(kLineBytes) std::atomic<i64> opened_{0};  // jobs so far
+  std::atomic<const Job*> job_{nullptr};
+  alignas(kLineBytes) std::atomic<i64> inside_{0};
+};
+
 inline i64 thread_count() {
+  if (Alone::is_on) return 1;
   uint32_t count = 1;
-  if (!Alone::is_on) torch_get_num_threads(&count);
-  return count;
+  if (!Team::led) torch_get_num_threads(&count);
+  return Team::led ? Team::led->threads : count;
 }
 
 // Each thread starts on its own run of tasks, so that from op to op it meets the same rows, which
@@ -59,7 +124,9 @@ inline void run_tasks(i64 count, void (*task)(const void*, i64), const void* con
     }
   };
   auto start = [](i64 thread, i64, void* erased) { (*static_cast<decltype(guarded_work)*>(erased))(thread); };
-  if (torch_parallel_for(0, threads, 1, start, &guarded_work) || has_failed) throw std::bad_alloc();
+  if (Team::led) Team::led->share({threads, start, &guarded_work});
+  else if (torch_parallel_for(0, threads, 1, start, &guarded_work)) has_failed = true;
+  if (has_failed) throw std::bad_alloc();
 }
 
 // Runs task(0) ... task(count - 1). No result may depend on which thread runs which.
@@ -83,14 +150,11 @@ inline Range share(i64 size, i64 unit, i64 part, i64 parts) {
 }
 
 // Rows to a task, so that each has enough elements to be worth handing out.
-inline i64 rows_per_task(i64 width) {
-  constexpr i64 kMinElements = 8192;
-  return ceil_div(kMinElements, std::max<i64>(width, 1));
-}
+inline i64 rows_per_task(i64 width, i64 elements = 8192) { return ceil_div(elements, std::max<i64>(width, 1)); }
 
 template <class Body>
 void parallel_rows(i64 rows, i64 width, Body body) {
-  i64 step = rows_per_task(width);
+  i64 step = std::clamp(rows / thread_count(), rows_per_task(width, 2048), rows_per_task(width));  // less, for many
   parallel(ceil_div(rows, step), [&](i64 task) {
     for (i64 row = task * step; row < std::min(rows, (task + 1) * step); row++) body(row);
   });

@@ -106,7 +106,7 @@ class TrainerKeywords(TypedDict, total=False):
     lora_dropout: float | None
     lora_targets: str | Sequence[str] | None
     rslora: bool | None
-    base_precision: Literal["auto", "int8", "int4"] | None
+    base_precision: Literal["auto", "float", "int8", "int4"] | None
 
 class FinetuneKeywords(TypedDict, total=False):
     encoding: str | None
@@ -186,7 +186,7 @@ class FinetuneKeywords(TypedDict, total=False):
     lora_dropout: float | None
     lora_targets: str | Sequence[str] | None
     rslora: bool | None
-    base_precision: Literal["auto", "int8", "int4"] | None
+    base_precision: Literal["auto", "float", "int8", "int4"] | None
 
 class SamplingKeywords(TypedDict, total=False):
     system: str | None
@@ -214,7 +214,7 @@ class LoadKeywords(TypedDict, total=False):
     ignore_columns: str | Sequence[str] | None
     parse_special_tokens: bool | None
     choices: str | PathLike[str] | Sequence[str] | None
-    base_precision: Literal["auto", "int8", "int4"] | None
+    base_precision: Literal["auto", "float", "int8", "int4"] | None
     max_new_tokens: int | None
     temperature: float | None
     top_k: int | None
@@ -238,7 +238,7 @@ class EvaluateKeywords(TypedDict, total=False):
     response_column: str | None
     reasoning_column: str | None
     seq_len: int | None
-    base_precision: Literal["auto", "int8", "int4"] | None
+    base_precision: Literal["auto", "float", "int8", "int4"] | None
     answers: bool | None
     choices: str | PathLike[str] | Sequence[str] | None
     out: str | PathLike[str] | None

@@ -5,7 +5,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
-#include <utility>
 #include <vector>
 
 namespace {
@@ -32,12 +31,6 @@ std::vector<T> receive() {
   return items;
 }
 
-// On Linux and macOS, integers and doubles travel in separate registers, so one wide signature fits every op.
-template <size_t... I, size_t... D>
-int call(void* op, const i64* integers, const double* doubles, std::index_sequence<I...>, std::index_sequence<D...>) {
-  return reinterpret_cast<int (*)(decltype(i64(I))..., decltype(double(D))...)>(op)(integers[I]..., doubles[D]...);
-}
-
 }  // namespace
 
 int main(int, char** arguments) {
@@ -45,20 +38,17 @@ int main(int, char** arguments) {
   if (!library) return std::fputs(dlerror(), stderr), 1;
   using Init = void (*)(decltype(&run_threads), decltype(&count_threads));
   reinterpret_cast<Init>(dlsym(library, "nt_init"))(run_threads, count_threads);
+  auto run = reinterpret_cast<i64 (*)(const i64*, i64)>(dlsym(library, "nt_run"));
   for (;;) {
-    std::vector<char> name = receive<char>();
     std::vector<i64> sizes = receive<i64>(), integers = receive<i64>(), buffer_of = receive<i64>();
-    std::vector<double> doubles = receive<double>();
     std::vector<std::vector<char>> buffers(sizes[1]);
     threads = sizes[0];
     for (auto& buffer : buffers) buffer = receive<char>();
     for (size_t i = 0; i < integers.size(); i++) {
       if (buffer_of[i] >= 0) integers[i] += reinterpret_cast<i64>(buffers[buffer_of[i]].data());
     }
-    integers.resize(24);
-    doubles.resize(8);
-    std::putchar(call(dlsym(library, name.data()), integers.data(), doubles.data(),
-                      std::make_index_sequence<24>(), std::make_index_sequence<8>()));
+    integers.resize(32);
+    std::putchar(run(integers.data(), 1) != 1);
     for (auto& buffer : buffers) {
       if (!buffer.empty()) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
     }

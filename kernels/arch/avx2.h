@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include "cpu_features.h"
 #include "generic.h"
 
 namespace nt {
@@ -21,6 +22,15 @@ struct Avx2 : Generic<8> {
   static NT_INLINE Vec from_fp16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
   static NT_INLINE Ints load_int8(const int8_t* p, i64 n) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_bytes<int64_t>(p, n)));
+  }
+
+  template <int kCount>
+  static NT_INLINE void store_low_bytes(int8_t* p, const Ints (&parts)[kCount]) {
+    NT_UNROLL for (int i = 0; i < kCount; i += 4, p += 32) {
+      auto low = [&](int j) NT_LAMBDA { return (__m256i)(parts[i + j] & 255); };
+      __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)), _mm256_packus_epi32(low(2), low(3)));
+      _mm256_storeu_si256((__m256i*)p, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
   }
 
   static NT_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
@@ -46,16 +56,39 @@ struct Avx2 : Generic<8> {
   using Fp32Kernel = FloatKernel<6, 2>;
   using Bf16Kernel = Fp32Kernel;
 
-  struct Int8Kernel : MicroKernel<int16_t, Ints, 6, 2> {
-    static constexpr int32_t kWeightOffset = 0;
+  // Two instructions for 32 products. Assembly, because compilers reorder the additions until they spill.
+  struct ShortKernel : ByteKernel<6, 2> {
+    static constexpr int kGroup = 32;
+    static constexpr bool kHas16BitSums = true;
 
-    static NT_INLINE Ints load_words(const int8_t* p, i64 n) {
-      return (Ints)_mm256_cvtepi8_epi16(read_bytes<__m128i>(p, n));
-    }
     static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
-      return sum + (Ints)_mm256_madd_epi16((__m256i)b, (__m256i)a);
+      Ints pairs;
+      asm volatile("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(b), "x"(a));
+      return sum;
+    }
+
+    template <int kRows>
+    static NT_INLINE void finish(Ints (&sum)[kRows][2]) {
+      NT_UNROLL for (int r = 0; r < kRows; r++) {
+        NT_UNROLL for (Ints& each : sum[r]) each = (Ints)_mm256_madd_epi16((__m256i)each, _mm256_set1_epi16(1));
+      }
     }
   };
+
+  struct DotKernel : ByteKernel<6, 2> {
+    static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
+      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(b), "x"(a));
+      return sum;
+    }
+  };
+
+  template <class Body>
+  static void with_int8_kernel(Body body) {
+#if __GNUC__ >= 12 || __clang_major__ >= 12  // older systems' assemblers lack it
+    if (cpu_features() & kAvxVnni) return body(DotKernel{});
+#endif
+    body(ShortKernel{});
+  }
 };
 
 }  // namespace nt

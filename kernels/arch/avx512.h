@@ -10,6 +10,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "cpu_features.h"
 #include "generic.h"
 
 namespace nt {
@@ -54,16 +55,37 @@ struct Avx512 : Generic<16> {
   using Fp32Kernel = FloatKernel<6, 4>;
   using Bf16Kernel = Fp32Kernel;
 
-  struct Int8Kernel : MicroKernel<int16_t, Ints, 6, 4> {
-    static constexpr int32_t kWeightOffset = 0;
+  // As in avx2.h.
+  struct ShortKernel : ByteKernel<6, 4> {
+    static constexpr int kGroup = 32;
+    static constexpr bool kHas16BitSums = true;
 
-    static NT_INLINE Ints load_words(const int8_t* p, i64 n) {
-      return (Ints)_mm512_cvtepi8_epi16(read_bytes<__m256i>(p, n));
-    }
     static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
-      return sum + (Ints)_mm512_madd_epi16((__m512i)b, (__m512i)a);
+      Ints pairs;
+      asm volatile("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(b), "v"(a));
+      return sum;
+    }
+
+    template <int kRows>
+    static NT_INLINE void finish(Ints (&sum)[kRows][4]) {
+      NT_UNROLL for (int r = 0; r < kRows; r++) {
+        NT_UNROLL for (Ints& each : sum[r]) each = (Ints)_mm512_madd_epi16((__m512i)each, _mm512_set1_epi16(1));
+      }
     }
   };
+
+  struct DotKernel : ByteKernel<6, 4> {
+    static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
+      asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
+      return sum;
+    }
+  };
+
+  template <class Body>
+  static void with_int8_kernel(Body body) {
+    if (cpu_features() & kAvx512Vnni) body(DotKernel{});
+    else body(ShortKernel{});
+  }
 };
 
 }  // namespace nt

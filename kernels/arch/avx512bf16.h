@@ -1,4 +1,4 @@
-// AVX-512 with dot products of two bf16 values (BF16) and of four bytes (VNNI).
+// AVX-512 with dot products of two bf16 values.
 #pragma once
 
 #include "avx512.h"
@@ -20,15 +20,6 @@ struct Avx512Bf16 : Avx512 {
       return (Vec)_mm512_permutexvar_epi16((__m512i)interleave, (__m512i)pack_along(rows));
     }
     static NT_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
-  };
-
-  struct Int8Kernel : MicroKernel<int8_t, Ints, 6, 4> {
-    static constexpr int32_t kWeightOffset = 128;  // VNNI takes one operand unsigned
-
-    static NT_INLINE Ints load_words(const int8_t* p, i64 n) { return read_bytes<Ints>(p, n); }
-    static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
-      return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)b, (__m512i)a);
-    }
   };
 };
 

@@ -26,20 +26,6 @@ struct Emulated : Generic<16> {
       return sum + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
     }
   };
-
-  struct Int8Kernel : MicroKernel<int8_t, Ints, 6, 4> {
-    static constexpr int32_t kWeightOffset = 128;
-
-    static NT_INLINE Ints load_words(const int8_t* p, i64 n) { return read_bytes<Ints>(p, n); }
-    static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
-      NT_UNROLL for (int shift = 0; shift <= 24; shift += 8) {
-        Ints unsigned_weight = (Ints)((Bits)b << shift >> 24);
-        Ints value = (Ints)((Bits)a << shift) >> 24;
-        sum += unsigned_weight * value;
-      }
-      return sum;
-    }
-  };
 };
 
 // As in amx.h.

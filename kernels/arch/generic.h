@@ -1,10 +1,10 @@
 // The base of every instruction set: each primitive in the compiler's vector extensions, for any width.
 //
 // An instruction set is a struct that derives from Generic, hides the primitives that it has
-// instructions for, and names three micro-kernels: Fp32Kernel, Bf16Kernel and Int8Kernel.
+// instructions for, and names its micro-kernels: Fp32Kernel, Bf16Kernel, and those of with_int8_kernel.
 //
 // A micro-kernel multiplies 32-bit words. A word holds operands that are neighbours along the summed
-// dimension, the depth: one float, two bf16 or int16 values, or four bytes. Its members are:
+// dimension, the depth: one float, two bf16 values, or four bytes. Its members are:
 //
 //   Operand, kPerWord          what a word holds, and how many
 //   Accumulator                a vector of sums
@@ -16,10 +16,7 @@
 //   pack_along(parts)          parts follow each other along the depth
 //   pack_across(rows)          rows lie across the depth: lane i of each goes into word i
 //
-// Those for int8 take the weights as b:
-//
-//   load_words(p, n)           words from the n bytes at p, and zeros after them
-//   kWeightOffset              what multiply_add expects to have been added to each weight
+// Those for int8 derive from ByteKernel.
 #pragma once
 
 #include <cstdint>
@@ -105,6 +102,15 @@ struct Generic {
     return __builtin_convertvector(rounded >> 16, Halves);
   }
 
+  // The low byte of each lane.
+  template <int kCount>
+  static NT_INLINE void store_low_bytes(int8_t* p, const Ints (&parts)[kCount]) {
+    NT_UNROLL for (int i = 0; i < kCount; i++) {
+      auto bytes = __builtin_convertvector(parts[i], Vector<int8_t, kLanes>);
+      std::memcpy(p + i * kLanes, &bytes, kLanes);
+    }
+  }
+
   static NT_INLINE Ints load_int8(const int8_t* p, i64 n) {
     return __builtin_convertvector(read_bytes<Vector<int8_t, kLanes>>(p, n), Ints);
   }
@@ -164,25 +170,41 @@ struct Generic {
     static NT_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
   };
 
-  // Multiplies int8 values as int16.
-  template <int kRows, int kVectors>
-  struct Int16Kernel : MicroKernel<int16_t, Ints, kRows, kVectors> {
-    static constexpr int32_t kWeightOffset = 0;
+  // b holds the weights, which are stored unsigned.
+  template <int kTallest, int kVectors>
+  struct ByteKernel : MicroKernel<int8_t, Ints, kTallest, kVectors> {
+    static constexpr int kGroup = 64;               // values of a's row that share a scale
+    static constexpr int kDepthStep = 4;            // of add_step
+    static constexpr uint32_t kWeightOffset = 128;  // that weights_at leaves in each
+    static constexpr bool kHas16BitSums = false;    // two in each lane, until `finish`
 
-    static NT_INLINE Ints load_words(const int8_t* p, i64 n) {
-      using Shorts = Vector<int16_t, 2 * kLanes>;
-      return (Ints) __builtin_convertvector(read_bytes<Vector<int8_t, 2 * kLanes>>(p, n), Shorts);
-    }
+    static NT_INLINE Ints weights_at(const uint8_t* p) { return read_bytes<Ints>((const int8_t*)p, sizeof(Ints)); }
+    static NT_INLINE Ints word_at(const int8_t* p) { return Ints{} + read_bytes<int32_t>(p, 4); }
 
     static NT_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
-      NT_UNROLL for (int shift = 0; shift <= 16; shift += 16) {
-        Ints weight = (Ints)((Bits)b << shift) >> 16;
-        Ints value = (Ints)((Bits)a << shift) >> 16;
-        sum += weight * value;
+      NT_UNROLL for (int shift = 0; shift <= 24; shift += 8) {
+        sum += (Ints)((Bits)b << shift >> 24) * ((Ints)((Bits)a << shift) >> 24);
       }
       return sum;
     }
+
+    // a's rows are a group apart, and where(column) points to that column's word.
+    template <class Kernel, int kRows, class Where>
+    static NT_INLINE void add_step(Ints (&sum)[kRows][kVectors], const int8_t* a, Where where) {
+      Ints b[kVectors];
+      NT_UNROLL for (int v = 0; v < kVectors; v++) b[v] = Kernel::weights_at(where(v * kLanes));
+      NT_UNROLL for (int r = 0; r < kRows; r++) {
+        Ints word = word_at(a + r * Kernel::kGroup);
+        NT_UNROLL for (int v = 0; v < kVectors; v++) sum[r][v] = Kernel::multiply_add(sum[r][v], word, b[v]);
+      }
+    }
+
+    template <int kRows>
+    static NT_INLINE void finish(Ints (&)[kRows][kVectors]) {}
   };
+
+  template <class Body>
+  static void with_int8_kernel(Body body) { body(ByteKernel<6, kLanes < 16 ? 2 : 4>{}); }
 };
 
 }  // namespace nt

@@ -8,7 +8,6 @@ namespace nt {
 struct Portable : Generic<4> {
   using Fp32Kernel = FloatKernel<6, 2>;
   using Bf16Kernel = Fp32Kernel;
-  using Int8Kernel = Int16Kernel<6, 2>;
 };
 
 }  // namespace nt

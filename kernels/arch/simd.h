@@ -4,7 +4,7 @@
 #if defined(NT_EMULATE_PAIRS)
 #include "emulated.h"
 namespace nt { using Isa = Emulated; }
-#elif defined(__AVX512BF16__) && defined(__AVX512VNNI__)
+#elif defined(__AVX512BF16__)
 #include "avx512bf16.h"
 namespace nt { using Isa = Avx512Bf16; }
 #elif defined(__AVX512F__)
@@ -33,7 +33,6 @@ using Halves = Isa::Halves;
 
 using Fp32Kernel = Isa::Fp32Kernel;
 using Bf16Kernel = Isa::Bf16Kernel;
-using Int8Kernel = Isa::Int8Kernel;
 
 // ---- Memory: the first min(n, kLanes) elements, n > 0. Other lanes load as zero.
 
@@ -59,14 +58,6 @@ NT_INLINE Ints load(const int8_t* p, i64 n = kLanes) { return Isa::load_int8(p, 
 NT_INLINE void store(float* p, Vec v, i64 n = kLanes) { write(p, v, n); }
 NT_INLINE void store(bf16* p, Vec v, i64 n = kLanes) { write(p, Isa::to_bf16(v), n); }
 
-// The low bits of every lane.
-template <class T>
-NT_INLINE void store_truncated(T* p, Ints v) {
-  using Narrow = Vector<T, kLanes>;
-  Narrow narrow = __builtin_convertvector(v, Narrow);
-  std::memcpy(p, &narrow, sizeof narrow);
-}
-
 // ---- Arithmetic and shuffles
 
 NT_INLINE Vec splat(float x) { return Isa::splat(x); }
@@ -74,6 +65,7 @@ NT_INLINE Ints lane_index() { return Isa::lane_index(); }
 NT_INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 NT_INLINE Vec to_float(Ints v) { return __builtin_convertvector(v, Vec); }
 NT_INLINE Vec max(Vec a, Vec b) { return Isa::max(a, b); }  // gives b where either is NaN
+NT_INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 NT_INLINE Vec sqrt(Vec v) { return Isa::sqrt(v); }
 NT_INLINE float sum_lanes(Vec v) { return Isa::sum_lanes(v); }
 NT_INLINE void transpose(Vec (&rows)[kLanes]) { Isa::transpose(rows); }

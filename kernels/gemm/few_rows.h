@@ -9,76 +9,50 @@ namespace nt {
 
 constexpr i64 kFewRows = 8, kMostSwappedRows = 128;  // as in nanotrain/ops/cpu/products.py
 
-// A weight (columns, depth) in floating point. DotMatmul reads a weight's rows through such a struct.
-template <class T>
-struct DenseWeight {
-  static constexpr int kStep = kLineBytes / sizeof(T);  // values that are read at once
-  const T* data;
-  i64 stride;
-
-  // Vector v of the step that begins at k. n values are left in the row from k on.
-  NT_INLINE Vec vector(i64 row, i64 k, int v, i64 n) const {
-    return n > v * kLanes ? load(data + row * stride + k + v * kLanes, n - v * kLanes) : Vec{};
-  }
-  // Asks for `count` values, from the one that lies k after the row's first.
-  NT_INLINE void ask_for(i64 row, i64 k, i64 count) const { prefetch(data, row * stride + k, count); }
-};
-
 // Each result is a dot product along the depth, in fp32. For so few rows that memory sets the pace.
-template <class Weight>
+template <class B>
 class DotMatmul {
  public:
-  DotMatmul(Weight w, i64 rows, i64 columns, i64 depth)
-      : w_(w), rows_(rows), columns_(columns), depth_(depth), pitch_(pitch(round_up(depth, Weight::kStep))) {}
+  DotMatmul(const B* w, i64 w_stride, i64 rows, i64 columns, i64 depth)
+      : w_(w), w_stride_(w_stride), rows_(rows), columns_(columns), depth_(depth), pitch_(pitch(round_up(depth, kStep))) {}
 
-  // widen(row, out) writes a row of a as floats.
-  template <class Widen, class C>
-  void run(Widen widen, Output<C> c) const {
+  template <class A, class C>
+  void run(const A* source, i64 stride, Output<C> c) const {
     float* a = shared_scratch.floats(rows_ * pitch_);
     std::fill_n(a, rows_ * pitch_, 0.f);
-    for (i64 row = 0; row < rows_; row++) widen(row, a + row * pitch_);
+    pack_rows<Fp32Kernel>(source, stride, rows_, depth_, a, pitch_);
     parallel_rows(ceil_div(columns_, kStrip), kStrip * depth_, [&](i64 strip) {
       i64 first = strip * kStrip, count = std::min(kStrip, columns_ - first);
       float* sums = task_scratch.floats(rows_ * kStrip);
       for (i64 column = 0; column < count; column += kColumns) {
         for (i64 row = 0; row < rows_; row += kRows) {
-          fitted(a + row * pitch_, rows_ - row, first + column, sums + row * kStrip + column);
+          with_count<kRows>(rows_ - row, [&](auto height) {
+            dots<height>(a + row * pitch_, first + column, sums + row * kStrip + column);
+          });
         }
       }
-      for (i64 row = 0; row < rows_; row++) {
-        each_vector(count, [&](i64 i, i64 n) NT_LAMBDA {
-          Vec sum[1][1] = {{load(sums + row * kStrip + i, n)}};
-          write_tile(sum, c.at(row, first + i), n);
-        });
-      }
+      for (i64 row = 0; row < rows_; row++) write_sums(sums + row * kStrip, c.at(row, first), count);
     });
   }
 
  private:
   static constexpr int kRows = 4, kColumns = kLanes >= 16 ? 4 : 3;
-  static constexpr i64 kStrip = 48;  // columns
-
-  template <int kCount = kRows>
-  NT_INLINE void fitted(const float* a, i64 rows, i64 column, float* sums) const {
-    if constexpr (kCount > 1) {
-      if (rows < kCount) return fitted<kCount - 1>(a, rows, column, sums);
-    }
-    dots<kCount>(a, column, sums);
-  }
+  static constexpr int kStep = kLineBytes / sizeof(B);  // values that are read at once
+  static constexpr i64 kStrip = 48;                     // columns
 
   template <int kCount>
   NT_NOINLINE void dots(const float* a, i64 first, float* sums) const {
-    const Weight w = w_;
     const i64 stride = pitch_;
-    i64 columns[kColumns];  // past the last, it is repeated
-    NT_UNROLL for (int j = 0; j < kColumns; j++) columns[j] = std::min(first + j, columns_ - 1);
+    const B* columns[kColumns];  // past the last, it is repeated
+    NT_UNROLL for (int j = 0; j < kColumns; j++) columns[j] = w_ + std::min(first + j, columns_ - 1) * w_stride_;
     constexpr int kSets = kCount == 1 ? 2 : 1;  // one row has too few sums to hide the latency
     Vec sum[kSets][kCount][kColumns] = {};
-    each_vector<Weight::kStep>(depth_, [&](i64 k, i64 n) NT_LAMBDA {
-      w.ask_for(first + kColumns, kColumns * k, kColumns * Weight::kStep);  // the next rows, in the order of memory
-      NT_UNROLL for (int v = 0; v < Weight::kStep / kLanes; v++) {
+    each_vector<kStep>(depth_, [&](i64 k, i64 n) NT_LAMBDA {
+      prefetch(columns[0], kColumns * (w_stride_ + k), kColumns * kStep);  // the next rows, in the order of memory
+      NT_UNROLL for (int v = 0; v < kStep / kLanes; v++) {
         Vec weights[kColumns];
-        NT_UNROLL for (int j = 0; j < kColumns; j++) weights[j] = w.vector(columns[j], k, v, n);
+        i64 i = v * kLanes;
+        NT_UNROLL for (int j = 0; j < kColumns; j++) weights[j] = n > i ? load(columns[j] + k + i, n - i) : Vec{};
         NT_UNROLL for (int r = 0; r < kCount; r++) {
           Vec x = load(a + r * stride + k + v * kLanes);
           NT_UNROLL for (int j = 0; j < kColumns; j++) sum[v % kSets][r][j] += x * weights[j];
@@ -92,15 +66,9 @@ class DotMatmul {
     }
   }
 
-  Weight w_;
-  i64 rows_, columns_, depth_, pitch_;
+  const B* w_;
+  i64 w_stride_, rows_, columns_, depth_, pitch_;
 };
-
-template <class Weight, class A, class C>
-void dot_matmul(const A* a, i64 stride, Weight w, Output<C> c, i64 rows, i64 columns, i64 depth) {
-  auto widen = [=](i64 row, float* out) { pack_rows<Fp32Kernel>(a + row * stride, 0, 1, depth, out, 0); };
-  DotMatmul<Weight>(w, rows, columns, depth).run(widen, c);
-}
 
 // c (rows, columns) from sums (columns, rows), whose rows are readable in whole vectors.
 template <class C>

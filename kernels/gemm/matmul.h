@@ -8,32 +8,13 @@
 
 #include "blocks.h"
 #include "few_rows.h"
+#include "int8_weight.h"
 #include "matrix_unit.h"
 #include "unit_strips.h"
 
 namespace nt {
 
-// An int8 weight as b, which becomes floating point as it is packed: row_scales[:, None] * values * column_scales.
-struct ScaledInt8 {
-  const int8_t* values;
-  const float *row_scales, *column_scales;
-  i64 stride;
-  bool transposed;  // whether b is the weight's transpose
-
-  bool is_transposed() const { return transposed; }
-
-  template <class T>
-  NT_INLINE void expand(i64 first_row, i64 first_column, i64 rows, i64 columns, T* out, i64 out_stride) const {
-    for (i64 row = first_row; row < first_row + rows; row++, out += out_stride) {
-      prefetch(values, row * stride + first_column + (transposed ? 2 * columns : rows * stride), columns);
-      each_vector(columns, [&](i64 i, i64 n) NT_LAMBDA {
-        Vec scales = load(column_scales + first_column + i, n) * row_scales[row];
-        store(out + i, to_float(load(values + row * stride + first_column + i, n)) * scales);
-      });
-    }
-  }
-};
-
+// b may also be an Int8Operand, which becomes floating point as it is packed.
 template <class Kernel, class B = Matrix>
 class Matmul {
  public:
@@ -79,7 +60,6 @@ class Matmul {
   static constexpr i64 kSplitUnit = 32;                         // splits begin on cache lines
   static constexpr i64 kStripRows = 16 * kTileRows;             // rows of a that are packed at once
   static constexpr i64 kRowsAhead = 8;  // of a strided operand, which no hardware prefetcher follows
-  static constexpr i64 kExpandedDepth = 64;
 
   // One row of c from fp32 partial sums.
   template <class T>
@@ -163,35 +143,53 @@ class Matmul {
     for (i64 column = 0; column < columns.count; column += kTileColumns) {
       pad_words<Kernel>(panels + column * words, kTileColumns, depth.count);
     }
-    // Rows of b are read a few at a time across all panels, in the order they lie in memory.
-    i64 step = !b_.is_transposed() ? kRowsAhead : std::is_same_v<B, Matrix> ? depth.count : kExpandedDepth;
+    pack_block(b_, depth, columns, words, panels);
+  }
+
+  // Rows of b are read a few at a time across all panels, in the order they lie in memory.
+  static NT_INLINE void pack_block(const Matrix& b, Range depth, Range columns, i64 words, float* panels) {
+    i64 step = b.is_transposed() ? depth.count : kRowsAhead;
     for (i64 k = 0; k < depth.count; k += step) {
       for (i64 column = 0; column < columns.count; column += kTileColumns) {
-        i64 width = std::min(kTileColumns, columns.count - column);
-        i64 height = std::min(step, depth.count - k);
+        i64 width = std::min(kTileColumns, columns.count - column), height = std::min(step, depth.count - k);
         float* out = panels + column * words + k / kPerWord * kTileColumns;
-        pack_piece(b_, {depth.first + k, height}, {columns.first + column, width}, out);
+        b.visit(depth.first + k, columns.first + column, [&](auto* p) {
+          if (b.is_transposed()) return pack_transposed<Kernel>(p, b.column_stride, width, height, out, kTileColumns);
+          for (i64 row = 0; row < height; row++) prefetch(p, (kRowsAhead + row) * b.row_stride, width);
+          pack_columns<Kernel>(p, b.row_stride, height, width, out, kTileColumns);
+        });
       }
     }
   }
 
-  static NT_INLINE void pack_piece(const Matrix& b, Range depth, Range columns, float* out) {
-    b.visit(depth.first, columns.first, [&](auto* p) {
-      i64 height = depth.count, width = columns.count;
-      if (b.is_transposed()) return pack_transposed<Kernel>(p, b.column_stride, width, height, out, kTileColumns);
-      for (i64 row = 0; row < height; row++) prefetch(p, (kRowsAhead + row) * b.row_stride, width);
-      pack_columns<Kernel>(p, b.row_stride, height, width, out, kTileColumns);
-    });
-  }
-
-  static NT_INLINE void pack_piece(const ScaledInt8& b, Range depth, Range columns, float* out) {
-    alignas(kLineBytes) typename Kernel::Operand piece[kTileColumns * kExpandedDepth];
-    if (b.is_transposed()) {
-      b.expand(columns.first, depth.first, columns.count, depth.count, piece, kExpandedDepth);
-      pack_transposed<Kernel>(piece, kExpandedDepth, columns.count, depth.count, out, kTileColumns);
-    } else {
-      b.expand(depth.first, columns.first, depth.count, columns.count, piece, kTileColumns);
-      pack_columns<Kernel>(piece, kTileColumns, depth.count, columns.count, out, kTileColumns);
+  // A square at a time, of which a block may need only a part.
+  static NT_NOINLINE void pack_block(const Int8Operand& b, Range depth, Range columns, i64 words, float* panels) {
+    auto expand_square = [&](i64 column, i64 k) NT_LAMBDA {
+      alignas(kLineBytes) uint8_t memory[kPanel * kPanel];
+      Panels square = b.panels({column, kPanel}, {k, kPanel}, memory);
+      if (b.is_forward) prefetch(square.bytes, 2048, kPanel * kPanel);
+      for (i64 j = std::max(column, columns.first); j < std::min(column + kPanel, columns.end()); j += kLanes) {
+        i64 own = j - columns.first, end = std::min(k + kPanel, depth.end());
+        float* out = panels + round_down(own, kTileColumns) * words + own % kTileColumns;
+        Vec scales = load(b.column_scales + j, columns.end() - j);
+        for (i64 i = std::max(k, depth.first); i < end; i += kPerWord) {
+          Bits bytes = (Bits)read<Vec>(square.at(j - column, (i - k) & ~3), kLanes) ^ 0x80808080;
+          Vec rows[kPerWord];
+          NT_UNROLL for (int part = 0; part < kPerWord; part++) {
+            Vec values = to_float((Ints)(bytes << (24 - 8 * ((i + part) & 3))) >> 24);
+            rows[part] = i + part < end ? values * (scales * b.depth_scales[i + part]) : Vec{};
+          }
+          store(out + (i - depth.first) / kPerWord * kTileColumns, Kernel::pack_across(rows));
+        }
+      }
+    };
+    i64 first_column = round_down(columns.first, kPanel), first_k = round_down(depth.first, kPanel);
+    i64 wide = ceil_div(columns.end() - first_column, kPanel), deep = ceil_div(depth.end() - first_k, kPanel);
+    for (i64 outer = 0; outer < (b.is_forward ? wide : deep); outer++) {  // in the order of memory
+      for (i64 inner = 0; inner < (b.is_forward ? deep : wide); inner++) {
+        auto [column, k] = b.is_forward ? std::pair(outer, inner) : std::pair(inner, outer);
+        expand_square(first_column + column * kPanel, first_k + k * kPanel);
+      }
     }
   }
 
@@ -267,7 +265,7 @@ template <class Kernel, class A, class B, class C>
 bool short_matmul(const A* a, i64 a_stride, const B* w, i64 w_stride, Output<C> c, i64 rows, i64 columns, i64 depth) {
   if (rows > kMostSwappedRows) return false;
   if (rows <= kFewRows) {
-    dot_matmul(a, a_stride, DenseWeight<B>{w, w_stride}, c, rows, columns, depth);
+    DotMatmul(w, w_stride, rows, columns, depth).run(a, a_stride, c);
   } else if constexpr (Kernel::kIsUnit) {
     UnitMatmul<typename Kernel::Unit>(rows, columns, depth).run(a, a_stride, w, w_stride, c);
   } else {

@@ -56,7 +56,7 @@ struct UnitSums {
   }
 };
 
-// Up to 32 sums, into a row of c.
+// Sums that are readable in whole vectors, into a row of c.
 template <class T>
 NT_INLINE void write_sums(const float* sums, Output<T> c, i64 columns) {
   each_vector(columns, [&](i64 i, i64 n) NT_LAMBDA {

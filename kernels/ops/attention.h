@@ -36,6 +36,13 @@ struct Shape {
   i64 window;        // 0 for none
   float scale, cap;  // of the scores; a cap of 0 is none
 
+  // Without a window that hides nothing.
+  Shape plainest() const {
+    Shape shape = *this;
+    if (std::all_of(positions, positions + (window ? tokens : 0), [&](i64 at) { return at < window; })) shape.window = 0;
+    return shape;
+  }
+
   Forest forest() const { return {ends, positions, window, tokens, wanted, queries}; }
 };
 

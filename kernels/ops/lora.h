@@ -4,7 +4,7 @@
 // all of them while the strip is in cache.
 #pragma once
 
-#include "../gemm/tile.h"
+#include "../gemm/few_rows.h"
 #include "dropout.h"
 
 namespace nt {
@@ -16,6 +16,15 @@ struct Adapter {
   float scale;
   DropoutMask mask;
 };
+
+// The forward pass of so few tokens that packing the factors would cost more than the products.
+template <class T, class Y>
+void lora_of_few(Adapter adapter, const T* x, i64 tokens, float* hidden, Y* y, i64 y_stride) {
+  auto [a, b, inputs, outputs, rank, scale, mask] = adapter;
+  DotMatmul(a, inputs, tokens, rank, inputs).run(x, inputs, Output<float>{hidden, rank});
+  for (i64 i = 0; i < tokens * rank; i++) hidden[i] *= scale;
+  DotMatmul(b, rank, tokens, outputs, rank).run(hidden, rank, Output<Y>{y, y_stride, true});
+}
 
 // T is the type of x and of its gradient; Y that of the layer's output and of its gradient.
 template <class Kernel, class T, class Y>
@@ -37,8 +46,9 @@ class Lora {
     i64 input_words = words_in<Kernel>(inputs_);
     float *a, *b;
     shared_scratch.divide({{a, input_words * rank_pitch_}, {b, rank_words_ * output_pitch_}});
-    pack_transposed<Kernel>(adapter_.a, inputs_, rank_, inputs_, a, rank_pitch_);
-    pack_transposed<Kernel>(adapter_.b, rank_, outputs_, rank_, b, output_pitch_);
+    each_part([&](i64 i, i64 n) {
+      pack_transposed<Kernel>(adapter_.a + i, inputs_, rank_, n, a + i / kPerWord * rank_pitch_, rank_pitch_);
+    }, [&](i64 i, i64 n) { pack_transposed<Kernel>(adapter_.b + i * rank_, rank_, n, rank_, b + i, output_pitch_); });
     pad_words<Kernel>(b, output_pitch_, rank_);
     parallel(ceil_div(tokens_, strip_), [&](i64 task) {
       i64 first = task * strip_;
@@ -65,9 +75,11 @@ class Lora {
     shared_scratch.divide({{a, rank_words_ * input_pitch_},
                            {b, words_in<Kernel>(outputs_) * rank_pitch_},
                            {partials, tasks * partial_size()}});
-    pack_columns<Kernel>(adapter_.a, inputs_, rank_, inputs_, a, input_pitch_);
+    each_part([&](i64 i, i64 n) { pack_columns<Kernel>(adapter_.a + i, inputs_, rank_, n, a + i, input_pitch_); },
+              [&](i64 i, i64 n) {
+      pack_columns<Kernel>(adapter_.b + i * rank_, rank_, n, rank_, b + i / kPerWord * rank_pitch_, rank_pitch_);
+    });
     pad_words<Kernel>(a, input_pitch_, rank_);
-    pack_columns<Kernel>(adapter_.b, rank_, outputs_, rank_, b, rank_pitch_);
     parallel(tasks, [&](i64 task) {
       float* partial = partials + task * partial_size();
       std::fill_n(partial, partial_size(), 0.f);
@@ -85,6 +97,18 @@ class Lora {
   static constexpr i64 kPerWord = Kernel::kPerWord, kTileRows = Kernel::kTileRows;
   static constexpr i64 kMaxStrip = (Kernel::kIsUnit ? 2 : 8) * kTileRows;
   static_assert(kTileRows % kPerWord == 0, "a tile of tokens is packed as whole words");
+
+  // Calls each function with (first, count), for parts of the inputs and of the outputs.
+  template <class OfInputs, class OfOutputs>
+  void each_part(OfInputs of_inputs, OfOutputs of_outputs) const {
+    constexpr i64 kPart = 128;
+    i64 first_parts = ceil_div(inputs_, kPart);
+    parallel_rows(first_parts + ceil_div(outputs_, kPart), kPart * rank_, [&](i64 part) {
+      i64 first = (part < first_parts ? part : part - first_parts) * kPart;
+      if (part < first_parts) of_inputs(first, std::min(kPart, inputs_ - first));
+      else of_outputs(first, std::min(kPart, outputs_ - first));
+    });
+  }
 
   // A task's d_a (rank, input_pitch), then its d_b' (rank, output_pitch).
   i64 partial_size() const { return rank_ * (input_pitch_ + output_pitch_); }
@@ -145,12 +169,14 @@ class Lora {
     Prefetcher ahead = fetching(d_y - first * y_stride, y_stride, outputs_, first + rows, rows);
     for (i64 row = 0; row < rows; row += kTileRows) {
       i64 count = std::min(kTileRows, rows - row);
+      bool is_direct = !adapter_.mask.threshold && std::is_same_v<T, float>;
       if (d_x) {
         LeftOperand d_h_rows = left_operand<Kernel>(d_h + row * rank_, rank_, count, rank_, thin);
         Output<float> out{d_dropped, input_pitch_};
+        if (is_direct) out = {reinterpret_cast<float*>(d_x + (first + row) * inputs_), inputs_, true};
         multiply<Kernel>(d_h_rows, {a, input_pitch_}, out, count, inputs_, rank_words_);
       }
-      apply_mask(first + row, count, d_dropped, d_x, wide + row / kPerWord * input_pitch_, ahead);
+      apply_mask(first + row, count, d_dropped, is_direct ? nullptr : d_x, wide + row / kPerWord * input_pitch_, ahead);
     }
 
     // d_a += d_h' dropout(x)

@@ -49,7 +49,7 @@ template <class T>
 void norm_backward(const float* sum, const float* weight, const float* stats, const float* d_sum, const T* d_out,
                    float* d_stream, T* d_branch, float* d_affine, i64 rows, i64 width, bool centered) {
   constexpr i64 kMinTaskRows = 32;  // each task has its own partial d_affine
-  i64 step = std::max(kMinTaskRows, rows_per_task(width));
+  i64 step = d_affine ? std::max(kMinTaskRows, rows_per_task(width)) : rows_per_task(width, 2048);
   i64 tasks = ceil_div(rows, step);
   i64 padded = round_up(width, kLanes);
   float* partials = shared_scratch.floats(d_affine ? tasks * 2 * padded : 0);

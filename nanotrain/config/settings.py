@@ -14,18 +14,19 @@ _WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING = "What to run", "Export", "LoR
 _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING = "Optimizer and randomness", "Hardware", "Saving and reporting", "Uploading"
 _OBJECTIVE = "Objectives"
 GROUPS = (_WHAT, _EXPORT, _LORA, _OBJECTIVE, _DATA, _LENGTH, _SAMPLING, _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING)
+_ROUNDED_BASES = ("--base-precision int8", "--base-precision int4")
 CONFLICTS = (  # two options that do not go together, and why
     ("--optimizer muon", "--shard", "Muon needs each matrix whole"),
     ("--optimizer muon", "--state-precision bf16", "Muon's update is not rounded for bf16"),
     ("--lora", "--state-precision bf16", "bf16 state is for training all weights"),
     ("--lora", "--embedding-lr", "that rate is for training all weights"),
-    ("--base-precision", "--precision fp8", "FP8 takes weights in floating point"),
-    ("--base-precision", "--shard", "sharding takes weights in floating point"),
+    *((base, "--precision fp8", "FP8 takes weights in floating point") for base in _ROUNDED_BASES),
+    *((base, "--shard", "sharding takes weights in floating point") for base in _ROUNDED_BASES),
     ("--classify", "--reward", "each is an objective"),
     ("--classify", "--loss", "each is an objective"),
     ("--classify", "--template", "a classifier has a template of its own"),
     ("--classify", "--reasoning-column", "a classifier answers at once"),
-    ("--classify", "--base-precision", "a classifier is saved whole"),
+    *(("--classify", base, "a classifier is saved whole") for base in _ROUNDED_BASES),
     ("--classify", "--shard", "a classifier is saved whole"),
     ("--classify", "--precision fp8", "FP8 is too coarse for its head"),
     ("--reward", "--shard", "sampling needs each weight whole"),
@@ -38,7 +39,7 @@ _NEEDS = (  # an option, and another without which it means nothing
     ("--fp8-backend", "--precision fp8"),
     ("--fp8-scaling", "--precision fp8"),
     ("--fp8-scaling delayed", "--fp8-backend te"),
-    ("--base-precision", "--lora"),
+    *((base, "--lora") for base in _ROUNDED_BASES),
     ("--top-k", "--temperature"),
     ("--top-p", "--temperature"),
 )
@@ -46,7 +47,7 @@ _NEEDS = (  # an option, and another without which it means nothing
 BatchSize = Annotated[int, up_to(1 << 20)]
 _REPOSITORY = r"(?a)\A(?!.*(--|\.\.))(\w[\w.-]*/\w[\w.-]{0,95})?(?<![.-])\Z"
 Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, in letters, digits and single - . or _")]
-BasePrecision = Literal["auto", "int8", "int4"]
+BasePrecision = Literal["auto", "float", "int8", "int4"]
 _ENCODING = "Of the text files, such as cp1250. By default it is detected."
 _CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
 REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
@@ -309,7 +310,7 @@ class Finetune(Responding, Training):
     lora_targets: tuple[str, ...] = _flag(_LORA, (), "Linear layers, such as q_proj. By default all in the blocks.")
     rslora: bool = _flag(_LORA, False, "Scale by alpha / sqrt(rank) instead of alpha / rank.")
     base_precision: BasePrecision = _flag(
-        _LORA, "auto", "Of the frozen blocks' matrices. auto keeps 16 bits; int8 is faster on a CPU, and int4 smallest."
+        _LORA, "auto", "Of the frozen matrices. int4 is smallest. auto takes int8 where it is quicker, else float."
     )
     optimizer: Literal["adamw", "muon"] | None = _flag(  # type: ignore[assignment]
         _OPTIMIZER, None, "muon is for matrices, beside AdamW. It is the default for SFT with LoRA and without --lr."

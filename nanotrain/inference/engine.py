@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nanotrain.inference import kv_cache
 from nanotrain.inference.kv_cache import KVCache, Line
-from nanotrain.model import Decoder
+from nanotrain.model import Decoder, replay
 
 _MOST_SEQUENCES = 128  # in a pass, which holds the logits of each
 _PROMPT_TOKENS = 1024  # a pass takes no further prompt once it has as many
@@ -77,7 +77,7 @@ class Engine:
         self.cache = KVCache(capacity, model.device, has_states=state_bytes > 0)
         self._state_size = math.ceil(state_bytes / slot_bytes)  # in slots
         self._restart_length = min(block.mixer.restart_length or math.inf for block in model.blocks)
-        self.computed_tokens = 0
+        self._replay, self.computed_tokens = replay.kept_for(model), 0
         self._prefix: list[int] = []  # what the latest prompts all began with
         self._running = self._reserved = 0
         self._reserved_states = 2  # that of no tokens, and that of the prefix
@@ -87,7 +87,7 @@ class Engine:
         """After each line."""
         batch, lasts = self.cache.begin_pass(singles, prompts)
         self.computed_tokens += len(batch.tokens)
-        return self.model.logits(batch, self.cache, lasts if prompts else None)[:, : self.known_tokens].cpu()
+        return self.model.logits(batch, self.cache, lasts, self._replay)[:, : self.known_tokens].cpu()
 
     def _hold_common_prefix(self, requests: Sequence[Request]) -> None:
         """Computed by itself and from its first token, it has the same bits whatever was asked before."""

@@ -13,7 +13,9 @@ from nanotrain.data.chat.turns import as_text
 from nanotrain.formats.hf import calibration, model_folder, pretrained
 from nanotrain.inference.sampling import Sampler, generate
 from nanotrain.model import Decoder
-from nanotrain.ops import hardware
+from nanotrain.model.layers import Linear, linears_in
+from nanotrain.model.lora import LoraLinear
+from nanotrain.ops import hardware, quantized
 
 _OPENING_TOKENS = 32  # enough to hold the opening of a thought
 
@@ -67,9 +69,26 @@ class Generator:
     def load(self, rows: Iterable[calibration.Row] | None = None) -> Decoder:
         """`rows` are for fitting an int4 base."""
         if not self._model:
-            self._model = self.start.load(self.device, calibration.fitted(self.storage, self.start, self.device, rows))
+            self._model = self._loaded(calibration.fitted(self.storage, self.start, self.device, rows))
             hardware.keep_freed_memory()
         return self._model
+
+    def _loaded(self, storage: model_folder.Storage) -> Decoder:
+        """An adapter is merged before its base is rounded to int8. It stays apart from a base in 16 bits, which would
+        round much of it away, and from an int4 base, whose errors it has learned to mend."""
+        merges = storage.base_precision == "int8" and self.start.adapter
+        model = self.start.load(
+            self.device, dataclasses.replace(storage, base_precision="float") if merges else storage
+        )
+        for name, linear in linears_in(model).items() if merges else ():
+            weight = linear.merged_weight() if isinstance(linear, LoraLinear) else linear.weight
+            model.set_submodule(name, plain := Linear(0, linear.widths, False))
+            plain.bias = linear.bias
+            storage.put(model, f"{name}.weight", weight.detach(), self.device)
+            del linear.weight
+        if storage.base_precision in quantized.KINDS and self.device.type == "cpu":
+            storage.equip_head(model)
+        return model
 
     def ids(self, conversation: Conversation) -> list[int]:
         if self.start.tokenizer.far_exceeds(conversation.texts, self.start.spec.max_length):

@@ -4,6 +4,7 @@ A sequence is a path of slots. Prompts form a trie, so a prefix that they share 
 layers have a state instead, which is too large to keep for every token: only the slots that end a line get one.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -61,6 +62,7 @@ class KVCache:
         """With states, a line's new tokens must be its own, and follow a slot that ended a line."""
         self.capacity, self.device, self.has_states = capacity, device, has_states
         self._tables: dict[str, Tensor] = {}
+        self._windows: dict[int | None, None] = {}  # of the layers, in their order
         self._size = 0  # slots that were ever taken
         self._planned = self._planned_states = 0
         self._free: list[int] = []
@@ -139,15 +141,15 @@ class KVCache:
             writes.append(self._states[last])
         return Lines.of([len(line.new) for line in lines], reads, writes).to(self.device)
 
-    def begin_pass(self, singles: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor]:
-        """The batch of all new tokens, and the place in it of each line's last. A single has one new token."""
+    def begin_pass(self, singles: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor | None]:
+        """The batch of all new tokens, and the place in it of each line's last, if not all are. A single has one."""
         found: dict[int, tuple[int, int, int]] = {}  # by slot: the token, its position, and its line's length
         for path, new in (*singles, *prompts):
             for position, token in enumerate(new, len(path) - len(new)):
                 found[int(path[position])] = token, position, len(path)
         order = [int(line.path[-1]) for line in singles]
         self._singles, self._prefill = singles, None
-        self._paths: dict[int | None, Paths] = {}  # of the singles, by window
+        self._single_count, self._paths = len(singles), dict[int | None, Paths]()  # by window
         if prompts:
             segments, slots = _forest_of(prompts)
             distinct, places = np.unique(slots, return_index=True)  # a forest repeats a very short prefix
@@ -156,12 +158,13 @@ class KVCache:
             tensors = (torch.from_numpy(x).to(self.device) for x in (slots, wanted))
             self._prefill = _Prefill(segments.to(self.device), *tensors)
         tokens, positions, lengths = zip(*map(found.__getitem__, order), strict=True)
-        self._slots, self.lengths = torch.tensor([order, lengths], device=self.device)
+        self._slots, self.lengths = (torch.from_numpy(np.array(x)).to(self.device) for x in (order, lengths))
         place_of = {slot: place for place, slot in enumerate(order)}
         if self.has_states:
             self.lines = self._lines(sorted((*singles, *prompts), key=lambda line: place_of[line.path[-1]]))
-        lasts = torch.tensor([place_of[line.path[-1]] for line in (*singles, *prompts)], device=self.device)
-        return Batch.unscored(tokens, positions).to(self.device), lasts
+        lasts = [place_of[line.path[-1]] for line in (*singles, *prompts)]
+        wanted_lasts = torch.tensor(lasts, device=self.device) if prompts else None
+        return Batch.unscored(tokens, positions).to(self.device), wanted_lasts
 
     def _table(self, layer: str, shape: tuple[int, ...], needed: int, planned: int) -> Tensor:
         """With at least the needed rows. The first begins as zeros."""
@@ -173,17 +176,36 @@ class KVCache:
         return table
 
     def keep(self, layer: str, rows: Tensor) -> Tensor:
-        return self._table(layer, rows.shape[1:], self._size, self._planned).index_copy_(0, self._slots, rows)
+        table = self._table(layer, rows.shape[1:], self._size, self._planned)
+        ops.put_rows(table, self._slots, rows, self._size - 1)
+        return table
 
     def states(self, layer: str, shape: tuple[int, ...]) -> Tensor:
         return self._table(layer, shape, self._state_count, self._planned_states)
 
+    def _paths_in(self, window: int | None) -> Paths:
+        if window not in self._paths:
+            self._paths[window] = Paths.of([path[-(window or 0) :] for path, _ in self._singles]).to(self.device)
+        return self._paths[window]
+
+    def tensors(self) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
+        tables = list(self._tables.values())
+        if self._prefill or tables[0].shape[0] < self._size:  # they all grow together
+            return None
+        paths = list(map(self._paths_in, self._windows))
+        return (self._slots, *(each.boundaries for each in paths)), (*tables, *(each.slots for each in paths))
+
+    def with_tensors(self, of_tokens: Sequence[Tensor]) -> "KVCache":
+        twin, (slots, *boundaries) = copy.copy(self), of_tokens
+        twin._slots, twin._single_count = slots, len(slots)
+        twin._paths = {w: self._paths[w]._replace(boundaries=b) for w, b in zip(self._windows, boundaries, strict=True)}
+        return twin
+
     def attend(self, queries: Tensor, table: Tensor, heads: Heads, scoring: Scoring) -> Tensor:
-        singles, window, parts = len(self._singles), scoring.window, []
+        singles, parts = self._single_count, []
+        self._windows[scoring.window] = None
         if singles:
-            if window not in self._paths:
-                self._paths[window] = Paths.of([path[-(window or 0) :] for path, _ in self._singles]).to(self.device)
-            parts.append(ops.cached_attention(queries[:singles], table, self._paths[window], heads, scoring))
+            parts.append(ops.cached_attention(queries[:singles], table, self._paths_in(scoring.window), heads, scoring))
         if self._prefill:
             segments, slots, wanted = self._prefill
             placed = queries.new_zeros(len(slots), queries.shape[1]).index_copy_(0, wanted, queries[singles:])

@@ -4,6 +4,7 @@ The residual stream is fp32. Matmul operands are `Decoder.compute_dtype`, whatev
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ from nanotrain.ops import Activation, Batch, DropoutSeed, reference
 from nanotrain.ops.arguments import GATED_ACTIVATIONS
 
 BlockOutput = tuple[Tensor, Branches, Tensor | None]  # the stream, its branches, and any shared keys and values
+# May run the first blocks in a quicker way, as replay.py does. Returns their number, and what they gave.
+Shortcut = Callable[["Decoder", Tensor, Context], tuple[int, Tensor, Branches]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,20 +230,24 @@ class Decoder(nn.Module):
         else:
             tensor.zero_()
 
-    def forward(self, batch: Batch, seed: DropoutSeed | None = None) -> Tensor:
+    def forward(self, batch: Batch, seed: DropoutSeed | None = None, shortcut: Shortcut | None = None) -> Tensor:
         """(targets, hidden): the hidden states for `lm_head`, one for each of the batch's targets."""
         sources = batch.targets.sources
-        stream, branches = self._run_blocks(batch, seed, None, sources if self.skips_unscored else None)
+        stream, branches = self._run(batch, seed, None, sources if self.skips_unscored else None, shortcut)
         if sources is not None and not self.skips_unscored:
             stream, branches = stream.index_select(0, sources), tuple(x.index_select(0, sources) for x in branches)
         _, hidden = self.norm(stream, branches, self.compute_dtype)
         return hidden
 
-    def logits(self, batch: Batch, cache: Cache | None = None, wanted: Tensor | None = None) -> Tensor:
+    def logits(
+        self, batch: Batch, cache: Cache | None = None, wanted: Tensor | None = None, shortcut: Shortcut | None = None
+    ) -> Tensor:
         """(tokens, vocab_size) in fp32, or for the `wanted` tokens. The head is not rounded, so it needs no shift."""
-        stream, branches = self._run_blocks(batch, None, cache, wanted)
+        stream, branches = self._run(batch, None, cache, wanted, shortcut)
         is_bf16 = self.lm_head.weight.dtype == self.compute_dtype == torch.bfloat16
-        _, hidden = self.norm(sum(branches, stream), (), torch.bfloat16 if is_bf16 else torch.float32)
+        dtype = torch.bfloat16 if is_bf16 else torch.float32
+        stream, branches = (stream, branches) if dtype == self.compute_dtype else (sum(branches, stream), ())
+        _, hidden = self.norm(stream, branches, dtype)
         return self.lm_head.logits(hidden)
 
     def _embed(self, batch: Batch, seed: DropoutSeed | None) -> Tensor:
@@ -251,25 +258,34 @@ class Decoder(nn.Module):
             stream = stream + self.positions.embed(batch.segments.positions)
         return self.embedding_dropout(stream, seed)
 
-    def _run_blocks(
-        self, batch: Batch, seed: DropoutSeed | None, cache: Cache | None, wanted: Tensor | None
+    def _run(
+        self,
+        batch: Batch,
+        seed: DropoutSeed | None,
+        cache: Cache | None,
+        wanted: Tensor | None,
+        shortcut: Shortcut | None,
     ) -> tuple[Tensor, Branches]:
         stream, dtype = self._embed(batch, seed), self.compute_dtype
-        embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else None
+        embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else ()
         prepared = {first: self.blocks[first].mixer.prepare(batch.segments, cache) for first in set(self._first_alike)}
+        context = Context(batch.segments, prepared, dtype, seed, cache, shared_kv=None, embedding=None, wanted=wanted)
+        done, stream, branches = shortcut(self, stream, context) if shortcut else (0, stream, ())
+        return self.run_blocks(range(done, len(self.blocks)), stream, branches, context, embeddings)
+
+    def run_blocks(
+        self, indices: range, stream: Tensor, branches: Branches, common: Context, embeddings: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Branches]:
+        """`common.prepared` has that of each kind of mixer."""
         recomputes = self.recompute and torch.is_grad_enabled()
-        branches: Branches = ()
         shared_kv: dict[int | None, Tensor] = {}  # by the layer that computed it
-        for index, block in enumerate(self.blocks):
-            context = Context(
-                segments=batch.segments,
-                prepared=prepared[self._first_alike[index]],
-                dtype=dtype,
-                seed=seed,
-                cache=cache,
+        for index in indices:
+            block = self.blocks[index]
+            context = common._replace(
+                prepared=common.prepared[self._first_alike[index]],
                 shared_kv=shared_kv.get(block.kv_source),
                 embedding=embeddings[index] if embeddings else None,
-                wanted=wanted if block is self.blocks[-1] else None,
+                wanted=common.wanted if index == len(self.blocks) - 1 else None,
             )
             run = functools.partial(self.checkpoint, block) if recomputes else block
             stream, branches, shared_kv[index] = run(stream, branches, context)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from nanotrain import ops
 from nanotrain.ops import DropoutSeed, Head, LoraFactors, TrainedRows, reference
 from nanotrain.ops.arguments import derived_key
+from nanotrain.ops.cpu import library
+from nanotrain.ops.quantized import Int8
 
 Branches = tuple[Tensor, ...]  # outputs that are still to be added to the residual stream
 
@@ -36,6 +38,9 @@ def linears_in(model: nn.Module) -> dict[str, Linear]:
 class TokenTable(nn.Module):
     """A row for each token: the embedding, the head, or both."""
 
+    has_int8_copy = False  # which makes a frozen head quicker on a CPU
+    _int8: tuple[Tensor, Int8] | None = None  # after the weight that it was made from
+
     def __init__(self, vocab_size: int, width: int, bias: bool, cap: float | None = None) -> None:
         super().__init__()
         self.cap = cap  # logits become cap * tanh(logits / cap)
@@ -48,15 +53,32 @@ class TokenTable(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return ops.embed(self.weight, tokens)
 
+    def int8(self) -> Int8 | None:
+        """It lacks the rows' mean, which softmax does not see, but a cap would."""
+        if (
+            not self.has_int8_copy
+            or self.weight.requires_grad
+            or not getattr(library.selected(), "has_integer_products", 0)
+        ):
+            return None
+        if not self._int8 or self._int8[0] is not self.weight:
+            with torch.inference_mode(False):
+                self._int8 = self.weight, Int8(self.weight, None if self.cap else reference.mean_row(self.weight))
+        return self._int8[1]
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return reference.soft_cap(ops.linear(hidden, self.weight, self.bias, (), torch.float32), self.cap)
+        """With an int8 copy, a token's are all shifted alike."""
+        return reference.soft_cap(
+            ops.linear(hidden, self.int8() or self.weight, self.bias, (), torch.float32), self.cap
+        )
 
     def _head(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Head]:
         """The hidden states and the head that give the logits divided by the temperature."""
+        head = Head(self.weight, self.bias, self.trained_rows(), self.cap, self.int8())
         if temperature == 1:
-            return hidden, Head(self.weight, self.bias, self.trained_rows(), self.cap)
+            return hidden, head
         bias = None if self.bias is None else self.bias.float() / temperature
-        return hidden / temperature, Head(self.weight, bias, self.trained_rows(), self.cap and self.cap / temperature)
+        return hidden / temperature, head._replace(bias=bias, cap=self.cap and self.cap / temperature)
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Each target's. All logits never exist at once."""

@@ -59,7 +59,7 @@ class PartlyTrainedTable(TokenTable):
 
     def __init__(self, base: TokenTable, ids: Sequence[int]) -> None:
         nn.Module.__init__(self)
-        self.weight, self.bias, self.cap = base.weight, base.bias, base.cap
+        self.weight, self.bias, self.cap, self.has_int8_copy = base.weight, base.bias, base.cap, base.has_int8_copy
         self.ids = nn.Buffer(torch.tensor(ids, device=base.weight.device))
         self.values = nn.Parameter(base.weight[self.ids].float())
         self.places = nn.Buffer(self.ids.new_full([len(base.weight)], -1))  # of each token among the ids
@@ -73,7 +73,8 @@ class PartlyTrainedTable(TokenTable):
         return torch.where(places[:, None] >= 0, ops.embed(self.values, places.clamp(min=0)), super().embed(tokens))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        trained = hidden.float() @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
+        values = self.values if not (int8 := self.int8()) or int8.offset is None else self.values - int8.offset
+        trained = hidden.float() @ values.T + (0 if self.bias is None else self.bias[self.ids])
         return super().logits(hidden).index_copy(1, self.ids, reference.soft_cap(trained, self.cap))
 
     def merged_weight(self) -> Tensor:

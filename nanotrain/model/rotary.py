@@ -1,5 +1,6 @@
 """The angles of rotary position embedding, and the ways in which models stretch them for longer sequences."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -89,10 +90,14 @@ class Rotary:
         kept = 0.0 if isinstance(scaling, LinearScaling) else scaling.kept(frequencies, self.theta)
         return kept * frequencies + (1 - kept) * frequencies / scaling.factor
 
+    @functools.cached_property
+    def _cpu_frequencies(self) -> Tensor:
+        return self.frequencies(torch.device("cpu"))
+
     def cos_and_sin(self, positions: Tensor, divisors: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each (tokens, size / 2), in fp32."""
-        frequencies = self.frequencies(positions.device)
-        angles = positions[:, None].float() * (frequencies if divisors is None else frequencies / divisors)
+        frequencies = self._cpu_frequencies if positions.is_cpu else self.frequencies(positions.device)
+        angles = positions[:, None] * (frequencies if divisors is None else frequencies / divisors)
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
 

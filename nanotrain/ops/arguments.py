@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from nanotrain.ops.quantized import Int8
+
 Activation = Literal["swiglu", "gelu", "gelu_tanh", "geglu"]
 GATED_ACTIVATIONS = ("swiglu", "geglu")
 MOST_TAPS = 16  # of a convolution
@@ -141,3 +143,4 @@ class Head(NamedTuple):
     bias: Tensor | None = None
     trained: TrainedRows | None = None
     cap: float | None = None
+    int8: Int8 | None = None  # a frozen weight once more, which a back end may take for all rows but a target's

@@ -1,5 +1,7 @@
 """The one shape in which tokens reach the model."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -85,11 +87,11 @@ class Paths(NamedTuple):
         slots, lengths = np.concatenate(paths, dtype=np.int64), list(map(len, paths))
         if min(lengths) < 1 or slots.min() < 0:
             raise ValueError("a path is empty, or has a negative slot")
-        boundaries = np.cumsum([0, *lengths], dtype=np.int64)
+        boundaries = np.array([0, *itertools.accumulate(lengths)], np.int64)
         return cls(torch.from_numpy(slots), torch.from_numpy(boundaries), max(lengths), int(slots.max()))
 
     def to(self, device: torch.device) -> "Paths":
-        return Paths(*_moved(self, device))
+        return self if self.slots.device == device else Paths(*_moved(self, device))
 
 
 class Lines(NamedTuple):
@@ -131,6 +133,15 @@ class Values(NamedTuple):
     of_uses: Tensor  # (uses,) fp32, beside Targets.uses
 
 
+_NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
+_NO_TARGETS = Targets(_NOTHING, _NOTHING, _NOTHING.float(), _NOTHING.view(2, 0))
+
+
+@functools.lru_cache(maxsize=8)
+def _single_tokens(count: int) -> Segments:
+    return Segments.of_lengths([1] * count)
+
+
 class Batch(NamedTuple):
     """A micro-batch, or one pass of generation: segments laid end to end, without padding."""
 
@@ -143,13 +154,13 @@ class Batch(NamedTuple):
     @classmethod
     def unscored(cls, tokens: Sequence[int], positions: Sequence[int] = ()) -> "Batch":
         """One sequence or, given their positions, single tokens whose past is in a cache."""
-        nothing = torch.empty(0, dtype=torch.int64)
-        segments = Segments.of_lengths([1] * len(tokens) if positions else [len(tokens)])
-        segments = segments._replace(positions=torch.tensor(positions)) if positions else segments
-        targets = Targets(nothing, nothing, nothing.float(), nothing.view(2, 0))
-        return cls(torch.tensor(tokens), segments, targets, segments.positions)
+        segments = _single_tokens(len(tokens)) if positions else Segments.of_lengths([len(tokens)])
+        segments = segments._replace(positions=torch.from_numpy(np.array(positions))) if positions else segments
+        return cls(torch.from_numpy(np.array(tokens, np.int64)), segments, _NO_TARGETS, segments.positions)
 
     def to(self, device: torch.device) -> "Batch":
+        if self.tokens.device == device:
+            return self
         tokens, token_keys = _moved([self.tokens, self.token_keys], device)
         values = self.values and Values(*_moved(self.values, device))
         return Batch(tokens, self.segments.to(device), Targets(*_moved(self.targets, device)), token_keys, values)

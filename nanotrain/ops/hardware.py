@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nanotrain.common import UserError, ranks
+from nanotrain.common import UserError, container, ranks
 from nanotrain.ops.cpu import library
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}  # around FP8
@@ -26,6 +26,8 @@ def keep_freed_memory() -> None:
 
 
 def choose_device(name: str, threads: int | None = None) -> torch.device:
+    if not threads and "OMP_NUM_THREADS" not in os.environ:
+        threads = min((cores for cores in container.cores() if cores < torch.get_num_threads()), default=None)
     if threads:
         torch.set_num_threads(threads)
     if name == "auto":

@@ -1,14 +1,15 @@
 """Frozen weights in 8 or 4 bits, which `linear` takes in place of a tensor."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-GROUP = 32  # int4 values that share a range
+GROUP = 32  # int4 values that share a range, and int8 values that share a norm
+PANEL, PADDING = 16, 64  # of a packed int8 weight: see kernels/gemm/int8_weight.h
 
 
 def from_int8(values: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
@@ -22,8 +23,6 @@ def from_int4(values: Tensor, ranges: Tensor, columns: int) -> Tensor:
 
 
 class Quantized(nn.Module):
-    """Made from an fp32 weight, which it may overwrite."""
-
     bits: float
 
     def __init__(self, weight: Tensor) -> None:
@@ -35,25 +34,70 @@ class Quantized(nn.Module):
         raise NotImplementedError
 
 
+def _largest(x: Tensor, dim: int) -> Tensor:
+    return x.abs().amax(dim).clamp(min=1e-20)
+
+
+def _padded(x: Tensor) -> Tensor:
+    return F.pad(x, (0, -x.shape[1] % PADDING, 0, -len(x) % PADDING))
+
+
 class Int8(Quantized):
-    """weight = row_scales[:, None] * values * column_scales, which a product can take in either direction."""
+    """weight = offset + row_scales[:, None] * values * column_scales, which a product can take in either direction.
+
+    On a CPU the values are packed for the kernels. Products leave the offset out, so only a head may have one.
+    """
 
     bits = 8
     needs_exact_inputs = False  # else a back end may round them to int8
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, offset: Tensor | None = None) -> None:
         super().__init__(weight)
+        self.offset, self.is_packed = offset, weight.is_cpu
+        count = max(1, (1 << 17 if weight.is_cpu else 1 << 26) // weight.shape[1] // PADDING) * PADDING
+        parts = weight.split(count)  # which stay in a CPU's cache
 
-        def largest(dim: int) -> Tensor:
-            return torch.maximum(weight.amax(dim), -weight.amin(dim)).clamp(min=1e-20)
+        def widened(part: Tensor) -> Tensor:
+            return part.float() if offset is None else part.float() - offset
 
-        self.row_scales = nn.Buffer(largest(1))
-        weight /= self.row_scales[:, None]
-        self.column_scales = nn.Buffer(largest(0) / 127)
-        self.values = nn.Buffer(weight.div_(self.column_scales).round_().to(torch.int8))
+        row_scales, largest = [], []
+        for part in map(widened, parts):
+            row_scales.append(_largest(part, 1))
+            largest.append(_largest(part / row_scales[-1][:, None], 0))
+        self.row_scales = nn.Buffer(torch.cat(row_scales))
+        self.column_scales = nn.Buffer(torch.stack(largest).amax(0) / 127)
+        scaled = (
+            (widened(part) / own[:, None]).div_(self.column_scales) for part, own in zip(parts, row_scales, strict=True)
+        )
+        if self.is_packed:
+            self._pack((_padded(part.round_()) for part in scaled), count)
+        else:
+            self.values = nn.Buffer(torch.cat([part.round_().to(torch.int8) for part in scaled]))
+
+    def _pack(self, parts: Iterable[Tensor], count: int) -> None:
+        """The norms bound the sums of a kernel that adds in 16 bits, half of each group apart."""
+        outputs, inputs = (size + -size % PADDING for size in self.shape)
+        self.values = nn.Buffer(torch.empty(outputs // PANEL, inputs // 4, PANEL, 4, dtype=torch.uint8))
+        halves = F.one_hot(torch.arange(GROUP) // 2 % 2).float()  # (GROUP, 2)
+        of_rows, of_columns = [], []
+        for part, panels in zip(parts, self.values.split(count // PANEL), strict=True):
+            words = (part + 128).to(torch.int32).to(torch.uint8).view(torch.int32)
+            panels.view(torch.int32)[..., 0].copy_(words.unflatten(0, (-1, PANEL)).mT)
+            squares = part.square_()
+            of_rows.append((squares.unflatten(1, (-1, GROUP)) @ halves).amax(0).amax(1))
+            of_columns.append((halves.T @ squares.unflatten(0, (-1, GROUP))).amax((1, 2)))
+        self.row_norms = nn.Buffer(torch.stack(of_rows).amax(0).sqrt())
+        self.column_norms = nn.Buffer(torch.cat(of_columns).sqrt())
+
+    def unpacked(self) -> Tensor:
+        """The values as (outputs, inputs)."""
+        if not self.is_packed:
+            return self.values
+        rows = (self.values ^ 128).view(torch.int8).transpose(1, 2).flatten(2).flatten(0, 1)
+        return rows[: self.shape[0], : self.shape[1]].contiguous()
 
     def expanded(self) -> Tensor:
-        return from_int8(self.values, self.row_scales, self.column_scales)
+        return from_int8(self.unpacked(), self.row_scales, self.column_scales)
 
 
 def _levels(x: Tensor, step: Tensor, minimum: Tensor) -> Tensor:

@@ -195,6 +195,11 @@ def cached_attention(
     return torch.cat(outs)
 
 
+def put_rows(table: Tensor, slots: Tensor, rows: Tensor, max_slot: int) -> None:
+    """The host knows `max_slot` without reading the device."""
+    table.index_copy_(0, slots, rows)
+
+
 def activate(x: Tensor, kind: arguments.Activation) -> Tensor:
     """For a gated kind, a row of x holds the gate, then the up projection."""
     if kind in arguments.GATED_ACTIVATIONS:
@@ -213,7 +218,7 @@ def head_log_probs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
 
     Before it is rounded to 16 bits the weight loses its mean row, which softmax does not see, but a cap would.
     """
-    weight, bias, trained, cap = head
+    weight, bias, trained, cap, _ = head
     if trained:
         weight = widened(weight).index_copy(0, *trained)
     if hidden.element_size() == 2 and not cap:

@@ -130,7 +130,7 @@ def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int) -> d
         f"{machine.processes.size} processes ({'FSDP2' if machine.shards else 'DDP'})": machine.processes.size > 1,
         "Transformer Engine": machine.te,
         "bf16 state": estimate.state_bytes == 2,
-        f"{estimate.base_precision} base": estimate.base_precision != "auto",
+        f"{estimate.base_precision} base": estimate.base_precision not in ("auto", "float"),
         "compiled": machine.compiles,
         "recomputing": estimate.recompute,
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nanotrain.data import Group, Loader
@@ -47,9 +47,17 @@ def steps(trainer: Trainer, objective: Objective, loader: Loader, plan: Plan) ->
 
 
 def train(
-    trainer: Trainer, objective: Objective, loader: Loader, plan: Plan, monitor: Monitor, report: Report, alarm: Alarm
+    trainer: Trainer,
+    objective: Objective,
+    loader: Loader,
+    plan: Plan,
+    monitor: Monitor,
+    report: Report,
+    alarm: Alarm,
+    at_end: Callable[[], None],
 ) -> None:
-    """To the plan's last step. The host waits for a GPU only where it needs a step's numbers."""
+    """To the plan's last step. The host waits for a GPU only where it needs a step's numbers. `at_end` comes
+    between the last step and its score."""
     state, started, reported = trainer.state, time.monotonic(), trainer.state.step
     always_waits = trainer.machine.device.type == "cpu" or objective.is_on_policy
     try:
@@ -61,6 +69,8 @@ def train(
                 continue
             metrics = trainer.read() | {"lr": plan.lr(state.step)}
             seconds = time.monotonic() - started
+            if is_last:
+                at_end()
             held_out = alarm.measure() if evaluates else {}
             state.record(metrics | held_out, f"eval_{objective.score}", objective.is_higher_better)
             state.seconds += time.monotonic() - started

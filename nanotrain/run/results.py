@@ -18,7 +18,7 @@ from nanotrain.run.folder import RunFolder
 from nanotrain.run.job import Job
 from nanotrain.train import streaming
 from nanotrain.train.plan import Plan
-from nanotrain.train.state import State
+from nanotrain.train.state import State, finite_or_none
 from nanotrain.train.trainer import Trainer
 
 _ALWAYS_IN_SUMMARY = ("final_loss", "initial_eval_loss", "final_eval_loss", "best_eval_loss")
@@ -80,6 +80,8 @@ def finish(
 ) -> None:
     trainer, state, loader, start = checkpoints.trainer, checkpoints.trainer.state, job.data.loader, job.blueprint.start
     result_step = verdict.choose_step(job, checkpoints) if keeps_best else state.step
+    if result_step != state.step and folder.chosen.get("int8_base"):  # on which that step was scored
+        state.best = state.best | finite_or_none(alarm.measure())
     problems = alarm.verdict(result_step)
     scores, compared = verdict.scores(job, state, result_step) if keeps_best else ({}, {})
     warnings = [problem.text for problem in problems]

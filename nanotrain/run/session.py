@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from nanotrain.formats.hf import calibration, hub, upload
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import Decoder, fp8
-from nanotrain.run import audit, loop, overwrite, results, setup, stored_rows, trackers
+from nanotrain.run import audit, int8_base, loop, overwrite, results, setup, stored_rows, trackers
 from nanotrain.run.alarm import SAMPLE_EXAMPLES, Alarm
 from nanotrain.run.checkpoints import Checkpoints, newest_verified, saved_adapter
 from nanotrain.run.folder import RunFolder, lock
@@ -48,6 +48,7 @@ class Session:
         trackers.check_installed(settings.track)
         self.machine = setup.machine_for(settings)
         self.processes = self.machine.processes
+        self._may_round = settings.precision == "auto"  # a user who names a precision gets it
         self.has_start = True  # or else it goes on from a checkpoint alone
 
     def starting_weights(self, model: str) -> str:
@@ -216,6 +217,7 @@ class Session:
         saved = saved_adapter(folder.path, folder.final) if folder.stored and is_int4 else None
         blueprint = job.blueprint.with_fitted_base(settings, machine, saved, job.data.training_rows())
         model = blueprint.build(settings, machine)
+        base = self._int8_base(job, plan, model, lambda: blueprint.build(settings, machine))
         model.recompute, writer = (
             estimate.recompute,
             blueprint.writer(model, setup.storage_for(settings, machine).dtype),
@@ -245,8 +247,27 @@ class Session:
             console.say(f"\nBefore training:\n{job.sample(model)}\n")
         used = {name: vars(settings)[name] for name in settings.flags()}
         used |= {"pass_tokens": pass_tokens, "recompute": estimate.recompute, "eval_every": plan.eval_every}
-        alarm = self._loop(job, plan, checkpoints, used)
+        used |= {"base_precision": "int8"} if base.is_on else {}
+        alarm = self._loop(job, plan, checkpoints, used, lambda: base.restore(trainer))
         results.finish(folder, job, plan, checkpoints, used, alarm, keeps_best=self._is_finetune)
+
+    def _int8_base(self, job: Job, plan: Plan, model: Decoder, build: Callable[[], Decoder]) -> int8_base.Int8Base:
+        """A run goes on as it began, if its processor allows."""
+        folder, loader, objective = self.folder, job.data.loader, job.objective
+        base = int8_base.Int8Base(model, build, objective.exact_blocks)
+        if not objective.suits_int8 or not int8_base.is_quicker(self.settings, self.machine, model):
+            return base
+        is_long = not self._is_planned or int8_base.repays(plan.examples * float(loader.mean_length))
+        if not folder.stored and self._may_round and is_long:
+            base.round_if_harmless(example.rows[0].tokens for example in loader.distinct(min(loader.epoch, 128)))
+            folder.choose("int8_base", base.is_on)
+        if not folder.chosen.get("int8_base"):
+            base.restore()
+        elif not base.is_on:
+            base.round()
+        if base.is_on:
+            console.say("Training on an int8 base, for speed. The result is scored on the base as it is stored.")
+        return base
 
     def _timed_plan(self, job: Job, trainer: Trainer, provisional: Plan) -> Plan:
         budget = 60 * (self.settings.minutes or 0)
@@ -258,7 +279,9 @@ class Session:
         console.table(self._describe_plan(job, plan))
         return plan
 
-    def _loop(self, job: Job, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any]) -> Alarm:
+    def _loop(
+        self, job: Job, plan: Plan, checkpoints: Checkpoints, used: dict[str, Any], at_end: Callable[[], None]
+    ) -> Alarm:
         settings, trainer, state = self.settings, checkpoints.trainer, checkpoints.trainer.state
         out = self.out if self.processes.is_main else None
         name = files.fingerprint([checkpoints.record.origin, str(self.out.resolve())])[:16]
@@ -276,5 +299,6 @@ class Session:
             stack.callback(report.bar.close)
             stop = stack.enter_context(StopRequests(deadline).listening())
             monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes, settings.overwrite)
-            loop.train(trainer, job.objective, job.data.loader, plan, monitor, report, alarm)
+            loop.train(trainer, job.objective, job.data.loader, plan, monitor, report, alarm, at_end)
+        at_end()  # if no step was left
         return alarm

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import os
-import re
 import sys
 import warnings
 from dataclasses import dataclass, field
@@ -12,16 +10,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from nanotrain.common import ranks
+from nanotrain.common import container, ranks
 from nanotrain.model import Decoder
 from nanotrain.model.fp8 import TransformerEngine
 from nanotrain.ops import hardware
 from nanotrain.train import distributed
-
-_CONTAINER_FILES = (
-    ("memory.max", "memory.current", "memory.stat"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +51,6 @@ def why_no_sharing(model: Decoder, machine: Machine, max_length: int) -> str | N
     return None
 
 
-def _number(pattern: str, path: Path) -> int:
-    number, *_ = re.findall(pattern, path.read_text("ascii"), re.MULTILINE)  # a ValueError where there is none
-    return int(number)
-
-
-def _container_folders(proc: Path, cgroups: Path) -> list[Path]:
-    """A limit may be set on our own control group or on any above it."""
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^0::/(.+)", os.fsdecode((proc / "self/cgroup").read_bytes()), re.MULTILINE):
-            return [cgroups / match[1], *(cgroups / parent for parent in Path(match[1]).parents)]
-    return [cgroups]
-
-
 def _free_on_the_machine() -> int:
     memory = psutil.virtual_memory()
     if sys.platform == "darwin":  # it compresses and swaps other programs as needed, and counts little as available
@@ -81,16 +61,11 @@ def _free_on_the_machine() -> int:
     return int(memory.available)
 
 
-def free_memory(device: torch.device, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The most that this process can come to hold. psutil does not know of a container's limit."""
+def free_memory(device: torch.device, proc: Path = container.PROC, cgroups: Path = container.CGROUPS) -> int:
+    """The most that this process can come to hold."""
     if device.type == "cuda":
         gc.collect()  # an earlier run in this process may still hold memory
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    ours, free = int(psutil.Process().memory_info().rss), [_free_on_the_machine()]
-    for folder in _container_folders(proc, cgroups):
-        for limit, used, details in _CONTAINER_FILES:
-            with contextlib.suppress(OSError, ValueError):
-                cache = sum(_number(rf"^{kind}_file (\d+)", folder / details) for kind in ("active", "inactive"))
-                free.append(_number(r"^(\d+)", folder / limit) - _number(r"^(\d+)", folder / used) + cache)
+    ours, free = int(psutil.Process().memory_info().rss), [_free_on_the_machine(), *container.free_bytes(proc, cgroups)]
     return (ours + min(free)) // (ranks.local_size() if device.type == "cpu" else 1)

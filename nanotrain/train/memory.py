@@ -43,9 +43,11 @@ class MemoryEstimate:
 
     def _frozen_bytes(self) -> float:
         """Frozen weights are taken to be stored in 16 bits, as nearly all are."""
-        if self.base_precision == "auto":
+        if self.base_precision not in quantized.KINDS:
             return 2 * self.frozen
-        return self._matrices * quantized.KINDS[self.base_precision].bits / 8 + 2 * (self.frozen - self._matrices)
+        has_copy = self.base_precision == "int8" and self.machine.device.type == "cpu"
+        rest = 2 * (self.frozen - self._matrices) + has_copy * self.model.lm_head.weight.numel()
+        return self._matrices * quantized.KINDS[self.base_precision].bits / 8 + rest
 
     def _narrowed_weight_bytes(self, pass_tokens: int) -> int:
         """A GPU keeps the blocks' matrices for the backward pass in the dtype that it multiplies in."""

@@ -55,6 +55,7 @@ class Optimizer:
         widths = widths or {f"{name}.weight": linear.widths for name, linear in linears_in(model).items()}
         self._muon_widths = widths if config.muon else {}
         self._muon_dtype = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else torch.float32
+        self._kept: dict[str, tuple[Tensor, list[Tensor]]] = {}  # hundreds of `detach` would show in a short step
         self._casts = fp8.kept_casts(model)
         self.moments = {
             "mean": {name: torch.zeros_like(p) for name, p in parameters.items()},
@@ -69,8 +70,14 @@ class Optimizer:
 
     def _tensors(self, name: str) -> list[Tensor]:
         """This rank's part of the weight, its gradient and its moments."""
-        moments = [named[name] for named in self.moments.values() if name in named]
-        return [distributed.local(tensor) for tensor in (self.parameters[name], self.parameters[name].grad, *moments)]
+        weight = self.parameters[name]
+        if name not in self._kept:
+            moments = [named[name] for named in self.moments.values() if name in named]
+            own = [distributed.local(tensor) for tensor in (weight, weight.grad, *moments)]
+            if distributed.is_sharded(weight):
+                return own
+            self._kept[name] = own[0], own[2:]
+        return [self._kept[name][0], weight.grad, *self._kept[name][1]]  # type: ignore[list-item]
 
     def update(self, lr: Tensor | float, grad_scale: Tensor, number: Tensor, applies: Tensor) -> None:
         for (lr_scale, decay), names in self._groups.items():
@@ -109,9 +116,8 @@ class Optimizer:
         means: list[Tensor] = []
         for name, widths in self._muon_widths.items():
             weight, grad, mean = self._tensors(name)
-            weights += weight.split(widths)
-            grads += grad.split(widths)
-            means += mean.split(widths)
+            for parts, whole in ((weights, weight), (grads, grad), (means, mean)):
+                parts += whole.split(widths) if len(widths) > 1 else [whole]
         ops.muon(weights, grads, means, step)
 
     def reset(self) -> None:

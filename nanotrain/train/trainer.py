@@ -16,6 +16,7 @@ from nanotrain import ops
 from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.layers import SeedTable, TokenTable
+from nanotrain.model.replay import Replay
 from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.arguments import derived_key
 from nanotrain.ops.batch import to_device
@@ -79,10 +80,11 @@ class _WithHead(nn.Module):
     def __init__(self, model: Decoder, loss: FusedLoss) -> None:
         super().__init__()
         self.model, self.sums = model, loss.sums
+        self.replay: Replay | None = None
 
     def forward(self, batch: Batch, keys: Any, temperature: float | None = None) -> dict[str, Tensor]:
         """Given a temperature, it returns the targets' log-probabilities alone."""
-        hidden = self.model(batch, None if keys is None else DropoutSeed(keys, batch.token_keys))
+        hidden = self.model(batch, None if keys is None else DropoutSeed(keys, batch.token_keys), self.replay)
         if temperature:
             return {"log_probs": self.model.lm_head.log_probs(hidden, batch.targets.tokens, temperature)}
         return self.sums(self.model.lm_head, hidden, batch)
@@ -125,6 +127,12 @@ class Trainer:
             self._compile(shape, multiple)
         if machine.shards:
             distributed.shard([*model.blocks, self._module], machine.device, self.processes)
+        if (
+            machine.device.type == "cpu"
+            and self.processes.size == 1
+            and not (machine.compiles or machine.te or machine.precision == "fp8")
+        ):
+            self._module.replay = Replay()
         is_replicated = self.processes.size > 1 and not machine.shards
         self._forward: Any = distributed.replicated(self._module) if is_replicated else self._module
 
@@ -239,7 +247,7 @@ class Trainer:
         is_alone, room = self.processes.size == 1, self.kept_tokens
 
         def forward(micro_batch: MicroBatch, is_last: bool = False) -> Tensor:
-            with self._forward_pass(is_last):
+            with self._forward_pass(is_last, in_place=self._module.replay is not None):
                 return self._forward(*self._on_device((micro_batch.batch, keys)), 1.0)["log_probs"]
 
         outputs = []
@@ -297,7 +305,8 @@ class Trainer:
         metrics = {name: self.processes.sum(value) / weight for name, value in self._sums.items()}
         if scaler.scales_loss:
             to_mean = to_mean / scaler.loss_scale
-        norm = ops.global_norm([distributed.local(parameter.grad) for parameter in self.parameters.values()])
+        grads: list[Any] = [parameter.grad for parameter in self.parameters.values()]
+        norm = ops.global_norm(list(map(distributed.local, grads)) if self.machine.shards else grads)
         grad_norm = (self.processes.sum(norm.square()).sqrt() if self.machine.shards else norm) * to_mean
         applies = scaler.update(metrics["loss"], grad_norm)
         clipping = (clip / (grad_norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(grad_norm)
@@ -312,6 +321,10 @@ class Trainer:
     def _drop_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+    def forget_recordings(self) -> None:
+        """Before a frozen weight is replaced."""
+        self._module.replay = self._module.replay and Replay()
 
     def release_graphs(self, only_if_short: bool = False) -> None:
         """Work between steps cannot use their memory."""

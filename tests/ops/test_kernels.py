@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import types
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ from nanotrain.ops.arguments import (
 )
 from nanotrain.ops.batch import Segments
 from nanotrain.ops.cpu import products
-from nanotrain.ops.quantized import Int4, Int8
 
 
 @both_precisions
@@ -56,54 +54,6 @@ def test_matmul_ignores_what_lies_around_its_operands(
         assert torch.equal(products.matmul(dtype, a, b, guards.empty(rows, columns)).double(), a.double() @ b.double())
 
 
-def rounded_by_groups(x):
-    """To int8, with a scale for every 64 values of a row."""
-    groups = x.split(64, dim=1)
-    units = [group.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127 for group in groups]
-    return torch.cat([(group / unit).round() * unit for group, unit in zip(groups, units, strict=True)], dim=1)
-
-
-@both_precisions
-@pytest.mark.parametrize("transposed", [True, False])
-@pytest.mark.parametrize("rows,depth,columns", [(1, 3, 1), (4, 200, 75), (7, 64, 70), (20, 131, 33), (50, 2300, 150)])
-def test_int8_matmul(guards, instruction_set, dtype, transposed, rows, depth, columns):
-    # Whole numbers with a 127 in every group, by powers of two: then no rounding is in doubt.
-    a = torch.randint(-127, 128, (rows, depth)).index_fill_(1, torch.arange(0, depth, 64), 127).float()
-    before, after, bias = 2.0 ** torch.randint(-3, 3, (depth,)), torch.rand(columns), torch.randn(columns)
-    a = a * 2.0 ** torch.randint(-4, 4, (rows, depth // 64 + 1)).repeat_interleave(64, 1)[:, :depth] / before
-    w = torch.randint(-127, 128, (depth, columns), dtype=torch.int8)
-
-    weight = types.SimpleNamespace(values=guards.copy(w.T.contiguous() if transposed else w))
-    weight.column_scales, weight.row_scales = map(guards.copy, (before, after) if transposed else (after, before))
-
-    def ours(a):
-        out = guards.empty(rows, columns)
-        return products._int8_matmul(guards.copy(a.to(dtype)), weight, transposed, out, guards.copy(bias))
-
-    exact = (a.double() * before) @ w.double() * after + bias
-    assert (ours(a) - exact).norm() < 1e-6 * exact.norm()
-    a = torch.randn(rows, depth).to(dtype)
-    exact = rounded_by_groups(a.double() * before) @ w.double() * after + bias
-    assert (ours(a) - exact).norm() < 1e-3 * exact.norm()  # a tie may fall either way; rounding itself costs 6e-3
-    a[-1, -1] = torch.inf
-    assert not ours(a)[-1].isfinite().any() and ours(a)[:-1].isfinite().all()
-
-
-@both_precisions
-@pytest.mark.parametrize("rows,inputs,outputs", [(1, 32, 5), (7, 100, 53), (9, 100, 600), (9, 600, 70)])
-def test_int4_linear(guards, monkeypatch, dtype, rows, inputs, outputs):
-    monkeypatch.setattr(products, "_TILE", 1)
-    weight, bias = Int4(torch.randn(outputs, inputs)), torch.randn(outputs)
-    weight.values, weight.ranges = guards.copy(weight.values), guards.copy(weight.ranges)
-
-    def formula(x):
-        return F.linear(x, weight.expanded().double(), bias.double())
-
-    check(
-        guards, dtype, lambda m, x: m.linear(x, weight, bias, (), dtype), formula, torch.randn(rows, inputs).to(dtype)
-    )
-
-
 @pytest.mark.parametrize("stored", [FP32, BF16, torch.float16])
 @both_precisions
 def test_matmul_of_few_rows_reads_a_weight_as_it_lies(guards, dtype, stored):
@@ -116,30 +66,6 @@ def test_matmul_of_few_rows_reads_a_weight_as_it_lies(guards, dtype, stored):
         out, bias = guards.empty(rows, columns + 2)[:, :columns].fill_(1), guards.empty(columns).random_(-3, 3)
         products.matmul(dtype, a, weight.T, out, bias, accumulate=True)
         assert torch.equal(out.double(), a.double() @ weight.double().T + bias + 1), rows
-
-
-@both_precisions
-@pytest.mark.parametrize("rows,inputs,outputs", [(1, 1, 2), (1, 64, 130), (8, 33, 5), (9, 64, 32), (128, 96, 47)])
-def test_decoding_takes_a_shorter_way_to_the_same_result(guards, dtype, rows, inputs, outputs):
-    x, weight = guards.copy(torch.randn(rows, inputs).to(dtype)), guards.copy(torch.randn(outputs, inputs).half())
-    adapter = LoraFactors(torch.randn(3, inputs), torch.randn(outputs - 1, 3), 1, 0.5, 0.0, None)
-    arguments = x, weight, torch.randn(outputs).bfloat16(), [adapter], FP32
-    with torch.no_grad():
-        found = ops.linear(*arguments)
-    assert torch.equal(found, ops.linear(*arguments))
-
-
-@both_precisions
-@pytest.mark.parametrize("transposed", [True, False], ids=["forward", "backward"])
-@pytest.mark.parametrize("rows,inputs,outputs", [(1, 3, 1), (40, 200, 75), (70, 1700, 33), (33, 64, 2300)])
-def test_an_int8_weight_that_is_expanded_as_it_is_packed(guards, dtype, transposed, rows, inputs, outputs):
-    weight = Int8(torch.randn(outputs, inputs) * torch.rand(inputs))
-    for name, tensor in list(weight.named_buffers()):
-        setattr(weight, name, guards.copy(tensor))
-    b = weight.expanded().T if transposed else weight.expanded()
-    a, bias = guards.copy(torch.randn(rows, len(b)).to(dtype)), guards.copy(torch.randn(b.shape[1]))
-    ours = products._int8_matmul(a, weight, transposed, guards.empty(rows, b.shape[1]), bias, dtype)
-    assert_as_good(ours, (a @ b.to(dtype)).float() + bias, a.double() @ b.double() + bias, dtype)
 
 
 @both_precisions
@@ -168,7 +94,8 @@ def test_16_bit_weights_are_exact_operands_in_fp32(guards, instruction_set, monk
 @both_precisions
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize(
-    "rows,inputs,outputs,rank", [(19, 24, 60, 1), (53, 37, 50, 5), (200, 96, 161, 16), (97, 64, 40, 70)]
+    "rows,inputs,outputs,rank",
+    [(1, 40, 50, 16), (7, 33, 61, 3), (19, 24, 60, 1), (53, 37, 50, 5), (200, 96, 161, 16), (97, 64, 40, 70)],
 )
 def test_linear_with_adapters(guards, dtype, rate, rows, inputs, outputs, rank):
     token_keys, split = guards.copy(torch.randint(2**32, (rows,))), outputs // 3

@@ -73,11 +73,18 @@ class Storage:
 
     def _quantized(self, model: Decoder, name: str, values: Tensor) -> quantized.Quantized:
         if self.base_precision == "int4":
-            return quantized.Int4(values, self.input_squares[name].to(values.device) if self.input_squares else None)
+            return quantized.Int4(
+                values.float(), self.input_squares[name].to(values.device) if self.input_squares else None
+            )
         weight = quantized.Int8(values)
         # Pythia's keys are small differences of huge values, which rounded inputs would swamp.
         weight.needs_exact_inputs = model.config.final_norm.layer_norm and name.endswith(".qkv.weight")
         return weight
+
+    @staticmethod
+    def equip_head(model: Decoder) -> None:
+        """For a CPU. After a LayerNorm, the hidden states have an offset as huge as Pythia's keys have."""
+        model.lm_head.has_int8_copy = not model.config.final_norm.layer_norm
 
     def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
         """Replaces a stored tensor of a model on the meta device."""
@@ -92,10 +99,12 @@ class Storage:
                 dtype = self.dtype
         if not isinstance(getattr(model.get_submodule(owner), attribute), nn.Parameter):
             weight: Any = nn.Buffer(values.to(device, torch.float32))
-        elif is_block_matrix and self.base_precision != "auto":
-            weight = self._quantized(model, name, values.to(device).float())
+        elif is_block_matrix and self.base_precision in quantized.KINDS:
+            weight = self._quantized(model, name, values.to(device))
         else:
             weight = nn.Parameter(values.to(device, dtype), requires_grad=not self.frozen)
+        if model.get_submodule(owner) is model.lm_head and self.base_precision == "int8" and device.type == "cpu":
+            self.equip_head(model)
         delattr(model.get_submodule(owner), attribute)
         setattr(model.get_submodule(owner), attribute, weight)
 

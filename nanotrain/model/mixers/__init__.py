@@ -1,5 +1,6 @@
 """A mixer is the part of a block through which tokens see earlier ones."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +23,12 @@ class Cache(Protocol):
 
     def states(self, layer: str, shape: tuple[int, ...]) -> Tensor:
         """The layer's table, whose rows `lines` names. A new sequence reads zeros."""
+
+    def tensors(self) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
+        """If the pass can be replayed, all that it reads: those with a row for each token, and the others."""
+
+    def with_tensors(self, of_tokens: Sequence[Tensor]) -> "Cache":
+        """A copy that has these in place of the first of `tensors`."""
 
 
 class Context(NamedTuple):
@@ -52,6 +59,7 @@ class Mixer(nn.Module):
     slot_floats = 0  # what it keeps in the cache for each token
     state_floats = 0  # and for each sequence
     restart_length: int | None = None  # a sequence that grows past this has all its tokens computed differently
+    is_replayable = False  # whether it reads only per-token tensors of its context, `prepared` being a tuple of such
     branches_on_gpu = True  # whether its ops take a forest there
 
     def prepare(self, segments: Segments, cache: Cache | None) -> Any:

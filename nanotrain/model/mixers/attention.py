@@ -41,6 +41,8 @@ class Positions(NamedTuple):
 
 
 class Attention(Mixer):
+    is_replayable = True
+
     def __init__(self, config: AttentionConfig, hidden_size: int, name: str) -> None:
         super().__init__()
         self.name, self.config, self.heads = name, config, config.heads

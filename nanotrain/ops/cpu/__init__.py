@@ -14,6 +14,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "rope": partial(library.apply, functions.Rope),
     "attention": functions.attention,
     "cached_attention": functions.cached_attention,
+    "put_rows": functions.put_rows,
     "convolve": partial(library.apply, functions.Convolve),
     "delta_rule": partial(library.apply, functions.DeltaRule),
     "cached_delta_rule": functions.cached_delta_rule,

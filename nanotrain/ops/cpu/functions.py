@@ -69,9 +69,11 @@ class _AddNorm(Function):
         rows, width = d_out.shape
         inputs = *ctx.saved_tensors, None if d_total is None else d_total.contiguous(), d_out.contiguous()
         d_stream = library.empty(rows, width)
-        d_branch = library.empty(rows, width, dtype=d_out.dtype) if any(want_branches) else None
+        is_narrow = any(want_branches) and d_out.dtype != FP32
+        d_branch = library.empty(rows, width, dtype=d_out.dtype) if is_narrow else None
         d_affine = library.empty(2, width) if want_weight or want_bias else None
         call("norm_backward", code(d_out.dtype), *inputs, d_stream, d_branch, d_affine, rows, width, ctx.centered)
+        d_branch = d_stream if d_branch is None else d_branch
         d_weight, d_bias = (None, None) if d_affine is None else d_affine
         return d_stream, d_weight, d_bias if want_bias else None, None, *[d_branch] * len(want_branches)
 
@@ -148,8 +150,7 @@ class _Attention(Function):
         if min(heads) < 1 or heads.query % heads.kv:
             raise ValueError(f"query heads must be a multiple of key heads: {heads}")
         out, log_sums = library.empty(len(q), heads.widths[0], dtype=qkv.dtype), library.empty(heads.query, len(q))
-        window = scoring.window if scoring.window and scoring.window < segments.max_length else 0
-        scores = window, scoring.scale_for(heads), scoring.cap or 0.0
+        scores = scoring.window or 0, scoring.scale_for(heads), scoring.cap or 0.0
         ctx.heads, ctx.wanted = heads, wanted
         ctx.layout = segments.ends, segments.positions, wanted, len(qkv), len(q), *heads, *scores
         call("attention_forward", code(qkv.dtype), q, qkv, out, log_sums, *ctx.layout)
@@ -186,6 +187,13 @@ def cached_attention(
     return out
 
 
+def put_rows(table: Tensor, slots: Tensor, rows: Tensor, max_slot: int) -> None:
+    check(FP32, (max(len(table), max_slot + 1), rows.shape[1]), table)
+    check(FP32, table.shape[1:], rows[0])
+    check(torch.int64, (len(rows),), slots)
+    call("put_rows", table, slots, rows, rows.stride(0), *rows.shape)
+
+
 class Activate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kind: Activation) -> Tensor:
@@ -206,10 +214,29 @@ class Activate(Function):
         return d_x, None
 
 
+def _call_each(op: str, sizes: Sequence[int], *arguments: Any) -> None:
+    """For tensors of these sizes. Where they are many and small, each thread takes whole ones."""
+    apart = len(sizes) >= 4 * torch.get_num_threads() and max(sizes) <= min(_SMALL_MATRIX, sum(sizes) // 4)
+    library.selected().call_each(op, len(sizes), apart, *arguments)
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    return all(x.dtype is FP32 and x.is_cpu and x.is_contiguous() for x in tensors)
+
+
+def _sizes(*lists: Sequence[Tensor]) -> list[int]:
+    """Of tensors that are alike from list to list."""
+    sizes, *others = (list(map(Tensor.numel, tensors)) for tensors in lists)
+    if not all(map(_are_plain, lists)) or any(other != sizes for other in others):
+        raise ValueError("the optimizer's kernels need contiguous fp32 tensors of equal sizes")
+    return sizes
+
+
 def global_norm(tensors: Sequence[Tensor]) -> Tensor:
-    squares = library.empty(len(tensors), dtype=torch.float64)
-    for index, tensor in enumerate(tensors):
-        call("sum_of_squares", tensor.to("cpu", FP32).contiguous(), tensor.numel(), squares[index])
+    if not _are_plain(tensors):  # one copy at a time
+        return torch.tensor(math.hypot(*(global_norm([x.to("cpu", FP32).contiguous()]) for x in tensors)))
+    squares, sizes = library.empty(len(tensors), dtype=torch.float64), list(map(Tensor.numel, tensors))
+    _call_each("sum_of_squares", sizes, list(tensors), sizes, squares)
     return torch.tensor(math.sqrt(sum(squares.tolist())))
 
 
@@ -217,24 +244,20 @@ def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWSt
     if not step.applies:
         return
     numbers = step.lr, step.beta1, step.beta2, step.eps, step.weight_decay, float(step.grad_scale), int(step.number)
-    for weight, state in zip(weights, states, strict=True):
-        check(FP32, weight.shape, weight, *state)
-        call("adamw", weight, *state, weight.numel(), *numbers)
+    lists = list(weights), *map(list, zip(*states, strict=True))
+    _call_each("adamw", sizes := _sizes(*lists), *lists, sizes, *numbers)
 
 
 def muon(weights: Sequence[Tensor], grads: Sequence[Tensor], means: Sequence[Tensor], step: MuonStep) -> None:
     if not library.selected().own_matmul:
-        return orthogonal.muon(weights, grads, means, step)
-    numbers = float(step.grad_scale), float(step.momentum), float(step.lr), step.weight_decay
-    matrices = list(zip(weights, grads, means, strict=True)) if step.applies else []
-    for weight, grad, mean in matrices:
-        check(FP32, weight.shape[:2], weight, grad, mean)
-    if len(matrices) >= 4 * torch.get_num_threads() and max(map(Tensor.numel, weights)) <= _SMALL_MATRIX:
-        table = torch.tensor([[*(x.data_ptr() for x in tensors), *tensors[0].shape] for tensors in matrices])
-        return call("muon_each", code(step.dtype), table, len(table), *numbers)
-    for weight, grad, mean in matrices:
-        call("muon", code(step.dtype), weight, grad, mean, *weight.shape, *numbers)
-    return None
+        orthogonal.muon(weights, grads, means, step)
+    elif step.applies:
+        numbers = float(step.grad_scale), float(step.momentum), float(step.lr), step.weight_decay
+        lists, shapes = (
+            (list(weights), list(grads), list(means)),
+            map(list, zip(*(w.shape for w in weights), strict=True)),
+        )
+        _call_each("muon", _sizes(*lists), code(step.dtype), *lists, *shapes, *numbers)
 
 
 class Convolve(Function):

@@ -3,13 +3,17 @@
 The C side trusts its arguments, so each op checks them before its call.
 """
 
+import contextlib
+import contextvars
 import ctypes
 import enum
 import functools
 import math
 import os
 import runpy
+import struct
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +25,12 @@ from torch.autograd import Function
 from nanotrain.common import UserError, console
 
 _BUILD_SCRIPT = Path(__file__).resolve().parents[3] / "kernels" / "build.py"  # an installed copy has none
-# The C ABI of kernels/library.cpp: p is a pointer, i an int64, d a double.
-_SIGNATURES = {
-    "matmul": "i piii piii pii p i iii",
-    "matmul_int8": "ii pppppp iiii",
-    "matmul_expanding_int8": "iii pppppp iiii",
-    "expand_int4": "i ppp iii",
-    "matmul_int4": "ii ppppp iii",
-    "attention_cached": "ppppp iiiii dd",
-    "attention_forward": "i ppppppp iiiiii dd",
-    "attention_backward": "i pppppppppp iiiiii dd",
-    "norm_forward": "i pppppppp ii d i",
-    "norm_backward": "i pppppppp iii",
-    "group_norm": "ii ppppppp iiii d",
-    "convolve": "ii pppppppp iii",
-    "delta_rule_forward": "i ppppppppp iiiii",
-    "delta_rule_backward": "i ppppppppp iiiii",
-    "rope": "ii ppppp iiiii d",
-    "activate": "ii ppp ii",
-    "dropout": "i pp ii d ip",
-    "lora": "ii pppppppp iiiii dd ip",
-    "shift_rows": "i ppp ii",
-    "odds_against_targets": "i pppp iii d",
-    "cross_entropy": "i pppp ii d i",
-    "sum_of_squares": "p i p",
-    "muon": "i ppp ii dddd",
-    "muon_each": "i p i dddd",
-    "adamw": "pppp i dddddd i",
-}
+CALL_WIDTH = 23  # an op's number and its arguments, as in kernels/calls.h
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 _PLAIN = {int, float, bool, type(None)}  # quicker to test for than a tensor
 FP32, _CPU = torch.float32, torch.device("cpu")
 _TYPE_CODES = {FP32: 0, torch.bfloat16: 1, torch.float16: 2}
+_trace = contextvars.ContextVar[Any]("trace", default=None)
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -62,6 +40,10 @@ class Feature(enum.IntFlag):
     AVX512 = 2
     AVX512_BF16 = 4
     AMX = 8
+    AVX_VNNI = 16
+    AVX512_VNNI = 32
+    DOT_PRODUCT = 64
+    I8MM = 128
 
 
 _NEEDS = {"avx512bf16": Feature.AVX512_BF16, "avx512": Feature.AVX512, "avx2": Feature.AVX2, "portable": Feature(0)}
@@ -74,17 +56,51 @@ class Unavailable(Exception):
 class Library:
     def __init__(self, name: str, handle: ctypes.CDLL) -> None:
         self.name = name
-        self._functions = {op: getattr(handle, f"nt_{op}") for op in _SIGNATURES}
+        self.ops: dict[str, tuple[int, str]] = {}  # each one's number and signature
+        for function in (handle.nt_op_name, handle.nt_op_signature):
+            function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_char_p
+        while op := handle.nt_op_name(number := len(self.ops)):
+            self.ops[op.decode()] = number, handle.nt_op_signature(number).decode()
+        self._functions = {op: getattr(handle, f"nt_{op}") for op in self.ops}
         for op, function in self._functions.items():
-            function.argtypes = [_C_TYPES[code] for code in _SIGNATURES[op].replace(" ", "")]
+            function.argtypes = [_C_TYPES[code] for code in self.ops[op][1]]
+        self._runners = handle.nt_run, handle.nt_run_apart
+        for function in self._runners:
+            function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_int64], ctypes.c_int64
         self.has_matrix_unit = bool(handle.nt_has_matrix_unit())
         # Large products reach the matrix units of Arm processors through torch's matmul; and AMX, if we cannot.
         lacks_amx = name == "avx512bf16" and Feature.AMX in cpu_features() and not self.has_matrix_unit
         self.own_matmul = name != "portable" and not lacks_amx
+        self.has_integer_products = name != "portable" or Feature.DOT_PRODUCT in cpu_features()
 
     def call(self, op: str, *arguments: Any) -> None:
         if self._functions[op](*[a if type(a) in _PLAIN else a.data_ptr() for a in arguments]):
             raise MemoryError(f"the {op} kernel ran out of memory")
+
+    def run(self, calls: np.ndarray, apart: bool = False) -> None:
+        """(calls, CALL_WIDTH) int64: in order or, if `apart`, each by one thread."""
+        while len(calls):
+            if (done := self._runners[apart](calls.ctypes.data, len(calls))) < 0:
+                raise MemoryError("a kernel ran out of memory")
+            calls = calls[done:]
+
+    def call_each(self, op: str, count: int, apart: bool, *arguments: Any) -> None:
+        """A list has a value for each call, and a tensor a row."""
+        calls = np.zeros((CALL_WIDTH, count), np.int64)
+        calls[0], signature = self.ops[op]
+        for column, code, a in zip(calls[1:], signature, arguments, strict=False):
+            if isinstance(a, Tensor):
+                column[:] = a.data_ptr() + a.stride(0) * a.itemsize * np.arange(count)
+            elif isinstance(a, list):
+                column[:] = list(map(Tensor.data_ptr, a)) if code == "p" else a
+            else:
+                column[:] = packed(code, a)
+        self.run(calls.T.copy(), apart)
+
+
+def packed(code: str, value: Any) -> int:
+    """The 64 bits of an argument that is no tensor."""
+    return int(struct.unpack("q", struct.pack("d", value))[0] if code == "d" else value or 0)
 
 
 def file_name(instruction_set: str) -> str:
@@ -170,12 +186,24 @@ def selected() -> Any:
         return None
 
 
+@contextlib.contextmanager
+def traced_by(trace: Any) -> Iterator[None]:
+    """Meanwhile, it gets the calls of `empty` and `call`."""
+    token = _trace.set(trace)
+    try:
+        yield
+    finally:
+        _trace.reset(token)
+
+
 def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
     """Everything that a kernel writes is allocated here, so tests can put guard bytes around it.
 
     Large buffers come from plain malloc, through numpy. torch's aligned allocation leaves slivers between blocks
     that keep glibc from joining them again, so memory would grow on rows of varied length.
     """
+    if trace := _trace.get():
+        return trace.empty(*shape, dtype=dtype)
     count = math.prod(shape)
     if (size := count * dtype.itemsize) < 65536 or torch.is_inference_mode_enabled():  # which keeps nothing for long
         return torch.empty(*shape, dtype=dtype, device=_CPU)
@@ -185,7 +213,7 @@ def empty(*shape: int, dtype: torch.dtype = FP32) -> Tensor:
 
 
 def call(op: str, *arguments: Any) -> None:
-    selected().call(op, *arguments)
+    (_trace.get() or selected()).call(op, *arguments)
 
 
 def code(dtype: torch.dtype, is_weight: bool = False) -> int:

@@ -29,6 +29,10 @@ def gradients_in_place() -> Iterator[None]:
         _in_place.reset(token)
 
 
+def adds_in_place() -> bool:
+    return _in_place.get()
+
+
 def _gradient_so_far(weight: Weight) -> Tensor | None:
     can_add = _in_place.get() and isinstance(weight, Tensor) and weight.is_leaf and weight.dtype == FP32
     return weight.grad if can_add else None  # type: ignore[return-value]
@@ -75,17 +79,15 @@ class _Linear(Function):
             d_a, d_b = library.empty(*adapter.a.shape), library.empty(*adapter.b.shape)
             _lora(adapter, x, low, d_y.contiguous(), d_x, d_a, d_b)
             d_factors += [d_a, d_b]
-        return d_x, d_weight, d_y.sum(dim=0, dtype=FP32) if want_bias else None, None, *d_factors
+        if (d_bias := library.empty(d_y.shape[1]) if want_bias else None) is not None:
+            call("sum_rows", code(d_y.dtype), d_y.contiguous(), d_bias, *d_y.shape, False)
+        return d_x, d_weight, d_bias, None, *d_factors
 
 
 def linear(
     x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[LoraFactors], dtype: torch.dtype
 ) -> Tensor:
     bias = None if bias is None else bias.float()
-    if not torch.is_grad_enabled() and (y := products.decoding_product(x, weight, bias, dtype)) is not None:
-        for adapter in adapters:
-            _lora(adapter, x, library.empty(len(x), len(adapter.a)), y, None, None, None)
-        return y
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
     return apply(_Linear, x, weight, bias, (adapters, dtype), *factors)
 

@@ -28,9 +28,10 @@ class _Operand:
     without the mean of some rows."""
 
     def __init__(self, head: Head, dtype: torch.dtype, is_exact: bool = False) -> None:
-        self.weight, bias, self.trained, self.cap = head
+        self.weight, bias, self.trained, self.cap, self.int8 = head
         self.dtype, self.bias = dtype, None if bias is None else bias.float()
         self.mean = None if dtype == FP32 or self.cap or is_exact else reference.mean_row(self.weight)
+        self.mean = self.int8.offset if self.int8 else self.mean
 
     def _rounded(self, rows: Tensor) -> Tensor:
         return (rows if self.mean is None else rows - self.mean).to(self.dtype)
@@ -42,18 +43,24 @@ class _Operand:
             rows[places] = self._rounded(self.trained.values[which])
         return rows.float()
 
-    def tile(self, first: int, count: int) -> tuple[Tensor, Tensor | None]:
-        """Also which of the trained rows are in it, if any."""
-        rows, inside = self.weight[first : first + count], None
-        if self.mean is not None:
+    def trained_in(self, first: int, count: int) -> Tensor | None:
+        """Which of the trained rows are in a tile, if any."""
+        if self.trained and (is_inside := (first <= self.trained.ids) & (self.trained.ids < first + count)).any():
+            return is_inside.nonzero()[:, 0]
+        return None
+
+    def tile(self, first: int, count: int) -> Tensor:
+        rows = self.weight[first : first + count]
+        if self.mean is not None and self.dtype == FP32:
+            rows = self._rounded(rows)
+        elif self.mean is not None:
             shifted = library.empty(*rows.shape, dtype=self.dtype)
             call("shift_rows", code(rows.dtype, is_weight=True), rows, self.mean, shifted, *rows.shape)
             rows = shifted
-        if self.trained and (is_inside := (first <= self.trained.ids) & (self.trained.ids < first + count)).any():
-            inside = is_inside.nonzero()[:, 0]
+        if self.trained and (inside := self.trained_in(first, count)) is not None:
             values = self._rounded(self.trained.values[inside])
             rows = rows.to(self.dtype, copy=self.mean is None).index_copy_(0, self.trained.ids[inside] - first, values)
-        return rows, inside
+        return rows
 
 
 class _FrozenLogProbs(Function):
@@ -71,12 +78,18 @@ class _FrozenLogProbs(Function):
         count = head_tile(tokens, vocabulary, torch.get_num_threads())[1]
         buffer = library.empty(tokens * count)
         for first in range(0, vocabulary, count):
-            rows, inside = operand.tile(first, count)
-            logits = buffer[: tokens * len(rows)].view(tokens, len(rows))
-            products.matmul(dtype, hidden, rows.T, logits, None if bias is None else bias[first : first + count])
+            inside, size = operand.trained_in(first, count), min(count, vocabulary - first)
+            rows = None if operand.int8 and inside is None else operand.tile(first, count)
+            logits, own_bias = buffer[: tokens * size].view(tokens, size), None if bias is None else bias[first:][:size]
+            if rows is None:
+                products.int8_matmul(hidden, operand.int8, True, logits, own_bias, first=first)
+            else:
+                products.matmul(dtype, hidden, rows.T, logits, own_bias)
             call("odds_against_targets", code(dtype), logits, targets, own, odds, *logits.shape, first, cap or 0.0)
-            weights = logits.view(dtype)[:, : len(rows)]  # they take the logits' memory
-            if pulls is not None:
+            weights = logits.view(dtype)[:, :size]  # they take the logits' memory
+            if pulls is not None and rows is None:
+                products.int8_matmul(weights, operand.int8, False, pulls, first=first, accumulate=True)
+            elif pulls is not None and rows is not None:
                 products.matmul(dtype, weights, rows, pulls, accumulate=True)
             if row_odds is not None and inside is not None:
                 row_odds[:, inside] = weights[:, operand.trained.ids[inside] - first].float()
@@ -110,7 +123,7 @@ class _HeadLoss(Function):
         want_hidden, want_weight, want_bias, want_rows = (train and want for want in ctx.needs_input_grad[:4])
         dtype, (tokens, width), vocabulary = hidden.dtype, hidden.shape, len(weight)
         check(FP32, (tokens,), counts)
-        matrix, _ = operand.tile(0, vocabulary)
+        matrix = operand.tile(0, vocabulary)
         matrix = matrix if dtype == FP32 else matrix.to(dtype)  # once for all chunks
         d_hidden = library.empty(tokens, width, dtype=dtype) if want_hidden else None
         d_weight = library.empty(vocabulary, width) if want_weight else None
@@ -148,7 +161,7 @@ class _HeadLoss(Function):
 
 def _if_frozen(hidden: Tensor, head: Head, targets: Tensor) -> Tensor | None:
     """The log-probabilities, where they can go by tiles."""
-    weight, bias, trained, _ = head
+    weight, bias, trained, *_ = head
     check(weight.dtype, (len(weight), hidden.shape[1]), weight)
     check(torch.int64, (len(hidden),), targets)
     if len(targets) and not 0 <= targets.min() <= targets.max() < len(weight):
@@ -156,6 +169,7 @@ def _if_frozen(hidden: Tensor, head: Head, targets: Tensor) -> Tensor | None:
     train = torch.is_grad_enabled()
     if train and (weight.requires_grad or (bias is not None and bias.requires_grad)):
         return None
+    head = head if products.is_in_integers(hidden.dtype, len(hidden)) else head._replace(int8=None)
     operand = _Operand(head, hidden.dtype, is_exact=weight.dtype == hidden.dtype and library.selected().own_matmul)
     size, _ = head_tile(len(hidden), len(weight), torch.get_num_threads())
     chunks, values = zip(hidden.split(size), targets.split(size), strict=True), trained.values if trained else None
@@ -173,5 +187,5 @@ def head_log_probs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
 def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     if (log_probs := _if_frozen(hidden, head, targets)) is not None:
         return -(log_probs * counts).sum(dtype=torch.float64).float(), log_probs.detach()
-    operand, values = _Operand(head, hidden.dtype), head.trained.values if head.trained else None
+    operand, values = _Operand(head._replace(int8=None), hidden.dtype), head.trained.values if head.trained else None
     return _HeadLoss.apply(hidden, head.weight, operand.bias, values, operand, targets, counts, torch.is_grad_enabled())

@@ -5,16 +5,16 @@ from torch import Tensor
 
 from nanotrain.ops.cpu import library
 from nanotrain.ops.cpu.library import FP32, call, check, code
-from nanotrain.ops.quantized import GROUP, Int4, Int8, Quantized, Weight
+from nanotrain.ops.quantized import GROUP, PADDING, PANEL, Int4, Int8, Quantized, Weight
 
 _TILE = 1 << 21  # values of an int4 weight that are expanded at once
 _AMX_DEPTH = 32
 # Up to so many rows, a weight is read as it lies (kernels/gemm/few_rows.h), which beats torch's matmul.
-_FEW_ROWS, _FEW_ROWS_ON_MATRIX_UNIT = 8, 128
+FEW_ROWS, _FEW_ROWS_ON_MATRIX_UNIT = 8, 128
 
 
 def _few_rows(operands: torch.dtype) -> int:
-    return _FEW_ROWS_ON_MATRIX_UNIT if library.selected().has_matrix_unit and operands != FP32 else _FEW_ROWS
+    return _FEW_ROWS_ON_MATRIX_UNIT if library.selected().has_matrix_unit and operands != FP32 else FEW_ROWS
 
 
 def _operand(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -56,21 +56,41 @@ def matmul(
     return out if bias is None else out.add_(bias)
 
 
-def _int8_matmul(
-    a: Tensor, weight: Int8, transposed: bool, out: Tensor, bias: Tensor | None, operands: torch.dtype | None = None
+def is_in_integers(operands: torch.dtype, rows: int) -> bool:
+    """A matrix unit outruns integer vectors. Its own integer sums need one scale a row, which costs accuracy."""
+    chosen = library.selected()
+    return bool(chosen.has_integer_products and not (chosen.has_matrix_unit and operands != FP32 and rows > FEW_ROWS))
+
+
+def int8_matmul(
+    a: Tensor,
+    weight: Int8,
+    transposed: bool,
+    out: Tensor,
+    bias: Tensor | None = None,
+    expanded_to: torch.dtype | None = None,
+    first: int = 0,
+    accumulate: bool = False,
 ) -> Tensor:
-    """(a * before) @ values * after + bias. Without `operands`, the first factor is rounded to int8 too."""
+    """As `matmul`, with the weight's rows from `first` on. Unless the weight is expanded, a is rounded to int8 too."""
     (rows, depth), columns = a.shape, out.shape[1]
-    before = weight.column_scales if transposed else weight.row_scales
-    after = weight.row_scales if transposed else weight.column_scales
-    check(a.dtype, (rows, depth), a)
-    check(torch.int8, (columns, depth) if transposed else (depth, columns), weight.values)
-    check(FP32, (depth,), before)
-    check(FP32, (columns,), after, bias)
+    outputs, inputs = (columns, depth) if transposed else (depth, columns)
+    is_inside = inputs == weight.shape[1] and first + outputs <= weight.shape[0] and not first % PADDING
+    if not (is_inside and weight.is_packed and a.is_cpu and (a.stride(1) == 1 or depth == 1)):
+        raise ValueError(f"cannot multiply {tuple(a.shape)} by an int8 weight {tuple(weight.shape)}")
+    check(out.dtype, (rows, columns), out)
+    check(FP32, (columns,), bias)
+    values: Tensor = weight.values
+    row_scales: Tensor = weight.row_scales
+    norms: Tensor = weight.row_norms if transposed else weight.column_norms
+    if first:
+        values, row_scales = values[first // PANEL :], row_scales[first:]
+        norms = norms if transposed else norms[first // GROUP :]
+    scales = (weight.column_scales, row_scales) if transposed else (row_scales, weight.column_scales)
     if rows:
-        op = ("matmul_expanding_int8", code(operands)) if operands else ("matmul_int8",)
-        tensors = a, before, weight.values, after, out, bias
-        call(*op, code(a.dtype), code(out.dtype), *tensors, transposed, rows, columns, depth)
+        left, right = (a, code(a.dtype), a.stride(0)), (values, *scales, None if expanded_to else norms)
+        rest = out, code(out.dtype), bias, accumulate, transposed, rows, columns, depth
+        call("matmul_int8", code(expanded_to or FP32), *left, *right, *rest)
     return out
 
 
@@ -79,7 +99,7 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
     all_rows, all_groups, _ = weight.values.shape
     check(torch.uint8, (all_rows, all_groups, GROUP // 2), weight.values)
     check(torch.float16, (all_rows, all_groups, 2), weight.ranges)
-    if transposed and 0 < len(a) <= _FEW_ROWS:
+    if transposed and 0 < len(a) <= FEW_ROWS:
         check(FP32, (all_rows,), bias)
         a = a.contiguous()
         check(a.dtype, (len(a), weight.shape[1]), a)
@@ -98,21 +118,6 @@ def _int4_matmul(a: Tensor, weight: Int4, transposed: bool, out: Tensor, bias: T
     return out
 
 
-def decoding_product(x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """x @ weight.T + bias, if x has few rows and both lie plainly. It is `product`'s call with less Python,
-    which runs on caches that the last product has emptied."""
-    (rows, depth), (columns, inputs), operands = x.shape, weight.shape, x.dtype
-    if not (isinstance(weight, Tensor) and 0 < rows <= _few_rows(operands) and depth == inputs > 1 and columns):
-        return None
-    if not (x.is_contiguous() and weight.is_contiguous() and weight.is_cpu and x.is_cpu):
-        return None
-    check(FP32, (columns,), bias)
-    out, own = library.empty(rows, columns, dtype=dtype), code(operands)
-    a, b = (x, own, depth, 1), (weight, code(weight.dtype, is_weight=True), 1, depth)
-    library.selected().call("matmul", own, *a, *b, out, code(dtype), columns, bias, False, rows, columns, depth)
-    return out
-
-
 def product(
     operands: torch.dtype, a: Tensor, b: Weight, transposed: bool, dtype: torch.dtype, bias: Tensor | None
 ) -> Tensor:
@@ -120,11 +125,9 @@ def product(
     out, chosen = library.empty(len(a), b.shape[0 if transposed else 1], dtype=dtype), library.selected()
     if isinstance(b, Int4):
         return _int4_matmul(a, b, transposed, out, bias)
-    if isinstance(b, Int8) and (chosen.own_matmul or chosen.name != "portable"):  # that has no integer instructions
-        # A matrix unit outruns integer vectors. Its own integer sums need one scale a row, which costs accuracy.
-        is_for_unit = chosen.has_matrix_unit and operands != FP32 and len(a) > _FEW_ROWS
-        expands = is_for_unit or (transposed and b.needs_exact_inputs)
-        return _int8_matmul(a.contiguous(), b, transposed, out, bias, operands if expands else None)
+    if isinstance(b, Int8) and (chosen.own_matmul or chosen.has_integer_products):
+        is_rounded = is_in_integers(operands, len(a)) and not (transposed and b.needs_exact_inputs)
+        return int8_matmul(a.contiguous(), b, transposed, out, bias, None if is_rounded else operands)
     if isinstance(b, Quantized):
         b, operands = b.expanded(), a.dtype
     return matmul(operands, a, b.T if transposed else b, out, bias)

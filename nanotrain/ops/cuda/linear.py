@@ -30,7 +30,7 @@ def add_product_(out: Tensor, a: Tensor, b: Tensor, beta: float) -> None:
 
 def _int8_sample(normal: Callable[..., Tensor]) -> tuple[Any, ...]:
     weight = quantized.Int8(normal(37, 1100).float())
-    return normal(1, 1100), weight.values, weight.row_scales, weight.column_scales
+    return normal(1, 1100), weight.unpacked(), weight.row_scales, weight.column_scales
 
 
 @kernel_op("linear", _int8_sample)
@@ -55,7 +55,7 @@ def matrix_for(operand: Tensor, weight: Weight) -> Tensor:
     and keep every layer's.
     """
     if isinstance(weight, quantized.Int8):
-        return expand_int8(operand, weight.values, weight.row_scales, weight.column_scales)
+        return expand_int8(operand, weight.unpacked(), weight.row_scales, weight.column_scales)
     if isinstance(weight, quantized.Int4):
         return expand_int4(operand, weight.values, weight.ranges, weight.shape[1])
     assert isinstance(weight, Tensor)

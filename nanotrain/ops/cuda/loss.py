@@ -90,7 +90,7 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def head_loss(hidden: Tensor, head: Head, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    weight, bias, trained, cap = head
+    weight, bias, trained, cap, _ = head
     ids, values = trained or (None, None)
     inputs = hidden, weight, None if bias is None else bias.float(), values
     wanted = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in inputs)

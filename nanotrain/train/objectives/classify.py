@@ -75,7 +75,8 @@ class Classify(Objective):
     flags: ClassVar = {"classify_layers": None}
     files = (CLASSIFIER_BASE,)
     meaning = "Losses are nats for each row's label."
-    teaches_responses = uses_dropout = True
+    teaches_responses = uses_dropout = suits_int8 = True
+    exact_blocks = 1  # which pools
     untuned = "The head alone"
     old_rows_for_each = math.inf  # the head is fitted anew
     least_warmup = 10  # a fitted head magnifies the first updates of the layers under it

@@ -64,6 +64,8 @@ class Objective:
     teaches_responses = False  # whether the model will answer as the rows do
     has_reference = False  # whether its loss compares with the model that the run started from
     reads_other_columns = False
+    suits_int8 = False  # whether it has been seen to train as well on an int8 base
+    exact_blocks = 0  # the last ones, which stay as they are under it
     uses_dropout = False
     is_on_policy = False  # whether `prepare` depends on the weights, and so cannot be called a step ahead
     rows_per_group = 1

@@ -36,7 +36,7 @@ class SFT(Objective):
 
     name = "sft"
     meaning = "Losses are nats for each scored token."
-    teaches_responses = uses_dropout = True
+    teaches_responses = uses_dropout = suits_int8 = True
     old_rows_for_each = 4
     measures_accuracy = False  # on held-out rows
 
