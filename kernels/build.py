@@ -34,6 +34,8 @@ INSTRUCTION_SETS = {
 }
 # No fast-math: sums keep their order and NaN stays NaN. Contraction only fuses multiply and add.
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
+# GCC 12 takes a loop's address without a base for a null pointer, finds the function pure, and drops its calls.
+_GCC_FLAGS = ["-fno-ipa-pure-const", "-fno-ipa-modref"]
 _PROBE = """#include <vector>
 typedef float Vec __attribute__((vector_size(16)));
 inline thread_local std::vector<Vec> probe(1);
@@ -90,7 +92,9 @@ def system_compiler() -> list[str] | None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.cpp").write_text(_PROBE, encoding="ascii")
-        problem = _run([*command, *_FLAGS, "-fPIC", "-shared", f"{folder}/probe.cpp", "-o", f"{folder}/probe"])
+        probe = [*_FLAGS, "-fPIC", "-shared", f"{folder}/probe.cpp", "-o", f"{folder}/probe"]
+        problem = _run([*command, *probe])
+        command = command + [flag for flag in _GCC_FLAGS if not _run([*command, flag, *probe])]
     if problem:
         print(f"The system's compiler is not usable, so zig's is taken: {problem}", file=sys.stderr)
     return None if problem else command

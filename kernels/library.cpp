@@ -117,7 +117,8 @@ NT_EXPORT int nt_matmul_int4(Dtype a_type, Dtype c_type, const void* a, const in
   return typed(a_type, [&](auto in) {
     with_type(c_type, [&](auto out) {
       using C = decltype(out);
-      Int4Dots(values, ranges, depth).run((const decltype(in)*)a, Output<C>{(C*)c, columns, false, bias}, rows, columns);
+      Output<C> output{(C*)c, columns, false, bias};
+      Int4Dots(values, ranges, depth).run((const decltype(in)*)a, output, rows, columns);
     });
   });
 }
@@ -150,8 +151,8 @@ NT_EXPORT int nt_attention_backward(Dtype dtype, const void* q, const void* qkv,
                          float(scale), float(cap)};
   return with_products(dtype, [&](auto type, auto kernel) {
     using T = decltype(type);
-    attention::Backward<decltype(kernel), T> pass(shape.plainest(), (const T*)q, (const T*)qkv, log_sums, (const T*)d_out, (T*)d_q,
-                                                  (T*)d_qkv);
+    attention::Backward<decltype(kernel), T> pass(shape.plainest(), (const T*)q, (const T*)qkv, log_sums, (const T*)d_out,
+                                                  (T*)d_q, (T*)d_qkv);
     pass.run((const T*)out);
   });
 }
@@ -267,10 +268,10 @@ NT_EXPORT int nt_lora(Dtype x_type, Dtype y_type, const void* x, const float* a,
     with_type(y_type, [&](auto out) {
       using T = decltype(in);
       using Y = decltype(out);
-      if (!d_a && !rate && tokens <= kFewRows) return lora_of_few(adapter, (const T*)x, tokens, hidden, (Y*)y, y_stride);
       Lora<decltype(kernel), T, Y> lora(adapter, (const T*)x, tokens);
       if (d_a) lora.backward(hidden, (const Y*)y, y_stride, (T*)d_x, d_a, d_b);
-      else lora.forward(hidden, (Y*)y, y_stride);
+      else if (rate || tokens > kFewRows) lora.forward(hidden, (Y*)y, y_stride);
+      else lora_of_few(adapter, (const T*)x, tokens, hidden, (Y*)y, y_stride);
     });
   });
 }

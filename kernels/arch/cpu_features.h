@@ -11,7 +11,10 @@
 
 namespace nt {
 
-enum Feature { kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 4, kAmx = 8, kAvxVnni = 16, kAvx512Vnni = 32, kDotProduct = 64, kI8mm = 128 };
+enum Feature {
+  kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 4, kAmx = 8, kAvxVnni = 16, kAvx512Vnni = 32,  // of x86
+  kDotProduct = 64, kI8mm = 128,                                                       // of Arm
+};
 
 #if defined(__x86_64__)
 inline int detect_features() {

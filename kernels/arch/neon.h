@@ -34,7 +34,8 @@ struct Neon : Generic<4> {
         int32x4_t columns[2] = {vzip1q_s32(near, far), vzip2q_s32(near, far)};
         NT_UNROLL for (int r = 0; r < kRows / 2 * 2; r++) {
           int8x16_t rows = vcombine_s8(vld1_s8(a + r / 2 * 2 * kGroup), vld1_s8(a + (r | 1) * kGroup));
-          asm(".arch armv8.2-a+dotprod+i8mm\n smmla %0.4s, %1.16b, %2.16b" : "+w"(sum[r][v]) : "w"(rows), "w"(columns[r % 2]));
+          asm(".arch armv8.2-a+dotprod+i8mm\n smmla %0.4s, %1.16b, %2.16b"
+              : "+w"(sum[r][v]) : "w"(rows), "w"(columns[r % 2]));
         }
         if constexpr (kRows % 2) {
           Ints& last = sum[kRows - 1][v];

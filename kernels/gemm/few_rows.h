@@ -14,7 +14,8 @@ template <class B>
 class DotMatmul {
  public:
   DotMatmul(const B* w, i64 w_stride, i64 rows, i64 columns, i64 depth)
-      : w_(w), w_stride_(w_stride), rows_(rows), columns_(columns), depth_(depth), pitch_(pitch(round_up(depth, kStep))) {}
+      : w_(w), w_stride_(w_stride), rows_(rows), columns_(columns), depth_(depth),
+        pitch_(pitch(round_up(depth, kStep))) {}
 
   template <class A, class C>
   void run(const A* source, i64 stride, Output<C> c) const {

@@ -28,7 +28,9 @@ class Int8Matmul {
       for (i64 r = 0; r < count; r++) round_rows<1>(a + (first + r) * a_stride, a_stride, groups + tile * groups_, r);
     });
     Blocks<Kernel> blocks(rows_, columns_, depth_, block_groups_ * kGroup / 4, 1);
-    blocks.each([&](Range rows, Range columns, i64) { run_block(groups, c.at(rows.first, columns.first), rows, columns); });
+    blocks.each([&](Range rows, Range columns, i64) {
+      run_block(groups, c.at(rows.first, columns.first), rows, columns);
+    });
   }
 
  private:
@@ -73,7 +75,7 @@ class Int8Matmul {
         }
         factors[r] = 127.f / across_lanes<kAll>(largest, larger);
       }
-      // A 16-bit sum may wrap on its way. By Cauchy and Schwarz it ends in range, if rounding adds at most 2 to a length.
+      // A 16-bit sum may wrap on its way. It ends in range by Cauchy-Schwarz; rounding adds at most 2 to a length.
       float longest = Kernel::kHas16BitSums ? 32767 / std::max(norms_[k / kGroup], 1.f) - 2.1f : 0;
       for (int r = 0; Kernel::kHas16BitSums && r < kRows; r++) {
         Vec squares{};
@@ -91,10 +93,10 @@ class Int8Matmul {
         }
         Isa::store_low_bytes(group->values[first + r], rounded);
         sums = across_lanes<kSameHalf>(sums, added);
-        group->scales[first + r] = 1 / factors[r][0] + (sums[0] + sums[2]) * 0;  // which is NaN if any value was not finite
+        group->scales[first + r] = 1 / factors[r][0] + (sums[0] + sums[2]) * 0;  // NaN if any value is not finite
         Bits starts = (Bits)(kRounder - sums) * Kernel::kWeightOffset;   // beside kRounder's own, upper bits
-        group->starts[first + r] = Kernel::kHas16BitSums ? (starts[0] & 0xffff) | starts[2] << 16
-                                                         : starts[0] + starts[2] - 2 * 0x4b400000u * Kernel::kWeightOffset;
+        uint32_t whole = starts[0] + starts[2] - 2 * 0x4b400000u * Kernel::kWeightOffset;
+        group->starts[first + r] = Kernel::kHas16BitSums ? (starts[0] & 0xffff) | starts[2] << 16 : whole;
       }
     }
   }
@@ -105,7 +107,7 @@ class Int8Matmul {
     for (; groups > 0; groups--, group++, w.bytes += kGroup * kPanel) {
       Ints sum[kRows][kTileVectors];
       NT_UNROLL for (int r = 0; r < kRows; r++) {
-        NT_UNROLL for (int v = 0; v < kTileVectors; v++) sum[r][v] = Ints{} + (Kernel::kWeightOffset ? group->starts[r] : 0);
+        NT_UNROLL for (int v = 0; v < kTileVectors; v++) sum[r][v] = Ints{} + group->starts[r];
       }
       if constexpr (kRows < kTileRows) {  // it may be all that there is, as in decoding, where memory sets the pace
         for (i64 column = 0; column < kTileColumns; column += kPanel) prefetch(w.at(column, 0), 2048, kGroup * kPanel);

@@ -1,11 +1,9 @@
 // A weight (outputs, inputs) in int8, as nanotrain/ops/quantized.py packs it once.
 //
-// Both sides are padded to multiples of 64, and 128 is added to each value. A panel holds 16 outputs. Each of its cache
-// lines has a word of four inputs for each of them, which is how the forward pass multiplies. Four lines are a square of
-// 16 x 16 values, which sixteen shuffles turn into the same layout of the transpose, for the backward pass.
+// Both sides are padded to multiples of 64, and 128 is added to each value. A panel holds 16 outputs. Each of its
+// cache lines has a word of four inputs for each of them, which is how the forward pass multiplies. Four lines are a
+// square of 16 x 16 values, which sixteen shuffles turn into the same layout of the transpose, for the backward pass.
 #pragma once
-
-#include <utility>
 
 #include "../threads.h"
 

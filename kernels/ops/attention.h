@@ -39,7 +39,7 @@ struct Shape {
   // Without a window that hides nothing.
   Shape plainest() const {
     Shape shape = *this;
-    if (std::all_of(positions, positions + (window ? tokens : 0), [&](i64 at) { return at < window; })) shape.window = 0;
+    if (window && std::all_of(positions, positions + tokens, [&](i64 at) { return at < window; })) shape.window = 0;
     return shape;
   }
 

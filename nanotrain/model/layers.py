@@ -54,7 +54,6 @@ class TokenTable(nn.Module):
         return ops.embed(self.weight, tokens)
 
     def int8(self) -> Int8 | None:
-        """It lacks the rows' mean, which softmax does not see, but a cap would."""
         if (
             not self.has_int8_copy
             or self.weight.requires_grad
@@ -63,11 +62,10 @@ class TokenTable(nn.Module):
             return None
         if not self._int8 or self._int8[0] is not self.weight:
             with torch.inference_mode(False):
-                self._int8 = self.weight, Int8(self.weight, None if self.cap else reference.mean_row(self.weight))
+                self._int8 = self.weight, Int8(self.weight)
         return self._int8[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """With an int8 copy, a token's are all shifted alike."""
         return reference.soft_cap(
             ops.linear(hidden, self.int8() or self.weight, self.bias, (), torch.float32), self.cap
         )

@@ -73,8 +73,7 @@ class PartlyTrainedTable(TokenTable):
         return torch.where(places[:, None] >= 0, ops.embed(self.values, places.clamp(min=0)), super().embed(tokens))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        values = self.values if not (int8 := self.int8()) or int8.offset is None else self.values - int8.offset
-        trained = hidden.float() @ values.T + (0 if self.bias is None else self.bias[self.ids])
+        trained = hidden.float() @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
         return super().logits(hidden).index_copy(1, self.ids, reference.soft_cap(trained, self.cap))
 
     def merged_weight(self) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from nanotrain import ops
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.layers import Branches
 from nanotrain.model.mixers import Context
@@ -37,7 +38,7 @@ class Replay:
     def __call__(self, model: Decoder, stream: Tensor, context: Context) -> tuple[int, Tensor, Branches]:
         """How many of the first blocks it has run, and what they gave. `context.prepared` has that of each kind."""
         count, is_training = len(model.blocks) - (context.wanted is not None), torch.is_grad_enabled()
-        if not (count and stream.is_cpu and library.selected()) or (is_training and not linear.adds_in_place()):
+        if not (count and ops.run_on_kernels(stream)) or (is_training and not linear.adds_in_place()):
             return 0, stream, ()
         self._is_possible = _could_replay(model) if self._is_possible is None else self._is_possible
         if not self._is_possible or not (cached := context.cache.tensors() if context.cache else ((), ())):

@@ -38,6 +38,10 @@ def _replacements(tensor: Tensor) -> Mapping[str, Callable[..., Any]]:
     return cpu.OPS if library.selected() else {}
 
 
+def run_on_kernels(tensor: Tensor) -> bool:
+    return _replacements(tensor) is cpu.OPS
+
+
 def _op(specification: _Op) -> _Op:
     name = specification.__name__
 

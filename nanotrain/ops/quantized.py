@@ -43,31 +43,27 @@ def _padded(x: Tensor) -> Tensor:
 
 
 class Int8(Quantized):
-    """weight = offset + row_scales[:, None] * values * column_scales, which a product can take in either direction.
+    """weight = row_scales[:, None] * values * column_scales, which a product can take in either direction.
 
-    On a CPU the values are packed for the kernels. Products leave the offset out, so only a head may have one.
+    On a CPU the values are packed for the kernels.
     """
 
     bits = 8
     needs_exact_inputs = False  # else a back end may round them to int8
 
-    def __init__(self, weight: Tensor, offset: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
-        self.offset, self.is_packed = offset, weight.is_cpu
+        self.is_packed = weight.is_cpu
         count = max(1, (1 << 17 if weight.is_cpu else 1 << 26) // weight.shape[1] // PADDING) * PADDING
         parts = weight.split(count)  # which stay in a CPU's cache
-
-        def widened(part: Tensor) -> Tensor:
-            return part.float() if offset is None else part.float() - offset
-
         row_scales, largest = [], []
-        for part in map(widened, parts):
+        for part in map(Tensor.float, parts):
             row_scales.append(_largest(part, 1))
             largest.append(_largest(part / row_scales[-1][:, None], 0))
         self.row_scales = nn.Buffer(torch.cat(row_scales))
         self.column_scales = nn.Buffer(torch.stack(largest).amax(0) / 127)
         scaled = (
-            (widened(part) / own[:, None]).div_(self.column_scales) for part, own in zip(parts, row_scales, strict=True)
+            (part.float() / own[:, None]).div_(self.column_scales) for part, own in zip(parts, row_scales, strict=True)
         )
         if self.is_packed:
             self._pack((_padded(part.round_()) for part in scaled), count)

@@ -88,10 +88,10 @@ def test_an_int8_weight_that_is_expanded_as_it_is_packed(guards, dtype, transpos
 
 @pytest.mark.parametrize("cap", [None, 3.0])
 def test_an_int8_head_is_near_the_exact_one(guards, cap):
-    """Its rows share an offset, and its second tile of three has trained ones."""
-    weight, bias = torch.randn(9400, 40) * 0.2 + (0 if cap else 5), torch.randn(9400)
+    """Its second tile of three has trained ones."""
+    weight, bias = torch.randn(9400, 40) * 0.2, torch.randn(9400)
     ids, targets = torch.tensor([4700, 4800]), torch.cat([torch.tensor([4700, 9399]), torch.randint(9400, (12,))])
-    int8 = guarded(guards, Int8(weight, None if cap else reference.mean_row(weight)))
+    int8 = guarded(guards, Int8(weight))
     hidden, values = torch.randn(14, 40), weight[ids] + 0.3 * torch.randn(2, 40)
 
     def results(module, dtype):

@@ -16,6 +16,7 @@ import nanotrain
 from nanotrain import ops
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Pretrain
+from nanotrain.data import Group
 from nanotrain.formats.hf import model_folder
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.shape import recipe_shape
@@ -89,8 +90,10 @@ def test_a_step_that_is_not_finite_changes_nothing(tmp_path):
     trainer.take(rows, 1e-3)
     kept = [trainer.parameters, *trainer.optimizer.moments.values()]
     before = [{name: tensor.clone() for name, tensor in tensors.items()} for tensors in kept]
-    trainer.model.blocks[1].mlp.down.weight.register_hook(lambda grad: grad * torch.nan)
-    trainer.take(rows, 1e-3)
+    trainer.forward_backward(trainer.prepare([Group.of(rows[0])]))
+    trainer.model.blocks[1].mlp.down.weight.grad.fill_(torch.nan)
+    trainer.step(1e-3)
+    trainer.read()
     torch.testing.assert_close(kept, before, atol=0, rtol=0)
     assert (trainer.state.updates, trainer.state.skipped_in_a_row) == (1, 1)
 

@@ -30,8 +30,7 @@ class _Operand:
     def __init__(self, head: Head, dtype: torch.dtype, is_exact: bool = False) -> None:
         self.weight, bias, self.trained, self.cap, self.int8 = head
         self.dtype, self.bias = dtype, None if bias is None else bias.float()
-        self.mean = None if dtype == FP32 or self.cap or is_exact else reference.mean_row(self.weight)
-        self.mean = self.int8.offset if self.int8 else self.mean
+        self.mean = None if dtype == FP32 or self.cap or is_exact or self.int8 else reference.mean_row(self.weight)
 
     def _rounded(self, rows: Tensor) -> Tensor:
         return (rows if self.mean is None else rows - self.mean).to(self.dtype)
@@ -51,9 +50,7 @@ class _Operand:
 
     def tile(self, first: int, count: int) -> Tensor:
         rows = self.weight[first : first + count]
-        if self.mean is not None and self.dtype == FP32:
-            rows = self._rounded(rows)
-        elif self.mean is not None:
+        if self.mean is not None:
             shifted = library.empty(*rows.shape, dtype=self.dtype)
             call("shift_rows", code(rows.dtype, is_weight=True), rows, self.mean, shifted, *rows.shape)
             rows = shifted
