@@ -68,9 +68,10 @@ struct Avx2 : Generic<8> {
     }
 
     template <int kRows>
-    static NT_INLINE void finish(Ints (&sum)[kRows][2]) {
+    static NT_INLINE void finish(Ints (&sum)[kRows][2], const int32_t* multiples) {
       NT_UNROLL for (int r = 0; r < kRows; r++) {
-        NT_UNROLL for (Ints& each : sum[r]) each = (Ints)_mm256_madd_epi16((__m256i)each, _mm256_set1_epi16(1));
+        __m256i pair = _mm256_set1_epi32(multiples[r]);
+        NT_UNROLL for (Ints& each : sum[r]) each = (Ints)_mm256_madd_epi16((__m256i)each, pair);
       }
     }
   };

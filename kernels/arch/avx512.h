@@ -67,9 +67,10 @@ struct Avx512 : Generic<16> {
     }
 
     template <int kRows>
-    static NT_INLINE void finish(Ints (&sum)[kRows][4]) {
+    static NT_INLINE void finish(Ints (&sum)[kRows][4], const int32_t* multiples) {
       NT_UNROLL for (int r = 0; r < kRows; r++) {
-        NT_UNROLL for (Ints& each : sum[r]) each = (Ints)_mm512_madd_epi16((__m512i)each, _mm512_set1_epi16(1));
+        __m512i pair = _mm512_set1_epi32(multiples[r]);
+        NT_UNROLL for (Ints& each : sum[r]) each = (Ints)_mm512_madd_epi16((__m512i)each, pair);
       }
     }
   };

@@ -200,7 +200,7 @@ struct Generic {
     }
 
     template <int kRows>
-    static NT_INLINE void finish(Ints (&)[kRows][kVectors]) {}
+    static NT_INLINE void finish(Ints (&)[kRows][kVectors], const int32_t* /* multiples */) {}
   };
 
   template <class Body>

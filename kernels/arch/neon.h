@@ -46,7 +46,7 @@ struct Neon : Generic<4> {
     }
 
     template <int kRows>
-    static NT_INLINE void finish(Ints (&sum)[kRows][4]) {
+    static NT_INLINE void finish(Ints (&sum)[kRows][4], const int32_t*) {
       NT_UNROLL for (int r = 0; r + 1 < kRows; r += 2) {
         NT_UNROLL for (int v = 0; v < 4; v++) {
           int64x2_t left = (int64x2_t)sum[r][v], right = (int64x2_t)sum[r + 1][v];

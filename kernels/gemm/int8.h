@@ -13,7 +13,7 @@ namespace nt {
 template <class Kernel>
 class Int8Matmul {
  public:
-  // `norms` has, for each 32 of the depth, the greatest length of the 16 values of a column that share a 16-bit sum.
+  // `norms` has, for each 32 of the depth and each of their two 16-bit sums, the greatest length of a column's values.
   Int8Matmul(Int8Operand w, const float* norms, i64 rows, i64 columns, i64 depth)
       : w_(w), norms_(norms), rows_(rows), columns_(columns), depth_(depth), groups_(ceil_div(depth, kGroup)),
         block_groups_(ceil_div(groups_, ceil_div(depth, kMaxBlockDepth))) {}
@@ -42,7 +42,8 @@ class Int8Matmul {
   struct Group {  // of one tile of a
     int8_t values[kTileRows][kGroup];
     float scales[kTileRows];
-    int32_t starts[kTileRows];  // of the sums: they take the weights' offset back out
+    int32_t starts[kTileRows];     // of the sums: they take the weights' offset back out
+    int32_t multiples[kTileRows];  // of the scale, for each of two 16-bit sums
   };
 
   template <class A>
@@ -67,21 +68,31 @@ class Int8Matmul {
         for (int r = 0; r < kRows; r++) scale_group(a + r * stride + k, k, depth_ - k, values[r]);
       }
       for (int r = 0; r < kRows; r++) {
-        Vec largest = splat(1e-30f);
+        Vec largest = splat(1e-28f);
         NT_UNROLL for (Vec x : values[r]) {
           largest = max(largest, magnitude(x));
           // The instruction adds two products of a byte up to 255, and saturates.
           if (Kernel::kHas16BitSums) largest = max(largest, magnitude(across_lanes<1>(x, added)));
         }
-        factors[r] = 127.f / across_lanes<kAll>(largest, larger);
+        factors[r] = 127.f / across_lanes<Kernel::kHas16BitSums ? kSameHalf : kAll>(largest, larger);
       }
-      // A 16-bit sum may wrap on its way. It ends in range by Cauchy-Schwarz; rounding adds at most 2 to a length.
-      float longest = Kernel::kHas16BitSums ? 32767 / std::max(norms_[k / kGroup], 1.f) - 2.1f : 0;
-      for (int r = 0; Kernel::kHas16BitSums && r < kRows; r++) {
-        Vec squares{};
-        NT_UNROLL for (Vec x : values[r]) squares += (x * factors[r]) * (x * factors[r]);
-        Vec length = sqrt(across_lanes<2>(across_lanes<kSameHalf>(squares, added), larger));
-        factors[r] *= longest / max(length, splat(longest));
+      Vec units[kRows];  // of the finished sums
+      for (int r = 0; r < kRows; r++) {
+        if constexpr (Kernel::kHas16BitSums) {
+          Vec squares{}, norms = select((lane_index() & 2) == 0, splat(norms_[k / 16]), splat(norms_[k / 16 + 1]));
+          NT_UNROLL for (Vec x : values[r]) squares += (x * factors[r]) * (x * factors[r]);
+          // A sum may wrap on its way. It ends in range by Cauchy-Schwarz; rounding adds at most 2 to a length.
+          Vec longest = 32767.f / max(norms, splat(1)) - 2.3f, length = sqrt(across_lanes<kSameHalf>(squares, added));
+          // Each half has a scale of its own, as a whole multiple of the unit, which `finish` applies for nothing.
+          Vec scales = max(length, longest) / (longest * factors[r]);
+          units[r] = across_lanes<2>(scales, larger) * 0x1p-14f;
+          Vec multiples = scales / units[r] + 0.4995f + kRounder;
+          multiples = max(multiples, splat(1 + kRounder));
+          group->multiples[first + r] = (((Bits)multiples)[0] & 0xffff) | ((Bits)multiples)[2] << 16;
+          factors[r] = 1.f / ((multiples - kRounder) * units[r]);
+        } else {
+          units[r] = 1.f / factors[r];
+        }
       }
       for (int r = 0; r < kRows; r++) {
         Ints rounded[kGroupVectors];
@@ -92,11 +103,10 @@ class Int8Matmul {
           sums += shifted - kRounder;
         }
         Isa::store_low_bytes(group->values[first + r], rounded);
-        sums = across_lanes<kSameHalf>(sums, added);
-        group->scales[first + r] = 1 / factors[r][0] + (sums[0] + sums[2]) * 0;  // NaN if any value is not finite
-        Bits starts = (Bits)(kRounder - sums) * Kernel::kWeightOffset;   // beside kRounder's own, upper bits
-        uint32_t whole = starts[0] + starts[2] - 2 * 0x4b400000u * Kernel::kWeightOffset;
-        group->starts[first + r] = Kernel::kHas16BitSums ? (starts[0] & 0xffff) | starts[2] << 16 : whole;
+        sums = across_lanes<Kernel::kHas16BitSums ? kSameHalf : kAll>(sums, added);
+        group->scales[first + r] = units[r][0] + (sums[0] + sums[2]) * 0;  // NaN if any value is not finite
+        Bits starts = ((Bits)(kRounder - sums) - (Bits)splat(kRounder)) * Kernel::kWeightOffset;
+        group->starts[first + r] = Kernel::kHas16BitSums ? (starts[0] & 0xffff) | starts[2] << 16 : starts[0];
       }
     }
   }
@@ -120,7 +130,7 @@ class Int8Matmul {
       } else {
         _Pragma("GCC unroll 1") for (int k = 0; k < kGroup; k += Kernel::kDepthStep) add_step(k);
       }
-      Kernel::finish(sum);
+      Kernel::finish(sum, group->multiples);
       NT_UNROLL for (int r = 0; r < kRows; r++) {
         NT_UNROLL for (int v = 0; v < kTileVectors; v++) {
           float* out = sums + r * kTileColumns + v * kLanes;

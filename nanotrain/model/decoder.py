@@ -248,7 +248,7 @@ class Decoder(nn.Module):
         dtype = torch.bfloat16 if is_bf16 else torch.float32
         stream, branches = (stream, branches) if dtype == self.compute_dtype else (sum(branches, stream), ())
         _, hidden = self.norm(stream, branches, dtype)
-        return self.lm_head.logits(hidden)
+        return self.lm_head.logits(hidden, may_round=cache is not None)
 
     def _embed(self, batch: Batch, seed: DropoutSeed | None) -> Tensor:
         stream = self.embedding.embed(batch.tokens)

@@ -38,7 +38,7 @@ def linears_in(model: nn.Module) -> dict[str, Linear]:
 class TokenTable(nn.Module):
     """A row for each token: the embedding, the head, or both."""
 
-    has_int8_copy = False  # which makes a frozen head quicker on a CPU
+    has_int8_copy = False  # which makes a frozen head's loss, and decoding, quicker on a CPU
     _int8: tuple[Tensor, Int8] | None = None  # after the weight that it was made from
 
     def __init__(self, vocab_size: int, width: int, bias: bool, cap: float | None = None) -> None:
@@ -54,21 +54,17 @@ class TokenTable(nn.Module):
         return ops.embed(self.weight, tokens)
 
     def int8(self) -> Int8 | None:
-        if (
-            not self.has_int8_copy
-            or self.weight.requires_grad
-            or not getattr(library.selected(), "has_integer_products", 0)
-        ):
-            return None
-        if not self._int8 or self._int8[0] is not self.weight:
+        is_quick = library.selected() and library.selected().has_integer_products
+        if not (self.has_int8_copy and is_quick) or self.weight.requires_grad:
+            self._int8 = None
+        elif not self._int8 or self._int8[0] is not self.weight:
             with torch.inference_mode(False):
                 self._int8 = self.weight, Int8(self.weight)
-        return self._int8[1]
+        return self._int8[1] if self._int8 else None
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return reference.soft_cap(
-            ops.linear(hidden, self.int8() or self.weight, self.bias, (), torch.float32), self.cap
-        )
+    def logits(self, hidden: Tensor, may_round: bool = False) -> Tensor:
+        weight = (self.int8() if may_round else None) or self.weight
+        return reference.soft_cap(ops.linear(hidden, weight, self.bias, (), torch.float32), self.cap)
 
     def _head(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Head]:
         """The hidden states and the head that give the logits divided by the temperature."""

@@ -80,8 +80,8 @@ class Int8(Quantized):
             words = (part + 128).to(torch.int32).to(torch.uint8).view(torch.int32)
             panels.view(torch.int32)[..., 0].copy_(words.unflatten(0, (-1, PANEL)).mT)
             squares = part.square_()
-            of_rows.append((squares.unflatten(1, (-1, GROUP)) @ halves).amax(0).amax(1))
-            of_columns.append((halves.T @ squares.unflatten(0, (-1, GROUP))).amax((1, 2)))
+            of_rows.append((squares.unflatten(1, (-1, GROUP)) @ halves).amax(0))
+            of_columns.append((halves.T @ squares.unflatten(0, (-1, GROUP))).amax(2))
         self.row_norms = nn.Buffer(torch.stack(of_rows).amax(0).sqrt())
         self.column_norms = nn.Buffer(torch.cat(of_columns).sqrt())
 

@@ -58,12 +58,12 @@ class Int8Base:
         """It compares the predictions on the second half of the rows' first tokens."""
         count = min(_CHECKED_TOKENS, self._model.config.max_positions)
         batch = Batch.unscored(list(map(int, itertools.islice(itertools.chain.from_iterable(rows), count))))
+        count = len(batch.tokens)
+        batch = batch._replace(targets=batch.targets._replace(sources=torch.arange(count // 2, count)))
 
         @torch.no_grad()
         def log_probs() -> Tensor:
-            return self._model.logits(
-                batch, None, torch.arange(len(batch.tokens))[len(batch.tokens) // 2 :]
-            ).log_softmax(1)
+            return self._model.lm_head.logits(self._model(batch), may_round=True).log_softmax(1)
 
         exact = log_probs()
         self.round()

@@ -259,7 +259,7 @@ class Session:
             return base
         is_long = not self._is_planned or int8_base.repays(plan.examples * float(loader.mean_length))
         if not folder.stored and self._may_round and is_long:
-            base.round_if_harmless(example.rows[0].tokens for example in loader.distinct(min(loader.epoch, 128)))
+            base.round_if_harmless(job.data.training_rows())
             folder.choose("int8_base", base.is_on)
         if not folder.chosen.get("int8_base"):
             base.restore()

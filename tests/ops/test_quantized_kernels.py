@@ -38,12 +38,12 @@ def test_packing_loses_nothing():
 @both_directions
 @pytest.mark.parametrize("rows,depth,columns", SIZES)
 def test_int8_sums_are_exact(guards, transposed, rows, depth, columns):
-    """Each 32 values of a row are whole numbers with one 127, by a power of two, and short enough for any sum."""
+    """The values for each sum are whole numbers with one 127, by a power of two, and need no rounding."""
     b = torch.randint(-40, 41, (depth, columns)).float()
     b[torch.arange(max(depth, columns)) % depth, torch.arange(max(depth, columns)) % columns] = 127
     weight, exact_b, scales = int8_for(guards, b, transposed)
     a = torch.randint(-3, 4, (rows, depth + 32)).float()
-    a[:, ::32], a[:, 1::32] = -127, 0
+    a[:, ::32], a[:, 1::32], a[:, 2::32], a[:, 3::32] = -127, 0, 127, 0
     a = (a * 2.0 ** torch.randint(-4, 4, (rows, depth // 64 + 2)).repeat_interleave(64, 1)[:, : depth + 32])[:, :depth]
     a, bias = guards.copy(a / scales), guards.copy(torch.randn(columns))
     found = products.int8_matmul(a, weight, transposed, guards.empty(rows, columns).fill_(1), bias, accumulate=True)
