@@ -27,7 +27,9 @@ NT_INLINE void sum_tile(Vec (&sum)[kRows][kVectors], LeftOperand a, RightOperand
   NT_UNROLL for (int r = 0; r < kRows; r++) {
     NT_UNROLL for (int v = 0; v < kVectors; v++) sum[r][v] = Vec{};
   }
-  if constexpr (kVectors > 1) {
+  if constexpr (kVectors == 2 && kRows == Kernel::kTileRows) {  // so small a step that the loop's own cost shows
+    _Pragma("GCC unroll 4") for (i64 word = 0; word < words; word++) add_word<Kernel>(sum, a, b);
+  } else if constexpr (kVectors > 1) {
     do add_word<Kernel>(sum, a, b);
     while (--words);
   } else {  // too few sums to hide the latency, so words take turns among several sets

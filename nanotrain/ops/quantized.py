@@ -35,7 +35,7 @@ class Quantized(nn.Module):
 
 
 def _largest(x: Tensor, dim: int) -> Tensor:
-    return x.abs().amax(dim).clamp(min=1e-20)
+    return x.abs().amax(dim).float().clamp(min=1e-20)
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -55,35 +55,34 @@ class Int8(Quantized):
         super().__init__(weight)
         self.is_packed = weight.is_cpu
         count = max(1, (1 << 17 if weight.is_cpu else 1 << 26) // weight.shape[1] // PADDING) * PADDING
-        parts = weight.split(count)  # which stay in a CPU's cache
-        row_scales, largest = [], []
-        for part in map(Tensor.float, parts):
-            row_scales.append(_largest(part, 1))
-            largest.append(_largest(part / row_scales[-1][:, None], 0))
-        self.row_scales = nn.Buffer(torch.cat(row_scales))
-        self.column_scales = nn.Buffer(torch.stack(largest).amax(0) / 127)
-        scaled = (
-            (part.float() / own[:, None]).div_(self.column_scales) for part, own in zip(parts, row_scales, strict=True)
-        )
+        # By parts that stay in a CPU's cache. What outlives them is made first, or it would fragment the heap.
+        self.row_scales = nn.Buffer(weight.new_empty(len(weight), dtype=torch.float32))
+        parts = list(zip(weight.split(count), self.row_scales.split(count), strict=True))
+        largest = self.row_scales.new_zeros(weight.shape[1])
+        for part, scales in parts:
+            scales.copy_(_largest(part, 1))
+            largest.clamp_(min=_largest(part / scales[:, None], 0))
+        self.column_scales = nn.Buffer(largest / 127)
+        rounded = ((part / scales[:, None]).div_(self.column_scales).round_() for part, scales in parts)
         if self.is_packed:
-            self._pack((_padded(part.round_()) for part in scaled), count)
+            self._pack(map(_padded, rounded), count)
         else:
-            self.values = nn.Buffer(torch.cat([part.round_().to(torch.int8) for part in scaled]))
+            self.values = nn.Buffer(torch.cat([part.to(torch.int8) for part in rounded]))
 
     def _pack(self, parts: Iterable[Tensor], count: int) -> None:
         """The norms bound the sums of a kernel that adds in 16 bits, half of each group apart."""
         outputs, inputs = (size + -size % PADDING for size in self.shape)
         self.values = nn.Buffer(torch.empty(outputs // PANEL, inputs // 4, PANEL, 4, dtype=torch.uint8))
+        of_rows, of_columns = torch.zeros(inputs // GROUP, 2), torch.zeros(outputs // GROUP, 2)
         halves = F.one_hot(torch.arange(GROUP) // 2 % 2).float()  # (GROUP, 2)
-        of_rows, of_columns = [], []
-        for part, panels in zip(parts, self.values.split(count // PANEL), strict=True):
+        targets = self.values.split(count // PANEL), of_columns.split(count // GROUP)
+        for part, panels, own in zip(parts, *targets, strict=True):
             words = (part + 128).to(torch.int32).to(torch.uint8).view(torch.int32)
             panels.view(torch.int32)[..., 0].copy_(words.unflatten(0, (-1, PANEL)).mT)
             squares = part.square_()
-            of_rows.append((squares.unflatten(1, (-1, GROUP)) @ halves).amax(0))
-            of_columns.append((halves.T @ squares.unflatten(0, (-1, GROUP))).amax(2))
-        self.row_norms = nn.Buffer(torch.stack(of_rows).amax(0).sqrt())
-        self.column_norms = nn.Buffer(torch.cat(of_columns).sqrt())
+            of_rows.clamp_(min=(squares.unflatten(1, (-1, GROUP)) @ halves).amax(0))
+            own.copy_((halves.T @ squares.unflatten(0, (-1, GROUP))).amax(2))
+        self.row_norms, self.column_norms = nn.Buffer(of_rows.sqrt_()), nn.Buffer(of_columns.sqrt_())
 
     def unpacked(self) -> Tensor:
         """The values as (outputs, inputs)."""

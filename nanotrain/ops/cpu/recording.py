@@ -4,10 +4,10 @@ The function is traced on n tokens and on 2n. What doubles is proportional to th
 Buffers get places in one arena, where those that are never alive together share memory.
 """
 
+import bisect
 import contextlib
 import mmap
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,21 +53,24 @@ def _buffers_in(call: Call) -> list[Buffer]:
 
 
 def _placed(calls: Sequence[Call], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """The offsets of the buffers in `sizes`, and their end. Blocks are alike, so a place serves buffers of one size."""
+    """The offsets of the buffers in `sizes`, and their end. Each takes the first gap that it fits."""
     last_calls = {buffer: call for call in calls for buffer in _buffers_in(call)}
-    offsets, free, end = dict[Buffer, int](), defaultdict[int, list[int]](list), 0
+    offsets, gaps = dict[Buffer, int](), [(0, 1 << 62)]  # each gap's start and end, in order
     for call in calls:
         used = [buffer for buffer in dict.fromkeys(_buffers_in(call)) if buffer in sizes]
-        for buffer in used:
-            if buffer not in offsets:
-                if not free[size := sizes[buffer]]:
-                    free[size].append(end)
-                    end += size
-                offsets[buffer] = free[size].pop()
-        for buffer in used:
-            if last_calls[buffer] is call:
-                free[sizes[buffer]].append(offsets[buffer])
-    return offsets, end
+        for buffer in (buffer for buffer in used if buffer not in offsets):
+            index = next(i for i, (start, end) in enumerate(gaps) if end - start >= sizes[buffer])
+            offsets[buffer], end = gaps[index]
+            gaps[index : index + 1] = [(start, end)] if (start := offsets[buffer] + sizes[buffer]) < end else []
+        for buffer in (buffer for buffer in used if last_calls[buffer] is call):
+            start, end = offsets[buffer], offsets[buffer] + sizes[buffer]
+            index = bisect.bisect(gaps, (start, end))
+            if gaps[index][0] == end:
+                end = gaps.pop(index)[1]
+            if index and gaps[index - 1][1] == start:
+                start = gaps.pop(index := index - 1)[0]
+            gaps.insert(index, (start, end))
+    return offsets, max((offset + sizes[buffer] for buffer, offset in offsets.items()), default=0)
 
 
 class _Program:
