@@ -38,10 +38,6 @@ def _work(op: str, arguments: tuple[Any, ...]) -> tuple[str, int]:
     return op, 0
 
 
-def without_replay() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(Replay, "__call__", lambda self, model, stream, context: (0, stream, ()))
-
-
 @contextlib.contextmanager
 def recording() -> Iterator[Totals]:
     """Meanwhile nothing is replayed, so that each call is seen."""
@@ -70,7 +66,7 @@ def recording() -> Iterator[Totals]:
     with (
         mock.patch.multiple(library.Library, call=call, call_each=call_each),
         mock.patch.object(products, "matmul", matmul),
-        without_replay(),
+        mock.patch.object(Replay, "__call__", lambda self, model, stream, context: (0, stream, ())),
     ):
         yield totals
 

@@ -1,9 +1,6 @@
 // Lists of calls, which run with no Python between them. nanotrain/ops/cpu/recording.py makes the long ones.
 #pragma once
 
-#include <chrono>
-#include <utility>
-
 #include "threads.h"
 
 namespace nt {

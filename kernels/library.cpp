@@ -70,6 +70,8 @@ NT_EXPORT int nt_use_matrix_unit(int wanted) {
   return 0;
 }
 
+NT_EXPORT Rehearsal* nt_rehearsal() { return &rehearsal; }
+
 NT_EXPORT void nt_init(decltype(torch_parallel_for) parallel_for, decltype(torch_get_num_threads) get_num_threads) {
   torch_parallel_for = parallel_for;
   torch_get_num_threads = get_num_threads;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <new>
 #include <thread>
 
@@ -84,8 +85,15 @@ class Team {
   alignas(kLineBytes) std::atomic<i64> inside_{0};
 };
 
+// For bench/many_cores.py: work is divided for that many threads, and done by one.
+inline struct Rehearsal {
+  i64 threads, regions;
+  double seconds, shared_seconds;  // of the regions; and each divided by the threads that it has work for
+} rehearsal;
+
 inline i64 thread_count() {
   if (Alone::is_on) return 1;
+  if (rehearsal.threads) return rehearsal.threads;
   uint32_t count = 1;
   if (!Team::led) torch_get_num_threads(&count);
   return Team::led ? Team::led->threads : count;
@@ -114,6 +122,13 @@ inline void run_tasks(i64 count, void (*task)(const void*, i64), const void* con
     }
   };
   if (threads == 1) return work(0);
+  if (rehearsal.threads) {
+    auto started = std::chrono::steady_clock::now();
+    work(0);
+    double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    rehearsal.regions++, rehearsal.seconds += seconds, rehearsal.shared_seconds += seconds / threads;
+    return;
+  }
   // No exception may pass through torch, which can have another C++ runtime. Tasks throw only bad_alloc.
   std::atomic<bool> has_failed{false};
   auto guarded_work = [&](i64 thread) {

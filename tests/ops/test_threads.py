@@ -1,9 +1,11 @@
 """With many threads, the kernels have work for each and passes grow. test_kernels.py checks the results."""
 
+import ctypes
+import shutil
+
 import pytest
 import torch
 
-from bench.many_cores import Counting
 from bench.shapes import SHAPES
 from nanotrain import ops
 from nanotrain.config.settings import Finetune
@@ -14,12 +16,36 @@ from nanotrain.run import setup
 from nanotrain.train.machine import Machine, StepShape
 
 THREADS = 64
+_Body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Counting(library.Library):
+    """A private copy of the best library, on a pool that notes how many threads each loop has work for."""
+
+    def __init__(self, folder):
+        name = library.runnable()[0]
+        handle = ctypes.CDLL(shutil.copy(library._folder() / library.file_name(name), folder))
+        super().__init__(name, handle)
+        self.own_matmul, self.has_matrix_unit, self.asked = True, False, []
+
+        @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Body, ctypes.c_void_p)
+        def parallel_for(first, end, grain, body, context):
+            self.asked.append(end - first)
+            body(first, end, context)
+            return 0
+
+        @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_uint32))
+        def count_threads(count):
+            count[0] = THREADS
+            return 0
+
+        self.pool = parallel_for, count_threads
+        handle.nt_init(*self.pool)
 
 
 @pytest.fixture
 def counting(tmp_path, monkeypatch):
-    copy = Counting(tmp_path, THREADS)
-    copy.own_matmul, copy.has_matrix_unit = True, False
+    copy = Counting(tmp_path)
     monkeypatch.setattr(library, "selected", lambda: copy)
     return copy
 
