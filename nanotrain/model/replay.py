@@ -16,40 +16,33 @@ from nanotrain import ops
 from nanotrain.model.decoder import Decoder
 from nanotrain.model.layers import Branches
 from nanotrain.model.mixers import Context
-from nanotrain.ops.cpu import library, linear, products
+from nanotrain.ops.cpu import products
 from nanotrain.ops.cpu.recording import Arenas, Recording
-from nanotrain.ops.cpu.trace import SiteSeed, Untraceable
-
-
-def _could_replay(model: Decoder) -> bool:
-    is_plain = all(block.mixer.is_replayable and block.kv_source is None for block in model.blocks)
-    return is_plain and not model.layer_embeddings
+from nanotrain.ops.cpu.trace import Function, SiteSeed, Untraceable
 
 
 class Replay:
-    """For a model whose modules, and whose frozen weights, no longer change."""
+    """For a model whose modules, and whose frozen weights, no longer change. It adds to the blocks' gradients itself,
+    so hooks such as DDP's never see them."""
 
-    def __init__(self) -> None:
-        self._arenas = Arenas()
-        self._is_possible: bool | None = None
+    def __init__(self, model: Decoder) -> None:
+        is_plain = all(block.mixer.is_replayable and block.kv_source is None for block in model.blocks)
+        self._is_possible, self._arenas = is_plain and not model.layer_embeddings, Arenas()
         self._recordings: dict[Any, Recording | None] = {}
-        self._gradients: dict[Tensor, Tensor] = {}
+        self._gradients: dict[Tensor, Tensor] = {}  # by weight, for all recordings
 
     def __call__(self, model: Decoder, stream: Tensor, context: Context) -> tuple[int, Tensor, Branches]:
         """How many of the first blocks it has run, and what they gave. `context.prepared` has that of each kind."""
-        count, is_training = len(model.blocks) - (context.wanted is not None), torch.is_grad_enabled()
-        if not (count and ops.run_on_kernels(stream)) or (is_training and not linear.adds_in_place()):
+        count, segments, seed = len(model.blocks) - (context.wanted is not None), context.segments, context.seed
+        could = count and self._is_possible and ops.run_on_kernels(stream)
+        if not could or not (cached := context.cache.tensors() if context.cache else ((), ())):
             return 0, stream, ()
-        self._is_possible = _could_replay(model) if self._is_possible is None else self._is_possible
-        if not self._is_possible or not (cached := context.cache.tensors() if context.cache else ((), ())):
-            return 0, stream, ()
-        segments, seed = context.segments, context.seed
         own = stream, segments.ends, segments.positions, segments.roots, seed.token_keys if seed else None
-        nested = own, cached[0], *context.prepared.values()
+        nested, others = (own, cached[0], *context.prepared.values()), cached[1]
         leaves = [x for part in nested for x in part]
-        inputs, is_few = [x.contiguous() for x in leaves if x is not None], len(stream) <= products.FEW_ROWS
-        kinds = tuple(None if x is None else x.requires_grad for x in leaves)
-        key = count, kinds, len(cached[1]), is_training, is_few, context.dtype, model.recompute, library.selected()
+        inputs = [x.contiguous() for x in leaves if x is not None]
+        # Few rows take other kernels than many, and both traces must lie on the same side.
+        tokens = products.FEW_ROWS // 2 if len(stream) <= products.FEW_ROWS else products.FEW_ROWS + 1
 
         def blocks(examples: Sequence[Tensor]) -> Sequence[Tensor]:
             rest = iter(examples)
@@ -65,25 +58,29 @@ class Replay:
             x, branches = model.run_blocks(range(count), x, (), traced)
             return x, *branches
 
+        kinds = tuple(None if x is None else x.requires_grad for x in leaves)
+        key = count, kinds, len(others), tokens, torch.is_grad_enabled(), context.dtype, model.recompute
         if key not in self._recordings:
-            self._recordings[key] = None
             trained = [p for block in model.blocks[:count] for p in block.parameters() if p.requires_grad]
-            gradients: dict[Tensor, Tensor] = {p: self._gradient(p) for p in trained if is_training}
-            with contextlib.suppress(Untraceable):
-                if not is_training or (trained and all(p.dtype == torch.float32 for p in trained)):
-                    tokens = products.FEW_ROWS // 2 if is_few else products.FEW_ROWS + 1
-                    self._recordings[key] = Recording(blocks, inputs, cached[1], trained, gradients, tokens)
-            if gradients and not self._recordings[key]:
-                self._gradients.clear()
+            self._recordings[key] = self._recorded(blocks, inputs, others, trained, tokens)
         if not (recording := self._recordings[key]):
             return 0, stream, ()
-        stream, *branches = recording(self._arenas, inputs, cached[1], seed and seed.key)
+        stream, *branches = recording(self._arenas, inputs, others, seed and seed.key)
         return count, stream, tuple(branches)
 
-    def _gradient(self, weight: Tensor) -> Tensor:
-        if weight not in self._gradients:
-            self._gradients[weight] = torch.empty_like(weight)
-        return self._gradients[weight]
+    def _recorded(
+        self, blocks: Function, inputs: list[Tensor], others: Sequence[Tensor], trained: Sequence[Tensor], tokens: int
+    ) -> Recording | None:
+        gradients = {}
+        if torch.is_grad_enabled():
+            if {weight.dtype for weight in trained} != {torch.float32}:
+                return None
+            gradients = {p: self._gradients[p] if p in self._gradients else torch.empty_like(p) for p in trained}
+        with contextlib.suppress(Untraceable):
+            recording = Recording(blocks, inputs, others, trained, gradients, tokens)
+            self._gradients |= gradients
+            return recording
+        return None
 
 
 _latest = weakref.WeakKeyDictionary[Decoder, tuple[list[tuple[int, int]], Replay]]()
@@ -93,7 +90,7 @@ def kept_for(model: Decoder) -> Replay:
     """The same one again, while the model has the same weights. Recording takes as long as a few tokens."""
     weights = [(x.data_ptr(), x._version) for x in (*model.parameters(), *model.buffers())]
     if model not in _latest or _latest[model][0] != weights:
-        _latest[model] = weights, Replay()
+        _latest[model] = weights, Replay(model)
     return _latest[model][1]
 
 

@@ -132,7 +132,7 @@ class Trainer:
             and self.processes.size == 1
             and not (machine.compiles or machine.te or machine.precision == "fp8")
         ):
-            self._module.replay = Replay()
+            self._module.replay = Replay(model)
         is_replicated = self.processes.size > 1 and not machine.shards
         self._forward: Any = distributed.replicated(self._module) if is_replicated else self._module
 
@@ -247,7 +247,7 @@ class Trainer:
         is_alone, room = self.processes.size == 1, self.kept_tokens
 
         def forward(micro_batch: MicroBatch, is_last: bool = False) -> Tensor:
-            with self._forward_pass(is_last, in_place=self._module.replay is not None):
+            with self._forward_pass(is_last):
                 return self._forward(*self._on_device((micro_batch.batch, keys)), 1.0)["log_probs"]
 
         outputs = []
@@ -324,7 +324,7 @@ class Trainer:
 
     def forget_recordings(self) -> None:
         """Before a frozen weight is replaced."""
-        self._module.replay = self._module.replay and Replay()
+        self._module.replay = self._module.replay and Replay(self.model)
 
     def release_graphs(self, only_if_short: bool = False) -> None:
         """Work between steps cannot use their memory."""

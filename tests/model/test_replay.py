@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 from forests import random_rows
-from tiny import VARIANTS, load_ours, random_model, trainer_for
+from tiny import VARIANTS, example, load_ours, random_model, trainer_for
 
 from nanotrain import ops
+from nanotrain.data import Group
 from nanotrain.formats.hf.adapter_config import AdapterConfig
 from nanotrain.inference.engine import Engine
 from nanotrain.inference.sampling import Completion, Sampler
@@ -97,6 +98,23 @@ def test_every_family_decodes_alike(tmp_path, monkeypatch, replays, variant, bas
     without_replay(monkeypatch)
     torch.testing.assert_close(replayed, all_logits(), rtol=0, atol=0)
     assert replays == list(range(11, 0, -1)) or variant not in REPLAYED_IF_FROZEN
+
+
+def test_gradients_add_up_over_passes_that_wait_together_and_replay_different_blocks(tmp_path, monkeypatch, replays):
+    model, rows = built(tmp_path, "llama"), torch.randint(301, (4, 20))
+    groups = [Group.of(example(row, scored)) for row, scored in zip(rows, (3, None, 5, None), strict=True)]
+
+    def gradients():
+        trainer = trainer_for(copy.deepcopy(model), 20)
+        trainer.kept_tokens = 1000
+        for some in (groups[:1], groups):
+            trainer.forward_backward(trainer.prepare(some)._replace(loss=lambda rows: {"loss": -torch.cat(rows).sum()}))
+        return [parameter.grad for parameter in trainer.parameters.values()]
+
+    replayed = gradients()
+    without_replay(monkeypatch)
+    torch.testing.assert_close(replayed, gradients())
+    assert len(replays) == 5
 
 
 def test_an_engine_sees_a_frozen_weight_that_has_changed(tmp_path):

@@ -29,10 +29,6 @@ def gradients_in_place() -> Iterator[None]:
         _in_place.reset(token)
 
 
-def adds_in_place() -> bool:
-    return _in_place.get()
-
-
 def _gradient_so_far(weight: Weight) -> Tensor | None:
     can_add = _in_place.get() and isinstance(weight, Tensor) and weight.is_leaf and weight.dtype == FP32
     return weight.grad if can_add else None  # type: ignore[return-value]

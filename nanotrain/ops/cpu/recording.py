@@ -108,7 +108,6 @@ class Recording:
             return Trace(function, examples, others, trained, gradients)
 
         self._gradients, is_training = gradients, torch.is_grad_enabled()
-        self.adopt_gradients()
         with torch.inference_mode(False), torch.set_grad_enabled(is_training):  # so that tensors count their changes
             trace, doubled = traced(tokens), traced(2 * tokens)
         calls, twins = trace.forward + trace.backward, doubled.forward + doubled.backward
@@ -165,7 +164,7 @@ class Recording:
             row[1 : len(signature) + 1] = list(map(term, signature, call.arguments, twin.arguments))
         return table
 
-    def adopt_gradients(self) -> None:
+    def _adopt_gradients(self) -> None:
         """The recorded calls add to their own tensors, so those become the weights' gradients."""
         fresh = []
         for weight, gradient in self._gradients.items():
@@ -213,6 +212,6 @@ class _Replay(torch.autograd.Function):
         d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
         recording._point(slots, recording._d_outputs, d_outputs)
         d_inputs = recording._results(slots, recording._d_inputs)
-        recording.adopt_gradients()
+        recording._adopt_gradients()
         recording._backward.run(slots)
         return None, None, None, None, *d_inputs

@@ -1,8 +1,9 @@
 """Notes which kernels a function and its backward pass would call, and on which memory, without running them."""
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +62,18 @@ class _WithGradients(torch.autograd.Function):
         return None, *ctx.gradients
 
 
+@contextlib.contextmanager
+def _standing_in(gradients: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    own = [weight.grad for weight in gradients]
+    try:
+        for weight, gradient in gradients.items():
+            weight.grad = gradient
+        yield
+    finally:
+        for weight, so_far in zip(gradients, own, strict=True):
+            weight.grad = so_far
+
+
 class Trace:
     """It takes the library's place. Whatever it has not handed out, or been told of, comes from torch."""
 
@@ -80,7 +93,7 @@ class Trace:
         self.backward: list[Call] = []
         self.d_outputs: list[Buffer] = []
         self.d_inputs: list[Result | None] = []
-        with library.traced_by(self), gradients_in_place():
+        with library.traced_by(self), gradients_in_place(), _standing_in(gradients):
             outputs = function(inputs)
             self.outputs, self.forward, self._calls = list(map(self._result, outputs)), self._calls, []
             if torch.is_grad_enabled():
