@@ -80,10 +80,11 @@ def finish(
 ) -> None:
     trainer, state, loader, start = checkpoints.trainer, checkpoints.trainer.state, job.data.loader, job.blueprint.start
     result_step = verdict.choose_step(job, checkpoints) if keeps_best else state.step
-    if result_step != state.step and folder.chosen.get("int8_base"):  # on which that step was scored
+    was_int8 = bool(folder.chosen.get("int8_base"))
+    if result_step != state.step and was_int8:  # on which that step was scored
         state.best = state.best | finite_or_none(alarm.measure())
     problems = alarm.verdict(result_step)
-    scores, compared = verdict.scores(job, state, result_step) if keeps_best else ({}, {})
+    scores, compared = verdict.scores(job, state, result_step, was_int8) if keeps_best else ({}, {})
     warnings = [problem.text for problem in problems]
     failure = next((problem.text for problem in reversed(problems) if problem.is_failure), None)
     summary = summary_of(job.blueprint, trainer, settings) | {

@@ -266,7 +266,7 @@ class Session:
         elif not base.is_on:
             base.round()
         if base.is_on:
-            console.say("Training on an int8 base, for speed. The result is scored on the base as it is stored.")
+            console.say("Training on an int8 base, for speed. Only the last score is on the base as it is stored.")
         return base
 
     def _timed_plan(self, job: Job, trainer: Trainer, provisional: Plan) -> Plan:

@@ -39,8 +39,10 @@ def choose_step(job: Job, checkpoints: Checkpoints) -> int:
         console.say(f"warning: {error} The result is the last step instead of the best.")
         state.best, state.best_step = state.latest, state.step
         return state.step
-    if has_failed or statistics.is_beyond_noise(map(float.__sub__, of_last, _scores(job, checkpoints))):
-        console.say(f"The result is step {state.best_step:,}, which had the best held-out {name}: {best:.3f}")
+    # Scored anew, it may be behind: the base may have been int8 then.
+    leads = [] if has_failed else [sign * (a - b) for a, b in zip(of_last, _scores(job, checkpoints), strict=True)]
+    if has_failed or (sum(leads) > 0 and statistics.is_beyond_noise(leads)):
+        console.say(f"The result is step {state.best_step:,}, which had the best held-out {name}")
         return state.best_step
     checkpoints.load_weights(state.step)
     return state.step
@@ -56,7 +58,7 @@ def _commonest_accuracy(loader: Loader) -> float:
     return held_out.count(commonest) / len(held_out)
 
 
-def scores(job: Job, state: State, step: int) -> tuple[dict[str, Any], dict[str, str]]:
+def scores(job: Job, state: State, step: int, began_on_int8: bool) -> tuple[dict[str, Any], dict[str, str]]:
     """Of the held-out rows: for summary.json, and to show."""
     loader, name = job.data.loader, job.objective.score
     result, rows = state.latest if step == state.step else state.best, sum(part.count for part in loader.held_out)
@@ -69,7 +71,7 @@ def scores(job: Job, state: State, step: int) -> tuple[dict[str, Any], dict[str,
             shown + [f"{name} {value:.3f}" for value in [numbers.get(f"eval_{name}")] if value is not None]
         )
 
-    lines, more = {job.objective.untuned: line(state.initial)}, dict[str, Any]()
+    lines, more = {job.objective.untuned + ", in int8" * began_on_int8: line(state.initial)}, dict[str, Any]()
     if (accuracy := result.get("eval_accuracy")) is not None:
         more["result_accuracy_interval"] = statistics.interval(round(accuracy * rows), rows)
         more["commonest_accuracy"] = _commonest_accuracy(loader)

@@ -11,6 +11,7 @@ from nanotrain.model.layers import linears_in
 from nanotrain.ops.cpu import library
 from nanotrain.ops.quantized import Int8
 from nanotrain.run import int8_base
+from nanotrain.train.objectives.sft import SFT
 
 pytestmark = pytest.mark.skipif(
     not library.selected().own_matmul or library.selected().has_matrix_unit, reason="auto keeps the stored base here"
@@ -65,3 +66,15 @@ def test_generating_merges_an_adapter_before_it_rounds(tmp_path, finetuning):
     )
     assert all(isinstance(linear.weight, Int8) for linear in linears_in(ours).values())
     torch.testing.assert_close(ours.state_dict(), merged.state_dict(), rtol=0, atol=0)
+
+
+def test_a_step_that_led_only_on_int8_is_not_the_result(tmp_path, finetuning, as_if_large, monkeypatch):
+    real = SFT.evaluate
+
+    def evaluate(self, trainer, examples):
+        is_int8 = isinstance(trainer.model.blocks[0].mlp.up.weight, Int8)
+        return {"loss": real(self, trainer, examples)["loss"] - (is_int8 and trainer.state.step > 0)}
+
+    monkeypatch.setattr(SFT, "evaluate", evaluate)
+    run("finetune", *finetuning, "--eval-data", finetuning[3], "--eval-every", 3, "--out", tmp_path / "out")
+    assert (summary(tmp_path / "out")["best_step"], summary(tmp_path / "out")["result_step"]) == (3, 6)
