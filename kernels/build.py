@@ -126,10 +126,9 @@ def build_all(folder: Path, target: Target = HERE) -> bool:
     """Builds what it can. A failure is kept beside the libraries, for runs to report."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+    names = [name for name in target.instruction_sets if name not in _words("NANOTRAIN_SKIP_KERNELS")]
     with ThreadPoolExecutor() as pool:
-        builds = [
-            pool.submit(build, name, folder / target.library_name(name), target) for name in target.instruction_sets
-        ]
+        builds = [pool.submit(build, name, folder / target.library_name(name), target) for name in names]
     failures = "".join(each.result() for each in builds)
     for import_library in folder.glob("*.lib"):
         import_library.unlink()

@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(items):
     """The slowest folders go first, so that both processes end together."""
     slow = ("train", "run", "released", "bench", "jobs", "ops", "model")
     items.sort(key=lambda item: (*slow, item.path.parent.name).index(item.path.parent.name))
+    items.sort(key=lambda item: item.path.name != "test_attention_kernels.py")  # it compiles, and others would wait
     seen = collections.Counter()
     for item in items:
         if marker := item.get_closest_marker("one_in"):

@@ -38,7 +38,7 @@ def linears_in(model: nn.Module) -> dict[str, Linear]:
 class TokenTable(nn.Module):
     """A row for each token: the embedding, the head, or both."""
 
-    has_int8_copy = False  # which makes a frozen head's loss, and decoding, quicker on a CPU
+    int8_uses: tuple[str, ...] = ()  # "decoding" and "loss": where a frozen head on a CPU takes a quicker copy
     _int8: tuple[Tensor, Int8] | None = None  # after the weight that it was made from
 
     def __init__(self, vocab_size: int, width: int, bias: bool, cap: float | None = None) -> None:
@@ -53,22 +53,23 @@ class TokenTable(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return ops.embed(self.weight, tokens)
 
-    def int8(self) -> Int8 | None:
-        is_quick = library.selected() and library.selected().has_integer_products
-        if not (self.has_int8_copy and is_quick) or self.weight.requires_grad:
-            self._int8 = None
-        elif not self._int8 or self._int8[0] is not self.weight:
+    def int8(self, use: str) -> Int8 | None:
+        if use not in self.int8_uses or self.weight.requires_grad or torch.compiler.is_compiling():
+            return None
+        if not (library.selected() and library.selected().has_integer_products):
+            return None
+        if not self._int8 or self._int8[0] is not self.weight:
             with torch.inference_mode(False):
                 self._int8 = self.weight, Int8(self.weight)
-        return self._int8[1] if self._int8 else None
+        return self._int8[1]
 
     def logits(self, hidden: Tensor, may_round: bool = False) -> Tensor:
-        weight = (self.int8() if may_round else None) or self.weight
+        weight = (self.int8("decoding") if may_round else None) or self.weight
         return reference.soft_cap(ops.linear(hidden, weight, self.bias, (), torch.float32), self.cap)
 
     def _head(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Head]:
         """The hidden states and the head that give the logits divided by the temperature."""
-        head = Head(self.weight, self.bias, self.trained_rows(), self.cap, self.int8())
+        head = Head(self.weight, self.bias, self.trained_rows(), self.cap, self.int8("loss"))
         if temperature == 1:
             return hidden, head
         bias = None if self.bias is None else self.bias.float() / temperature

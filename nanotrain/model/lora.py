@@ -59,7 +59,7 @@ class PartlyTrainedTable(TokenTable):
 
     def __init__(self, base: TokenTable, ids: Sequence[int]) -> None:
         nn.Module.__init__(self)
-        self.weight, self.bias, self.cap, self.has_int8_copy = base.weight, base.bias, base.cap, base.has_int8_copy
+        self.weight, self.bias, self.cap, self.int8_uses = base.weight, base.bias, base.cap, base.int8_uses
         self.ids = nn.Buffer(torch.tensor(ids, device=base.weight.device))
         self.values = nn.Parameter(base.weight[self.ids].float())
         self.places = nn.Buffer(self.ids.new_full([len(base.weight)], -1))  # of each token among the ids

@@ -79,7 +79,7 @@ class Int8Base:
         replay.forget(self._model)
         for linear in self._rounded.values():  # first, so that both are never in memory
             del linear.weight
-        self._model.lm_head.has_int8_copy, stored = False, linears_in(self._build())
+        self._model.lm_head.int8_uses, stored = (), linears_in(self._build())
         for name, linear in self._rounded.items():
             linear.weight = stored[name].weight
         self._rounded = {}

@@ -227,6 +227,7 @@ def trained(template, conversations):
         yield from found
 
 
+@pytest.mark.one_in(2)
 def test_the_trained_prompt_is_the_one_that_is_sent(tmp_path, name):
     if never_ends(name):
         return

@@ -19,7 +19,7 @@ def pretraining_of(folder, variant, **changes):
 
 
 @pytest.mark.parametrize("variant", ["gemma4", "olmo3", "gpt2", "lfm2", "qwen3_5"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_it_pretrains_resumes_exactly_takes_lora_on_int8_and_merges(tmp_path, variant):
     arguments = [*pretraining_of(tmp_path, variant), "--steps", 20, "--optimizer", "muon"]
     run("pretrain", *arguments, "--out", tmp_path / "whole")

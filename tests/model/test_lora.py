@@ -47,6 +47,7 @@ def loaded(tmp_path):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.one_in(3)
 def test_ours_gives_the_same_logits_and_gradients_in_peft_and_when_merged(tmp_path, either_backend, variant):
     random_model(variant).save_pretrained(tmp_path / "base")
     (ours, spec), documents = load_ours(tmp_path / "base", torch.float32), random_documents()

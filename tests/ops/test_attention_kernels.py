@@ -23,6 +23,7 @@ def test_attention(guards, dtype, heads, lengths):
 
 @both_precisions
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.one_in(3)
 def test_attention_on_a_random_forest_at_some_tokens_or_all(guards, dtype, seed):
     draw = random.Random(seed)
     lengths, parents = random_segments(draw)

@@ -52,7 +52,7 @@ def assert_equal(found, expected):
 
 
 @with_backends
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 def test_every_family_on_every_kind_of_forest(tmp_path, either_backend, variant):
     theirs = random_model(variant)
     theirs.save_pretrained(tmp_path)

@@ -81,10 +81,10 @@ class Storage:
         weight.needs_exact_inputs = model.config.final_norm.layer_norm and name.endswith(".qkv.weight")
         return weight
 
-    @staticmethod
-    def equip_head(model: Decoder) -> None:
+    def equip_head(self, model: Decoder) -> None:
         """For a CPU. After a LayerNorm, the hidden states have an offset as huge as Pythia's keys have."""
-        model.lm_head.has_int8_copy = not model.config.final_norm.layer_norm
+        if not model.config.final_norm.layer_norm:
+            model.lm_head.int8_uses = ("decoding", "loss") if self.base_precision == "int8" else ("decoding",)
 
     def put(self, model: Decoder, name: str, values: Tensor, device: torch.device) -> None:
         """Replaces a stored tensor of a model on the meta device."""
