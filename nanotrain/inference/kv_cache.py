@@ -162,9 +162,10 @@ class KVCache:
         place_of = {slot: place for place, slot in enumerate(order)}
         if self.has_states:
             self.lines = self._lines(sorted((*singles, *prompts), key=lambda line: place_of[line.path[-1]]))
-        lasts = [place_of[line.path[-1]] for line in (*singles, *prompts)]
-        wanted_lasts = torch.tensor(lasts, device=self.device) if prompts else None
-        return Batch.unscored(tokens, positions).to(self.device), wanted_lasts
+        batch = Batch.unscored(tokens, positions).to(self.device)
+        if not prompts:
+            return batch, None
+        return batch, torch.tensor([place_of[line.path[-1]] for line in (*singles, *prompts)], device=self.device)
 
     def _table(self, layer: str, shape: tuple[int, ...], needed: int, planned: int) -> Tensor:
         """With at least the needed rows. The first begins as zeros."""

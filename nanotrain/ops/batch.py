@@ -154,8 +154,10 @@ class Batch(NamedTuple):
     @classmethod
     def unscored(cls, tokens: Sequence[int], positions: Sequence[int] = ()) -> "Batch":
         """One sequence or, given their positions, single tokens whose past is in a cache."""
-        segments = _single_tokens(len(tokens)) if positions else Segments.of_lengths([len(tokens)])
-        segments = segments._replace(positions=torch.from_numpy(np.array(positions))) if positions else segments
+        if positions:
+            segments = _single_tokens(len(tokens))._replace(positions=torch.from_numpy(np.array(positions)))
+        else:
+            segments = Segments.of_lengths([len(tokens)])
         return cls(torch.from_numpy(np.array(tokens, np.int64)), segments, _NO_TARGETS, segments.positions)
 
     def to(self, device: torch.device) -> "Batch":

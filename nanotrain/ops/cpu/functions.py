@@ -253,10 +253,8 @@ def muon(weights: Sequence[Tensor], grads: Sequence[Tensor], means: Sequence[Ten
         orthogonal.muon(weights, grads, means, step)
     elif step.applies:
         numbers = float(step.grad_scale), float(step.momentum), float(step.lr), step.weight_decay
-        lists, shapes = (
-            (list(weights), list(grads), list(means)),
-            map(list, zip(*(w.shape for w in weights), strict=True)),
-        )
+        lists = list(weights), list(grads), list(means)
+        shapes = map(list, zip(*(weight.shape for weight in weights), strict=True))
         _call_each("muon", _sizes(*lists), code(step.dtype), *lists, *shapes, *numbers)
 
 
