@@ -7,13 +7,14 @@ submodule is internal and may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nanotrain.api import Model, Run, Step, evaluate, export, finetune, generate, load, pretrain
+from nanotrain.api import Answer, Model, Run, Step, evaluate, export, finetune, generate, load, pretrain
 from nanotrain.common import UserError, __version__
 
 if TYPE_CHECKING:
     from nanotrain.trainer import Trainer
 
 __all__ = [
+    "Answer",
     "Model",
     "Run",
     "Step",

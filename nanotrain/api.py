@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _INTERRUPTED = 130
+_FORMS = ("choices", "schema")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,14 @@ class Run:
     def __fspath__(self) -> str:
         """A run serves wherever a model's path does."""
         return str(self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """Both are None for a prompt that is empty or too long."""
+
+    text: str | None
+    confidence: float | None
 
 
 def flags_of(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +150,7 @@ def evaluate(model: Name, data: Data, **settings: "Unpack[EvaluateKeywords]") ->
     from nanotrain.jobs.evaluate import measure
 
     with contextlib.ExitStack() as stack:
-        given = {**python_data.with_choices_file(settings, stack), "data": python_data.as_sources(data, "data", stack)}
+        given = {**python_data.with_files(settings, stack), "data": python_data.as_sources(data, "data", stack)}
         return measure(resolve(Evaluate, _flags_for_model(Evaluate, model, given))).result
 
 
@@ -161,13 +170,15 @@ def _flags_for_model(kind: type[Settings], model: Name, given: Mapping[str, Any]
 class Model:
     """What `load` returns."""
 
-    def __init__(self, generator: "Generator", settings: Generate, choices: Any = None) -> None:
-        self._generator, self._settings, self._choices = generator, settings, choices
+    def __init__(self, generator: "Generator", settings: Generate, form: Mapping[str, Any] = {}) -> None:
+        """`form` has the choices or the schema, as they were given."""
+        self._generator, self._settings, self._form = generator, settings, form
 
     @contextlib.contextmanager
     def _settings_with(self, sampling: Mapping[str, Any]) -> Iterator[Generate]:
         with contextlib.ExitStack() as stack:
-            flags = flags_of(Generate, python_data.with_choices_file({"choices": self._choices, **sampling}, stack))
+            form = {} if sampling.keys() & _FORMS else self._form
+            flags = flags_of(Generate, python_data.with_files({**form, **sampling}, stack))
             for name in flags.keys() - set(SAMPLING):
                 raise UserError(f"{name} cannot change once a model is loaded. Give it to load().")
             greedy: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if sampling.get("temperature") == 0 else {}
@@ -199,6 +210,12 @@ class Model:
         self, prompts: Iterable[Prompt | Mapping[str, Any]] | Table, **sampling: "Unpack[SamplingKeywords]"
     ) -> list[str | None]:
         """An answer for each prompt or row, many at a time. One that is empty or too long gets None, and a warning."""
+        return [answer.text for answer in self.answer_all(prompts, **sampling)]
+
+    def answer_all(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]] | Table, **sampling: "Unpack[SamplingKeywords]"
+    ) -> list[Answer]:
+        """The same, each with its confidence."""
         from nanotrain.jobs.generate import answer_all
 
         items = python_data.rows_of(prompts, "prompts")
@@ -213,22 +230,23 @@ class Model:
             return self._messages(str(item) if isinstance(item, numbers.Real) else item)
 
         with self._settings_with(sampling) as settings:
-            return answer_all(self._generator, [plain(*pair) for pair in enumerate(items)], settings)
+            answers = answer_all(self._generator, [plain(*pair) for pair in enumerate(items)], settings)
+        return [Answer(text=answer.text, confidence=answer.confidence) for answer in answers]
 
 
 def load(model: Name, **settings: "Unpack[LoadKeywords]") -> Model:
     """A Hub id, a model or adapter folder, or a run. `settings` are those of `nanotrain generate`."""
     from nanotrain.jobs.generate import generator_for
 
-    flags = _flags_for_model(Generate, model, {**settings, "choices": None})
+    flags = _flags_for_model(Generate, model, {**settings, **dict.fromkeys(_FORMS)})
     for name in flags.keys() & set(ONLY_FOR_COMMAND) - {"prompt"}:
         raise UserError(f"{name} is for the command. In Python, give the rows to Model.generate_all().")
     column = flags.pop("prompt_column", None)
     resolved = dataclasses.replace(resolve(Generate, flags), prompt_column=column)
     generator = generator_for(resolved)
     generator.load()
-    choices = settings.get("choices")
-    return Model(generator, resolved, list(choices) if isinstance(choices, Iterator) else choices)
+    form: dict[str, Any] = {name: settings.get(name) for name in _FORMS}
+    return Model(generator, resolved, {name: list(x) if isinstance(x, Iterator) else x for name, x in form.items()})
 
 
 def generate(model: Name, prompt: Prompt, **settings: "Unpack[LoadKeywords]") -> str:

@@ -1,4 +1,4 @@
-"""Rows, choices and functions that a program gives, turned into the files and names that the commands take."""
+"""Rows, choices, schemas and functions that a program gives, turned into the files and names that the commands take."""
 
 import contextlib
 import decimal
@@ -46,7 +46,16 @@ def rows_of(data: Any, name: str) -> Any:
     return data
 
 
-def with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> Mapping[str, Any]:
+def _as_file(name: str, text: str, stack: contextlib.ExitStack) -> dict[str, Path]:
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="given-in-python-")), name)
+    path.write_text(text, encoding="utf-8", errors="replace")
+    return {name: path}
+
+
+def with_files(given: Mapping[str, Any], stack: contextlib.ExitStack) -> Mapping[str, Any]:
+    """In place of a schema as a dict, and of choices as a list."""
+    if isinstance(given.get("schema"), Mapping):
+        given = {**given, **_as_file("schema", as_json(given["schema"], "schema"), stack)}
     choices = given.get("choices")
     if isinstance(choices, str | os.PathLike) or not isinstance(choices, Iterable):
         return given
@@ -55,9 +64,7 @@ def with_choices_file(given: Mapping[str, Any], stack: contextlib.ExitStack) -> 
         raise UserError("each of the choices must be one line of text.")
     if len(set(lines)) < 2:
         raise UserError(f"choices is {lines!r:.60}. Give two or more that differ.")
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="given-in-python-")), "choices")
-    path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
-    return {**given, "choices": path}
+    return {**given, **_as_file("choices", "\n".join(lines), stack)}
 
 
 def with_named_functions(given: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:

@@ -28,7 +28,6 @@ from nanotrain.data.read.row import Row, Usable, row_of
 from nanotrain.formats.hf import card, hub, untrained_tokens
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.tensor_files import RowSource
-from nanotrain.inference import generator
 from nanotrain.jobs import finetune, generate, prompting, reading
 from nanotrain.model import fp8
 from nanotrain.python_data import Name, Table
@@ -230,14 +229,9 @@ class Trainer(trainer.Trainer):
         """As `Model.generate_all`, with the weights as they are now."""
         if self.machine.shards:
             raise UserError("a sharded model cannot write. Leave out shard, or load what save() wrote.")
-        start, survey = copy.copy(self._start), self._survey()
-        start.info, storage = survey.info, setup.storage_for(self._settings, self.machine)
-        template = (
-            self._encoder.template if survey.template else generate.template_for(Generate(model=start.name), start)
-        )
-        own = generator.Generator(
-            start, self.machine.device, storage, template, self._encoder.parse_special, self.model
-        )
+        start, survey, template = self._start, self._survey(), self._encoder.template
+        used = template if survey.template else generate.template_for(Generate(model=start.name), start)
+        own = finetune.live_generator(self._settings, self.machine, start, used, survey, self.model)
         return api.Model(own, Generate(model=start.name)).generate_all(prompts, **sampling)
 
     def save(self, folder: Name) -> Path:

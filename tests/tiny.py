@@ -11,6 +11,7 @@ import transformers
 from nanotrain.data.datasets.example import Example, Group
 from nanotrain.data.packing import collate
 from nanotrain.formats.hf import model_folder
+from nanotrain.inference.sampling import Completion
 from nanotrain.ops.cpu import library
 from nanotrain.train.machine import Machine
 from nanotrain.train.objectives.sft import SFT
@@ -238,3 +239,7 @@ def random_documents(lengths=(70, 2, 19)):
 
 def assert_same_gradient(ours, theirs, name):
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-5, name
+
+
+def generate(model, prompt, most, stop, sampler, known_tokens):
+    return Completion(prompt, most, stop, sampler).stream(model, known_tokens)

@@ -51,6 +51,6 @@ def checked(value: Any, kind: Any, name: str) -> Any:
 def parsed(record: Any, kind: Any, origin: object, cure: str) -> Any:
     """A file's JSON as a dataclass, or another type that msgspec knows."""
     try:
-        return msgspec.convert(record, kind)
+        return msgspec.convert(record, kind, str_keys=True)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UserError(f"{origin} is not valid ({error!s:.200}). {cure}") from None

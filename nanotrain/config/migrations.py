@@ -15,8 +15,8 @@ _SHAPES_OF_VERSION_1 = {  # the built-in ones, by family, layers and width
     ("llama", 24, 1024): "builtin:350m",
 }
 _FILES_OF_VERSION_4 = {"dpo": ["reference.safetensors"], "grpo": ["completions.jsonl"]}
-_LATER_FLAGS = ("system_column", "ignore_columns")
-_LATER_INFO = ("ignored_columns", "parse_special_tokens", "longest_response", "reasons", "local_base")
+_LATER_FLAGS = ("system_column", "ignore_columns", "schema")
+_LATER_INFO = ("ignored_columns", "parse_special_tokens", "longest_response", "reasons", "local_base", "schema")
 
 
 def _run_1_to_4(run: Json) -> None:
@@ -63,6 +63,11 @@ def state_json(state: Json, version: int) -> None:
         state.setdefault("latest", {"loss": state.get("loss"), "eval_loss": state.get("eval_loss")})
         state.setdefault("best", {"eval_loss": state.get("best_eval_loss")})
         state |= {"trend": {}, "computed_tokens": state.get("tokens")}
+
+
+def progress_json(progress: Json, version: int) -> None:
+    if version < 2:
+        progress["lacks"] = ["confidence"]
 
 
 def for_progress_json(flags: Json, info: Json) -> tuple[Json, Json]:

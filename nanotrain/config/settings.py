@@ -49,7 +49,8 @@ _REPOSITORY = r"(?a)\A(?!.*(--|\.\.))(\w[\w.-]*/\w[\w.-]{0,95})?(?<![.-])\Z"
 Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, in letters, digits and single - . or _")]
 BasePrecision = Literal["auto", "float", "int8", "int4"]
 _ENCODING = "Of the text files, such as cp1250. By default it is detected."
-_CHOICES = "A file with one answer on each line, or auto for the run's labels. The likeliest one is the answer."
+_CHOICES = "A file of answers, one a line, or auto for the run's labels: the likeliest is taken. none allows any text."
+_SCHEMA = "A JSON Schema that each answer must fit, or auto for that of the run's responses."
 REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
 _REVISION = "The branch, tag or commit of a model on the Hub, or of a local adapter's base."
 _NEW_TOKENS = "Of an answer. By default 200, or twice the longest response that is known."
@@ -75,6 +76,10 @@ def _flag(group: str, default: Any, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"group": group, "help": help})
 
 
+def _same(kind: Any, name: str) -> Any:
+    return _flag(default=kind.flags()[name].default, **kind.flags()[name].metadata)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     @classmethod
@@ -90,6 +95,8 @@ class Settings:
         for first, second, reason in CONFLICTS:
             if is_on(first, vars(self)) and is_on(second, vars(self)):
                 raise UserError(f"{first} and {second} do not go together: {reason}. Change or override one.")
+        if vars(self).get("schema") and vars(self).get("choices") not in (None, "none"):
+            raise UserError("--choices and --schema each say what an answer may be. Give one.")
         for option, needed in _NEEDS:
             are_both_its_flags = {name_of(option), name_of(needed)} <= vars(self).keys()
             if are_both_its_flags and is_on(option, vars(self)) and not is_on(needed, vars(self)):
@@ -336,6 +343,7 @@ class Generate(Prompting, Computing):
     out: str | None = _flag(_WHAT, None, "A .jsonl or .csv file for the rows of --data, each with its prediction.")
     overwrite: bool = _flag(_WHAT, False, "Replace --out, and the saved answers of another job.")
     choices: str | None = _flag(_WHAT, None, _CHOICES)
+    schema: str | None = _flag(_WHAT, None, _SCHEMA)
     encoding: str | None = _flag(_DATA, None, _ENCODING)
     base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Of the blocks' matrices. Fewer bits take less memory.")
     max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, _NEW_TOKENS)
@@ -353,7 +361,7 @@ class Generate(Prompting, Computing):
         for name in ("out", "overwrite", "prompt_column", "encoding"):
             if getattr(self, name) and not self.data:
                 raise UserError(f"{flag(name)} means nothing without --data. Add --data, or leave it out.")
-        if self.choices and self.temperature:
+        if self.choices not in (None, "none") and self.temperature:
             raise UserError("--choices takes the likeliest answer, and --temperature draws one. Give one.")
 
 
@@ -368,15 +376,39 @@ class Evaluate(Responding, Computing, Reading):
     base_precision: BasePrecision = _flag(_LORA, "auto", "Of the blocks' matrices, to see what finetune's flag costs.")
     answers: bool = _flag(_WHAT, False, "Also answer each row's prompt greedily, and compare with its response.")
     choices: str | None = _flag(_WHAT, None, f"{_CHOICES} It implies --answers.")
+    schema: str | None = _flag(_WHAT, None, f"{_SCHEMA} It implies --answers.")
     out: str | None = _flag(_WHAT, None, "A .jsonl or .csv file for each row with its answer. It implies --answers.")
     overwrite: bool = _flag(_WHAT, False, "Replace --out.")
     max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, _NEW_TOKENS)
     json: bool = _flag(_WHAT, False, "Print one JSON object.")
 
+    @property
+    def checks_answers(self) -> bool:
+        return bool(self.answers or self.choices or self.schema or self.out)
+
     def check(self) -> None:
         super().check()
-        if self.max_new_tokens and not (self.answers or self.choices or self.out):
+        if self.max_new_tokens and not self.checks_answers:
             raise UserError("--max-new-tokens means nothing without --answers. Add --answers, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve(Computing):
+    """Answers requests in OpenAI's protocol."""
+
+    model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
+    host: str = _flag(_WHAT, "127.0.0.1", "The address to listen on. One that other machines reach needs --api-key.")
+    port: Annotated[int, Meta(ge=0, le=65535, description="from 0 to 65,535")] = _flag(
+        _WHAT, 8000, "0 takes a free one."
+    )
+    api_key: str | None = _flag(_WHAT, None, "The key that clients must send. By default NANOTRAIN_API_KEY, if set.")
+    schema: str | None = _flag(_WHAT, None, f"{_SCHEMA} A request may bring its own.")
+    choices: Literal["none"] | None = _flag(_WHAT, None, "Lets a model that was trained on labels write any text.")
+    template: str = _same(Prompting, "template")
+    system: str | None = _same(Prompting, "system")
+    prompt_format: str | None = _same(Prompting, "prompt_format")
+    base_precision: BasePrecision = _same(Generate, "base_precision")
+    max_new_tokens: PositiveInt | None = _same(Generate, "max_new_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -431,9 +463,9 @@ ONLY_FOR_RUNS = (  # flags of finetune whose work a Trainer leaves to the user's
     *("schedule", "warmup", "compile"),
 )
 SAMPLING = (  # flags of generate that may change from one call of a loaded model to the next
-    *("system", "prompt_format", "prompt_column", "system_column", "ignore_columns", "choices"),
+    *("system", "prompt_format", "prompt_column", "system_column", "ignore_columns", "choices", "schema"),
     *(name for name, field in Generate.flags().items() if field.metadata["group"] == _SAMPLING),
 )
 ONLY_FOR_COMMAND = ("prompt", "data", "out", "overwrite", "encoding")  # flags of generate
 POSITIONAL = ("runs",)  # settings that are given without their name
-COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Export, Compare)}
+COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Serve, Export, Compare)}

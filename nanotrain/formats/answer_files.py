@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from nanotrain.common import UserError, files, validation
+from nanotrain.config import migrations
 from nanotrain.data.read.row import Row, plain_name
 
-VERSION = 1
+VERSION = 2
 NOT_RESUMED = "evaluate"  # as a job: whatever comes next writes over its rows
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
@@ -41,6 +42,12 @@ def _cell(value: Any) -> str:
     value = _plain(value)
     text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def as_csv(table: Iterable[Iterable[Any]], delimiter: str) -> str:
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(map(_cell, line) for line in table)
+    return text.getvalue()
 
 
 def check_place(out: Path, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -76,23 +83,25 @@ class Progress:
     rows: validation.NonNegativeInt = 0
     size: validation.NonNegativeInt = 0  # of the file with those rows, in bytes
     cut: validation.NonNegativeInt = 0  # answers among them that hit their limit
+    lacks: tuple[str, ...] = ()  # columns that came after the job began
 
 
 class AnswerFile:
     def __init__(self, out: Path, folder: Path, names: Sequence[str], progress: Progress) -> None:
-        self._delimiter, self._names = _DELIMITERS.get(out.suffix.lower()), names
+        self._delimiter, self._names = (
+            _DELIMITERS.get(out.suffix.lower()),
+            [n for n in names if n not in progress.lacks],
+        )
         self._folder, self.progress = folder, progress
         with (folder / "rows").open("ab") as file:
             file.truncate(progress.size)  # what came after the last record is written again
 
     def _text(self, rows: Sequence[Mapping[str, Any]]) -> str:
         if not self._delimiter:
+            rows = [{name: row[name] for name in row if name not in self.progress.lacks} for row in rows]
             return "".join(json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in rows)
         table = [[row.get(name) for name in self._names] for row in rows]
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._delimiter)
-        writer.writerows(map(_cell, line) for line in (table if self.progress.size else [self._names, *table]))
-        return text.getvalue()
+        return as_csv(table if self.progress.size else [self._names, *table], self._delimiter)
 
     def append(self, rows: Sequence[Mapping[str, Any]], cut: int = 0) -> None:
         """Once it returns, the rows outlast a crash."""
@@ -111,6 +120,7 @@ def _stored_progress(folder: Path) -> Progress | None:
         return None
     record = files.read_json(path)
     files.check_version(path, record.get("version"), VERSION)
+    migrations.progress_json(record, record["version"])
     progress = validation.parsed(record, Progress, path, "Add --overwrite to start again.")
     return progress if progress.job != NOT_RESUMED and rows.stat().st_size >= progress.size else None
 

@@ -1,41 +1,28 @@
-"""Answers any number of prompts, in order and in bounded memory: freely, or with the likeliest of some choices."""
+"""Answers any number of prompts, in order and in bounded memory: freely, with a guide, or with the likeliest choice."""
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from nanotrain.common import UserError
+from nanotrain.common import UserError, console
 from nanotrain.data.chat.fields import Conversation
-from nanotrain.inference.engine import Branch, Engine
-from nanotrain.inference.generator import Generator, shown
-from nanotrain.inference.sampling import Completion, Sampler, check_finite
+from nanotrain.inference.confidence import DIGITS
+from nanotrain.inference.engine import Branch, Continuation, Engine
+from nanotrain.inference.generator import Generator, continuation, shown
+from nanotrain.inference.guides import Choices, LabelGuide, Tokens
+from nanotrain.inference.sampling import Completion, Decision, Guide, Sampler, check_finite
 
 T = TypeVar("T")
 
 # Rounding depends on what shares a pass. So prompts go to the engine in fixed blocks, and a job that goes on at the
 # start of a block gives the bits that it would have given anyway.
 BLOCK_ROWS = 256
-DIGITS = 4  # of a choice's probability
 _NEGLIGIBLE = 0.5 * 10**-DIGITS  # of the winner's probability, for all unscored branches together
-
-Tokens = tuple[int, ...]
-
-
-class Choices:
-    def __init__(self, texts: Sequence[str], tokens: Sequence[Sequence[int]]) -> None:
-        """Each one's tokens include its end token."""
-        self.texts = dict(zip(map(tuple, reversed(tokens)), reversed(texts), strict=True))
-        self.longest = max(map(len, tokens))
-        children: dict[Tokens, set[int]] = defaultdict(set)
-        for whole in self.texts:
-            for length, token in enumerate(whole):
-                children[whole[:length]].add(token)
-        self.children = {prefix: sorted(following) for prefix, following in children.items()}
 
 
 class _Unscored(NamedTuple):
@@ -60,11 +47,11 @@ class Choice:
         self._unscored: list[_Unscored] = []
 
     @property
-    def winner(self) -> tuple[str, float]:
-        """Its text, and its share of all choices' probability."""
-        tokens = max(self._whole, key=self._whole.__getitem__)
-        total = sum(math.exp(log_prob - self._whole[tokens]) for log_prob in self._whole.values())
-        return self._choices.texts[tokens], round(1 / total, DIGITS)
+    def winner(self) -> tuple[str, Decision]:
+        """Its text, and the decision between all choices."""
+        log_probs = np.array(list(self._whole.values()))
+        best = int(log_probs.argmax())
+        return self._choices.texts[list(self._whole)[best]], Decision.of(log_probs, best, len(log_probs))
 
     def _worth_scoring(self) -> int:
         """How many of the unscored, which are in rising order, at their end."""
@@ -73,7 +60,7 @@ class Choice:
         relative = np.array([branch.log_prob for branch in self._unscored]) - max(self._whole.values())
         return int((np.exp(relative.clip(max=0)).cumsum() > _NEGLIGIBLE).sum())
 
-    def advance(self, branch: Branch, logits: Tensor) -> list[tuple[Branch, int]]:
+    def advance(self, branch: Branch, logits: Tensor) -> list[Continuation]:
         total, children = float(logits.logsumexp(0)), self._choices.children[branch.tokens]
         check_finite(total)
         so_far = self._asked.pop(branch.tokens)
@@ -90,12 +77,13 @@ class Choice:
         self._asked = {(*parent.tokens, token): log_prob for log_prob, parent, token in chosen}
         if not chosen:
             self._unscored.clear()  # it holds paths, and the request outlives its work
-        return [(parent, token) for _, parent, token in chosen]
+        return [(parent, [token]) for _, parent, token in chosen]
 
 
 class Answer(NamedTuple):
     text: str | None  # None where there is a problem
     is_cut: bool = False
+    confidence: float | None = None
     probability: float | None = None  # among the choices
     problem: str | None = None  # it begins with the row's place
 
@@ -105,17 +93,45 @@ def blocks(items: Iterable[T]) -> Iterator[list[T]]:
     return iter(lambda: list(itertools.islice(rest, BLOCK_ROWS)), [])
 
 
+def confidence_of(generator: Generator, prompt: list[int], label: str | None, decisions: Sequence[Decision]) -> float:
+    """The answer's probability, calibrated if it is one of the run's labels. DIGITS are significant: a long text's
+    probability is tiny."""
+    if label and (fit := generator.confidence) and label in fit.profiles:
+        return round(fit.of(prompt, label, decisions), DIGITS)
+    return float(f"{math.exp(sum(decision.log_prob for decision in decisions)):.{DIGITS}g}")
+
+
+def answer_of(generator: Generator, request: Choice | Completion) -> Answer:
+    if isinstance(request, Choice):
+        text, decision = request.winner
+        confidence = confidence_of(generator, request.prompt, text, [decision])
+        return Answer(text, False, confidence, round(math.exp(decision.log_prob), DIGITS))
+    guide, prompt = request.guide, request.prompt
+    label = guide.text if isinstance(guide, LabelGuide) and not request.is_cut else None
+    text = label or "".join(shown(generator.start.tokenizer, prompt, request.tokens, bool(guide)))
+    return Answer(text, request.is_cut, confidence_of(generator, prompt, label, request.decisions))
+
+
 class Answerer:
     """A prompt is a conversation, or the error that reading it gave."""
 
     def __init__(
-        self, generator: Generator, max_new_tokens: int, sampler: Sampler, choices: Sequence[str] = ()
+        self,
+        generator: Generator,
+        max_new_tokens: int,
+        sampler: Sampler,
+        choices: Sequence[str] = (),
+        guide: Callable[[], Guide] | None = None,
     ) -> None:
         self._generator, self._max_new_tokens, self._sampler = generator, max_new_tokens, sampler
-        self._choices = Choices(choices, list(map(generator.response_ids, choices))) if choices else None
+        self._choices, self._guide = generator.choices(choices) if choices else None, guide
         self._stop = generator.start.stop_tokens(generator.template)
         self._seen: Counter[int] = Counter()  # prompts that were sampled for, by hash
         self._engine: Engine | None = None
+
+    @property
+    def gives_labels(self) -> bool:
+        return bool(self._choices or (self._guide and isinstance(self._guide(), LabelGuide)))
 
     def _ids(self, prompt: Conversation | UserError) -> list[int]:
         if isinstance(prompt, UserError):
@@ -150,16 +166,16 @@ class Answerer:
             repeat = self._seen[key]
             self._seen[key] += 1
         most = min(self._max_new_tokens, self._generator.room_after(ids))
-        return Completion(ids, most, self._stop, self._sampler, repeat)
+        return Completion(ids, most, self._stop, self._sampler, repeat, self._guide() if self._guide else None)
 
-    def _answer(self, request: Choice | Completion | Answer) -> Answer:
-        if isinstance(request, Choice):
-            text, probability = request.winner
-            return Answer(text, probability=probability)
-        if isinstance(request, Completion):
-            pieces = shown(self._generator.start.tokenizer, request.prompt, request.tokens)
-            return Answer("".join(pieces), request.is_cut)
-        return request
+    def stream(self, prompt: Conversation) -> Iterator[str]:
+        generator, ids = self._generator, self._generator.ids(prompt)
+        if (most := min(self._max_new_tokens, generator.room_after(ids))) < self._max_new_tokens:
+            console.note(
+                f"the model's length of {generator.start.spec.max_length:,} leaves room for {most:,} new tokens"
+            )
+        completion = Completion(ids, most, self._stop, self._sampler, guide=self._guide() if self._guide else None)
+        return continuation(generator.load(), generator.start.tokenizer, completion)
 
     def skip(self, block: Sequence[Conversation | UserError]) -> None:
         """Leaves later answers as they would be after answering these."""
@@ -176,4 +192,4 @@ class Answerer:
         self._engine = self._engine or Engine(self._generator.load(), self._generator.start.tokenizer.size)
         for finished in self._engine.passes(sorted(usable, key=lambda request: request.prompt)):  # alike ones meet
             progress(finished)
-        return [self._answer(request) for request in requests]
+        return [each if isinstance(each, Answer) else answer_of(self._generator, each) for each in requests]

@@ -29,6 +29,9 @@ class Branch(NamedTuple):
     tokens: tuple[int, ...]  # those after the prompt
 
 
+Continuation = tuple[Branch, Sequence[int]]  # with its next tokens, of which only the last needs logits
+
+
 class Request(Protocol):
     """What is wanted for one prompt. It has finished when it waits for no more logits."""
 
@@ -36,11 +39,11 @@ class Request(Protocol):
     most_tokens: int  # that `advance` ever asks for, in all
     branches: bool  # whether it may go on from one branch more than once
 
-    def advance(self, branch: Branch, logits: Tensor) -> Iterable[tuple[Branch, int]]:
-        """Gets the logits that follow a branch. Returns branches to go on with, each by a token."""
+    def advance(self, branch: Branch, logits: Tensor) -> Iterable[Continuation]:
+        """Gets the logits that follow a branch. Returns branches to go on with."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Running:
     request: Request
     shared: list[int]  # the prefix of its prompt that is in the trie
@@ -79,19 +82,20 @@ class Engine:
         self._restart_length = min(block.mixer.restart_length or math.inf for block in model.blocks)
         self._replay, self.computed_tokens = replay.kept_for(model), 0
         self._prefix: list[int] = []  # what the latest prompts all began with
+        self._waiting, self._queue = deque[Request](), deque[_Work]()
         self._running = self._reserved = 0
         self._reserved_states = 2  # that of no tokens, and that of the prefix
 
     @torch.inference_mode()
-    def _logits(self, singles: Sequence[Line], prompts: Sequence[Line]) -> Tensor:
+    def _logits(self, going_on: Sequence[Line], prompts: Sequence[Line]) -> Tensor:
         """After each line."""
-        batch, lasts = self.cache.begin_pass(singles, prompts)
+        batch, lasts = self.cache.begin_pass(going_on, prompts)
         self.computed_tokens += len(batch.tokens)
         return self.model.logits(batch, self.cache, lasts, self._replay)[:, : self.known_tokens].cpu()
 
-    def _hold_common_prefix(self, requests: Sequence[Request]) -> None:
-        """Computed by itself and from its first token, it has the same bits whatever was asked before."""
-        prefixes = [request.prompt[:-1] for request in requests] if len(requests) > 1 else [[]]
+    def hold_common_prefix(self, prompts: Sequence[list[int]]) -> None:
+        """While nothing runs. Computed by itself, the prefix has the same bits whatever was asked before."""
+        prefixes = [prompt[:-1] for prompt in prompts] if len(prompts) > 1 else [[]]
         prefix = list(os.path.commonprefix(prefixes))  # noqa: RUF071 (these are no paths)
         prefix = prefix if len(prefix) < self._restart_length else []
         if prefix != self._prefix:
@@ -105,7 +109,9 @@ class Engine:
         go on from, so a recurrent model shares only the prefix that is held."""
         if len(prompt) > self._restart_length:
             return []
-        return self._prefix if self.cache.has_states else prompt[:-1]
+        if not self.cache.has_states:
+            return prompt[:-1]
+        return self._prefix if prompt[:-1][: len(self._prefix)] == self._prefix else []
 
     def _own_needs(self, request: Request, shared: list[int]) -> tuple[int, int]:
         """The most slots that it takes outside the trie, and the most states."""
@@ -131,8 +137,8 @@ class Engine:
         running.own_slots += slots
         return np.concatenate([np.asarray(path, np.int64), slots])
 
-    def _admit(self, waiting: deque[Request], places: int) -> list[_Work]:
-        admitted, tokens = list[_Work](), 0
+    def _admit(self, places: int) -> list[_Work]:
+        waiting, admitted, tokens = self._waiting, list[_Work](), 0
         while waiting and len(admitted) < places and tokens < _PROMPT_TOKENS:
             request = waiting[0]
             shared = self._shared_prefix(request.prompt)
@@ -147,45 +153,59 @@ class Engine:
         self.cache.plan_for(self.cache.shared_slots + self._reserved, self._reserved_states)
         return admitted
 
-    def _continued(self, running: _Running, branch: Branch, token: int) -> _Work:
-        tokens = (*branch.tokens, token)
-        if len(branch.path) == self._restart_length:
+    def _continued(self, running: _Running, branch: Branch, new: Sequence[int]) -> _Work:
+        tokens = (*branch.tokens, *new)
+        if len(branch.path) <= self._restart_length < len(branch.path) + len(new):
             whole = [*running.request.prompt, *tokens]
             return _Work(running, Line(self._extended(running, (), len(whole)), whole), tokens)
-        path = self._extended(running, branch.path, 1)
+        path = self._extended(running, branch.path, len(new))
         if not running.request.branches:
-            self.cache.move_state(int(path[-2]), int(path[-1]))
-        return _Work(running, Line(path, [token]), tokens)
+            self.cache.move_state(int(branch.path[-1]), int(path[-1]))
+        return _Work(running, Line(path, new), tokens)
 
     def _finish(self, running: _Running) -> None:
         self.cache.release(running.shared)
         self.cache.give_back(running.own_slots)
         self._reserve(running, -1)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._queue)
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """Between steps. It frees the request's slots, unless that has finished."""
+        self._waiting = deque(other for other in self._waiting if other is not request)
+        for running in {work.running for work in self._queue if work.running.request is request}:
+            self._queue = deque(work for work in self._queue if work.running is not running)
+            self._finish(running)
+
+    def step(self) -> list[Request]:
+        """One pass. Returns the requests that finished in it."""
+        going_on, prompts, finished = list[_Work](), list[_Work](), []
+        while self._queue and len(going_on) < self.most_sequences and not prompts:  # one restart is enough work
+            work = self._queue.popleft()
+            (going_on if len(work.line.new) < len(work.line.path) else prompts).append(work)
+        prompts += self._admit(self.most_sequences - len(going_on + prompts))
+        all_logits = self._logits([work.line for work in going_on], [work.line for work in prompts])
+        for (running, line, tokens), logits in zip(going_on + prompts, all_logits, strict=True):
+            running.waits_for -= 1
+            for branch, new in running.request.advance(Branch(line.path, tokens), logits):
+                self._queue.append(self._continued(running, branch, new))
+                running.waits_for += 1
+            if not running.waits_for:
+                self._finish(running)
+                finished.append(running.request)
+        return finished
+
     def passes(self, requests: Sequence[Request]) -> Iterator[int]:
         """Works until all have finished. After each pass it yields how many did in that one."""
-        self._hold_common_prefix(requests)
-        waiting, queue = deque(requests), deque[_Work]()
-        while waiting or queue:
-            singles, prompts = list[_Work](), list[_Work]()
-            while queue and len(singles) < self.most_sequences and not prompts:  # one restart is enough work
-                work = queue.popleft()
-                if len(work.line.new) == 1:
-                    singles.append(work)
-                else:
-                    prompts.append(work)
-            prompts += self._admit(waiting, self.most_sequences - len(singles + prompts))
-            all_logits = self._logits([work.line for work in singles], [work.line for work in prompts])
-            finished = 0
-            for (running, line, tokens), logits in zip(singles + prompts, all_logits, strict=True):
-                running.waits_for -= 1
-                for branch, token in running.request.advance(Branch(line.path, tokens), logits):
-                    queue.append(self._continued(running, branch, token))
-                    running.waits_for += 1
-                if not running.waits_for:
-                    self._finish(running)
-                    finished += 1
-            yield finished
+        self.hold_common_prefix([request.prompt for request in requests])
+        self._waiting += requests
+        while self.is_busy:
+            yield len(self.step())
 
     def run(self, requests: Sequence[Request]) -> None:
         for _ in self.passes(requests):

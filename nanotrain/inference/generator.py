@@ -1,17 +1,20 @@
 """From a prompt or a conversation to a model's text."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from nanotrain.common import UserError, console
+from nanotrain.common import UserError
 from nanotrain.data import Tally, Template, Tokenizer
 from nanotrain.data.chat import thoughts
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.data.chat.turns import as_text
 from nanotrain.formats.hf import calibration, model_folder, pretrained
-from nanotrain.inference.sampling import Sampler, generate
+from nanotrain.inference.confidence import Confidence
+from nanotrain.inference.guides import Choices, Grammars
+from nanotrain.inference.sampling import Completion
 from nanotrain.model import Decoder
 from nanotrain.model.layers import Linear, linears_in
 from nanotrain.model.lora import LoraLinear
@@ -39,15 +42,15 @@ def prompt_ids(
     return ids or [tokenizer.end]
 
 
-def shown(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text of a completion, as it comes."""
-    return thoughts.as_shown(tokenizer.decode(prompt[-_OPENING_TOKENS:]), tokenizer.decode_stream(prompt, tokens))
+def shown(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], is_plain: bool = False) -> Iterator[str]:
+    """A completion's text, a piece for each token and then the rest. Unless it `is_plain`, thoughts are tidied."""
+    pieces = tokenizer.decode_stream(prompt, tokens)
+    return pieces if is_plain else thoughts.as_shown(tokenizer.decode(prompt[-_OPENING_TOKENS:]), pieces)
 
 
-def continuation(
-    model: Decoder, tokenizer: Tokenizer, prompt: list[int], most: int, stop: Collection[int], sampler: Sampler
-) -> Iterator[str]:
-    return shown(tokenizer, prompt, generate(model, prompt, most, stop, sampler, tokenizer.size))
+def continuation(model: Decoder, tokenizer: Tokenizer, completion: Completion) -> Iterator[str]:
+    tokens = completion.stream(model, tokenizer.size)
+    return filter(None, shown(tokenizer, completion.prompt, tokens, bool(completion.guide)))
 
 
 class Generator:
@@ -65,6 +68,8 @@ class Generator:
         self.start, self.device, self.storage = start, device, storage
         self.template, self.parse_special = template, parse_special
         self._model = model
+        if model:  # what is stored beside its first weights no longer holds
+            self.confidence = None
 
     def load(self, rows: Iterable[calibration.Row] | None = None) -> Decoder:
         """`rows` are for fitting an int4 base."""
@@ -111,10 +116,18 @@ class Generator:
             raise UserError(f"the prompt has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten it.")
         return limit - len(prompt)
 
-    def stream(self, conversation: Conversation, max_new_tokens: int, sampler: Sampler) -> Iterator[str]:
-        prompt = self.ids(conversation)
-        most = min(max_new_tokens, self.room_after(prompt))
-        if most < max_new_tokens:
-            console.note(f"the model's length of {self.start.spec.max_length:,} leaves room for {most:,} new tokens")
-        stop = self.start.stop_tokens(self.template)
-        return continuation(self.load(), self.start.tokenizer, prompt, most, stop, sampler)
+    @functools.cached_property
+    def confidence(self) -> Confidence | None:
+        """That of a model which was trained on labels alone."""
+        return Confidence.read(self.start.folder)
+
+    @functools.cached_property
+    def labels(self) -> Choices:
+        return self.choices(self.start.info.labels)
+
+    def choices(self, texts: Sequence[str]) -> Choices:
+        return Choices(texts, list(map(self.response_ids, texts)))
+
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.start.tokenizer, self.start.stop_tokens(self.template), self.start.info.schema)

@@ -141,13 +141,16 @@ class KVCache:
             writes.append(self._states[last])
         return Lines.of([len(line.new) for line in lines], reads, writes).to(self.device)
 
-    def begin_pass(self, singles: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor | None]:
-        """The batch of all new tokens, and the place in it of each line's last, if not all are. A single has one."""
+    def begin_pass(self, going_on: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor | None]:
+        """The batch of all new tokens, and the place in it of each line's last, if not all are."""
+        lines = *going_on, *prompts
         found: dict[int, tuple[int, int, int]] = {}  # by slot: the token, its position, and its line's length
-        for path, new in (*singles, *prompts):
+        for path, new in lines:
             for position, token in enumerate(new, len(path) - len(new)):
                 found[int(path[position])] = token, position, len(path)
-        order = [int(line.path[-1]) for line in singles]
+        # Each new token of a line that goes on reads the cache by a path of its own.
+        singles = [path[: end + 1] for path, new in going_on for end in range(len(path) - len(new), len(path))]
+        order = [int(path[-1]) for path in singles]
         self._singles, self._prefill = singles, None
         self._single_count, self._paths = len(singles), dict[int | None, Paths]()  # by window
         if prompts:
@@ -161,11 +164,11 @@ class KVCache:
         self._slots, self.lengths = (torch.from_numpy(np.array(x)).to(self.device) for x in (order, lengths))
         place_of = {slot: place for place, slot in enumerate(order)}
         if self.has_states:
-            self.lines = self._lines(sorted((*singles, *prompts), key=lambda line: place_of[line.path[-1]]))
+            self.lines = self._lines(sorted(lines, key=lambda line: place_of[line.path[-1]]))
         batch = Batch.unscored(tokens, positions).to(self.device)
-        if not prompts:
+        if not prompts and len(singles) == len(lines):
             return batch, None
-        return batch, torch.tensor([place_of[line.path[-1]] for line in (*singles, *prompts)], device=self.device)
+        return batch, torch.tensor([place_of[line.path[-1]] for line in lines], device=self.device)
 
     def _table(self, layer: str, shape: tuple[int, ...], needed: int, planned: int) -> Tensor:
         """With at least the needed rows. The first begins as zeros."""
@@ -186,7 +189,7 @@ class KVCache:
 
     def _paths_in(self, window: int | None) -> Paths:
         if window not in self._paths:
-            self._paths[window] = Paths.of([path[-(window or 0) :] for path, _ in self._singles]).to(self.device)
+            self._paths[window] = Paths.of([path[-(window or 0) :] for path in self._singles]).to(self.device)
         return self._paths[window]
 
     def tensors(self) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:

@@ -1,8 +1,10 @@
 """Continues prompts token by token, greedily or at random: one completion of each, or a group."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,10 +12,11 @@ from torch import Tensor
 
 from nanotrain.common import UserError, files
 from nanotrain.inference import kv_cache
-from nanotrain.inference.engine import Branch, Engine, usual_cache_bytes
+from nanotrain.inference.engine import Branch, Continuation, Engine, usual_cache_bytes
 from nanotrain.model import Decoder
 
 _BLOCK = 256  # tokens; a running sum over the whole vocabulary would take longer than all the rest
+_NO_TOP = np.empty(0), np.empty(0, int)
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,35 @@ def _likeliest(logits: Tensor) -> int:
     return token
 
 
+class Guide(Protocol):
+    """Keeps one completion to a form."""
+
+    top: int  # of the likeliest tokens that it needs kept at each decision
+
+    def allowed(self) -> np.ndarray:
+        """The ids that may come next."""
+
+    def take(self, token: int) -> tuple[list[int], bool]:
+        """Returns the tokens that must follow it, and whether the answer is then whole."""
+
+
+class Decision(NamedTuple):
+    """A token that was taken and the likeliest ones, with their log-probabilities among those that were allowed."""
+
+    log_prob: float
+    top_tokens: np.ndarray
+    top_log_probs: np.ndarray
+
+    @classmethod
+    def of(cls, logits: np.ndarray, taken: int, top: int, ids: np.ndarray | None = None) -> "Decision":
+        """`logits` are those of `ids`, or of all tokens."""
+        log_probs = torch.from_numpy(logits).log_softmax(0)
+        values, best = (x.numpy() for x in log_probs.topk(min(top, len(logits)))) if top else _NO_TOP
+        return cls(log_probs.numpy()[taken].item(), best if ids is None else ids[best], values)
+
+
 class Completion:
-    """A request for the engine. `tokens` go up to, but not to, one of `stop`.
+    """A request for the engine. `tokens` go up to, but not to, one of `stop`, which has a decision all the same.
 
     Its random numbers follow from the sampler's seed, the prompt and `repeat`, which tells equal prompts apart.
     """
@@ -58,36 +88,48 @@ class Completion:
     branches = False
 
     def __init__(
-        self, prompt: list[int], max_new_tokens: int, stop: Collection[int], sampler: Sampler, repeat: int = 0
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        stop: Collection[int],
+        sampler: Sampler,
+        repeat: int = 0,
+        guide: Guide | None = None,
+        top: int = 0,  # of the likeliest tokens that each decision keeps
     ) -> None:
         self.prompt, self.most_tokens, self._stop, self._sampler = prompt, max_new_tokens, stop, sampler
-        self.tokens: list[int] = []
-        self._random = None
+        self.guide, self._top, self._random = guide, max(top, guide.top if guide else 0), None
+        self.tokens, self.decisions, self.is_cut = list[int](), list[Decision](), not max_new_tokens
+        self.end: list[int] = []  # the stop token, if the model chose one
         if sampler.temperature:
             seed = int(files.fingerprint([sampler.seed, prompt, repeat])[:15], 16)
             self._random = torch.Generator().manual_seed(seed)
 
-    @property
-    def is_cut(self) -> bool:
-        return len(self.tokens) == self.most_tokens
-
-    def advance(self, branch: Branch, logits: Tensor) -> list[tuple[Branch, int]]:
-        token = _likeliest(logits)
+    def advance(self, branch: Branch, logits: Tensor) -> list[Continuation]:
+        ids = self.guide.allowed() if self.guide else None
+        logits = logits if ids is None else torch.from_numpy(logits.numpy()[ids])
+        taken = _likeliest(logits)
         if self._random:
-            token = int(self._sampler.probabilities(logits).multinomial(1, generator=self._random))
+            taken = int(self._sampler.probabilities(logits).multinomial(1, generator=self._random))
+        self.decisions.append(Decision.of(logits.numpy(), taken, self._top, ids))
+        token = taken if ids is None else int(ids[taken])
         if token in self._stop:
+            self.end = [token]
             return []
-        self.tokens.append(token)
-        return [] if self.is_cut else [(branch, token)]
+        forced, is_whole = self.guide.take(token) if self.guide else ([], False)
+        new = list(itertools.takewhile(lambda id_: id_ not in self._stop, [token, *forced]))
+        room = self.most_tokens - len(self.tokens)
+        self.tokens += new[:room]
+        self.decisions += [Decision(0.0, np.array([id_]), np.zeros(1)) for id_ in new[1:room]]
+        self.is_cut = len(new) >= room + is_whole
+        return [] if self.is_cut or is_whole else [(branch, new)]
 
-
-def generate(
-    model: Decoder, prompt: list[int], max_new_tokens: int, stop: Collection[int], sampler: Sampler, known_tokens: int
-) -> Iterator[int]:
-    """One completion's tokens, as they come."""
-    completion = Completion(prompt, max_new_tokens, stop, sampler)
-    for given, _ in enumerate(Engine(model, known_tokens).passes([completion] if max_new_tokens > 0 else [])):
-        yield from completion.tokens[given:]
+    def stream(self, model: Decoder, known_tokens: int) -> Iterator[int]:
+        """Its tokens as they come, from an engine of its own."""
+        given = 0
+        for _ in Engine(model, known_tokens).passes([self] if self.most_tokens > 0 else []):
+            yield from self.tokens[given:]
+            given = len(self.tokens)
 
 
 def drawn(logits: np.ndarray, temperature: float, uniforms: Sequence[float]) -> list[int]:
@@ -118,7 +160,7 @@ class _Samples:
         self._members: dict[tuple[int, ...], list[int]] = {(): list(range(count))}  # by the tokens that they have
         self.completions: list[list[int]] = [[] for _ in range(count)]
 
-    def advance(self, branch: Branch, logits: Tensor) -> list[tuple[Branch, int]]:
+    def advance(self, branch: Branch, logits: Tensor) -> list[Continuation]:
         members, place, tokens = self._members.pop(branch.tokens), len(branch.tokens), [_likeliest(logits)]
         if self._draws is not None:
             tokens = drawn(logits.numpy(), self._temperature, self._draws[members, place].tolist())
@@ -128,7 +170,7 @@ class _Samples:
             if token not in self._stop and place + 1 < self._length:
                 going_on[token].append(member)
         self._members.update({(*branch.tokens, token): some for token, some in going_on.items()})
-        return [(branch, token) for token in going_on]
+        return [(branch, [token]) for token in going_on]
 
 
 def sample(

@@ -91,11 +91,11 @@ class TwoReadings:
 
 
 def _added_columns(has_choices: bool) -> list[str]:
-    return ["prediction", "probability"] if has_choices else ["prediction"]
+    return ["prediction", "confidence", *["probability"] * has_choices]
 
 
 def _added_values(answer: Answer, has_choices: bool) -> dict[str, object]:
-    return dict(zip(_added_columns(has_choices), (answer.text, answer.probability), strict=False))
+    return dict(zip(_added_columns(has_choices), (answer.text, answer.confidence, answer.probability), strict=False))
 
 
 def _survey(
@@ -123,6 +123,8 @@ def _job(settings: Generate, generator: Generator, sources: Sequence[Source], ch
     """A fingerprint of all that decides the answers."""
     start, flags = generator.start, {name: value for name, value in vars(settings).items() if name not in _SAME_ANSWERS}
     flags, info = migrations.for_progress_json(flags, vars(start.info))
+    if settings.schema and settings.schema != "auto":
+        flags["schema"] = files.sha256(Path(settings.schema))
     prompted = info, generator.template and generator.template.source, choices
     return files.fingerprint([flags, prompted, content_of(sources), start.content()])
 
@@ -135,6 +137,7 @@ def answer_file(settings: Generate, generator: Generator, system: str | None, sa
     answer_files.check_place(out, prompting.files_read(sources, settings.choices), settings.overwrite)
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is answered once")
+    guide = prompting.guide_of(settings, generator)
     questions = TwoReadings(functools.partial(prompts.prompts_of, sources, columns, system))
     header, most = answer_files.Header(_added_columns(bool(choices))), prompting.max_new_tokens(settings, start)
     count, problems = _survey(questions.first(tally), Answerer(generator, most, sampler, choices), header)
@@ -146,7 +149,9 @@ def answer_file(settings: Generate, generator: Generator, system: str | None, sa
         done, sampler = file.progress.rows, dataclasses.replace(sampler, seed=file.progress.seed)
         if done:
             console.say(f"Resuming after row {done:,}")
-        for block in answered(Answerer(generator, most, sampler, choices), questions.second(), count, None, done):
+        for block in answered(
+            Answerer(generator, most, sampler, choices, guide), questions.second(), count, None, done
+        ):
             rows = [question.row.as_given() | _added_values(answer, bool(choices)) for question, answer in block]
             file.append(rows, sum(answer.is_cut for _, answer in block))
     problems.cut = file.progress.cut
@@ -172,7 +177,7 @@ class AnswerCheck:
             answer_files.check_place(self._out, prompting.files_read(sources, settings.choices), settings.overwrite)
         self._survey(set(self._choices or start.info.labels))
         most = prompting.max_new_tokens(settings, start, longest_response)
-        self._answerer = Answerer(generator, most, Sampler(), self._choices)
+        self._answerer = Answerer(generator, most, Sampler(), self._choices, prompting.guide_of(settings, generator))
 
     def _survey(self, labels: set[str]) -> None:
         references, self._rows, known = Responses(), 0, 0
@@ -204,7 +209,7 @@ class AnswerCheck:
             for block in answered(self._answerer, self._questions.second(), self._rows, problems):
                 rows = []
                 for (row, prompt, reference, _), answer in block:
-                    is_right = None if reference is None else scores.add(answer.text, reference)
+                    is_right = None if reference is None else scores.add(answer.text, reference, answer.confidence or 0)
                     self.are_right += bytes([] if is_right is None else [is_right])
                     seen += self._was_trained_on(prompt)
                     rows.append(row.as_given() | _added_values(answer, bool(self._choices)) | {"correct": is_right})

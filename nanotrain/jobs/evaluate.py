@@ -48,17 +48,13 @@ class ReadRows(NamedTuple):
     length: int
 
 
-def _checks_answers(settings: Evaluate) -> bool:
-    return bool(settings.answers or settings.choices or settings.out)
-
-
 def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
     sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.info), "test")
     length, tally = start.length(settings.seq_len or start.info.seq_len), Tally()
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
     encoder = prompting.row_encoder(settings, start, length, None)
-    are_pairs = not _checks_answers(settings) and dpo.DPO.is_asked_for(settings, sources, encoder.columns)
+    are_pairs = not settings.checks_answers and dpo.DPO.is_asked_for(settings, sources, encoder.columns)
     datasets = [encode_pairs(encoder, s, tally) if are_pairs else encoder.encode(s, tally) for s in sources]
     prompting.check_flags_apply(settings, datasets)
     audit.show_tally(tally)
@@ -151,7 +147,7 @@ def measure(settings: Evaluate, answers_if_exact: bool = False) -> Measured:
     generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))
     longest = max(dataset.longest_response for dataset in datasets)
     responses = Responses.joined(dataset.responses for dataset in datasets)
-    answers = _checks_answers(settings) or (answers_if_exact and (responses.are_exact or responses.are_short))
+    answers = settings.checks_answers or (answers_if_exact and (responses.are_exact or responses.are_short))
     check = AnswerCheck(settings, generator, sources, longest) if answers and not of_pairs else None
     machine, examples = Machine(device=device, precision=precision), list(examples_of(datasets))
     result, by_row = (_of_pairs if of_pairs else _of_rows)(generator, machine, examples)
@@ -167,9 +163,8 @@ def measure(settings: Evaluate, answers_if_exact: bool = False) -> Measured:
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
-    plain = {
-        name: "unknown" if value is None else value for name, value in result.items() if not isinstance(value, list)
-    }
+    plain = {name: value for name, value in result.items() if not isinstance(value, list | dict)}
+    plain = {name: "unknown" if value is None else value for name, value in plain.items()}
     for name, count in statistics.COUNTS.items():
         if name in result:
             plain[name] = statistics.described(result[name], result[count])
@@ -182,6 +177,14 @@ def _lines(result: dict[str, Any]) -> list[str]:
     if confusions := result.get("confusions"):
         lines += ["", "Commonest confusions:"]
         lines += ["  {rows:>5}  {label!r:.80} answered as {answer!r:.80}".format(**entry) for entry in confusions]
+    if fields := result.get("worst_fields"):
+        lines += ["", "Worst fields:"]
+        lines += [
+            "  {:6.1%}  {path!r:.80}: {right} of {rows} right".format(f["right"] / f["rows"], **f) for f in fields
+        ]
+    if coverage := [entry for entry in result.get("coverage", ()) if entry["answered"]]:
+        lines += ["", "  Confidence  Answered  Accuracy"]
+        lines += ["  {threshold:>10.2f}  {answered:>8.1%}  {accuracy:>8.1%}".format(**entry) for entry in coverage]
     return lines
 
 

@@ -10,6 +10,7 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config.settings import Export
 from nanotrain.formats.gguf.file import is_gguf
 from nanotrain.formats.hf import card, hub, model_folder, pretrained, tensor_files, upload
+from nanotrain.inference.confidence import Confidence
 from nanotrain.jobs.export_gguf import GgufExport
 from nanotrain.model import Decoder, lora
 from nanotrain.ops.hardware import DTYPES
@@ -62,6 +63,8 @@ def _write_folder(path: Path, start: pretrained.Pretrained, dtype: str, reposito
     writer.save(path, dict(model.named_parameters()))
     tokenizer.save(path, start.spec.max_length, system=start.info.system)
     dataclasses.replace(start.info, base=None, local_base=None).save(path)
+    if fit := Confidence.read(start.folder):
+        fit.save(path)
     merged_into = start.base_name if start.adapter else None
     card.write_exported(path, hub.fetch_card(start.name, start.folder), start.name, merged_into, repository)
 

@@ -1,5 +1,6 @@
 """From a model to a GGUF file with its Modelfile, and what the rounding costs."""
 
+import json
 import math
 import os
 from pathlib import Path
@@ -11,7 +12,7 @@ from nanotrain.common import console, files, statistics
 from nanotrain.config import run_record
 from nanotrain.config.resolve import resolve
 from nanotrain.config.settings import Evaluate, Export
-from nanotrain.data import Example, Group
+from nanotrain.data import Example, Group, schemas
 from nanotrain.data.datasets.dataset import examples_of, prompt_keys_of
 from nanotrain.formats.gguf import modelfile, rounding
 from nanotrain.formats.gguf.file import GgufWriter
@@ -82,8 +83,15 @@ class GgufExport:
         llama, ollama = f"llama-cli --jinja --temp 0 -m {gguf}", f"ollama run {name}"
         if not self.writer.vocabulary.has_template:
             llama = f"llama-completion -no-cnv -n 100 --temp 0 -m {gguf} -p TEXT"
-        elif self.start.info.labels:  # in a chat, earlier turns would sway each answer
+        elif self.start.info.labels and not self.start.info.schema:  # in a chat, earlier turns would sway each answer
             llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
+        if self.start.info.schema and self.writer.vocabulary.has_template:
+            path = console.quoted(
+                _nearby(
+                    modelfile.write(json.dumps(schemas.for_other_programs(self.start.info.schema)), out, ".schema.json")
+                )
+            )
+            llama, ollama = f"{llama} --json-schema-file {path} -st -p TEXT", f'{ollama} --format "$(cat {path})" TEXT'
         if not for_ollama:
             return {"llama.cpp": llama, "Ollama": "cannot build this model's prompts, so there is no Modelfile"}
         return {

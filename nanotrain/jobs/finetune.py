@@ -1,5 +1,6 @@
 """From a model and examples to an adapter folder or a model folder."""
 
+import copy
 import dataclasses
 import datetime
 import functools
@@ -21,15 +22,16 @@ from nanotrain.formats.hf.adapter_config import AdapterConfig
 from nanotrain.formats.hf.classifier import Classifier
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs import classifying, prompting, reading, replay
+from nanotrain.jobs import classifying, concluding, prompting, reading, replay
 from nanotrain.model import Decoder
-from nanotrain.run import report, stored_rows
+from nanotrain.run import overwrite, report, setup, stored_rows
 from nanotrain.run.blueprint import Blueprint
 from nanotrain.run.checkpoints import saved_adapter
 from nanotrain.run.job import Data, Job
 from nanotrain.run.session import Session
 from nanotrain.run.stored_rows import Rows, Survey
 from nanotrain.train import objectives
+from nanotrain.train.machine import Machine
 from nanotrain.train.objectives import Functions, Objective
 from nanotrain.train.objectives.classify import Classify
 
@@ -99,8 +101,18 @@ def _sample(settings: Finetune, start: Pretrained, template: Template | None, su
     asked = asked.formatted(form) if form and len(form.columns) == 1 else asked
     ids = generator.prompt_ids(start.tokenizer, template, asked)
     most = min(60, start.spec.max_length - len(ids))
-    answer = generator.continuation(model, start.tokenizer, ids, most, survey.stop, sampling.Sampler())
+    completion = sampling.Completion(ids, most, survey.stop, sampling.Sampler())
+    answer = generator.continuation(model, start.tokenizer, completion)
     return f"> {settings.sample_prompt}\n{''.join(answer)}"
+
+
+def live_generator(
+    settings: Finetune, machine: Machine, start: Pretrained, template: Template | None, survey: Survey, model: Decoder
+) -> generator.Generator:
+    """For a model that is being trained."""
+    start = copy.copy(start)
+    start.info, storage = survey.info, setup.storage_for(settings, machine)
+    return generator.Generator(start, machine.device, storage, template, survey.info.parse_special_tokens, model)
 
 
 def _rows(
@@ -178,4 +190,13 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
         template = reading.template_of(survey, start, today)
         blueprint = _with_untrained_tokens(session, blueprint_for(start, config, survey), template, training)
         sample = functools.partial(_sample, settings, start, template, survey) if settings.sample_prompt else None
-        session.train(Job(blueprint, objective, data, sample))
+
+        def conclude(model: Decoder, rows: int, result: Path) -> dict[str, str]:
+            live = live_generator(settings, session.machine, start, template, survey, model)
+            return concluding.conclude(session, live, loader, rows, result)
+
+        job = Job(blueprint, objective, data, sample)
+        if objective.teaches_responses and template and survey.is_exact:
+            on_labels = ((overwrite.SUSPECTS,), concluding.TIME_SHARE) if survey.info.labels else ()
+            job = Job(blueprint, objective, data, sample, conclude, *on_labels)
+        session.train(job)

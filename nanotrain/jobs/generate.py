@@ -16,7 +16,7 @@ from nanotrain.data.chat.turns import Message, as_text
 from nanotrain.data.read.row import Row, Tally, row_of
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
-from nanotrain.inference.answers import Answerer, blocks
+from nanotrain.inference.answers import Answer, Answerer, blocks
 from nanotrain.inference.generator import Generator
 from nanotrain.inference.sampling import Sampler
 from nanotrain.jobs import answering, prompting
@@ -66,17 +66,26 @@ def conversation_of(
     return conversation.formatted(form) if form else conversation
 
 
-def answer(generator: Generator, messages: Sequence[Message], settings: Generate) -> Iterator[str]:
-    conversation, most = (
-        conversation_of(generator, messages, settings),
-        prompting.max_new_tokens(settings, generator.start),
-    )
-    if not (choices := prompting.choices_of(settings.choices, generator.start)):
-        return generator.stream(conversation, most, sampler_for(settings))
-    (chosen,) = Answerer(generator, most, Sampler(), choices).answer([conversation])
+def _answerer(generator: Generator, settings: Generate) -> Answerer:
+    start, guide = generator.start, prompting.guide_of(settings, generator)
+    choices = prompting.choices_of(settings.choices, start)
+    return Answerer(generator, prompting.max_new_tokens(settings, start), sampler_for(settings), choices, guide)
+
+
+def answer(
+    generator: Generator, messages: Sequence[Message], settings: Generate, tells_confidence: bool = False
+) -> Iterator[str]:
+    """A label comes whole."""
+    conversation, answerer = conversation_of(generator, messages, settings), _answerer(generator, settings)
+    if not answerer.gives_labels:
+        return answerer.stream(conversation)
+    (chosen,) = answerer.answer([conversation])
     if chosen.text is None:
         raise UserError(chosen.problem)
-    console.say(f"probability {chosen.probability}")
+    if tells_confidence:
+        console.say(
+            f"confidence {chosen.confidence}" + f", probability {chosen.probability}" * bool(chosen.probability)
+        )
     return iter([chosen.text])
 
 
@@ -88,7 +97,7 @@ def _readable_rows(items: Iterable[Any]) -> Iterator[Row]:
 
 def answer_all(
     generator: Generator, items: Sequence[list[Message] | dict[str, Any]], settings: Generate
-) -> list[str | None]:
+) -> list[Answer]:
     """Each item is a conversation, or a row."""
     start, problems = generator.start, answering.Problems()
     columns, system = prompting.columns_of(settings, start.info), system_for(generator, settings)
@@ -105,14 +114,13 @@ def answer_all(
         except UserError as error:
             return error
 
-    choices = prompting.choices_of(settings.choices, start)
-    answerer = Answerer(generator, prompting.max_new_tokens(settings, start), sampler_for(settings), choices)
+    answerer = _answerer(generator, settings)
     if items and all(isinstance(prompt_of(index), UserError) for index in range(len(items))):
         raise UserError(answerer.problem(prompt_of(0)))
     asked = blocks(prompts.Question(Row({}, ""), prompt_of(index)) for index in range(len(items)))
-    texts = [found.text for block in answering.answered(answerer, asked, len(items), problems) for _, found in block]
+    answers = [found for block in answering.answered(answerer, asked, len(items), problems) for _, found in block]
     problems.summarize()
-    return texts
+    return answers
 
 
 def _show(piece: str) -> str:
@@ -139,7 +147,7 @@ def _reply(generator: Generator, history: list[Message], settings: Generate) -> 
         del history[:2]
     pieces: list[str] = []
     with contextlib.suppress(KeyboardInterrupt):  # it ends the answer, not the chat
-        pieces.extend(map(_show, answer(generator, history, settings)))
+        pieces.extend(map(_show, answer(generator, history, settings, True)))
     print(flush=True)
     return "".join(pieces)
 
@@ -170,6 +178,6 @@ def run(settings: Generate) -> None:
         return answering.answer_file(settings, generator, system_for(generator, settings), sampler_for(settings))
     if settings.prompt is None:
         return _chat(generator, settings)
-    for piece in answer(generator, [{"role": "user", "content": settings.prompt}], settings):
+    for piece in answer(generator, [{"role": "user", "content": settings.prompt}], settings, True):
         _show(piece)
     return print()

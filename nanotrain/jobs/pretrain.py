@@ -82,7 +82,7 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
         prompt, opening = settings.sample_prompt, loader.at(0).rows[0].tokens[:8].tolist()
         ids = tokenizer.begin + tokenizer.encode([prompt], [True])[0] if prompt else opening
         most, sampler = min(120, spec.max_length - len(ids)), sampling.Sampler(0.7, 40, seed=settings.seed)
-        new = generator.continuation(model, tokenizer, ids, most, [tokenizer.end], sampler)
+        new = generator.continuation(model, tokenizer, sampling.Completion(ids, most, [tokenizer.end], sampler))
         return tokenizer.decode(ids[len(tokenizer.begin) :]) + "".join(new)
 
     def store(run: Path) -> None:

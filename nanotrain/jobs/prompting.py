@@ -1,11 +1,13 @@
 """How rows become prompts: as the flags say, or else as the model was trained."""
 
 import datetime
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from nanotrain.common import UserError, console, did_you_mean
+from nanotrain.common import UserError, console, did_you_mean, files
 from nanotrain.config.settings import Evaluate, Finetune, Generate, flag
 from nanotrain.data.chat.fields import Columns, PromptFormat
 from nanotrain.data.datasets.dataset import Dataset
@@ -15,8 +17,13 @@ from nanotrain.data.read import readers
 from nanotrain.data.read.row import plain_name
 from nanotrain.data.sources import Source
 from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
+from nanotrain.inference.generator import Generator
+from nanotrain.inference.guides import LabelGuide
+from nanotrain.inference.sampling import Guide
 
 _MOST_CHOICES, _NEW_TOKENS = 100_000, 200
+
+Guides = Callable[[], Guide]  # gives a new one for each completion
 
 
 def columns_of(settings: Evaluate | Finetune | Generate, info: TrainingInfo | None = None) -> Columns:
@@ -82,18 +89,38 @@ def check_flags_apply(settings: Evaluate | Finetune, datasets: Sequence[Dataset]
 
 
 def files_read(sources: Sequence[Source], choices: str | None) -> list[Path]:
-    return [
-        *(path for source in sources for path in source.files),
-        *([Path(choices)] if choices and choices != "auto" else []),
-    ]
+    named = [Path(choices)] if choices and Path(choices).is_file() else []
+    return [path for source in sources for path in source.files] + named
+
+
+def _check_answers_at_once(start: Pretrained, option: str) -> None:
+    if start.info.reasons:
+        raise UserError(f"{start.name} has learned to reason first, which {option} leaves no room for. Leave it out.")
+
+
+def schema_guide(generator: Generator, schema: dict[str, Any]) -> Guides:
+    _check_answers_at_once(generator.start, "a schema")
+    return generator.grammars.guides(schema)
+
+
+def guide_of(settings: Evaluate | Generate, generator: Generator) -> Guides | None:
+    """For --schema or, without --choices, for a model that was trained on labels alone."""
+    start = generator.start
+    if settings.schema and settings.schema != "auto":
+        return schema_guide(generator, files.read_json(Path(settings.schema)))
+    if settings.schema:
+        if not start.info.schema:
+            raise UserError(f"{start.name} remembers no schema: a run on JSON responses does. Give --schema a file.")
+        return schema_guide(generator, start.info.schema)
+    is_for_labels = not settings.choices and start.info.labels and generator.confidence
+    return functools.partial(LabelGuide, generator.labels) if is_for_labels else None
 
 
 def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
     """For --choices."""
-    if given is None:
+    if given is None or given == "none":
         return ()
-    if start.info.reasons:
-        raise UserError(f"{start.name} has learned to reason first, which --choices leaves no room for. Leave it out.")
+    _check_answers_at_once(start, "--choices")
     if given == "auto":
         if not start.info.labels:
             raise UserError(

@@ -72,6 +72,7 @@ def _info_of(
         longest_response=max(old.longest_response, objective.new_tokens, *(d.longest_response for d in datasets)),
         reasons=encoder.template.has_met_reasoning if objective.teaches_responses else old.reasons,
         labels=labels if objective.teaches_responses else old.labels,
+        schema=None if objective.teaches_responses else old.schema,
     )
 
 

@@ -33,3 +33,7 @@ class Job:
     objective: Objective
     data: Data
     sample: Callable[[Decoder], str] | None  # shows what the model writes
+    # Adds to the result's folder, after so many rows, and returns lines to show. With its files, and its share of time:
+    conclude: Callable[[Decoder, int, Path], dict[str, str]] = lambda model, rows, folder: {}
+    files: tuple[str, ...] = ()
+    concluding_share: float = 0.0

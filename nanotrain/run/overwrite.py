@@ -11,6 +11,7 @@ from nanotrain.config import run_record
 from nanotrain.formats.hf import hub
 from nanotrain.run import stored_rows
 
+SUSPECTS = "suspects.csv"
 RECORDS = ("metrics.jsonl", "summary.json", "loss.png", *(file.name for file in stored_rows.FILES))
 _IN_A_MODEL = (*hub.SMALL_FILES, *hub.WEIGHT_FILES, hub.CARD_FILE, "state.json", "optimizer.safetensors")
 _RESULT = re.compile(rf"final(-step-\d+(-\d+)?|{re.escape(files.PARTIAL)})?")

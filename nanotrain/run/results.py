@@ -104,12 +104,15 @@ def finish(
     }
     about = {"meaning": job.objective.meaning, "score": job.objective.score, "own_flags": list(job.objective.flags)}
 
+    lines = {"Result": str(folder.final), "Records": f"metrics.jsonl, summary.json and loss.png in {folder.path}"}
+
     def write(weights: Mapping[str, RowSource]) -> None:
         files.write_json(folder.path / "summary.json", summary)
         plot.draw(folder.path)
         with files.atomic(folder.final) as partial:  # last, because it marks the run as finished
             partial.mkdir()
             job.blueprint.save_result(partial, checkpoints.writer, trainer.model, weights)
+            lines.update({} if failure else job.conclude(trainer.model, state.position, partial))
             card.write(partial, summary | about, start.base_name if start else None)
 
     streaming.on_main(trainer.processes, trainer.parameters, write)
@@ -119,6 +122,5 @@ def finish(
         console.say(f"\nOn the {summary['eval_rows']:,} held-out {job.objective.unit}:")
         console.table(compared)
         console.say("")
-    records = f"metrics.jsonl, summary.json and loss.png in {folder.path}"
-    console.table({"Result": str(folder.final), "Records": records})
+    console.table(lines)
     _tell_problems(folder, warnings, failure)  # last, where the eye falls

@@ -117,7 +117,7 @@ class Session:
             folder.expect({"content.model": start.content()})
         if not self.inputs.were_found:
             console.note("the run has stored its data, so its sources are not looked at")
-        folder.claim(job.objective.files)
+        folder.claim([*job.objective.files, *job.files])
         folder.check_has_steps_for_new_data(plan.steps)
         folder.expect_code(job.objective.codes, plan.steps)
         if self._is_planned and folder.is_finished(plan.steps):
@@ -272,6 +272,7 @@ class Session:
     def _timed_plan(self, job: Job, trainer: Trainer, provisional: Plan) -> Plan:
         budget = 60 * (self.settings.minutes or 0)
         measured = loop.measure_throughput(trainer, job.objective, job.data.loader, provisional, budget, self.started)
+        measured = measured._replace(overhead=measured.overhead + job.concluding_share * budget)
         self.folder.choose("throughput", measured._asdict())
         plan = self._plan(job)
         if measured.overhead > budget * (1 - measured.least_share):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from commands import SAMPLES, refused, run
 from shared_data import real_model
-from tiny import load_theirs, random_model
+from tiny import generate, load_theirs, random_model
 
 from bench.gguf_accuracy import llama_server
 from nanotrain.data import Tokenizer
@@ -18,7 +18,7 @@ from nanotrain.data.chat.fields import Conversation
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 from nanotrain.inference.generator import prompt_ids
-from nanotrain.inference.sampling import Sampler, generate
+from nanotrain.inference.sampling import Sampler
 from nanotrain.ops import Batch
 
 TEXTS = ["The cat sat on the hill.", "It's 12345 o'clock,  café!\n\n\t x_y(中文) ار \U0001f600  "]

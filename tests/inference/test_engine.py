@@ -1,3 +1,4 @@
+import math
 import random
 
 import peft
@@ -8,8 +9,9 @@ from tiny import CPU, VARIANTS, load_ours, packed, random_model, with_backends
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference import kv_cache
-from nanotrain.inference.answers import Choice, Choices
+from nanotrain.inference.answers import Choice
 from nanotrain.inference.engine import Engine
+from nanotrain.inference.guides import Choices
 from nanotrain.inference.sampling import Completion, Sampler
 
 VOCABULARY = 301
@@ -166,8 +168,8 @@ def test_the_choice_has_the_highest_summed_log_probability(tmp_path, variant, sh
         sums = torch.stack(
             [own[range(len(choice)), choice].sum() for own, choice in zip(log_probs, tokens, strict=True)]
         )
-        text, probability = request.winner
+        text, decision = request.winner
         assert text == str(tokens[sums.argmax()])
-        assert probability == pytest.approx(sums.softmax(0).max().item(), abs=2e-4)
+        assert math.exp(decision.log_prob) == pytest.approx(sums.softmax(0).max().item(), abs=2e-4)
     if sharpness == 8:
         assert engine.computed_tokens < sum(map(len, prompts)) + len(prompts) * len(choices.children) / 2

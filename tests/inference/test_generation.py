@@ -3,10 +3,10 @@ import random
 import pytest
 import torch
 import transformers
-from tiny import load_ours, random_model
+from tiny import generate, load_ours, random_model
 from tokenizer_kinds import byte_level, sentencepiece_like
 
-from nanotrain.inference.sampling import Sampler, generate
+from nanotrain.inference.sampling import Sampler
 
 
 @pytest.mark.parametrize("variant", ["llama3", "qwen3", "gpt_neox", "phi"])

@@ -53,13 +53,14 @@ def after(prompt: str, response: str) -> str:
 
 
 def as_shown(prompt: str, pieces: Iterable[str]) -> Iterator[str]:
-    """A completion as it comes: with the opening that its prompt gave it, and without a thought that is empty."""
+    """A completion, piece for piece: with the opening that its prompt gave it, and without an empty thought."""
     start, rest = opened_by(prompt), iter(pieces)
     empty = [(opening * n + closing) for opening, closing in CLOSINGS.items() for n in (0, 1)]
     for piece in rest:
         start += piece
         if not any(whole.startswith("".join(start.split())) for whole in empty):
             break
+        yield ""
     yield without_empty_thought(start)
     yield from rest
 

@@ -170,7 +170,7 @@ class Tokenizer:
         return self._opening.decode(list(ids), skip_special_tokens=False)
 
     def decode_stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to `prompt`, as it comes. A character of several tokens waits for its last."""
+        """The text that `tokens` add to `prompt`, a piece for each and one more. A character waits for its last."""
         if self.decode(prompt).endswith("\ufffd"):  # the stream would take the prompt for unfinished, and repeat it
             prompt = self.encode(["."], [True])[0]
         stream, pending = DecodeStream(prompt), []
@@ -180,9 +180,8 @@ class Tokenizer:
                 text = stream.step(self._opening, token)
             except Exception:  # a stray byte has spoiled the bytes before it; tokenizers raises the bare class
                 stream, text = DecodeStream(pending), self.decode(pending)
-            if text is not None:
-                pending = []
-                yield text
+            pending = pending if text is None else []
+            yield text or ""
         yield self.decode(pending)
 
     def save(

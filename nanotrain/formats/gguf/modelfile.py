@@ -113,8 +113,8 @@ def text(vocabulary: Vocabulary, gguf_name: str, architecture: str, context: int
     return "\n".join(lines) + "\n"
 
 
-def write(content: str, gguf: Path) -> Path:
-    path = gguf.with_name(gguf.name.removesuffix(".gguf") + ".Modelfile")
+def write(content: str, gguf: Path, suffix: str = ".Modelfile") -> Path:
+    path = gguf.with_name(gguf.name.removesuffix(".gguf") + suffix)
     encoded = content.encode(errors="surrogateescape")
     if path.exists() and (path.is_dir() or path.read_bytes() != encoded):
         console.note(f"the earlier {path.name} is now {files.set_aside(path, 'earlier')}")

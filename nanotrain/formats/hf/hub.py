@@ -20,10 +20,12 @@ REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 MODEL_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_FILE, ADAPTER_CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
 CARD_FILE, INFO_FILE, CALIBRATION_FILE = "README.md", "nanotrain.json", "calibration.json"
+CONFIDENCE_FILE = "confidence.json"
 
 # Never code, never pickles.
 _OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
-_CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG_FILE, INFO_FILE, CALIBRATION_FILE)
+_OWN_FILES = (INFO_FILE, CALIBRATION_FILE, CONFIDENCE_FILE)
+_CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG_FILE, *_OWN_FILES)
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 SMALL_FILES = (*_CONFIG_FILES, *PROCESSOR_FILES, *TOKENIZER_FILES, TOOL_TEMPLATE_FILE, *_OLDER_TOKENIZER_FILES)
 WEIGHT_FILES = (MODEL_FILE, "model-*.safetensors", "model.safetensors-*.safetensors", INDEX_FILE, ADAPTER_FILE)

@@ -6,6 +6,7 @@ import datetime
 import functools
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,7 @@ class TrainingInfo:
     longest_response: validation.NonNegativeInt = 0  # in tokens
     reasons: bool = False  # whether responses had reasoning
     labels: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None  # of the responses, if they are JSON
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":
