@@ -13,7 +13,7 @@ from shared_data import ROOT
 import nanotrain
 from nanotrain import __main__ as console_command
 from nanotrain.config.settings import flag
-from nanotrain.inference.generator import Generator
+from nanotrain.inference.answers import Answerer
 
 ROWS = [{"instruction": a, "response": b} for a, b in zip(sentences(12, 1), sentences(12, 2), strict=True)]
 
@@ -73,7 +73,7 @@ def test_mistakes_raise_a_user_error(data, flags, message):
 def test_importing_is_quick_and_the_names_are_the_promised_ones():
     code = "import nanotrain, sys; print(sorted({'torch', 'numpy'} & sys.modules.keys()), nanotrain.__all__)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
-    names = "Model Run Step Trainer UserError __version__ evaluate export finetune generate load pretrain"
+    names = "Answer Model Run Step Trainer UserError __version__ evaluate export finetune generate load pretrain"
     assert printed == f"[] {names.split()}\n"
 
 
@@ -96,8 +96,8 @@ def test_a_mistyped_flag_suggests_the_right_one(capsys, typed, meant):
 
 
 def test_a_chat_remembers_starts_again_and_drops_what_no_longer_fits(base_model, monkeypatch, capsys):
-    asked, stream = [], Generator.stream
-    monkeypatch.setattr(Generator, "stream", lambda g, c, *rest: asked.append(list(c.messages)) or stream(g, c, *rest))
+    asked, stream = [], Answerer.stream
+    monkeypatch.setattr(Answerer, "stream", lambda own, chat: asked.append(list(chat.messages)) or stream(own, chat))
     lines = ["A cat", "", "A dog", "/new", "A mat", "x" * 300, "x" * 200]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     run("generate", "--model", base_model, "--template", "instruction", "--max-new-tokens", 5)

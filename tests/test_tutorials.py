@@ -7,18 +7,19 @@ import shutil
 
 import pytest
 from commands import run, write_shape
+from serving import serving
 from shared_data import ROOT, real_model
 
 import nanotrain
 from nanotrain.config.settings import Finetune
 
-PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "chat", "own-text"))]
+PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "extraction", "chat", "own-text"))]
 
 
 def commands_in(page):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    return [words[1:] for words in lines if words[:1] == ["nanotrain"]]
+    return [words[1:] for words in lines if words[:1] == ["nanotrain"] and words[1] != "serve"]
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +40,15 @@ def test_with_a_tiny_model(tmp_path, base_model, page):
             flags += ["--model", write_shape(tmp_path / "shape.json"), "--seq-len", 32]
         run(command, *flags)
     assert list(tmp_path.glob("runs/*/final/*.safetensors"))
+
+
+def test_the_calls_to_the_server(tmp_path, base_model, capsys):
+    run("finetune", *commands_in("README.md")[0][1:], "--model", base_model)
+    with serving(tmp_path / "log", "--model", tmp_path / "runs/tickets") as address:
+        for page in ("docs/serving.md", "docs/tutorials/classifier.md"):
+            (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+            exec(code.replace("http://127.0.0.1:8000/v1", address), {})
+    assert re.fullmatch(r"\w+ 0\.\d+\n((\w+|ask a person)\n){2}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", ["custom_loss.py", "custom_loop.py"])

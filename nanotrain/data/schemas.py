@@ -18,6 +18,8 @@ _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "n
 _MOST_NAMES = 200  # keys of an object, or values of an enum
 _USES_OF_A_VALUE = 10  # on average, for an enum
 _MAPS_OF_SCHEMAS, _DATA = ("properties", "patternProperties", "$defs", "definitions"), ("const", "enum", "default")
+_DATES, _LEAP = ("date", "date-time"), "(0[48]|[2468][048]|[13579][26])"
+_REAL_DAY = {"pattern": f"^([1-9][0-9]{{3}}-(1|0[13-9]|02-([01]|2[0-8]))|[1-9][0-9]{_LEAP}|{_LEAP}00)"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$defs", "$schema"}
 
 
@@ -76,17 +78,22 @@ def derived(exchanges: Sequence[tuple[str, str]]) -> Schema | None:
     return schema
 
 
-def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """With `change` applied to each schema in it that lists properties."""
+def _mapped(schema: Any, change: Callable[[Schema], Schema], having: str = "properties") -> Any:
+    """With `change` applied to each schema in it that has this key."""
     if not isinstance(schema, dict):
-        return [_mapped(item, change) for item in schema] if isinstance(schema, list) else schema
+        return [_mapped(item, change, having) for item in schema] if isinstance(schema, list) else schema
     inner = dict(schema)
     for key, value in schema.items():
         if key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            inner[key] = {name: _mapped(item, change) for name, item in value.items()}
+            inner[key] = {name: _mapped(item, change, having) for name, item in value.items()}
         elif key not in _DATA:
-            inner[key] = _mapped(value, change)
-    return change(inner) if isinstance(inner.get("properties"), dict) else inner
+            inner[key] = _mapped(value, change, having)
+    return change(inner) if isinstance(inner.get(having), dict if having == "properties" else str) else inner
+
+
+def with_real_dates(schema: Schema) -> Schema:
+    """llguidance's own have a 29 February in every year."""
+    return _mapped(schema, lambda node: {"allOf": [node, _REAL_DAY]} if node["format"] in _DATES else node, "format")
 
 
 def in_trained_order(schema: Schema, trained: Schema) -> Schema:

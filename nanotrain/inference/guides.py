@@ -99,7 +99,7 @@ class Grammars:
                 zip(("item_separator", "key_separator"), separators, strict=False), whitespace_flexible=False
             )
         options["json_allow_general_unicode_escapes"] = True
-        schema = schemas.in_trained_order(schema, self._trained) | {"x-guidance": options}
+        schema = schemas.in_trained_order(schemas.with_real_dates(schema), self._trained) | {"x-guidance": options}
         grammar = f'start: " "? answer\nanswer: %json {json.dumps(schema)}'  # some tokenizers begin a text with a space
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
         SchemaGuide(matcher, self._size).allowed()

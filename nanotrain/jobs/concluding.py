@@ -126,7 +126,10 @@ def conclude(session: Session, generator: Generator, loader: Loader, trained: in
 
     number = {label: index for index, label in enumerate(info.labels)}
     labelled = [(prompt, number[text]) for prompt, text in exchanges if text in number]
-    if info.reasons or len(number) < 2 or len(labelled) < 0.99 * len(exchanges):  # as where a chat ends in "Goodbye"
+    # Responses also repeat where whole rows do, or where chats end in "Goodbye".
+    distinct = len({hash(tuple(prompt)) for prompt, _ in labelled})
+    are_labels = classifying.is_classifier(generator.start) or 2 <= len(number) <= distinct / 2
+    if info.reasons or not are_labels or len(labelled) < 0.99 * len(exchanges):
         return lines
     profiles = Profiles(
         [x for x, _ in labelled[:_MOST_ROWS]], [y for _, y in labelled[:_MOST_ROWS]], len(number), by_topic=True

@@ -1,6 +1,7 @@
 import math
 import random
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -173,3 +174,50 @@ def test_the_choice_has_the_highest_summed_log_probability(tmp_path, variant, sh
         assert math.exp(decision.log_prob) == pytest.approx(sums.softmax(0).max().item(), abs=2e-4)
     if sharpness == 8:
         assert engine.computed_tokens < sum(map(len, prompts)) + len(prompts) * len(choices.children) / 2
+
+
+class Dictated:
+    """A guide that leaves every fourth token to the model."""
+
+    top = 0
+
+    def allowed(self):
+        return np.arange(1, VOCABULARY)
+
+    def take(self, token):
+        return [5, token, 9], False
+
+
+@with_backends
+@pytest.mark.one_in(2)
+def test_after_forced_tokens_the_logits_are_those_of_transformers(tmp_path, variant, either_backend):
+    theirs = random_model(variant)
+    theirs.save_pretrained(tmp_path)
+    requests = [Completion(prompt, 14, (), Sampler(), guide=Dictated()) for prompt in uneven_prompts(6)]
+    Engine(load_ours(tmp_path)[0], VOCABULARY, 4).run(requests)
+    for request in requests:
+        assert request.is_cut and len(request.tokens) == 14 and request.tokens[1::4] == [5] * 4
+        for place in range(0, 14, 4):
+            with torch.no_grad():
+                logits = theirs(torch.tensor([request.prompt + request.tokens[:place]])).logits[0, -1, 1:]
+            assert request.tokens[place] == logits.argmax() + 1
+            assert request.decisions[place].log_prob == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_5"])
+def test_requests_join_and_leave_a_running_engine(tmp_path, variant):
+    random_model(variant).save_pretrained(tmp_path)
+    model, prompts = load_ours(tmp_path)[0], uneven_prompts()
+    expected, engine = completed(Engine(model, VOCABULARY), prompts), Engine(model, VOCABULARY, 3)
+    engine.hold_common_prefix([prompts[1], prompts[3]])
+    held, requests = engine.cache.shared_slots, [Completion(prompt, 12, (), Sampler()) for prompt in prompts]
+    for number, request in enumerate(requests):
+        engine.submit(request)
+        engine.step()
+        if number in (2, 7):  # one runs, and one waits
+            engine.cancel(request)
+    while engine.is_busy:
+        engine.step()
+    engine.cancel(requests[0])
+    assert [request.tokens for request in requests] == [*expected[:2], expected[2][:1], *expected[3:7], [], expected[8]]
+    assert engine.cache._size - len(engine.cache._free) == engine.cache.shared_slots == held > 0

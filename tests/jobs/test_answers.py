@@ -16,7 +16,7 @@ import peft
 import pytest
 import torch
 import transformers
-from commands import metrics, refused, run, sentences, summary, write_rows
+from commands import metrics, refused, run, sentences, status_of, summary, write_rows
 from processes import Process
 from sklearn.metrics import accuracy_score, f1_score
 
@@ -166,7 +166,10 @@ def test_generate_keeps_every_row_and_column_and_reports_those_without_an_answer
     for row, answer in zip(rows, ["pet", nothing, "pet", nothing, "pet"], strict=True):
         row["prediction"] = answer
         row["Note"] = "'" * (suffix == ".csv" and row["Note"] in ("=1+1", "@x", "-1+2")) + row["Note"]
-    assert read(out) == rows and list(read(out)[0]) == ["Note", "Ticket Text", "prediction"]
+    found = read(out)
+    assert list(found[0]) == ["Note", "Ticket Text", "prediction", "confidence"]
+    assert [float(row.pop("confidence") or 0) > 0.5 for row in found] == [True, False, True, False, True]
+    assert found == rows
     assert sorted(os.listdir(tmp_path)) == ["new.csv", out.name]
 
 
@@ -233,6 +236,8 @@ def test_a_killed_job_goes_on_and_ends_with_the_same_file(job, tmp_path, monkeyp
         1,
         "--max-new-tokens",
         8,
+        "--choices",
+        "none",
         "--threads",
         1,
     ]
@@ -247,6 +252,28 @@ def test_a_killed_job_goes_on_and_ends_with_the_same_file(job, tmp_path, monkeyp
     assert out.read_bytes() == whole.read_bytes()
     predictions = [row["prediction"] for row in read(out)]
     assert sum(a != b for a, b in zip(predictions[:30], predictions[30:], strict=True)) > 20
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_job_that_was_stopped_before_there_were_confidences_goes_on_without(
+    base_model, tmp_path, monkeypatch, suffix
+):
+    monkeypatch.setattr(answers, "BLOCK_ROWS", 2)
+    data, out = write_rows(tmp_path / "a.jsonl", [{"prompt": text} for text in sentences(5)]), tmp_path / f"b{suffix}"
+    flags, append = ["--model", base_model, "--data", data, "--max-new-tokens", 2], answer_files.AnswerFile.append
+    with monkeypatch.context() as old:
+        old.setattr("nanotrain.jobs.answering._added_columns", lambda has_choices: ["prediction"])
+        run("generate", *flags, "--out", tmp_path / f"whole{suffix}")
+        old.setattr(
+            answer_files.AnswerFile, "append", lambda *given: append(*given) or signal.raise_signal(signal.SIGINT)
+        )
+        assert status_of("generate", *flags, "--out", out) == 130
+    (path,) = tmp_path.glob("*/progress.json")
+    path.write_text(
+        json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "lacks"} | {"version": 1})
+    )
+    run("generate", *flags, "--out", out)
+    assert out.read_bytes() == (tmp_path / f"whole{suffix}").read_bytes()
 
 
 def test_memory_does_not_grow_with_the_rows(base_model, tmp_path, monkeypatch):
@@ -282,7 +309,7 @@ def test_nothing_is_written_over_and_mistakes_are_named(job, saved, tmp_path, ca
         assert problem in refused(capsys, "generate", *model, *flags)
     assert out.read_text() == "mine"
     run("generate", *model, "--data", data, "--out", out, "--overwrite")
-    assert list(read(out)[0]) == ["text", "prediction"]
+    assert list(read(out)[0]) == ["text", "prediction", "confidence"]
     assert "is only text" in refused(capsys, "evaluate", *model, "--data", data, "--answers")
 
 
