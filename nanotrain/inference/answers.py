@@ -39,6 +39,7 @@ class Choice:
     """
 
     branches = True
+    only: Tensor | None = None
 
     def __init__(self, prompt: list[int], choices: Choices) -> None:
         self.prompt, self.most_tokens, self._choices = prompt, len(choices.children), choices

@@ -38,6 +38,7 @@ class Request(Protocol):
     prompt: list[int]
     most_tokens: int  # that `advance` ever asks for, in all
     branches: bool  # whether it may go on from one branch more than once
+    only: Tensor | None  # the tokens whose logits it reads, if those are few
 
     def advance(self, branch: Branch, logits: Tensor) -> Iterable[Continuation]:
         """Gets the logits that follow a branch. Returns branches to go on with."""
@@ -87,11 +88,12 @@ class Engine:
         self._reserved_states = 2  # that of no tokens, and that of the prefix
 
     @torch.inference_mode()
-    def _logits(self, going_on: Sequence[Line], prompts: Sequence[Line]) -> Tensor:
+    def _logits(self, going_on: Sequence[Line], prompts: Sequence[Line], only: Tensor | None = None) -> Tensor:
         """After each line."""
         batch, lasts = self.cache.begin_pass(going_on, prompts)
         self.computed_tokens += len(batch.tokens)
-        return self.model.logits(batch, self.cache, lasts, self._replay)[:, : self.known_tokens].cpu()
+        only = None if only is None else only.to(self.model.device)
+        return self.model.logits(batch, self.cache, lasts, self._replay, only)[:, : self.known_tokens].cpu()
 
     def hold_common_prefix(self, prompts: Sequence[list[int]]) -> None:
         """While nothing runs. Computed by itself, the prefix has the same bits whatever was asked before."""
@@ -189,7 +191,9 @@ class Engine:
             work = self._queue.popleft()
             (going_on if len(work.line.new) < len(work.line.path) else prompts).append(work)
         prompts += self._admit(self.most_sequences - len(going_on + prompts))
-        all_logits = self._logits([work.line for work in going_on], [work.line for work in prompts])
+        first, *others = (work.running.request.only for work in going_on + prompts)
+        only = first if all(other is first for other in others) else None
+        all_logits = self._logits([work.line for work in going_on], [work.line for work in prompts], only)
         for (running, line, tokens), logits in zip(going_on + prompts, all_logits, strict=True):
             running.waits_for -= 1
             for branch, new in running.request.advance(Branch(line.path, tokens), logits):

@@ -7,6 +7,7 @@ from typing import Any
 
 import llguidance
 import numpy as np
+import torch
 
 from nanotrain.common import UserError
 from nanotrain.data import Tokenizer, schemas
@@ -28,6 +29,7 @@ class Choices:
             for length, token in enumerate(whole):
                 children[whole[:length]].add(token)
         self.children = {prefix: sorted(following) for prefix, following in children.items()}
+        self.tokens = torch.tensor(sorted(set().union(*children.values())))
 
 
 class LabelGuide:
@@ -35,6 +37,7 @@ class LabelGuide:
 
     def __init__(self, choices: Choices) -> None:
         self._choices, self._path, self.top = choices, list[int](), len(choices.texts)
+        self.only: torch.Tensor | None = choices.tokens
 
     @property
     def _following(self) -> list[int]:
@@ -57,6 +60,7 @@ class LabelGuide:
 
 class SchemaGuide:
     top = 0
+    only: torch.Tensor | None = None
 
     def __init__(self, matcher: llguidance.LLMatcher, known_tokens: int) -> None:
         self._matcher, self._known_tokens = matcher, known_tokens

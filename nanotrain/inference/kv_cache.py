@@ -19,6 +19,7 @@ from nanotrain.model import Decoder
 from nanotrain.ops import Batch, Heads, Lines, Paths, Scoring, Segments
 
 _ROOT = -1
+_FEW_READS = 1 << 13  # of keys by a pass's prompts: so few go the way of single tokens, which can be replayed
 _NO_STATE = 0  # a row of zeros
 
 
@@ -144,6 +145,8 @@ class KVCache:
     def begin_pass(self, going_on: Sequence[Line], prompts: Sequence[Line]) -> tuple[Batch, Tensor | None]:
         """The batch of all new tokens, and the place in it of each line's last, if not all are."""
         lines = *going_on, *prompts
+        if self.device.type == "cpu" and sum(len(path) * len(new) for path, new in prompts) <= _FEW_READS:
+            going_on, prompts = lines, ()
         found: dict[int, tuple[int, int, int]] = {}  # by slot: the token, its position, and its line's length
         for path, new in lines:
             for position, token in enumerate(new, len(path) - len(new)):
@@ -194,7 +197,7 @@ class KVCache:
 
     def tensors(self) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         tables = list(self._tables.values())
-        if self._prefill or tables[0].shape[0] < self._size:  # they all grow together
+        if self._prefill or not tables or tables[0].shape[0] < self._size:  # they all grow together
             return None
         paths = list(map(self._paths_in, self._windows))
         return (self._slots, *(each.boundaries for each in paths)), (*tables, *(each.slots for each in paths))

@@ -56,6 +56,7 @@ class Guide(Protocol):
     """Keeps one completion to a form."""
 
     top: int  # of the likeliest tokens that it needs kept at each decision
+    only: Tensor | None  # all that it may ever allow, if those are few
 
     def allowed(self) -> np.ndarray:
         """The ids that may come next."""
@@ -100,6 +101,7 @@ class Completion:
         self.prompt, self.most_tokens, self._stop, self._sampler = prompt, max_new_tokens, stop, sampler
         self.guide, self._top, self._random = guide, max(top, guide.top if guide else 0), None
         self.tokens, self.decisions, self.is_cut = list[int](), list[Decision](), not max_new_tokens
+        self.only = guide.only if guide else None
         self.end: list[int] = []  # the stop token, if the model chose one
         if sampler.temperature:
             seed = int(files.fingerprint([sampler.seed, prompt, repeat])[:15], 16)
@@ -113,10 +115,10 @@ class Completion:
             taken = int(self._sampler.probabilities(logits).multinomial(1, generator=self._random))
         self.decisions.append(Decision.of(logits.numpy(), taken, self._top, ids))
         token = taken if ids is None else int(ids[taken])
+        forced, is_whole = self.guide.take(token) if self.guide else ([], False)
         if token in self._stop:
             self.end = [token]
             return []
-        forced, is_whole = self.guide.take(token) if self.guide else ([], False)
         new = list(itertools.takewhile(lambda id_: id_ not in self._stop, [token, *forced]))
         room = self.most_tokens - len(self.tokens)
         self.tokens += new[:room]
@@ -150,6 +152,8 @@ class _Samples:
 
     `draws` has a row of uniform numbers for each; None is a single greedy one.
     """
+
+    only: Tensor | None = None
 
     def __init__(
         self, prompt: list[int], length: int, stop: Collection[int], temperature: float, draws: np.ndarray | None

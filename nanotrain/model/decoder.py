@@ -240,7 +240,12 @@ class Decoder(nn.Module):
         return hidden
 
     def logits(
-        self, batch: Batch, cache: Cache | None = None, wanted: Tensor | None = None, shortcut: Shortcut | None = None
+        self,
+        batch: Batch,
+        cache: Cache | None = None,
+        wanted: Tensor | None = None,
+        shortcut: Shortcut | None = None,
+        only: Tensor | None = None,
     ) -> Tensor:
         """(tokens, vocab_size) in fp32, or for the `wanted` tokens. The head is not rounded, so it needs no shift."""
         stream, branches = self._run(batch, None, cache, wanted, shortcut)
@@ -248,7 +253,7 @@ class Decoder(nn.Module):
         dtype = torch.bfloat16 if is_bf16 else torch.float32
         stream, branches = (stream, branches) if dtype == self.compute_dtype else (sum(branches, stream), ())
         _, hidden = self.norm(stream, branches, dtype)
-        return self.lm_head.logits(hidden, may_round=cache is not None)
+        return self.lm_head.logits(hidden, cache is not None, only)
 
     def _embed(self, batch: Batch, seed: DropoutSeed | None) -> Tensor:
         stream = self.embedding.embed(batch.tokens)

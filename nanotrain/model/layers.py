@@ -63,7 +63,13 @@ class TokenTable(nn.Module):
                 self._int8 = self.weight, Int8(self.weight)
         return self._int8[1]
 
-    def logits(self, hidden: Tensor, may_round: bool = False) -> Tensor:
+    def logits(self, hidden: Tensor, may_round: bool = False, only: Tensor | None = None) -> Tensor:
+        """Given `only`, the columns of other tokens are left unset."""
+        if only is not None:
+            some = ops.linear(
+                hidden, self.weight[only], None if self.bias is None else self.bias[only], (), torch.float32
+            )
+            return some.new_empty(len(some), len(self.weight)).index_copy_(1, only, reference.soft_cap(some, self.cap))
         weight = (self.int8("decoding") if may_round else None) or self.weight
         return reference.soft_cap(ops.linear(hidden, weight, self.bias, (), torch.float32), self.cap)
 

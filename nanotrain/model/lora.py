@@ -72,9 +72,9 @@ class PartlyTrainedTable(TokenTable):
         places = self.places[tokens]
         return torch.where(places[:, None] >= 0, ops.embed(self.values, places.clamp(min=0)), super().embed(tokens))
 
-    def logits(self, hidden: Tensor, may_round: bool = False) -> Tensor:
+    def logits(self, hidden: Tensor, may_round: bool = False, only: Tensor | None = None) -> Tensor:
         trained = hidden.float() @ self.values.T + (0 if self.bias is None else self.bias[self.ids])
-        return super().logits(hidden, may_round).index_copy(1, self.ids, reference.soft_cap(trained, self.cap))
+        return super().logits(hidden, may_round, only).index_copy(1, self.ids, reference.soft_cap(trained, self.cap))
 
     def merged_weight(self) -> Tensor:
         return self.weight.float().index_copy(0, self.ids, self.values)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import hmac
 import re
 import time
@@ -94,7 +93,10 @@ class App:
         except (UserError, RecursionError) as error:
             raise Refusal(str(error)) from None
         self._take_places(len(completions) - 1, stack)
-        send: Any = functools.partial(loop.call_soon_threadsafe, events.put_nowait)
+
+        def send(event: Json | Refusal) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         choices = [Choice(self._generator, body, index, each, send) for index, each in enumerate(completions)]
         self._worker.submit(choices)
         stack.callback(self._worker.cancel, choices)

@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from nanotrain.server.protocol import Body, ChatBody, Refusal, TextBody
 
 Json = dict[str, Any]
 _LOGITS_AT_ONCE = 128  # rows
+# Seconds that an idle engine waits for a further request, and in all. Else a pass and the web server vie for the cores.
+_LINGER, _MOST_LINGER = 0.003, 0.05
 
 
 @torch.inference_mode()
@@ -49,6 +52,7 @@ class Choice:
     ) -> None:
         self.generator, self.body, self.index, self.completion, self.send = generator, body, index, completion, send
         self.prompt, self.most_tokens, self.is_done = completion.prompt, completion.most_tokens, False
+        self.only = completion.only
         self._stops = [body.stop] if isinstance(body.stop, str) else body.stop
         self._fed, is_plain = deque[int | None](), bool(completion.guide) or isinstance(body, TextBody)
         tokens: Any = iter(self._fed.popleft, None)
@@ -152,12 +156,16 @@ class Worker:
     def _work(self) -> NoReturn:
         engine = Engine(self._generator.load(), self._generator.start.tokenizer.size)
         engine.hold_common_prefix(self._examples)
+        until = 0.0
         while True:
+            linger = _LINGER * (time.monotonic() < until)
             try:  # with a timeout, or Windows would not see Ctrl-C
-                is_new, choices = self._inbox.get(block=not engine.is_busy, timeout=0.5)
+                is_new, choices = self._inbox.get(timeout=linger if engine.is_busy else 0.5)
             except queue.Empty:
                 self._active.difference_update(engine.step() if engine.is_busy else ())
+                until = 0.0
                 continue
+            until = until if engine.is_busy else time.monotonic() + _MOST_LINGER
             for choice in choices:
                 (engine.submit if is_new else engine.cancel)(choice)
                 (self._active.add if is_new else self._active.discard)(choice)

@@ -179,7 +179,7 @@ def test_the_choice_has_the_highest_summed_log_probability(tmp_path, variant, sh
 class Dictated:
     """A guide that leaves every fourth token to the model."""
 
-    top = 0
+    top, only = 0, torch.arange(1, VOCABULARY)
 
     def allowed(self):
         return np.arange(1, VOCABULARY)

@@ -55,7 +55,7 @@ def test_any_prompt_gets_a_label_and_a_strange_one_a_low_confidence(on_labels, t
     model, rows = nanotrain.load(on_labels), labelled(30, 1)
     known, strange = model.answer_all([row["prompt"] for row in rows]), model.answer_all(["XYZ?", "1984", ""])
     assert [answer.text for answer in known] == [row["response"] for row in rows]
-    assert np.median([answer.confidence for answer in known]) > 0.5
+    assert np.median([answer.confidence for answer in known]) > 0.8
     assert all(answer.text in LABELS.values() and answer.confidence <= 0.2 for answer in strange[:2])
     assert strange[2] == nanotrain.Answer(text=None, confidence=None)
     assert model.generate("XYZ?") == strange[0].text
