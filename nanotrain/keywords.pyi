@@ -23,6 +23,7 @@ class PretrainKeywords(TypedDict, total=False):
     public: bool | None
     dry_run: bool | None
     overwrite: bool | None
+    teacher: str | PathLike[str] | None
     eval_fraction: float | None
     allow_new_data: bool | None
     steps: int | None
@@ -121,6 +122,7 @@ class FinetuneKeywords(TypedDict, total=False):
     public: bool | None
     dry_run: bool | None
     overwrite: bool | None
+    teacher: str | PathLike[str] | None
     eval_fraction: float | None
     allow_new_data: bool | None
     steps: int | None

@@ -85,6 +85,8 @@ class Trainer(trainer.Trainer):
         settings = resolve(Finetune, flags, is_run=False)
         if settings.classify:
             raise UserError("a classifier is fitted to all of its rows at once. Call finetune(classify=True).")
+        if settings.teacher:
+            raise UserError("a teacher scores all rows before the first step. Call finetune(teacher=...).")
         if unused := [name for name in flags if name in ONLY_FOR_RUNS]:
             console.note(f"a Trainer leaves these to your loop, and does not use them: {', '.join(unused)}")
         self._start = start = Pretrained(settings.model, settings.revision)

@@ -15,7 +15,7 @@ _SHAPES_OF_VERSION_1 = {  # the built-in ones, by family, layers and width
     ("llama", 24, 1024): "builtin:350m",
 }
 _FILES_OF_VERSION_4 = {"dpo": ["reference.safetensors"], "grpo": ["completions.jsonl"]}
-_LATER_FLAGS = ("system_column", "ignore_columns", "schema")
+_LATER_FLAGS = ("system_column", "ignore_columns", "schema", "api_model", "api_concurrency", "api_timeout")
 _LATER_INFO = ("ignored_columns", "parse_special_tokens", "longest_response", "reasons", "local_base", "schema")
 
 

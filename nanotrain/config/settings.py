@@ -12,9 +12,23 @@ from nanotrain.common.validation import Fraction, NonNegativeFloat, NonNegativeI
 LENGTHS = ("steps", "epochs", "tokens", "minutes")
 _WHAT, _EXPORT, _LORA, _DATA, _LENGTH, _SAMPLING = "What to run", "Export", "LoRA", "Data", "Length", "Sampling"
 _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING = "Optimizer and randomness", "Hardware", "Saving and reporting", "Uploading"
-_OBJECTIVE = "Objectives"
-GROUPS = (_WHAT, _EXPORT, _LORA, _OBJECTIVE, _DATA, _LENGTH, _SAMPLING, _OPTIMIZER, _HARDWARE, _SAVING, _UPLOADING)
+_OBJECTIVE, _API = "Objectives", "A model behind an API"
+GROUPS = (
+    _WHAT,
+    _API,
+    _EXPORT,
+    _LORA,
+    _OBJECTIVE,
+    _DATA,
+    _LENGTH,
+    _SAMPLING,
+    _OPTIMIZER,
+    _HARDWARE,
+    _SAVING,
+    _UPLOADING,
+)
 _ROUNDED_BASES = ("--base-precision int8", "--base-precision int4")
+_LOCAL = ("--template", "--revision", "--precision", "--base-precision", "--parse-special-tokens", "--schema auto")
 CONFLICTS = (  # two options that do not go together, and why
     ("--optimizer muon", "--shard", "Muon needs each matrix whole"),
     ("--optimizer muon", "--state-precision bf16", "Muon's update is not rounded for bf16"),
@@ -29,6 +43,7 @@ CONFLICTS = (  # two options that do not go together, and why
     *(("--classify", base, "a classifier is saved whole") for base in _ROUNDED_BASES),
     ("--classify", "--shard", "a classifier is saved whole"),
     ("--classify", "--precision fp8", "FP8 is too coarse for its head"),
+    *(("--api-model", local, "the server decides that") for local in _LOCAL),
     ("--reward", "--shard", "sampling needs each weight whole"),
     ("--reward", "--tokens", "how many tokens the model will write is not known"),
     ("--overwrite", "--extend", "one starts a run again, and the other goes on with it"),
@@ -40,6 +55,9 @@ _NEEDS = (  # an option, and another without which it means nothing
     ("--fp8-scaling", "--precision fp8"),
     ("--fp8-scaling delayed", "--fp8-backend te"),
     *((base, "--lora") for base in _ROUNDED_BASES),
+    ("--api-concurrency", "--api-model"),
+    ("--api-timeout", "--api-model"),
+    ("--api-model", "--data"),
     ("--top-k", "--temperature"),
     ("--top-p", "--temperature"),
 )
@@ -164,6 +182,11 @@ class Publishing(Settings):
 class Training(Publishing, Computing, Tokenizing):
     dry_run: bool = _flag(_WHAT, False, "Show what would be trained, and stop. No weights are loaded.")
     overwrite: bool = _flag(_WHAT, False, "Start again in --out. Only what the earlier run wrote is deleted.")
+    teacher: str | None = _flag(
+        _WHAT,
+        None,
+        "A model with the same vocabulary, whose probabilities are learned. It answers rows that lack a response.",
+    )
     eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
     names_data: bool = True  # no flag: false where the sources are those that the run in --out remembers
@@ -344,6 +367,9 @@ class Generate(Prompting, Computing):
     overwrite: bool = _flag(_WHAT, False, "Replace --out, and the saved answers of another job.")
     choices: str | None = _flag(_WHAT, None, _CHOICES)
     schema: str | None = _flag(_WHAT, None, _SCHEMA)
+    api_model: str | None = _flag(_API, None, "The model's name, where --model is an address such as http://HOST/v1.")
+    api_concurrency: Annotated[int, up_to(256)] | None = _flag(_API, None, "Requests at once. By default 8.")
+    api_timeout: PositiveFloat | None = _flag(_API, None, "Seconds to wait for a reply. By default 120.")
     encoding: str | None = _flag(_DATA, None, _ENCODING)
     base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Of the blocks' matrices. Fewer bits take less memory.")
     max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, _NEW_TOKENS)
@@ -354,6 +380,8 @@ class Generate(Prompting, Computing):
 
     def check(self) -> None:
         super().check()
+        if self.model.lower().startswith(("http://", "https://")) != bool(self.api_model):
+            raise UserError("an API takes both --model, its address such as http://HOST/v1, and --api-model NAME.")
         if self.data and self.prompt is not None:
             raise UserError("--data and --prompt each say what to answer. Give one.")
         if self.data and not self.out:
@@ -454,7 +482,7 @@ class Compare(Settings):
 
 ONLY_FOR_RUNS = (  # flags of finetune whose work a Trainer leaves to the user's loop
     *("data", "eval_data", "eval_fraction", "allow_new_data", "encoding", "out", "overwrite", "dry_run"),
-    *("classify", "classify_layers", "old_rows"),
+    *("classify", "classify_layers", "old_rows", "teacher"),
     *(
         name
         for name, field in Finetune.flags().items()
@@ -466,6 +494,6 @@ SAMPLING = (  # flags of generate that may change from one call of a loaded mode
     *("system", "prompt_format", "prompt_column", "system_column", "ignore_columns", "choices", "schema"),
     *(name for name, field in Generate.flags().items() if field.metadata["group"] == _SAMPLING),
 )
-ONLY_FOR_COMMAND = ("prompt", "data", "out", "overwrite", "encoding")  # flags of generate
+ONLY_FOR_COMMAND = ("prompt", "data", "out", "overwrite", "encoding", "api_model", "api_concurrency", "api_timeout")
 POSITIONAL = ("runs",)  # settings that are given without their name
 COMMANDS = {kind.command(): kind for kind in (Pretrain, Finetune, Prepare, Generate, Evaluate, Serve, Export, Compare)}

@@ -17,7 +17,7 @@ from nanotrain.config.settings import Settings, flag
 COUNTS = ("tokens", "data_tokens")  # may be written 334M or 1e9
 _COUNT = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,12})?(?:e\+?\d\d?)?)([kmbt]?)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out", "choices", "schema")
+PATHS = ("data", "eval_data", "model", "tokenizer", "template", "recipe", "out", "choices", "schema", "teacher")
 _COLUMNS = ("prompt", "response", "text", "messages", "chosen", "rejected")
 SOURCE_OPTIONS = (*_COLUMNS, "marks", "split", "encoding", "format", "sheet")
 _FORMATS = ("text", "json", "csv", "tsv")

@@ -173,10 +173,14 @@ def _with_values(batch: Batch, groups: Sequence[Group], rows: int) -> Batch:
     given = [value for group in groups for value in group.row_values]
     of_rows[: len(given)] = given
     of_uses = np.zeros(len(row_of_use), np.float32)
-    if by_row := [values for group in groups for values in group.token_values]:
-        in_row_order = np.concatenate(by_row)
-        of_uses[np.argsort(row_of_use, kind="stable")[: len(in_row_order)]] = in_row_order
-    return batch._replace(values=Values(torch.from_numpy(of_rows), torch.from_numpy(of_uses)))
+    by_token = np.concatenate([values for group in groups for values in group.token_values] or [np.empty(0)])
+    uses = np.argsort(row_of_use, kind="stable")[: len(by_token)]
+    soft = np.zeros((len(batch.targets.tokens), by_token.shape[1] if by_token.ndim == 2 else 0), np.float32)
+    if by_token.ndim == 2:
+        soft[batch.targets.uses[1].numpy()[uses]] = by_token
+    else:
+        of_uses[uses] = by_token
+    return batch._replace(values=Values(*map(torch.from_numpy, (of_rows, of_uses, soft))))
 
 
 def collate(

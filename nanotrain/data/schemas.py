@@ -129,3 +129,12 @@ def for_other_programs(trained: Schema) -> Schema:
         return {"type": node["type"], "additionalProperties": {"anyOf": kinds}} if node.get(ANY_ORDER) else node
 
     return _mapped({key: value for key, value in trained.items() if key != SEPARATORS}, opened)
+
+
+def only_enum(schema: Schema) -> tuple[str, list[str]] | None:
+    """The key and the values, if it is that of an object with one property, which is an enum of texts."""
+    with contextlib.suppress(LookupError, ValueError, AttributeError, TypeError):
+        ((key, own),) = schema["properties"].items()
+        own = schema["$defs"][own["$ref"].removeprefix("#/$defs/")] if "$ref" in own else own
+        return key, [value for value in own["enum"] if isinstance(value, str)]
+    return None

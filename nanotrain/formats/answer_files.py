@@ -15,12 +15,11 @@ from typing import Any
 
 from nanotrain.common import UserError, files, validation
 from nanotrain.config import migrations
-from nanotrain.data.read.row import Row, plain_name
+from nanotrain.data.read.row import FORMULA, Row, plain_name
 
 VERSION = 2
 NOT_RESUMED = "evaluate"  # as a job: whatever comes next writes over its rows
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_FORMULA = re.compile(r"[\t\r]|\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 
@@ -41,7 +40,7 @@ def _cell(value: Any) -> str:
     """An apostrophe keeps a spreadsheet from taking text for a formula."""
     value = _plain(value)
     text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return f"'{text}" if FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def as_csv(table: Iterable[Iterable[Any]], delimiter: str) -> str:

@@ -35,7 +35,9 @@ class Choices:
 class LabelGuide:
     """Walks down the trie. The model is asked only where that forks."""
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: Choices, key: str | None = None) -> None:
+        """A server puts the label into a JSON object under `key`."""
+        self.key = key
         self._choices, self._path, self.top = choices, list[int](), len(choices.texts)
         self.only: torch.Tensor | None = choices.tokens
 

@@ -90,28 +90,32 @@ class TwoReadings:
             yield block
 
 
-def _added_columns(has_choices: bool) -> list[str]:
+def added_columns(has_choices: bool) -> list[str]:
     return ["prediction", "confidence", *["probability"] * has_choices]
 
 
-def _added_values(answer: Answer, has_choices: bool) -> dict[str, object]:
-    return dict(zip(_added_columns(has_choices), (answer.text, answer.confidence, answer.probability), strict=False))
+def added_values(answer: Answer, has_choices: bool) -> dict[str, object]:
+    return dict(zip(added_columns(has_choices), (answer.text, answer.confidence, answer.probability), strict=False))
 
 
-def _survey(
-    questions: Iterable[prompts.Question], answerer: Answerer, header: answer_files.Header
+def survey(
+    questions: Iterable[prompts.Question],
+    problem_of: Callable[[Any], str | None],
+    header: answer_files.Header,
+    is_quiet: bool = False,
 ) -> tuple[int, Problems]:
     """Counts the rows and finds their faults, before any time goes into answers."""
     count, problems, held_back = 0, Problems(), list[str]()
     with console.progress("Reading", None, iterable=questions, unit=" rows") as bar:
         for count, question in enumerate(bar, 1):
             header.add(question.row)
-            if problem := answerer.problem(question.prompt):
+            if problem := problem_of(question.prompt):
                 held_back.append(problem)
             if len(held_back) == count:  # if no row is usable, one error says it all
                 if count > _SHOWN_PROBLEMS and isinstance(question.prompt, UserError):
                     break
                 continue
+            held_back *= not is_quiet
             while held_back:
                 problems.add(held_back.pop(0))
     if held_back or not count:
@@ -139,8 +143,8 @@ def answer_file(settings: Generate, generator: Generator, system: str | None, sa
         console.note("weights are not used: every row is answered once")
     guide = prompting.guide_of(settings, generator)
     questions = TwoReadings(functools.partial(prompts.prompts_of, sources, columns, system))
-    header, most = answer_files.Header(_added_columns(bool(choices))), prompting.max_new_tokens(settings, start)
-    count, problems = _survey(questions.first(tally), Answerer(generator, most, sampler, choices), header)
+    header, most = answer_files.Header(added_columns(bool(choices))), prompting.max_new_tokens(settings, start)
+    count, problems = survey(questions.first(tally), Answerer(generator, most, sampler, choices).problem, header)
     audit.show_tally(tally)
 
     used = dataclasses.replace(settings, max_new_tokens=most, parse_special_tokens=generator.parse_special)
@@ -152,7 +156,7 @@ def answer_file(settings: Generate, generator: Generator, system: str | None, sa
         for block in answered(
             Answerer(generator, most, sampler, choices, guide), questions.second(), count, None, done
         ):
-            rows = [question.row.as_given() | _added_values(answer, bool(choices)) for question, answer in block]
+            rows = [question.row.as_given() | added_values(answer, bool(choices)) for question, answer in block]
             file.append(rows, sum(answer.is_cut for _, answer in block))
     problems.cut = file.progress.cut
     problems.summarize()
@@ -169,7 +173,7 @@ class AnswerCheck:
         columns, system = prompting.columns_of(settings, start.info), prompting.system_of(settings, start)
         self._questions = TwoReadings(lambda tally: prompts.questions_of(sources, columns, system))
         self._choices = prompting.choices_of(settings.choices, start)
-        self._header = answer_files.Header([*_added_columns(bool(self._choices)), "correct"])
+        self._header = answer_files.Header([*added_columns(bool(self._choices)), "correct"])
         is_same_format = settings.prompt_format in (None, start.info.prompt_format or "")  # else no hash would match
         self._trained = stored_rows.prompts_of(start) if is_same_format else None
         self._overwrite, self.are_right = settings.overwrite, bytearray()  # for each row that is compared
@@ -212,7 +216,7 @@ class AnswerCheck:
                     is_right = None if reference is None else scores.add(answer.text, reference, answer.confidence or 0)
                     self.are_right += bytes([] if is_right is None else [is_right])
                     seen += self._was_trained_on(prompt)
-                    rows.append(row.as_given() | _added_values(answer, bool(self._choices)) | {"correct": is_right})
+                    rows.append(row.as_given() | added_values(answer, bool(self._choices)) | {"correct": is_right})
                 if file:
                     file.append(rows)
         problems.summarize()

@@ -142,6 +142,8 @@ def conclude(session: Session, generator: Generator, loader: Loader, trained: in
     lines["Confidence"] = (
         f"calibrated on {len(held_out):,} held-out rows" if held_out else "a guess: no rows were held out"
     )
+    if session.settings.teacher:  # it has learned the teacher's labels, and not the rows'
+        return lines
     try:
         asked, stride = (
             can_ask * trained // _TRAINED_FOR_EACH_ASKED,

@@ -121,7 +121,7 @@ def _of_pairs(generator: Generator, machine: Machine, pairs: Sequence[Group]) ->
 
     def log_probs(model: Pretrained, title: str) -> np.ndarray:
         known = dpo.score_answers(_scorer(model.load(machine.device, storage), machine, pairs, SFT()), pairs, {}, title)
-        return np.array([[known[dpo.key_of(row)] for row in pair.rows] for pair in pairs])
+        return np.array([[known[row.key] for row in pair.rows] for pair in pairs])
 
     of_reference = log_probs(reference, "Reference") if reference else 0
     own, lengths = log_probs(start, "Scoring"), np.array([[row.targets for row in pair.rows] for pair in pairs])

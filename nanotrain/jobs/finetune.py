@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import datetime
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from nanotrain.formats.hf.adapter_config import AdapterConfig
 from nanotrain.formats.hf.classifier import Classifier
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs import classifying, concluding, prompting, reading, replay
+from nanotrain.jobs import classifying, concluding, distilling, prompting, reading, replay
 from nanotrain.model import Decoder
 from nanotrain.run import overwrite, report, setup, stored_rows
 from nanotrain.run.blueprint import Blueprint
@@ -116,7 +116,7 @@ def live_generator(
 
 
 def _rows(
-    session: Session, start: Pretrained, today: datetime.date, functions: Functions
+    session: Session, start: Pretrained, today: datetime.date, functions: Functions, answer_rows: Callable[[], None]
 ) -> tuple[Objective, Rows, bool]:
     """The run's own rows, or else those of its sources. Last comes whether they are yet to be stored."""
     settings, folder, inputs = session.settings, session.folder, session.inputs
@@ -130,6 +130,7 @@ def _rows(
         return objectives.choose(settings, (), columns, functions, length), rows, False
     encoder = prompting.row_encoder(settings, start, folder.choose("window", length), today, inputs.asks)
     with folder.reading_again():
+        answer_rows()
         objective = objectives.choose(settings, inputs.sources, encoder.columns, functions, length)
         rows = reading.read(objective, start, encoder, inputs.sources, inputs.eval_sources)
     original = start.original if isinstance(start, Classifier) else start
@@ -146,12 +147,25 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
     config = None if settings.classify else adapter_for(settings, start)
 
     with session.open_folder("adapter" if config else "model") as folder:
+        teacher, original = distilling.teacher_of(session), start
+
+        def answer_rows() -> None:
+            if teacher:
+                distilling.answer_rows(session, teacher, original)
+
         if settings.classify:
+            if "labels" not in folder.chosen:
+                answer_rows()
             start = classifying.classifier_for(session, start)
             config = adapter_for(settings, start)
         today = datetime.date.fromisoformat(folder.choose("date", datetime.date.today().isoformat()))
-        objective, rows, must_store = _rows(session, start, today, functions or {})
+        objective, rows, must_store = _rows(session, start, today, functions or {}, answer_rows)
         training, held_out, survey = rows
+        if teacher:
+            objective.learn_from(teacher)
+        if teacher and must_store:
+            distilling.check_vocabulary(teacher.start, start.tokenizer)
+            distilling.check_prompting(teacher.start, survey.info)
         if isinstance(objective, Classify) and isinstance(start, Classifier):
             objective.label_ids, objective.names = start.label_ids, classifying.name_rows(start, survey.info.system)
         tally, scores_overlap = Tally(survey.tally), folder.chosen.get("scores_overlap", False)
@@ -182,6 +196,7 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
             lengths=np.concatenate([d.row_lengths for d in training]),
             tally=tally,
             description={"Model": f"{start.name} ({start.spec.model_type}), {trained}"}
+            | ({"Teacher": teacher.name} if teacher else {})
             | survey.description
             | objective.describe(),
             counts=survey.counts,

@@ -1,6 +1,7 @@
 """Prints a model's continuation of a prompt, or its answer; answers each row of a file; or chats."""
 
 import contextlib
+import importlib.util
 import io
 import random
 import sys
@@ -173,6 +174,10 @@ def _chat(generator: Generator, settings: Generate) -> None:
 
 
 def run(settings: Generate) -> None:
+    if settings.api_model:
+        if not all(map(importlib.util.find_spec, ("openai", "jsonschema"))):
+            raise UserError('an API needs its client. Install it with pip install "nanotrain[api]".')
+        return importlib.import_module("nanotrain.jobs.remote").answer_file(settings)
     generator = generator_for(settings)
     if settings.data:
         return answering.answer_file(settings, generator, system_for(generator, settings), sampler_for(settings))

@@ -116,6 +116,18 @@ def guide_of(settings: Evaluate | Generate, generator: Generator) -> Guides | No
     return functools.partial(LabelGuide, generator.labels) if is_for_labels else None
 
 
+def choices_in(given: str) -> tuple[str, ...]:
+    if not Path(given).is_file():
+        raise UserError(
+            f"there is no file {given}. --choices takes one with an answer on each line or, for a run, auto."
+        )
+    with readers.unpacked(Path(given)) as (_, file), readers.decoded(file, given, None) as text:
+        choices = tuple(dict.fromkeys(filter(None, (line.strip("\ufeff").strip() for line in text))))
+    if not 2 <= len(choices) <= _MOST_CHOICES:
+        raise UserError(f"{given} has {len(choices):,} choice(s). Write from 2 to {_MOST_CHOICES:,}, one on each line.")
+    return choices
+
+
 def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
     """For --choices."""
     if given is None or given == "none":
@@ -128,12 +140,7 @@ def choices_of(given: str | None, start: Pretrained) -> tuple[str, ...]:
                 "in two rows each on average. Give --choices a file with one on each line."
             )
         return start.info.labels
-    if not Path(given).is_file():
-        raise UserError(f"there is no file {given}. --choices takes a file with one answer on each line, or auto.")
-    with readers.unpacked(Path(given)) as (_, file), readers.decoded(file, given, None) as text:
-        choices = tuple(dict.fromkeys(filter(None, (line.strip("\ufeff").strip() for line in text))))
-    if not 2 <= len(choices) <= _MOST_CHOICES:
-        raise UserError(f"{given} has {len(choices):,} choice(s). Write from 2 to {_MOST_CHOICES:,}, one on each line.")
+    choices = choices_in(given)
     if start.info.labels and (unknown := [choice for choice in choices if choice not in start.info.labels]):
         problem = f"{len(unknown):,} choice(s) are no label that the model was trained on, such as {unknown[0]!r:.60}"
         console.note(f"{problem}. {did_you_mean(unknown[0], start.info.labels)}".rstrip(". "))

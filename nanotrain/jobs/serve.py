@@ -8,11 +8,14 @@ import os
 import random
 import socket
 import threading
+from typing import Any
 
 from nanotrain.common import UserError, console
 from nanotrain.config.settings import Generate, Serve
+from nanotrain.data import schemas
 from nanotrain.data.chat.fields import Conversation
 from nanotrain.inference.generator import Generator, prompt_ids
+from nanotrain.inference.guides import LabelGuide
 from nanotrain.inference.sampling import Completion, Sampler
 from nanotrain.jobs import generate, prompting
 from nanotrain.server.protocol import MOST_SEQUENCES, Body, ChatBody, Refusal, TextBody
@@ -50,11 +53,21 @@ def _text_ids(generator: Generator, prompt: str | list[int]) -> list[int]:
     return prompt
 
 
+def _guide(generator: Generator, schema: dict[str, Any]) -> prompting.Guides:
+    """A model that knows only labels cannot write JSON. It can choose within an enum, which is then wrapped."""
+    if not generator.confidence or generator.start.info.schema:
+        return prompting.schema_guide(generator, schema)
+    key, texts = schemas.only_enum(schema) or ("", [])
+    if not texts or not set(texts) <= set(generator.start.info.labels):
+        raise UserError("this model answers with labels, so a schema must be one property with an enum of those.")
+    return functools.partial(LabelGuide, generator.choices(texts), key)
+
+
 def _completions(
     generator: Generator, flags: Generate, usual_guide: prompting.Guides | None, body: Body
 ) -> list[Completion]:
     start, limit = generator.start, generator.start.spec.max_length
-    guide = None if body.schema is None else prompting.schema_guide(generator, body.schema)
+    guide = None if body.schema is None else _guide(generator, body.schema)
     if isinstance(body, ChatBody):
         prompts = [_chat_ids(generator, flags, [message.plain() for message in body.messages])]
         guide, top = guide or usual_guide, body.top_logprobs

@@ -15,6 +15,9 @@ from nanotrain.ops.quantized import Int8
 Branches = tuple[Tensor, ...]  # outputs that are still to be added to the residual stream
 
 
+_GATHERED_AT_ONCE = 1 << 24  # values of a head's rows
+
+
 class Linear(nn.Module):
     """One matmul for one or more projections of the same input, whose outputs lie side by side."""
 
@@ -88,6 +91,27 @@ class TokenTable(nn.Module):
     def loss(self, hidden: Tensor, targets: Tensor, counts: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """-(log_probs(...) * counts).sum(), in one pass over the head, and those log_probs without gradients."""
         return ops.head_loss(*self._head(hidden, temperature), targets, counts)
+
+    def _log_odds(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """From (targets, 1 + k) ids to (targets, k): how far each one's logit is below the first's."""
+        logits = (self.embed(ids.flatten()).unflatten(0, ids.shape) @ reference.widened(hidden)[..., None])[..., 0]
+        logits = reference.soft_cap(logits if self.bias is None else logits + self.bias[ids], self.cap)
+        return logits[:, :1] - logits[:, 1:]
+
+    def soft_loss(self, hidden: Tensor, targets: Tensor, counts: Tensor, soft: Tensor) -> tuple[Tensor, Tensor]:
+        """As `loss`, for the KL divergence from a teacher, of which `soft` has the likeliest tokens.
+
+        Each one's cross-entropy is the target's plus a difference of two logits, so `loss` does all the heavy work. A
+        target that is not among them counts whole, which on average stands in for the teacher's other tokens.
+        """
+        ids, probabilities = soft.tensor_split(2, dim=1)
+        ids = torch.cat([targets[:, None], ids.long()], dim=1)
+        weights = probabilities.sum(1) + (ids[:, 1:] != ids[:, :1]).all(1)
+        loss, log_probs = self.loss(hidden, targets, counts * weights)
+        size = max(1, _GATHERED_AT_ONCE // (ids.shape[1] * hidden.shape[1]))
+        chunks = zip(hidden.split(size), ids.split(size), strict=True)
+        log_odds = torch.cat([reference.checkpoint(self._log_odds, *chunk) for chunk in chunks])
+        return loss + ((probabilities * log_odds + probabilities.xlogy(probabilities)).sum(1) * counts).sum(), log_probs
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,7 @@ class Values(NamedTuple):
 
     of_rows: Tensor  # (rows + 1,) fp32; the last is for filler
     of_uses: Tensor  # (uses,) fp32, beside Targets.uses
+    soft_targets: Tensor  # (targets, 2 * k) fp32: the ids of a teacher's k likeliest tokens, then their probabilities
 
 
 _NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")

@@ -115,6 +115,8 @@ class Session:
             folder.chosen["commit"] = start.commit
         if folder.stored and start:
             folder.expect({"content.model": start.content()})
+        if job.objective.teacher and not settings.dry_run:
+            folder.expect({"content.teacher": job.objective.teacher.content})
         if not self.inputs.were_found:
             console.note("the run has stored its data, so its sources are not looked at")
         folder.claim([*job.objective.files, *job.files])
@@ -213,6 +215,10 @@ class Session:
     def _run(self, job: Job, plan: Plan, estimate: MemoryEstimate, pass_tokens: int, shares_prefixes: bool) -> None:
         settings, folder, machine = self.settings, self.folder, estimate.machine
         objective, loader = job.objective, job.data.loader
+        if teacher := objective.teacher:
+            trained = loader.distinct(max(plan.examples, SAMPLE_EXAMPLES) if self._is_planned else 1 << 50)
+            taught = [*trained, *(loader.held_out_examples() if objective.judges_by_teacher else ())]
+            self.processes.main_first(lambda: teacher.score(folder.path / "data", taught, machine))
         is_int4 = estimate.base_precision == "int4"
         saved = saved_adapter(folder.path, folder.final) if folder.stored and is_int4 else None
         blueprint = job.blueprint.with_fitted_base(settings, machine, saved, job.data.training_rows())

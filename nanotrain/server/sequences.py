@@ -1,6 +1,7 @@
 """One choice of a response, from its logits to its JSON, and the loop that runs all of them in the one engine."""
 
 import itertools
+import json
 import queue
 import time
 import traceback
@@ -76,7 +77,11 @@ class Choice:
             self._text += "".join(self._pieces)
         ends = [self._text.index(stop) for stop in self._stops if stop in self._text]
         self.is_done = bool(ends) or not going_on
-        if self.is_done:
+        if (key := getattr(self.completion.guide, "key", None)) is not None:
+            if self.is_done:
+                self._text = json.dumps({key: answer_of(self.generator, self.completion).text}, ensure_ascii=False)
+                self._send(len(self._text), "length" if self.completion.is_cut else "stop")
+        elif self.is_done:
             self._send(min(ends, default=len(self._text)), "length" if self.completion.is_cut and not ends else "stop")
         elif self.body.stream:  # the end of the text may be the start of a stop
             self._send(max(0, len(self._text) + 1 - max(map(len, self._stops), default=1)), None)

@@ -262,7 +262,7 @@ def test_a_job_that_was_stopped_before_there_were_confidences_goes_on_without(
     data, out = write_rows(tmp_path / "a.jsonl", [{"prompt": text} for text in sentences(5)]), tmp_path / f"b{suffix}"
     flags, append = ["--model", base_model, "--data", data, "--max-new-tokens", 2], answer_files.AnswerFile.append
     with monkeypatch.context() as old:
-        old.setattr("nanotrain.jobs.answering._added_columns", lambda has_choices: ["prediction"])
+        old.setattr("nanotrain.jobs.answering.added_columns", lambda has_choices: ["prediction"])
         run("generate", *flags, "--out", tmp_path / f"whole{suffix}")
         old.setattr(
             answer_files.AnswerFile, "append", lambda *given: append(*given) or signal.raise_signal(signal.SIGINT)

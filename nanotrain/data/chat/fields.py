@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from nanotrain.common import UserError
 from nanotrain.data.chat import doubts, turns
 from nanotrain.data.chat.turns import Message, as_text
-from nanotrain.data.read.row import NO_COLUMN, Row, plain_name
+from nanotrain.data.read.row import FORMULA, NO_COLUMN, Row, plain_name
 
 _ROLES = ("text", "messages", "prompt", "response")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 RESPONSES = ("response", "output", "completion", "answer")
+_ANSWERED = ("prediction", "confidence")  # what generate --data adds; the first is the response where no other is
 _PAIRS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -117,6 +118,14 @@ def _exchange(row: Row, prompt: str, response: str) -> tuple[list[Message], list
     return turns.as_history(history, where) + messages, [*contexts, "history"]
 
 
+def _unescaped(row: Row) -> Row:
+    """A table of answers has an apostrophe before what a spreadsheet would take for a formula."""
+    if not (all(name in row.fields for name in _ANSWERED) and re.search(r"(?i)\.[ct]sv\b", row.where)):
+        return row
+    escaped = {k: v[1:] for k, v in row.fields.items() if isinstance(v, str) and v[:1] == "'" and FORMULA.match(v, 1)}
+    return row._replace(fields=row.fields | escaped)
+
+
 def pair_columns(names: Collection[str]) -> tuple[str, str] | None:
     """Those of a chosen and a rejected answer."""
     return next((pair for pair in _PAIRS if all(name in names for name in pair)), None)
@@ -205,10 +214,17 @@ class Columns:
             prompt = conversation if self.messages else self._first("prompt", prompts, names)
             if prompt and (response := self._first("response", RESPONSES, names)):
                 return prompt, response
+            prompt = prompt or (None if self.prompt else self._first("prompt", ("text",), names))
+            if prompt and not self.response and all(name in names for name in _ANSWERED):
+                return prompt, _ANSWERED[0]
             if self.names:
                 return ()
         text = self._first("text", ("text",), names)
         return (text,) if text else ()
+
+    def response_in(self, names: Collection[str]) -> str:
+        """The column that has the response, or would have it."""
+        return self._first("response", RESPONSES, names) or plain_name(self.response or RESPONSES[0])
 
     def usable(self, names: Collection[str]) -> bool:
         return bool(self.recognise(names))
@@ -244,7 +260,7 @@ class Columns:
         filled = [name for name in fields if fields[name] not in (None, "")]
         names = self.recognise(filled)
         prompts = (*_PROMPTS, plain_name(self.trained.get("prompt", "prompt")))
-        if not names or (names == ("text",) and any(name in filled for name in prompts)):
+        if not names or (names == ("text",) and (any(name in filled for name in prompts) or _ANSWERED[0] in fields)):
             return self.recognise(fields)
         return names
 
@@ -272,7 +288,7 @@ class Columns:
     def read(self, row: Row) -> Content:
         if row.is_plain:
             return Content(("plain text",), row.fields["text"], ("text",))
-        row = self.visible(row)
+        row = _unescaped(self.visible(row))
         names = self._names_in(row.fields)
         if not names:
             if not self.names and not self.text_only:
@@ -339,7 +355,7 @@ class Columns:
             messages = turns.as_messages(fields[names[0]], names[0], where)
             if messages and messages[-1]["role"] != "assistant":
                 _refuse_pair(row)
-                if response := first(*RESPONSES):
+                if response := first(*RESPONSES, *_ANSWERED[:1] * (_ANSWERED[1] in fields)):
                     messages = turns.answered(messages, response, where)
         is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
         reasonings = self._declared("reasoning") or (() if self.response else turns.REASONINGS)

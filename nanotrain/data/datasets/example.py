@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nanotrain.common.files import short_hash
+
 
 class Example(NamedTuple):
     tokens: np.ndarray
@@ -15,6 +17,10 @@ class Example(NamedTuple):
     def length(self) -> int:
         """The tokens that the model reads. The last is only a target."""
         return len(self.tokens) - 1
+
+    @property
+    def key(self) -> int:
+        return short_hash(self.tokens.tobytes() + self.scored.tobytes())
 
     @property
     def targets(self) -> int:
@@ -27,7 +33,7 @@ class Group(NamedTuple):
     rows: Sequence[Example]
     weight: int  # its part in the denominator of the step's loss
     row_values: Sequence[float] = ()  # for each row, a number that the objective wants on the device
-    token_values: Sequence[np.ndarray] = ()  # the same for each of each row's scored tokens
+    token_values: Sequence[np.ndarray] = ()  # the same for each of each row's scored tokens; or, in 2-D, soft targets
     has_gradient: bool = True  # else it is counted, but not computed
     details: Any = None  # what else the objective has read of it, such as a label
 

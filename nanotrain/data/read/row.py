@@ -1,6 +1,7 @@
 """What every reader yields, and the limits that all of them share."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
@@ -11,6 +12,9 @@ LARGEST_ROW = 64 << 20  # characters
 DEEPEST_JSON = 100
 NUMBERED = "column_"  # starts the name of a column that has none
 NO_COLUMN = "\0"  # a name that no file gives a column
+FORMULA = re.compile(
+    r"[\t\r]|\s*[=+@\uff1d\uff0b\uff0d\uff20-]"
+)  # a cell that starts so is written after an apostrophe
 
 Tally = Counter[str]  # all that was skipped, cut or assumed, by a description that follows its count
 Usable = Callable[[Collection[str]], bool]  # whether a row with these columns can be trained on

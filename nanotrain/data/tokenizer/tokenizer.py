@@ -106,6 +106,10 @@ class Tokenizer:
         )
 
     @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._opening.get_vocab()
+
+    @property
     def templates(self) -> tuple[str | None, str | None]:
         return self.chat_template, self.tool_template
 

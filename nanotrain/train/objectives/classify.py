@@ -149,8 +149,15 @@ class Classify(Objective):
         log_probs = (hidden.float() @ labels.values.T).log_softmax(1)
         classes = torch.searchsorted(labels.ids, targets.tokens).clamp(max=len(labels.ids) - 1)  # filler counts 0
         own = log_probs.gather(1, classes[:, None])[:, 0]
+        if batch.values:  # the KL divergence from a teacher, as in TokenTable.soft_loss
+            ids, probabilities = batch.values.soft_targets.tensor_split(2, dim=1)
+            theirs = log_probs.gather(1, torch.searchsorted(labels.ids, ids.long()).clamp(max=len(labels.ids) - 1))
+            own = own * (ids != targets.tokens[:, None]).all(1)
+            own = own + (probabilities * theirs - probabilities.xlogy(probabilities)).sum(1)
+        elif torch.is_grad_enabled():
+            own = own.lerp(log_probs.mean(1), _SMOOTHING)
         if torch.is_grad_enabled():
-            return {"loss": -(own.lerp(log_probs.mean(1), _SMOOTHING) * targets.counts).sum()}
+            return {"loss": -(own * targets.counts).sum()}
         return {
             "loss": -(own * targets.counts).sum(),
             "accuracy": ((log_probs.argmax(1) == classes) * targets.counts).sum(),

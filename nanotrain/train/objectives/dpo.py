@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanotrain.common import UserError, console, files
+from nanotrain.common import UserError, console
 from nanotrain.config.settings import Finetune
 from nanotrain.data import Example, Group, Source, Tally, packing
 from nanotrain.data.chat.fields import Columns
@@ -33,16 +33,12 @@ REFERENCE = ArrayFile("reference.safetensors", 1, "the reference is computed aga
 BETA = 0.1
 _ROWS_AT_ONCE, _SECONDS_BETWEEN_SAVES = 256, 60
 
-LogProbs = dict[int, float]  # each answer's, by key_of
-
-
-def key_of(row: Example) -> int:
-    return files.short_hash(row.tokens.tobytes() + row.scored.tobytes())
+LogProbs = dict[int, float]  # each answer's, by its key
 
 
 def _unknown_answers(pairs: Iterable[Group], known: Mapping[int, float]) -> list[Example]:
     """Each once. Those with a common prefix stand together."""
-    rows = {key_of(row): row for pair in pairs for row in pair.rows}
+    rows = {row.key: row for pair in pairs for row in pair.rows}
     return [group.rows[0] for group in packing.in_trie_order(Group.of(rows[key]) for key in rows if key not in known)]
 
 
@@ -56,7 +52,7 @@ def score_answers(
             sums = [float(values.numpy().sum(dtype=float)) for values in trainer.all_log_probs(some)]
             if not all(map(math.isfinite, sums)):
                 raise UserError("the model's output is not finite. Check its weights, or try --precision fp32.")
-            known.update(zip(map(key_of, some), sums, strict=True))
+            known.update(zip((row.key for row in some), sums, strict=True))
             bar.update(len(some))
             if trainer.processes.is_main and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                 save()
@@ -146,7 +142,7 @@ class DPO(Objective):
             with self._start:
                 score_answers(trainer, pairs, self.reference, "Reference")
         own = trainer.processes.share(pairs)
-        return [Group(pair.rows, 1, [self.reference[key_of(row)] for row in pair.rows]) for pair in own]
+        return [Group(pair.rows, 1, [self.reference[row.key] for row in pair.rows]) for pair in own]
 
     def prepare(self, trainer: Trainer, examples: Sequence[Group]) -> StepBatch:
         return trainer.prepare(self._with_reference(trainer, examples))

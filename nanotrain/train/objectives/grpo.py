@@ -242,7 +242,7 @@ class GRPO(Objective):
 
     def sums(self, head: TokenTable, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         assert batch.values is not None
-        advantage_by_row, reference = batch.values
+        advantage_by_row, reference, _ = batch.values
         targets, filler_row = batch.targets, len(advantage_by_row) - 1
         row, target = targets.uses
         advantage = advantage_by_row[row.clamp(max=filler_row)]  # for each use

@@ -17,6 +17,7 @@ from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
+from nanotrain.train.objectives.teacher import Teacher
 from nanotrain.train.state import Metrics, State
 from nanotrain.train.trainer import RowLoss, StepBatch, Trainer
 
@@ -73,6 +74,9 @@ class Objective:
     new_tokens = 0  # that it may write after a row
     has_values = False  # whether its groups have any, which `sums` finds in `batch.values`
 
+    teacher: Teacher | None = None
+    judges_by_teacher = True  # on held-out rows too
+
     def __init__(self, settings: Finetune | None = None, functions: Functions | None = None) -> None:
         """`settings` have its own flags filled in."""
         self.settings = settings or Finetune()
@@ -106,6 +110,16 @@ class Objective:
     def fit(self, datasets: Sequence[Dataset], size: DataSize, tokenizer: Tokenizer, stop: list[int]) -> None:
         """Once the rows are known, whether they were read or stored. `stop` are the tokens that end an answer."""
 
+    def learn_from(self, teacher: Teacher) -> None:
+        if self.name not in ("sft", "classify"):
+            raise UserError(f"--teacher is for SFT and --classify, and this run is {self.name}. Leave it out.")
+        self.teacher, self.has_values, self.meaning = teacher, True, "Losses are KL divergences from the teacher."
+
+    def _own(self, trainer: Trainer, examples: Sequence[Group], is_taught: bool = True) -> Sequence[Group]:
+        """This rank's share."""
+        own = trainer.processes.share(examples)
+        return self.teacher.with_targets(own) if self.teacher and is_taught else own
+
     def describe(self) -> dict[str, str]:
         """For the opening lines."""
         return {}
@@ -129,7 +143,7 @@ class Objective:
         """Before any step or checkpoint changes the weights. Without a `run`, the examples to come are not known."""
 
     def prepare(self, trainer: Trainer, examples: Sequence[Group]) -> StepBatch:
-        batch = trainer.prepare(trainer.processes.share(examples))
+        batch = trainer.prepare(self._own(trainer, examples))
         loss = self.row_loss(trainer, examples)
         return batch._replace(loss=loss) if loss else batch
 
@@ -148,7 +162,7 @@ class Objective:
     @torch.no_grad()
     def evaluate(self, trainer: Trainer, examples: Sequence[Group]) -> Metrics:
         if not (loss := self.row_loss(trainer, examples)):
-            return trainer.evaluate(trainer.processes.share(examples))
+            return trainer.evaluate(self._own(trainer, examples, self.judges_by_teacher))
         found = loss(trainer.all_log_probs([example.rows[0] for example in examples]))
         return {name: value.item() for name, value in found.items()}
 

@@ -65,7 +65,8 @@ class SFT(Objective):
 
     def sums(self, head: TokenTable, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         targets = batch.targets
-        loss, log_probs = head.loss(hidden, targets.tokens, targets.counts)
+        given = hidden, targets.tokens, targets.counts
+        loss, log_probs = head.soft_loss(*given, batch.values.soft_targets) if batch.values else head.loss(*given)
         found = {"loss": loss, "log_probs": log_probs}
         if self.measures_accuracy and not torch.is_grad_enabled():
             found["accuracy"] = _rows_right(head, hidden, batch)
