@@ -1,4 +1,4 @@
-"""BANKING77 with five labelled rows a label and 5,000 unlabelled ones: a teacher, its student, and that student alone."""
+"""BANKING77 with five labelled rows a label and 5,000 unlabelled ones: a teacher, its student, and no teacher."""
 
 import argparse
 import csv

@@ -197,7 +197,7 @@ class SamplingKeywords(TypedDict, total=False):
     system_column: str | None
     ignore_columns: str | Sequence[str] | None
     choices: str | PathLike[str] | Sequence[str] | None
-    schema: str | PathLike[str] | dict[str, Any] | None
+    schema: str | PathLike[str] | dict[str, Any] | type | None
     max_new_tokens: int | None
     temperature: float | None
     top_k: int | None
@@ -217,7 +217,7 @@ class LoadKeywords(TypedDict, total=False):
     ignore_columns: str | Sequence[str] | None
     parse_special_tokens: bool | None
     choices: str | PathLike[str] | Sequence[str] | None
-    schema: str | PathLike[str] | dict[str, Any] | None
+    schema: str | PathLike[str] | dict[str, Any] | type | None
     base_precision: Literal["auto", "float", "int8", "int4"] | None
     max_new_tokens: int | None
     temperature: float | None
@@ -245,7 +245,7 @@ class EvaluateKeywords(TypedDict, total=False):
     base_precision: Literal["auto", "float", "int8", "int4"] | None
     answers: bool | None
     choices: str | PathLike[str] | Sequence[str] | None
-    schema: str | PathLike[str] | dict[str, Any] | None
+    schema: str | PathLike[str] | dict[str, Any] | type | None
     out: str | PathLike[str] | None
     overwrite: bool | None
     max_new_tokens: int | None

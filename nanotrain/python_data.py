@@ -53,9 +53,10 @@ def _as_file(name: str, text: str, stack: contextlib.ExitStack) -> dict[str, Pat
 
 
 def with_files(given: Mapping[str, Any], stack: contextlib.ExitStack) -> Mapping[str, Any]:
-    """In place of a schema as a dict, and of choices as a list."""
-    if isinstance(given.get("schema"), Mapping):
-        given = {**given, **_as_file("schema", as_json(given["schema"], "schema"), stack)}
+    """In place of a schema as a dict or a pydantic model, and of choices as a list."""
+    schema: Any = given.get("schema")
+    if isinstance(schema := schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema, Mapping):
+        given = {**given, **_as_file("schema", as_json(schema, "schema"), stack)}
     choices = given.get("choices")
     if isinstance(choices, str | os.PathLike) or not isinstance(choices, Iterable):
         return given

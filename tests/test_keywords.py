@@ -26,7 +26,7 @@ ALSO = {  # what Python may give in place of what a command line does
     **dict.fromkeys(values.PATHS, " | PathLike[str]"),
     **dict.fromkeys(values.COUNTS, " | float | str"),
     **dict.fromkeys(["reward", "loss"], " | Callable[..., Any]"),
-    "schema": " | PathLike[str] | dict[str, Any]",
+    "schema": " | PathLike[str] | dict[str, Any] | type",
     "choices": " | PathLike[str] | Sequence[str]",
 }
 

@@ -1,4 +1,4 @@
-"""JSON Schemas: the one that some responses fit, and any other as a model that learned those must be given it."""
+"""JSON Schemas: the one that some responses fit, and its form for other programs."""
 
 import contextlib
 import graphlib
@@ -18,9 +18,6 @@ _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "n
 _MOST_NAMES = 200  # keys of an object, or values of an enum
 _USES_OF_A_VALUE = 10  # on average, for an enum
 _MAPS_OF_SCHEMAS, _DATA = ("properties", "patternProperties", "$defs", "definitions"), ("const", "enum", "default")
-_DATES, _LEAP = ("date", "date-time"), "(0[48]|[2468][048]|[13579][26])"
-_REAL_DAY = {"pattern": f"^([1-9][0-9]{{3}}-(1|0[13-9]|02-([01]|2[0-8]))|[1-9][0-9]{_LEAP}|{_LEAP}00)"}
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$defs", "$schema"}
 
 
 def _of_objects(objects: Sequence[tuple[dict[str, Any], str]]) -> Schema:
@@ -46,7 +43,7 @@ def _of_objects(objects: Sequence[tuple[dict[str, Any], str]]) -> Schema:
 
 
 def _derived(values: Sequence[tuple[Any, str]]) -> Schema:
-    """Each value comes with its prompt. Texts are an enum if they are few, and most are not copied from there."""
+    """Each value comes with its prompt. Texts are an enum if they are few, have no digits, and are not from there."""
     by_type = defaultdict(list)
     for value, prompt in values:
         by_type[_TYPES.get(type(value), "null")].append((value, prompt))
@@ -60,6 +57,7 @@ def _derived(values: Sequence[tuple[Any, str]]) -> Schema:
     are_few = 1 < len(distinct) <= min(_MOST_NAMES, len(texts) / _USES_OF_A_VALUE)
     if are_few and by_type.keys() <= {"string", "null"} and max(map(len, distinct)) <= LONGEST_LABEL:
         is_closed = len(distinct) == len({text for text, _ in texts[: len(texts) // 2]})  # none is new late on
+        is_closed &= not any(re.search(r"\d", text) for text in distinct)
         if is_closed and 2 * sum(text.casefold() in prompt for text, prompt in texts) < len(texts):
             schema["enum"] = distinct + [None] * ("null" in by_type)
     return schema
@@ -78,57 +76,33 @@ def derived(exchanges: Sequence[tuple[str, str]]) -> Schema | None:
     return schema
 
 
-def _mapped(schema: Any, change: Callable[[Schema], Schema], having: str = "properties") -> Any:
-    """With `change` applied to each schema in it that has this key."""
+def mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """With `change` applied to each schema in it."""
     if not isinstance(schema, dict):
-        return [_mapped(item, change, having) for item in schema] if isinstance(schema, list) else schema
+        return [mapped(item, change) for item in schema] if isinstance(schema, list) else schema
     inner = dict(schema)
     for key, value in schema.items():
         if key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            inner[key] = {name: _mapped(item, change, having) for name, item in value.items()}
+            inner[key] = {name: mapped(item, change) for name, item in value.items()}
         elif key not in _DATA:
-            inner[key] = _mapped(value, change, having)
-    return change(inner) if isinstance(inner.get(having), dict if having == "properties" else str) else inner
+            inner[key] = mapped(value, change)
+    return change(inner)
 
 
-def with_real_dates(schema: Schema) -> Schema:
-    """llguidance's own have a 29 February in every year."""
-    return _mapped(schema, lambda node: {"allOf": [node, _REAL_DAY]} if node["format"] in _DATES else node, "format")
-
-
-def in_trained_order(schema: Schema, trained: Schema) -> Schema:
-    """A grammar fixes the order of `properties`, and a model that wants a key which has passed loses it. So they get
-    the order of the trained object with most of those keys. Where that has none, optional ones become patterns."""
-    objects: list[Schema] = []
-
-    def listed(node: Schema) -> Schema:
-        objects.append(node)
-        return node
-
-    def ordered(node: Schema) -> Schema:
-        own = node["properties"]
-        like = max(objects, key=lambda other: len(own.keys() & other["properties"]))
-        own = {key: own[key] for key in like["properties"] if key in own} | own
-        required, is_plain = node.get("required", []), all(k in _PLAIN_OBJECT or k[:2] == "x-" for k in node)
-        if not (like.get(ANY_ORDER) and own.keys() & like["properties"] and is_plain and isinstance(required, list)):
-            return node | {"properties": own}
-        patterns = {
-            "^" + re.sub(r"[][\\.^$*+?{}|()]", r"\\\g<0>", key) + "$": own[key] for key in own if key not in required
-        }
-        return node | {"properties": {key: own[key] for key in own if key in required}, "patternProperties": patterns}
-
-    _mapped(trained, listed)
-    return _mapped(schema, ordered) if objects else schema
+def keys_in(derived: Schema | None) -> set[str]:
+    """Of its objects, at any depth."""
+    own = (derived or {}).get("properties", {})
+    return set(own).union(*map(keys_in, [*own.values(), derived.get("items")])) if derived else set()
 
 
 def for_other_programs(trained: Schema) -> Schema:
-    """llama.cpp and Ollama fix the order too, and know no patterns. So keys that come in any order are left open."""
+    """llama.cpp and Ollama fix the order of keys. So keys that come in any order are left open."""
 
     def opened(node: Schema) -> Schema:
-        kinds = list({json.dumps(kind): kind for kind in node["properties"].values()}.values())
+        kinds = list({json.dumps(kind): kind for kind in node.get("properties", {}).values()}.values())
         return {"type": node["type"], "additionalProperties": {"anyOf": kinds}} if node.get(ANY_ORDER) else node
 
-    return _mapped({key: value for key, value in trained.items() if key != SEPARATORS}, opened)
+    return mapped({key: value for key, value in trained.items() if key != SEPARATORS}, opened)
 
 
 def only_enum(schema: Schema) -> tuple[str, list[str]] | None:

@@ -108,9 +108,28 @@ def answer_of(generator: Generator, request: Choice | Completion) -> Answer:
         confidence = confidence_of(generator, request.prompt, text, [decision])
         return Answer(text, False, confidence, round(math.exp(decision.log_prob), DIGITS))
     guide, prompt = request.guide, request.prompt
-    label = guide.text if isinstance(guide, LabelGuide) and not request.is_cut else None
-    text = label or "".join(shown(generator.start.tokenizer, prompt, request.tokens, bool(guide)))
-    return Answer(text, request.is_cut, confidence_of(generator, prompt, label, request.decisions))
+    text = "".join(shown(generator.start.tokenizer, prompt, request.tokens, bool(guide)))
+    if request.is_cut or not text:
+        return Answer(text, request.is_cut, 0.0)
+    confidence = confidence_of(
+        generator, prompt, guide.text if isinstance(guide, LabelGuide) else None, request.decisions
+    )
+    return Answer(guide.finished(text) if guide else text, False, confidence)
+
+
+def labelled(generator: Generator, prompts: Sequence[list[int]], title: str) -> Iterator[tuple[Completion, str]]:
+    """The likeliest of the model's labels for each."""
+    start, labels = generator.start, generator.labels
+    stop = start.stop_tokens(generator.template)
+    with console.progress(title, len(prompts), unit=" rows", delay=1) as bar:
+        for block in blocks(prompts):
+            guides = [LabelGuide(labels) for _ in block]
+            requests = [
+                Completion(ids, labels.longest, stop, Sampler(), 0, x) for ids, x in zip(block, guides, strict=True)
+            ]
+            for finished in Engine(generator.load(), start.tokenizer.size).passes(requests):
+                bar.update(finished)
+            yield from zip(requests, (guide.text or "" for guide in guides), strict=True)
 
 
 class Answerer:
@@ -131,8 +150,8 @@ class Answerer:
         self._engine: Engine | None = None
 
     @property
-    def gives_labels(self) -> bool:
-        return bool(self._choices or (self._guide and isinstance(self._guide(), LabelGuide)))
+    def is_free(self) -> bool:
+        return not (self._choices or self._guide)
 
     def _ids(self, prompt: Conversation | UserError) -> list[int]:
         if isinstance(prompt, UserError):
@@ -175,8 +194,9 @@ class Answerer:
             console.note(
                 f"the model's length of {generator.start.spec.max_length:,} leaves room for {most:,} new tokens"
             )
-        completion = Completion(ids, most, self._stop, self._sampler, guide=self._guide() if self._guide else None)
-        return continuation(generator.load(), generator.start.tokenizer, completion)
+        return continuation(
+            generator.load(), generator.start.tokenizer, Completion(ids, most, self._stop, self._sampler)
+        )
 
     def skip(self, block: Sequence[Conversation | UserError]) -> None:
         """Leaves later answers as they would be after answering these."""

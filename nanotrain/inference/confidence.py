@@ -3,10 +3,10 @@ training rows of that label. A model alone is often sure of what it has never se
 
 import dataclasses
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -22,40 +22,17 @@ _TEMPERATURES = np.exp(np.linspace(-1.5, 1.5, 61))  # times the usual one
 _PRIOR = 2  # nats for a squared log of that factor
 
 
-def _vector(prompt: Iterable[int], counts: Mapping[int, int], rows: int, by_topic: bool) -> dict[int, float]:
-    """TF-IDF over tokens, of length 1 before the unknown ones are left out. A template's tokens weigh nothing. Those
-    with a low id are common in any text: they tell labels apart, but say little of the topic."""
-    weights = {token: math.log(rows / counts.get(token, 1)) for token in sorted(set(prompt))}
-    weights = {token: x * math.log1p(token / _COMMON_TOKENS) for token, x in weights.items()} if by_topic else weights
-    length = math.hypot(*weights.values()) or 1
-    return {token: weight / length for token, weight in weights.items() if token in counts}
+def rarity(ids: np.ndarray) -> np.ndarray:
+    """A vocabulary begins with what is common in any text, which says little of a topic."""
+    return np.log1p(ids / _COMMON_TOKENS)
 
 
-class Profiles:
-    """For each class, the sum of its prompts' vectors. Tokens of a single row are left out: they could give it away."""
-
-    def __init__(self, prompts: Sequence[Sequence[int]], classes: Sequence[int], count: int, by_topic: bool) -> None:
-        counts = Counter(token for prompt in prompts for token in set(prompt))
-        self.counts = {token: rows for token, rows in sorted(counts.items()) if rows > 1}
-        self.prompts, self.classes, self._by_topic = prompts, classes, by_topic
-        self._places = {token: place for place, token in enumerate(self.counts)}
-        self.sums = np.zeros((len(self.counts), count), np.float32)
-        for row, class_ in enumerate(classes):
-            places, weights = self._row(row)
-            self.sums[places, class_] += weights
-        self._squares = np.square(self.sums).sum(0, dtype=float)
-
-    def _row(self, row: int) -> tuple[list[int], np.ndarray]:
-        vector = _vector(self.prompts[row], self.counts, len(self.prompts), self._by_topic)
-        return [self._places[token] for token in vector], np.array(list(vector.values()))
-
-    def left_out(self, row: int) -> np.ndarray:
-        """A row's cosine with each class, as if it were not among the rows."""
-        (places, weights), own, squares = self._row(row), self.classes[row], self._squares.copy()
-        products = weights @ self.sums[places]
-        squares[own] += weights @ weights - 2 * products[own]
-        products[own] -= weights @ weights
-        return products / np.sqrt(squares.clip(min=1e-4))
+def _vector(prompt: Iterable[int], counts: Mapping[int, int], rows: int) -> dict[int, float]:
+    """TF-IDF over tokens, of length 1 before the unknown ones are left out. A template's tokens weigh nothing."""
+    ids = sorted(set(prompt))
+    weights = np.log([rows / counts.get(token, 1) for token in ids]) * rarity(np.array(ids))
+    weights /= np.linalg.norm(weights) or 1
+    return {token: weight for token, weight in zip(ids, weights.tolist(), strict=True) if token in counts}
 
 
 def _probabilities(decisions: Iterable[Decision], temperatures: np.ndarray) -> np.ndarray:
@@ -77,19 +54,30 @@ class Confidence:
     profiles: dict[str, dict[int, float]]  # by label, of length 1
 
     @classmethod
-    def of_rows(cls, profiles: Profiles, labels: Sequence[str], temperature: float) -> "Confidence":
-        own = [profiles.left_out(row)[class_] for row, class_ in enumerate(profiles.classes)]
-        tokens, by_label = np.array(list(profiles.counts)), {}
-        for label, sums in zip(labels, profiles.sums.T.astype(float), strict=True):
-            weights = (sums / (np.linalg.norm(sums) or 1)).round(DIGITS)
-            by_label[label] = dict(zip(tokens[weights > 0].tolist(), weights[weights > 0].tolist(), strict=True))
-        least = round(_UNUSUAL * float(np.median(own)), DIGITS)
-        return cls(temperature, least, len(own), profiles.counts, by_label)
+    def of_rows(cls, rows: Sequence[tuple[list[int], str]], temperature: float) -> "Confidence":
+        """From prompts and their labels. A token of a single row is left out: it could give that row away."""
+        counts = Counter(token for prompt, _ in rows for token in set(prompt))
+        shared = {token: count for token, count in sorted(counts.items()) if count > 1}
+        vectors, sums = [_vector(prompt, shared, len(rows)) for prompt, _ in rows], defaultdict[str, Any](Counter)
+        for vector, (_, label) in zip(vectors, rows, strict=True):
+            sums[label].update(vector)
+        lengths, cosines = {label: math.hypot(*own.values()) or 1 for label, own in sums.items()}, []
+        for vector, (_, label) in zip(vectors, rows, strict=True):  # with the label's other rows
+            product, square = (
+                sum(x * sums[label][token] for token, x in vector.items()),
+                math.hypot(*vector.values()) ** 2,
+            )
+            cosines.append((product - square) / max(1e-4, lengths[label] ** 2 - 2 * product + square) ** 0.5)
+        profiles = {
+            label: {token: round(x / lengths[label], DIGITS) for token, x in sorted(own.items()) if x}
+            for label, own in sorted(sums.items())
+        }
+        return cls(temperature, round(_UNUSUAL * float(np.median(cosines)), DIGITS), len(rows), shared, profiles)
 
     def _familiarity(self, prompt: list[int], label: str) -> float:
         if not (profile := self.profiles.get(label)):  # a label that only an earlier run had
             return 1
-        vector = _vector(prompt, self.counts, self.rows, by_topic=True)
+        vector = _vector(prompt, self.counts, self.rows)
         similarity = sum(weight * profile.get(token, 0) for token, weight in vector.items())
         return max(_LEAST_FAMILIARITY, similarity / self.least_similarity) if similarity < self.least_similarity else 1
 

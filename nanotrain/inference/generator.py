@@ -50,7 +50,7 @@ def shown(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], is_pla
 
 def continuation(model: Decoder, tokenizer: Tokenizer, completion: Completion) -> Iterator[str]:
     tokens = completion.stream(model, tokenizer.size)
-    return filter(None, shown(tokenizer, completion.prompt, tokens, bool(completion.guide)))
+    return filter(None, shown(tokenizer, completion.prompt, tokens))
 
 
 class Generator:

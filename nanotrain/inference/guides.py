@@ -1,6 +1,7 @@
 """Forms that a completion can be kept to: one of some labels, or JSON that fits a schema."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 
 from nanotrain.common import UserError
 from nanotrain.data import Tokenizer, schemas
+from nanotrain.inference.grammar import Grammar
 
 Tokens = tuple[int, ...]
 
-_ANY_SPACING = {"whitespace_pattern": r"[ \t]?|\n[ \t]{0,24}"}  # bounded, or a model may write spaces for ever
+_OBSCURE = {"NoExtension": "no value fits it", "oneOf": "the parts of a oneOf may overlap, so write anyOf"}
 
 
 class Choices:
@@ -36,8 +38,8 @@ class LabelGuide:
     """Walks down the trie. The model is asked only where that forks."""
 
     def __init__(self, choices: Choices, key: str | None = None) -> None:
-        """A server puts the label into a JSON object under `key`."""
-        self.key = key
+        """With a `key`, the answer is a JSON object that has the label under it."""
+        self._key, self.rewrites = key, key is not None
         self._choices, self._path, self.top = choices, list[int](), len(choices.texts)
         self.only: torch.Tensor | None = choices.tokens
 
@@ -48,6 +50,9 @@ class LabelGuide:
     @property
     def text(self) -> str | None:
         return self._choices.texts.get(tuple(self._path))
+
+    def finished(self, text: str) -> str:
+        return (self.text or text) if self._key is None else json.dumps({self._key: self.text}, ensure_ascii=False)
 
     def allowed(self) -> np.ndarray:
         return np.array(self._following)
@@ -64,12 +69,22 @@ class SchemaGuide:
     top = 0
     only: torch.Tensor | None = None
 
-    def __init__(self, matcher: llguidance.LLMatcher, known_tokens: int) -> None:
-        self._matcher, self._known_tokens = matcher, known_tokens
+    def __init__(self, matcher: llguidance.LLMatcher, grammar: Grammar, known_tokens: int) -> None:
+        self._matcher, self._grammar, self._known_tokens, self.rewrites = (
+            matcher,
+            grammar,
+            known_tokens,
+            grammar.fills_in,
+        )
+
+    def finished(self, text: str) -> str:
+        return self._grammar.finished(text)
 
     def _check(self) -> None:
         if problem := self._matcher.get_error():
-            raise UserError(f"the schema cannot be enforced: {problem.splitlines()[0]:.300}. Change that part of it.")
+            said = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|.*|\n<state>.*", "", problem, flags=re.DOTALL)
+            said = next((plain for word, plain in _OBSCURE.items() if word in said), " ".join(said.split()).replace("error: ", ""))
+            raise UserError(f"the schema cannot be enforced: {said:.300}. Change that part of it.")
 
     def allowed(self) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
@@ -84,10 +99,10 @@ class SchemaGuide:
 
 
 class Grammars:
-    """`trained` is the schema of the model's training responses, whose spacing and order of keys others then get."""
+    """`trained` is the schema of the model's training responses."""
 
     def __init__(self, tokenizer: Tokenizer, stop: list[int], trained: schemas.Schema | None) -> None:
-        self._size, self._trained = tokenizer.size, trained or {}
+        self._size, self._trained = tokenizer.size, trained
         try:
             self._tokenizer = llguidance.LLTokenizer(json.dumps(tokenizer.definition), eos_token=stop)
         except ValueError as error:
@@ -99,14 +114,10 @@ class Grammars:
         return self._tokenizer.decode_bytes([token])
 
     def guides(self, schema: dict[str, Any]) -> Callable[[], SchemaGuide]:
-        options: dict[str, Any] = dict(_ANY_SPACING)
-        if separators := self._trained.get(schemas.SEPARATORS):  # fixed ones can be forced
-            options = dict(
-                zip(("item_separator", "key_separator"), separators, strict=False), whitespace_flexible=False
-            )
-        options["json_allow_general_unicode_escapes"] = True
-        schema = schemas.in_trained_order(schemas.with_real_dates(schema), self._trained) | {"x-guidance": options}
-        grammar = f'start: " "? answer\nanswer: %json {json.dumps(schema)}'  # some tokenizers begin a text with a space
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
-        SchemaGuide(matcher, self._size).allowed()
-        return lambda: SchemaGuide(matcher.deep_copy(), self._size)
+        try:
+            grammar = Grammar(schema, self._trained)
+        except (RecursionError, TypeError, ValueError):
+            raise UserError("the schema is malformed, or refers to itself without end. Check it.") from None
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar.text, log_level=0)
+        SchemaGuide(matcher, grammar, self._size).allowed()
+        return lambda: SchemaGuide(matcher.deep_copy(), grammar, self._size)

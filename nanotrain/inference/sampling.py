@@ -57,6 +57,10 @@ class Guide(Protocol):
 
     top: int  # of the likeliest tokens that it needs kept at each decision
     only: Tensor | None  # all that it may ever allow, if those are few
+    rewrites: bool  # whether `finished` may change a text, which then cannot be shown as it comes
+
+    def finished(self, text: str) -> str:
+        """From the text of a whole completion to the answer."""
 
     def allowed(self) -> np.ndarray:
         """The ids that may come next."""

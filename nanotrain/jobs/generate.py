@@ -76,13 +76,15 @@ def _answerer(generator: Generator, settings: Generate) -> Answerer:
 def answer(
     generator: Generator, messages: Sequence[Message], settings: Generate, tells_confidence: bool = False
 ) -> Iterator[str]:
-    """A label comes whole."""
+    """A label or JSON comes whole."""
     conversation, answerer = conversation_of(generator, messages, settings), _answerer(generator, settings)
-    if not answerer.gives_labels:
+    if answerer.is_free:
         return answerer.stream(conversation)
     (chosen,) = answerer.answer([conversation])
     if chosen.text is None:
         raise UserError(chosen.problem)
+    if chosen.is_cut:
+        console.note("the answer hit --max-new-tokens or the model's length, and is cut off")
     if tells_confidence:
         console.say(
             f"confidence {chosen.confidence}" + f", probability {chosen.probability}" * bool(chosen.probability)

@@ -68,7 +68,7 @@ class App:
         given = request.headers.get("authorization", "").partition(" ")[2].encode("latin-1")
         if self._key and not hmac.compare_digest(given, self._key.encode(errors="surrogateescape")):
             raise Refusal("the API key is missing or wrong.", 401, "invalid_api_key")
-        if request.method == "GET" and path in ("/v1/models", f"/v1/models/{self._model['id']}"):
+        if request.method == "GET" and f"{path}/".startswith("/v1/models/"):
             return _json({"object": "list", "data": [self._model]} if path == "/v1/models" else self._model)
         if request.method != "POST" or path not in _KINDS:
             raise Refusal(f"there is GET /v1/models, and POST {' and '.join(_KINDS)}.", 405 if path in _KINDS else 404)
@@ -125,7 +125,10 @@ class App:
             try:
                 async for part in parts():
                     yield _event(head | {"choices": [part]})
-                yield _event(head | {"choices": []} | usage()) * body.stream_options.include_usage + b"data: [DONE]\n\n"
+                yield (
+                    _event(head | {"choices": []} | usage()) * bool(body.stream_options.include_usage)
+                    + b"data: [DONE]\n\n"
+                )
             except Refusal as refusal:
                 yield _event(refusal.body)
             except ClientDisconnect:

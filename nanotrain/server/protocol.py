@@ -37,7 +37,7 @@ class _Format(_Strict):
 
 
 class _StreamOptions(_Strict):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class _Part(_Strict):
@@ -95,6 +95,9 @@ class ChatBody(Body, kw_only=True):
     top_logprobs: Top = 0
     tools: Nothing = []
     tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = False
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: tuple[Literal["text"]] = ("text",)
     store: bool = False
 
     def __post_init__(self) -> None:

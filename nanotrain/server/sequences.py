@@ -1,7 +1,6 @@
 """One choice of a response, from its logits to its JSON, and the loop that runs all of them in the one engine."""
 
 import itertools
-import json
 import queue
 import time
 import traceback
@@ -77,9 +76,9 @@ class Choice:
             self._text += "".join(self._pieces)
         ends = [self._text.index(stop) for stop in self._stops if stop in self._text]
         self.is_done = bool(ends) or not going_on
-        if (key := getattr(self.completion.guide, "key", None)) is not None:
+        if self.completion.guide and self.completion.guide.rewrites and not ends:
             if self.is_done:
-                self._text = json.dumps({key: answer_of(self.generator, self.completion).text}, ensure_ascii=False)
+                self._text = answer_of(self.generator, self.completion).text or ""
                 self._send(len(self._text), "length" if self.completion.is_cut else "stop")
         elif self.is_done:
             self._send(min(ends, default=len(self._text)), "length" if self.completion.is_cut and not ends else "stop")
@@ -131,7 +130,10 @@ class Choice:
 
     def _columns(self, tokens: Sequence[int], decisions: Sequence[Decision | None], top: int) -> Json:
         entries = self._entries(tokens, decisions, top)
-        *offsets, self._offset = itertools.accumulate((len(entry["token"]) for entry in entries), initial=self._offset)
+        lengths = (
+            sum(byte & 0xC0 != 0x80 for byte in entry["bytes"]) for entry in entries
+        )  # the characters that begin
+        *offsets, self._offset = itertools.accumulate(lengths, initial=self._offset)
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],

@@ -123,8 +123,7 @@ def test_unlabelled_rows_are_answered_and_a_killed_run_ends_the_same(base_model,
         *PLAIN,
         "--lr",
         3e-3,
-        "--steps",
-        60,
+        "--steps", 150,
         "--eval-fraction",
         0.1,
     ]
@@ -145,7 +144,8 @@ def test_unlabelled_rows_are_answered_and_a_killed_run_ends_the_same(base_model,
     run("finetune", "--out", tmp_path / "run")
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     test = labelled(20, 2)
-    assert nanotrain.load(tmp_path / "run").generate_all([row["text"] for row in test]) == [row["kind"] for row in test]
+    for model in (tuned, tmp_path / "run"):
+        assert nanotrain.load(model).generate_all([row["text"] for row in test]) == [row["kind"] for row in test]
 
 
 def test_a_classifier_teaches_another(base_model, tmp_path, capsys):

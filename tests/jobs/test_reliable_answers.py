@@ -10,15 +10,17 @@ import jsonschema
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from commands import refused, run, sentences, write_rows
 
 import nanotrain
 from nanotrain.data import schemas
 from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
-from nanotrain.inference.confidence import Confidence, Profiles
+from nanotrain.inference.confidence import Confidence
 from nanotrain.inference.guides import Grammars
 from nanotrain.inference.sampling import Decision
+from nanotrain.jobs import suspects
 
 LABELS = {"cat": "pet", "hill": "pet place", "red": "old colour"}
 TRAINING = ["--template", "chatml", "--lr", 3e-3, "--precision", "fp32"]
@@ -89,12 +91,18 @@ def test_responses_that_merely_repeat_are_no_labels(base_model, tmp_path, kind):
     assert not list(tmp_path.rglob("confidence.json")) + list(tmp_path.rglob("suspects.csv"))
 
 
-def test_the_confidence_of_free_text_is_its_probability_in_transformers(base_model):
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.float64)
-    ids = transformers.AutoTokenizer.from_pretrained(base_model)("The cat", return_tensors="pt")
-    out = theirs.generate(**ids, max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True)
-    (answer,) = nanotrain.load(base_model, precision="fp32").answer_all(["The cat"], max_new_tokens=6)
-    assert answer.confidence == pytest.approx(math.prod(x.softmax(1).max().item() for x in out.logits), rel=2e-3)
+def test_the_confidence_of_free_text_is_its_probability_in_transformers(on_labels):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(on_labels / "final", dtype=torch.float64)
+    asked, model = (
+        [{"role": "user", "content": "a red cat"}],
+        nanotrain.load(on_labels, precision="fp32", choices="none"),
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(on_labels / "final")
+    ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    out = theirs.generate(**ids, max_new_tokens=30, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    expected = math.prod(logits.softmax(1).max().item() for logits in out.logits)
+    assert model.answer_all([asked])[0].confidence == pytest.approx(expected, rel=2e-3)
+    assert model.answer_all([asked], max_new_tokens=1)[0].confidence == 0  # it is cut off
 
 
 @pytest.mark.parametrize("true", [0.5, 2.0])
@@ -107,14 +115,14 @@ def test_calibration_finds_the_temperature_at_which_labels_were_drawn(true):
 
 
 def test_a_row_is_left_out_of_its_own_class_and_its_own_tokens_are_not_stored():
-    prompts, classes = [[1, 600, 700], [1, 600, 800], [1, 700, 800, 999], [1, 600], [1, 800]], [0, 0, 0, 1, 1]
-    profiles = Profiles(prompts, classes, 2, by_topic=False)
-    has = np.array([[token in prompt for token in (600, 700, 800, 999)] for prompt in prompts])
-    vectors = has * np.log(5 / has.sum(0))
-    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True))[:, :3]
-    sums = np.array([vectors[1:3].sum(0), vectors[3:].sum(0)])
-    assert profiles.left_out(0) == pytest.approx(sums @ vectors[0] / np.linalg.norm(sums, axis=1), rel=1e-5)
-    assert "999" not in repr(Confidence.of_rows(profiles, ["a", "b"], 1).counts)
+    features, classes = F.normalize(torch.randn(9, 4) + 2 * torch.eye(4)[[0, 1, 2] * 3]), torch.arange(9) % 3
+    logits = suspects.left_out_logits(features, classes, 3)
+    others = torch.stack([features[1:][classes[1:] == own].sum(0) for own in range(3)])
+    assert F.normalize(logits[0], dim=0) == pytest.approx(
+        F.normalize(F.cosine_similarity(others, features[:1]), dim=0), abs=1e-5
+    )
+    fit = Confidence.of_rows([([1, 600, 700], "a"), ([1, 600, 999], "a"), ([1, 700], "b")], 1)
+    assert fit.counts == {1: 3, 600: 2, 700: 2} and fit.profiles["b"] == {700: 1} and 999 not in fit.profiles["a"]
 
 
 def obj(**properties):
@@ -137,7 +145,9 @@ SCHEMAS = [
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)
-def test_every_answer_of_an_untuned_model_fits(base_model, schema):
+@pytest.mark.parametrize("trained", [None, {"properties": {"other": {}}}])
+def test_every_answer_of_an_untuned_model_fits(base_model, monkeypatch, schema, trained):
+    monkeypatch.setattr(TrainingInfo, "read", lambda folder: TrainingInfo(schema=trained))
     answers = nanotrain.load(base_model).generate_all(
         sentences(12), schema=schema, temperature=1.5, seed=0, max_new_tokens=230
     )
@@ -159,6 +169,9 @@ def test_a_schema_that_cannot_be_kept_to_is_refused(base_model, saved, capsys):
     for schema, problem in [
         ('{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}', "uniqueItems"),
         ('{"type": "integer", "minimum": 5, "maximum": 4}', "cannot be enforced"),
+        ('{"enum": [9007199254740993]}', "Make it text"),
+        ('{"type": "string", "pattern": "(?=a)"}', "look-around"),
+        ('{"$ref": "#"}', "no value fits"),
         ('{"type": ', "not valid JSON"),
         (None, "remembers no schema"),
     ]:
@@ -177,33 +190,36 @@ def extractions(count):
     return rows
 
 
-def test_a_derived_schema_fits_its_rows_and_any_schema_takes_their_order(base_model):
-    rows = extractions(80)
+@pytest.mark.parametrize("spelling", [{"separators": (",", ":")}, {}, {"indent": 2}])
+def test_a_trained_model_gives_each_key_once_in_any_order_and_may_leave_out_nulls(base_model, spelling):
+    rows = [(prompt, json.dumps(json.loads(text), **spelling)) for prompt, text in extractions(80)]
     derived, tokenizer = schemas.derived(rows), Pretrained(str(base_model)).tokenizer
-    slots = derived["properties"]["slots"]
+    slots, grammars = derived["properties"]["slots"], Grammars(tokenizer, [tokenizer.end], derived)
     assert derived["properties"]["kind"]["enum"] == ["Q", "Z"] and slots["properties"]["who"] == {"type": "string"}
     assert derived["required"] == ["kind", "slots"] and list(derived["properties"]) == ["kind", "n", "slots"]
-    own = {
-        "type": "object",
-        "properties": {"slots": {"$ref": "#/$defs/s"}, "n": {}, "kind": {}},
-        "additionalProperties": False,
-    }
-    own["$defs"] = {"s": {key: slots[key] for key in ("type", "properties", "additionalProperties")}}
+    strict = obj(slots={"$ref": "#/$defs/s"}, n={"type": ["integer", "null"], "minimum": 0}, kind={"type": "string"})
+    strict["$defs"] = {"s": obj(**dict.fromkeys(slots["properties"], {"anyOf": [SHORT, {"type": "null"}]}))}  # noqa: RUF024
 
-    def allows(schema, text):
-        guide = Grammars(tokenizer, [tokenizer.end], derived).guides(schema)()
-        return guide._matcher.consume_tokens(tokenizer.encode([text], [False])[0]) and guide._matcher.is_accepting()
+    def answer(schema, text):
+        guide = grammars.guides(schema)()
+        is_allowed = guide._matcher.consume_tokens(tokenizer.encode([text], [False])[0])
+        return json.loads(guide.finished(text)) if is_allowed and guide._matcher.is_accepting() else None
 
-    for _, text in rows[:25]:
-        for schema in (derived, own, schemas.for_other_programs(derived)):
-            jsonschema.validate(json.loads(text), schema)
-            assert allows(schema, text)
-    assert not allows(own, '{"kind":"Q","slots":{"aXb (c)":"cat"}}') and not allows(own, '{"slots":{"who":1}}')
+    for _, text in rows[:15]:
+        given = json.loads(text)
+        assert answer(derived, text) == answer({"type": "object", "properties": {"n": {}}}, text) == given
+        jsonschema.validate(given, schemas.for_other_programs(derived))
+        jsonschema.validate(filled := answer(strict, text), strict)
+        assert filled == {"n": None} | given | {"slots": dict.fromkeys(slots["properties"]) | given["slots"]}
+    twice = json.dumps({"kind": "Q", "slots": {"who": "a", "whom": "b"}}, **spelling)
+    assert answer(derived, twice) and not answer(derived, twice.replace("whom", "who"))
+    assert not answer(strict, json.dumps({"slots": {}}, **spelling))
 
 
 def test_keys_that_are_data_stay_open():
     rows = [("", json.dumps({f"name {n}": n, f"other {n}": 0.5})) for n in range(20)]
     assert schemas.derived(rows)["additionalProperties"] == {"type": "number"}
+    assert "enum" not in str(schemas.derived([("", json.dumps({"day": f"2024-03-0{n % 2}"})) for n in range(40)]))
     assert schemas.derived([("", "prose"), ("", "{}")]) is None
 
 
