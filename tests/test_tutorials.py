@@ -13,7 +13,7 @@ from shared_data import ROOT, real_model
 import nanotrain
 from nanotrain.config.settings import Finetune
 
-PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "extraction", "chat", "own-text"))]
+PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "extraction", "distilling", "chat", "own-text"))]
 
 
 def commands_in(page):
@@ -33,7 +33,7 @@ def clone(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES[1:])
 def test_with_a_tiny_model(tmp_path, base_model, page):
     for command, *flags in commands_in(page):
-        if command == "finetune" and not any(flag.startswith("runs/") for flag in flags[:-1]):
+        if command == "finetune" and "--model runs/" not in " ".join(flags):
             flags += ["--model", base_model]
         if "--size" in flags:
             del flags[flags.index("--size") : flags.index("--size") + 2]

@@ -83,7 +83,10 @@ class SchemaGuide:
     def _check(self) -> None:
         if problem := self._matcher.get_error():
             said = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|.*|\n<state>.*", "", problem, flags=re.DOTALL)
-            said = next((plain for word, plain in _OBSCURE.items() if word in said), " ".join(said.split()).replace("error: ", ""))
+            said = next(
+                (plain for word, plain in _OBSCURE.items() if word in said),
+                " ".join(said.split()).replace("error: ", ""),
+            )
             raise UserError(f"the schema cannot be enforced: {said:.300}. Change that part of it.")
 
     def allowed(self) -> np.ndarray:

@@ -10,8 +10,8 @@ import torch
 
 from nanotrain.common import UserError, console, statistics
 from nanotrain.config import run_record
-from nanotrain.config.settings import Evaluate
-from nanotrain.data import Group, Tally, Template
+from nanotrain.config.settings import Evaluate, flag
+from nanotrain.data import Group, Tally, Template, benchmarks
 from nanotrain.data.chat import cutting
 from nanotrain.data.datasets.dataset import Dataset, cuts_of, examples_of
 from nanotrain.data.datasets.pair_rows import encode_pairs
@@ -41,15 +41,17 @@ class Measured(NamedTuple):
 
 
 class ReadRows(NamedTuple):
-    sources: Sequence[Source]
     datasets: Sequence[Dataset]
     are_pairs: bool
     template: Template | None
     length: int
 
 
-def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
-    sources = find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.info), "test")
+def sources_of(settings: Evaluate, start: Pretrained) -> list[Source]:
+    return find_sources(settings.data, settings.encoding, prompting.columns_of(settings, start.info), "test")
+
+
+def read_rows(settings: Evaluate, start: Pretrained, sources: Sequence[Source]) -> ReadRows:
     length, tally = start.length(settings.seq_len or start.info.seq_len), Tally()
     if any(source.weight for source in sources):
         console.note("weights are not used: every row is scored once")
@@ -60,7 +62,7 @@ def read_rows(settings: Evaluate, start: Pretrained) -> ReadRows:
     audit.show_tally(tally)
     cutting.check_few_are_cut(cuts_of(datasets), encoder.limit, start.spec.max_length, is_chosen=True, is_allowed=True)
     template = encoder.template if any(dataset.templated for dataset in datasets) else None
-    return ReadRows(sources, datasets, are_pairs, template, length)
+    return ReadRows(datasets, are_pairs, template, length)
 
 
 def _scorer(model: Decoder, machine: Machine, examples: Sequence[Group], loss: SFT) -> Trainer:
@@ -85,6 +87,27 @@ def _of_rows(generator: Generator, machine: Machine, examples: Sequence[Group]) 
             by_row += [log_probs.double().sum().item() for log_probs in scorer.log_probs(rows, progress=bar.update)]
     loss = -sum(by_row) / tokens
     return Measured({"loss": loss, "perplexity": math.exp(min(700, loss)), "tokens": tokens}, by_row)
+
+
+def _of_benchmark(settings: Evaluate, generator: Generator, machine: Machine, sources: Sequence[Source]) -> Measured:
+    start, columns = generator.start, prompting.columns_of(settings)
+    if other := next((source for source in sources if not benchmarks.is_benchmark(source, columns)), None):
+        raise UserError(f"{other.name} has no choices or pairs of sentences, as others do. Evaluate it by itself.")
+    unused = [name for name in ("choices", "schema", "out", "system", "prompt_format") if getattr(settings, name)]
+    if unused or settings.template not in ("auto", "none"):
+        raise UserError(f"these rows are scored as plain text, so {flag([*unused, 'template'][0])} means nothing.")
+    items = [item for source in sources for item in benchmarks.items_of(source, columns)]
+    examples = benchmarks.examples_of(items, start.tokenizer, start.length(settings.seq_len or start.spec.max_length))
+    scorer = _scorer(generator.load(row.tokens for row in examples), machine, list(map(Group.of, examples)), SFT())
+    with console.progress("Scoring", len(examples)) as bar:
+        log_probs = scorer.log_probs(examples, progress=bar.update)
+    if not all(values.isfinite().all() for values in log_probs):
+        raise UserError(f"the output of {settings.model} is not finite. Check its weights, or try --precision fp32.")
+    (right, normalised), rows = benchmarks.are_right(items, log_probs), len(items)
+    result = {"accuracy": sum(right) / rows, "accuracy_interval": list(statistics.interval(sum(right), rows))}
+    result |= {"accuracy_norm": sum(normalised) / rows} if any(item.query for item in items) else {}
+    counts = {"right_rows": sum(right), "compared_rows": rows, "rows": rows, "precision": machine.precision}
+    return Measured(result | counts, right)
 
 
 def _reference_of(start: Pretrained) -> tuple[Pretrained | None, float]:
@@ -142,14 +165,20 @@ def measure(settings: Evaluate, answers_if_exact: bool = False) -> Measured:
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
-    sources, datasets, of_pairs, template, length = read_rows(settings, start)
-    storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
+    storage, machine = (
+        Storage(hardware.DTYPES[precision], True, settings.base_precision),
+        Machine(device=device, precision=precision),
+    )
+    sources = sources_of(settings, start)
+    if any(benchmarks.is_benchmark(source, prompting.columns_of(settings)) for source in sources):
+        return _of_benchmark(settings, Generator(start, device, storage, None, False), machine, sources)
+    datasets, of_pairs, template, length = read_rows(settings, start, sources)
     generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))
     longest = max(dataset.longest_response for dataset in datasets)
     responses = Responses.joined(dataset.responses for dataset in datasets)
     answers = settings.checks_answers or (answers_if_exact and (responses.are_exact or responses.are_short))
     check = AnswerCheck(settings, generator, sources, longest) if answers and not of_pairs else None
-    machine, examples = Machine(device=device, precision=precision), list(examples_of(datasets))
+    examples = list(examples_of(datasets))
     result, by_row = (_of_pairs if of_pairs else _of_rows)(generator, machine, examples)
     if not math.isfinite(result["loss"]):
         raise UserError(f"the loss of {settings.model} is not finite in {precision}. Check its weights, or try fp32.")

@@ -32,7 +32,8 @@ _LEAST_CONTEXT = 8192
 def _given_rows(settings: Export, start: Pretrained) -> list[Example]:
     """Of a pair, the chosen answer."""
     flags = {"model": settings.model, "revision": settings.revision, "data": settings.data, **settings.reading}
-    datasets = evaluate.read_rows(resolve(Evaluate, flags), start).datasets
+    reading = resolve(Evaluate, flags)
+    datasets = evaluate.read_rows(reading, start, evaluate.sources_of(reading, start)).datasets
     trained = stored_rows.prompts_of(start)
     if trained is not None and (seen := np.isin(prompt_keys_of(datasets), trained).sum()):
         console.say(f"warning: {seen:,} prompt(s) of --data were in the run's own data, which flatters the model.")

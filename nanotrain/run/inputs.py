@@ -12,6 +12,7 @@ from nanotrain.common import UserError, console, files
 from nanotrain.config import run_record, values
 from nanotrain.config.settings import Training
 from nanotrain.data import Source
+from nanotrain.data.benchmarks import is_benchmark
 from nanotrain.data.chat.fields import Columns
 from nanotrain.data.sources import content_of, find_sources
 
@@ -35,8 +36,17 @@ class Inputs:
         return find_sources(self._settings.data, self._settings.encoding, self._columns)
 
     @functools.cached_property
-    def eval_sources(self) -> list[Source]:
+    def _held_out(self) -> list[Source]:
         return find_sources(self._settings.eval_data, self._settings.encoding, self._columns, "validation")
+
+    @functools.cached_property
+    def benchmark_sources(self) -> list[Source]:
+        """The run's own column flags are for its other sources."""
+        return [source for source in self._held_out if is_benchmark(source, Columns())]
+
+    @functools.cached_property
+    def eval_sources(self) -> list[Source]:
+        return [source for source in self._held_out if source not in self.benchmark_sources]
 
     def _are_those_of(self, record: run_record.RunRecord) -> bool:
         """Sources that the command names are compared byte for byte, so that an edit is not passed over."""
@@ -70,6 +80,6 @@ class Inputs:
         settings = self._settings
         named = [Path(vars(settings).get(name) or "") for name in ("template", "tokenizer")]
         others = [file for path in named for file in (path, path / "tokenizer.json") if path.name and file.is_file()]
-        content = [content_of(self.sources), content_of(self.eval_sources), *map(files.sha256, others)]
+        content = [content_of(self.sources), content_of(self._held_out), *map(files.sha256, others)]
         paths = [values.split_source(text)[0] for text in settings.data + settings.eval_data] + list(map(str, others))
         return {"paths": list(filter(_exists, paths)), "content": files.fingerprint(content)}

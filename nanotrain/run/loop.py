@@ -7,6 +7,7 @@ from typing import Any
 
 from nanotrain.data import Group, Loader
 from nanotrain.run.alarm import Alarm
+from nanotrain.run.benchmarks import Benchmarks
 from nanotrain.run.monitor import Monitor
 from nanotrain.run.report import Report
 from nanotrain.train.objectives import Objective
@@ -54,6 +55,7 @@ def train(
     monitor: Monitor,
     report: Report,
     alarm: Alarm,
+    benchmarks: Benchmarks,
     at_end: Callable[[], None],
 ) -> None:
     """To the plan's last step. The host waits for a GPU only where it needs a step's numbers. `at_end` comes
@@ -63,7 +65,8 @@ def train(
     try:
         for _ in steps(trainer, objective, loader, plan):
             is_last = state.step == plan.steps
-            evaluates = bool(loader.held_out) and (is_last or state.step % plan.eval_every == 0)
+            is_due = is_last or state.step % plan.eval_every == 0
+            evaluates = is_due and bool(loader.held_out or benchmarks)
             logs = is_last or evaluates or state.step % plan.log_every == 0
             if not (monitor.poll() or logs or always_waits or state.step == 1):  # the first tells where the run began
                 continue
@@ -71,7 +74,8 @@ def train(
             seconds = time.monotonic() - started
             if is_last:
                 at_end()
-            held_out = alarm.measure() if evaluates else {}
+            held_out = alarm.measure() if evaluates and loader.held_out else {}
+            metrics |= benchmarks.measure(trainer, is_last) if evaluates else {}
             state.record(metrics | held_out, f"eval_{objective.score}", objective.is_higher_better)
             state.seconds += time.monotonic() - started
             report.step(metrics, held_out, seconds, logs)

@@ -10,7 +10,7 @@ from nanotrain.common import UserError, __version__, console, files, validation
 from nanotrain.formats.hf import card
 from nanotrain.formats.hf.tensor_files import RowSource
 from nanotrain.ops import hardware
-from nanotrain.run import audit, plot, verdict
+from nanotrain.run import audit, benchmarks, plot, verdict
 from nanotrain.run.alarm import Alarm
 from nanotrain.run.blueprint import Blueprint
 from nanotrain.run.checkpoints import Checkpoints
@@ -87,6 +87,10 @@ def finish(
     scores, compared = verdict.scores(job, state, result_step, was_int8) if keeps_best else ({}, {})
     warnings = [problem.text for problem in problems]
     failure = next((problem.text for problem in reversed(problems) if problem.is_failure), None)
+    result = state.latest if result_step == state.step else state.best
+    marks = {
+        name.removeprefix(benchmarks.PREFIX): x for name, x in result.items() if name.startswith(benchmarks.PREFIX)
+    }
     summary = summary_of(job.blueprint, trainer, settings) | {
         **job.data.counts,
         **job.objective.identity,
@@ -97,6 +101,7 @@ def finish(
         "seconds": round(state.seconds, 2),
         **_metrics(state),
         **scores,
+        **({"benchmarks": marks} if marks else {}),
         "best_step": state.best_step,
         "result_step": result_step,
         "warnings": warnings,
@@ -122,5 +127,5 @@ def finish(
         console.say(f"\nOn the {summary['eval_rows']:,} held-out {job.objective.unit}:")
         console.table(compared)
         console.say("")
-    console.table(lines)
+    console.table({f"Accuracy on {name}": f"{share:.1%}" for name, share in marks.items()} | lines)
     _tell_problems(folder, warnings, failure)  # last, where the eye falls

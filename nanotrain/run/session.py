@@ -21,6 +21,7 @@ from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import Decoder, fp8
 from nanotrain.run import audit, int8_base, loop, overwrite, results, setup, stored_rows, trackers
 from nanotrain.run.alarm import SAMPLE_EXAMPLES, Alarm
+from nanotrain.run.benchmarks import Benchmarks
 from nanotrain.run.checkpoints import Checkpoints, newest_verified, saved_adapter
 from nanotrain.run.folder import RunFolder, lock
 from nanotrain.run.inputs import Inputs
@@ -125,6 +126,7 @@ class Session:
         if self._is_planned and folder.is_finished(plan.steps):
             console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
             return results.repeat_problems(folder)
+        self._benchmarks = Benchmarks(self.inputs, folder.path, job.blueprint.tokenizer, self._seq_len)
         estimate, pass_tokens, shares_prefixes = self._audit(job, plan if self._is_planned else None)
         if settings.dry_run:
             return None
@@ -207,6 +209,7 @@ class Session:
     def _store_data(self, job: Job) -> None:
         folder, blueprint, data = self.folder, job.blueprint, job.data
         data.store(folder.path)
+        self._benchmarks.store(folder.path)
         if not folder.stored or folder.has_new_data or not (folder.path / stored_rows.EXPORT_ROWS.name).exists():
             training = calibration.sample(data.training_rows(), blueprint.spec.max_length)
             checked = (job.objective.checked_row(example) for part in data.loader.held_out for example in part)
@@ -306,6 +309,6 @@ class Session:
             stack.callback(report.bar.close)
             stop = stack.enter_context(StopRequests(deadline).listening())
             monitor = Monitor(checkpoints, stop, settings.save_every, settings.save_minutes, settings.overwrite)
-            loop.train(trainer, job.objective, job.data.loader, plan, monitor, report, alarm, at_end)
+            loop.train(trainer, job.objective, job.data.loader, plan, monitor, report, alarm, self._benchmarks, at_end)
         at_end()  # if no step was left
         return alarm

@@ -20,7 +20,8 @@ from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
 ROWS = ArrayFile("rows.safetensors", 1, "the sources are read again")
 EXPORT_ROWS = ArrayFile("export_rows.safetensors", 1, "the export goes without the run's rows")
 PROMPTS = ArrayFile("prompts.safetensors", 1, "the prompts that were trained on are not known")
-FILES = ROWS, EXPORT_ROWS, PROMPTS
+BENCHMARKS = ArrayFile("benchmarks.safetensors", 1, "the benchmarks are no longer scored")
+FILES = ROWS, EXPORT_ROWS, PROMPTS, BENCHMARKS
 _HELD_OUT_ROWS, _HELD_OUT_TOKENS = 500, 16_384
 
 
