@@ -13,7 +13,10 @@ from shared_data import ROOT, real_model
 import nanotrain
 from nanotrain.config.settings import Finetune
 
-PAGES = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("classifier", "extraction", "distilling", "chat", "own-text"))]
+PAGES = [
+    "README.md",
+    *(f"docs/tutorials/{name}.md" for name in ("classifier", "extraction", "distilling", "chat", "own-text")),
+]
 
 
 def commands_in(page):

@@ -51,7 +51,9 @@ def conclude(session: Session, generator: Generator, loader: Loader, trained: in
     are_labels = is_classifier or (2 <= len(labels) <= distinct / 2 and not schema)
     if info.reasons or not are_labels or len(known) < 0.99 * len(exchanges):
         return lines
-    fit = Confidence.of_rows(known[:_MOST_ROWS], _WITH_SMOOTHING if is_classifier else _TEMPERATURE)
+    fit = Confidence.of_rows(
+        known[:_MOST_ROWS], _WITH_SMOOTHING if is_classifier and not session.settings.teacher else _TEMPERATURE
+    )
     held_out = list(_exchanges(generator, loader.held_out_examples() if can_ask else ()))
     held_out = held_out[:: math.ceil(len(held_out) / _MOST_HELD_OUT) or 1]
     answers = zip(labelled(generator, [prompt for prompt, _ in held_out], "Calibrating"), held_out, strict=True)

@@ -28,6 +28,7 @@ from nanotrain.train.trainer import Trainer
 PENALTY = 0.03  # on the head's weights, for inputs of length 1
 _SHRINK = 0.3  # of the fitted head, which is so sure of its own rows that tuning would learn little from them
 _SMOOTHING, _LR = 0.1, 2e-3
+_SHARPENING = 1 / 0.3  # a power of a teacher's probabilities, which its own smoothing has spread
 _FITTED_TOKENS = 300_000  # times the layers that they pass
 _FITTED_ROWS_A_LABEL, _COPIES_OF_NAMES = 10, 2
 _PASS_TOKENS, _CALIBRATION_ROWS = 2048, 128
@@ -151,6 +152,7 @@ class Classify(Objective):
         own = log_probs.gather(1, classes[:, None])[:, 0]
         if batch.values:  # the KL divergence from a teacher, as in TokenTable.soft_loss
             ids, probabilities = batch.values.soft_targets.tensor_split(2, dim=1)
+            probabilities = F.normalize(probabilities**_SHARPENING, p=1, eps=1e-30)
             theirs = log_probs.gather(1, torch.searchsorted(labels.ids, ids.long()).clamp(max=len(labels.ids) - 1))
             own = own * (ids != targets.tokens[:, None]).all(1)
             own = own + (probabilities * theirs - probabilities.xlogy(probabilities)).sum(1)
