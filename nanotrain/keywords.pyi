@@ -23,7 +23,6 @@ class PretrainKeywords(TypedDict, total=False):
     public: bool | None
     dry_run: bool | None
     overwrite: bool | None
-    teacher: str | PathLike[str] | None
     eval_fraction: float | None
     allow_new_data: bool | None
     steps: int | None
@@ -122,7 +121,6 @@ class FinetuneKeywords(TypedDict, total=False):
     public: bool | None
     dry_run: bool | None
     overwrite: bool | None
-    teacher: str | PathLike[str] | None
     eval_fraction: float | None
     allow_new_data: bool | None
     steps: int | None
@@ -168,6 +166,7 @@ class FinetuneKeywords(TypedDict, total=False):
     reasoning_column: str | None
     model: str | PathLike[str] | None
     classify: bool | None
+    teacher: str | PathLike[str] | None
     classify_layers: int | None
     objective: Literal["auto", "sft", "classify", "dpo", "kto", "grpo", "custom"] | None
     loss: str | Callable[..., Any] | None

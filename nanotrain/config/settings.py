@@ -182,11 +182,6 @@ class Publishing(Settings):
 class Training(Publishing, Computing, Tokenizing):
     dry_run: bool = _flag(_WHAT, False, "Show what would be trained, and stop. No weights are loaded.")
     overwrite: bool = _flag(_WHAT, False, "Start again in --out. Only what the earlier run wrote is deleted.")
-    teacher: str | None = _flag(
-        _WHAT,
-        None,
-        "A model with the same vocabulary, whose probabilities are learned. It answers rows that lack a response.",
-    )
     eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
     names_data: bool = True  # no flag: false where the sources are those that the run in --out remembers
@@ -297,6 +292,9 @@ class Finetune(Responding, Training):
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
     classify: bool = _flag(
         _WHAT, False, "The fast way to a model that answers with a label: a head on the first layers, and LoRA."
+    )
+    teacher: str | None = _flag(
+        _WHAT, None, "A model of the same vocabulary to learn from. It also answers the rows that lack a response."
     )
     classify_layers: PositiveInt | None = _flag(
         _OBJECTIVE, None, "The layers that a classifier keeps. By default, the less text there is the more."

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nanotrain.common import UserError, console
+from nanotrain.config.settings import Finetune
 from nanotrain.data import Group, Loader, schemas
 from nanotrain.data.chat.thoughts import without_reasoning
 from nanotrain.formats.hf.pretrained import TrainingInfo
@@ -37,7 +38,7 @@ def conclude(session: Session, generator: Generator, loader: Loader, trained: in
     """After `trained` rows. Returns what there is to say. A sharded model cannot be asked."""
     info, can_ask, lines = generator.start.info, not session.machine.shards, dict[str, str]()
     exchanges = list(_exchanges(generator, loader.distinct(min(loader.epoch, max(trained, _MOST_ROWS)))))
-    schema = None
+    schema, is_taught = None, isinstance(session.settings, Finetune) and session.settings.teacher
     if any(text.startswith(("{", "[")) for _, text in exchanges):
         decode = generator.start.tokenizer.decode
         schema = schemas.derived([(decode(prompt), text) for prompt, text in exchanges])
@@ -51,9 +52,7 @@ def conclude(session: Session, generator: Generator, loader: Loader, trained: in
     are_labels = is_classifier or (2 <= len(labels) <= distinct / 2 and not schema)
     if info.reasons or not are_labels or len(known) < 0.99 * len(exchanges):
         return lines
-    fit = Confidence.of_rows(
-        known[:_MOST_ROWS], _WITH_SMOOTHING if is_classifier and not session.settings.teacher else _TEMPERATURE
-    )
+    fit = Confidence.of_rows(known[:_MOST_ROWS], _WITH_SMOOTHING if is_classifier and not is_taught else _TEMPERATURE)
     held_out = list(_exchanges(generator, loader.held_out_examples() if can_ask else ()))
     held_out = held_out[:: math.ceil(len(held_out) / _MOST_HELD_OUT) or 1]
     answers = zip(labelled(generator, [prompt for prompt, _ in held_out], "Calibrating"), held_out, strict=True)
@@ -61,7 +60,7 @@ def conclude(session: Session, generator: Generator, loader: Loader, trained: in
     lines["Confidence"] = (
         f"calibrated on {len(held_out):,} held-out rows" if held_out else "a guess: no rows were held out"
     )
-    if session.settings.teacher:  # it has learned the teacher's labels, and not the rows'
+    if is_taught:  # it has learned the teacher's labels, and not the rows'
         return lines
     try:
         suspects.write(session, generator, loader.epoch, trained)

@@ -26,6 +26,7 @@ _NEW_TOKENS = 1024  # of an answer, unless the teacher has learned longer ones
 
 
 def teacher_of(session: Session) -> Teacher | None:
+    assert isinstance(session.settings, Finetune)
     name, record = session.settings.teacher, session.record
     is_known = record and record.settings.get("teacher") == name
     return Teacher(name, record.identity.get("content.teacher") if record and is_known else None) if name else None

@@ -19,7 +19,6 @@ from nanotrain.formats.hf.pretrained import TrainingInfo
 from nanotrain.formats.hf.shape import Shape
 from nanotrain.formats.hf.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
-from nanotrain.jobs import distilling
 from nanotrain.jobs.prepare import find_shape, text_columns
 from nanotrain.model import Decoder
 from nanotrain.run import audit, report, stored_rows, stored_tokens
@@ -108,9 +107,6 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
     blueprint = Blueprint(spec=spec, start=start, tokenizer=tokenizer, info=info, generation=generation)
     objective = SFT()
     objective.unit = "windows"
-    if teacher := distilling.teacher_of(session):
-        objective.learn_from(teacher)
-        objective.judges_by_teacher = False
     return Job(blueprint, objective, data, sample)
 
 

@@ -220,7 +220,7 @@ class Session:
         objective, loader = job.objective, job.data.loader
         if teacher := objective.teacher:
             trained = loader.distinct(max(plan.examples, SAMPLE_EXAMPLES) if self._is_planned else 1 << 50)
-            taught = [*trained, *(loader.held_out_examples() if objective.judges_by_teacher else ())]
+            taught = [*trained, *loader.held_out_examples()]
             self.processes.main_first(lambda: teacher.score(folder.path / "data", taught, machine))
         is_int4 = estimate.base_precision == "int4"
         saved = saved_adapter(folder.path, folder.final) if folder.stored and is_int4 else None

@@ -75,7 +75,6 @@ class Objective:
     has_values = False  # whether its groups have any, which `sums` finds in `batch.values`
 
     teacher: Teacher | None = None
-    judges_by_teacher = True  # on held-out rows too
 
     def __init__(self, settings: Finetune | None = None, functions: Functions | None = None) -> None:
         """`settings` have its own flags filled in."""
@@ -115,10 +114,10 @@ class Objective:
             raise UserError(f"--teacher is for SFT and --classify, and this run is {self.name}. Leave it out.")
         self.teacher, self.has_values, self.meaning = teacher, True, "Losses are KL divergences from the teacher."
 
-    def _own(self, trainer: Trainer, examples: Sequence[Group], is_taught: bool = True) -> Sequence[Group]:
+    def _own(self, trainer: Trainer, examples: Sequence[Group]) -> Sequence[Group]:
         """This rank's share."""
         own = trainer.processes.share(examples)
-        return self.teacher.with_targets(own) if self.teacher and is_taught else own
+        return self.teacher.with_targets(own) if self.teacher else own
 
     def describe(self) -> dict[str, str]:
         """For the opening lines."""
@@ -162,7 +161,7 @@ class Objective:
     @torch.no_grad()
     def evaluate(self, trainer: Trainer, examples: Sequence[Group]) -> Metrics:
         if not (loss := self.row_loss(trainer, examples)):
-            return trainer.evaluate(self._own(trainer, examples, self.judges_by_teacher))
+            return trainer.evaluate(self._own(trainer, examples))
         found = loss(trainer.all_log_probs([example.rows[0] for example in examples]))
         return {name: value.item() for name, value in found.items()}
 
