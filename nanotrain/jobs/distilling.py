@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Generator as Rows
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from nanotrain.common import UserError, console, files
+from nanotrain.common import UserError, console, did_you_mean, files
 from nanotrain.config.settings import Finetune, Generate, flag
 from nanotrain.data import Source, Tally, Tokenizer, prompts
-from nanotrain.data.chat.fields import Columns, Conversation
+from nanotrain.data.chat.fields import Columns, Conversation, is_blank, without_blank_response
 from nanotrain.data.read.row import Row, Usable
 from nanotrain.formats import answer_files
 from nanotrain.formats.hf.pretrained import Pretrained, TrainingInfo
@@ -43,6 +43,12 @@ def check_vocabulary(teacher: Pretrained, student: Tokenizer, may_grow: bool = F
         )
 
 
+def check_labels(teacher: Pretrained, labels: Sequence[str]) -> None:
+    if odd := sorted(set(labels) ^ set(teacher.info.labels)):
+        lacking = "the teacher lacks" if odd[0] in labels else "no row or answer has the teacher's"
+        raise UserError(f"a classifier needs its teacher's labels, and {lacking} label {odd[0]!r}. Add rows with it.")
+
+
 def check_prompting(teacher: Pretrained, student: TrainingInfo) -> None:
     """It reads the student's tokens."""
     for name in ("template", "system", "prompt_format") if teacher.info.template and student.template else ():
@@ -61,6 +67,7 @@ class _Answered(Source):
 
     columns: Columns
     answers: Mapping[str, str]  # by the keys of their prompts
+    expects_prompts: bool
 
     def unanswered(
         self, usable: Usable, tally: Tally, is_quiet: bool
@@ -69,13 +76,17 @@ class _Answered(Source):
         columns = self.columns.of(self.options)
         for row in super().rows(lambda names: usable([*names, columns.response_in(names)]), tally, is_quiet):
             name, prompt = columns.response_in(row.fields), None
-            if not row.is_plain and str("" if row.fields.get(name) is None else row.fields[name]).strip() == "":
-                names, content, _ = columns.read(row._replace(fields=row.fields | {name: ""}))
-                if isinstance(content, Conversation) and content.messages:
-                    *before, last = content.messages
-                    is_empty = name in names and last["role"] == "assistant" and not last.get("tool_calls")
-                    asked = dataclasses.replace(content, messages=before) if is_empty else content
-                    prompt = asked if asked.messages and asked.messages[-1]["role"] != "assistant" else None
+            if not row.is_plain and is_blank(row.fields.get(name)):
+                content = columns.read(row._replace(fields=row.fields | {name: ""})).value
+                if isinstance(content, Conversation) and (asked := without_blank_response(content.messages)):
+                    prompt = dataclasses.replace(content, messages=asked)
+                elif isinstance(content, str) and self.expects_prompts and not columns.text:
+                    raise UserError(
+                        f"{row.where} is only text, and the teacher was trained on prompts. For it to answer, add "
+                        "--prompt-column text; to learn the text itself, add --text-column text."
+                    )
+                if columns.response and name not in row.fields and (hint := did_you_mean(name, row.fields, cutoff=0.8)):
+                    raise UserError(f"{row.where} has no column {name:.60}. {hint}")
             yield row, name, prompt
 
     def rows(self, usable: Usable, tally: Tally, is_quiet: bool = False) -> Rows[Row, None, None]:
@@ -87,6 +98,7 @@ def _answers(session: Session, teacher: Teacher, asked: list[Conversation]) -> l
     """They are saved as they come. One that is cut off is left empty, so that its row is dropped."""
     start, flags = teacher.start, Generate(model=teacher.name)
     if session.settings.dry_run:
+        console.note(f"the teacher would answer {len(asked):,} prompts. In a dry run, their answers are placeholders")
         return list(itertools.islice(itertools.cycle(start.info.labels or ["(the teacher's answer)"]), len(asked)))
     job = files.fingerprint([teacher.content, list(map(_key, asked))])
     path = session.folder.path / "data" / f"answers-{job[:16]}.jsonl"
@@ -121,7 +133,9 @@ def answer_rows(session: Session, teacher: Teacher, student: Pretrained) -> None
     for sources in (inputs.sources, inputs.eval_sources):
         for place, source in enumerate(sources):
             own = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
-            sources[place] = answered = _Answered(**own, columns=columns, answers=answers)
+            sources[place] = answered = _Answered(
+                **own, columns=columns, answers=answers, expects_prompts=bool(teacher.start.info.template)
+            )
             found = answered.unanswered(columns.of(source.options).usable, Tally(), True)
             asked |= {_key(prompt): prompt.with_system(system) for _, _, prompt in found if prompt}
     if asked:

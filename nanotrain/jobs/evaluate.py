@@ -21,7 +21,7 @@ from nanotrain.formats.hf import calibration
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.inference.generator import Generator
-from nanotrain.jobs import prompting
+from nanotrain.jobs import classifying, prompting
 from nanotrain.jobs.answering import AnswerCheck
 from nanotrain.model import Decoder
 from nanotrain.ops import hardware
@@ -93,6 +93,8 @@ def _of_benchmark(settings: Evaluate, generator: Generator, machine: Machine, so
     start, columns = generator.start, prompting.columns_of(settings)
     if other := next((source for source in sources if not benchmarks.is_benchmark(source, columns)), None):
         raise UserError(f"{other.name} has no choices or pairs of sentences, as others do. Evaluate it by itself.")
+    if classifying.is_classifier(start):
+        raise UserError(f"{start.name} is a classifier, which gives no probability to a text. Give it labelled rows.")
     unused = [name for name in ("choices", "schema", "out", "system", "prompt_format") if getattr(settings, name)]
     if unused or settings.template not in ("auto", "none"):
         raise UserError(f"these rows are scored as plain text, so {flag([*unused, 'template'][0])} means nothing.")

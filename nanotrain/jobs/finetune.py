@@ -164,6 +164,8 @@ def run(settings: Finetune, listeners: Sequence[report.Listener] = (), functions
         if teacher:
             objective.learn_from(teacher)
         if teacher and must_store:
+            if isinstance(start, Classifier):
+                distilling.check_labels(teacher.start, start.labels)
             distilling.check_vocabulary(teacher.start, start.tokenizer)
             distilling.check_prompting(teacher.start, survey.info)
         if isinstance(objective, Classify) and isinstance(start, Classifier):

@@ -37,6 +37,7 @@ def columns_of(settings: Evaluate | Finetune | Generate, info: TrainingInfo | No
         ignored=frozenset(map(plain_name, [*settings.ignore_columns, *info.ignored_columns])),
         prompt_format=form,
         trained=info.columns,
+        learns_predictions=isinstance(settings, Finetune),
         trained_beside=None if isinstance(settings, Finetune) else info.further_columns,
     )
     if isinstance(settings, Generate):

@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import IO, Any
@@ -33,7 +34,9 @@ JOURNAL = ".nanotrain-replies"
 _RETRIES, _MOST_FAILURES_IN_A_ROW = 5, 16
 _OUTAGES = (openai.APIConnectionError, openai.RateLimitError, openai.InternalServerError, TimeoutError)
 _BAD_REPLIES = (ValueError, TypeError, LookupError, AttributeError, RecursionError, jsonschema.ValidationError)
-_FATAL = {401: "Check OPENAI_API_KEY", 403: "Check OPENAI_API_KEY", 404: "Check --model and --api-model"}
+_FAILED = ("content_filter", "tool_calls", "abort", "error")  # finish reasons
+_FENCED = re.compile(r"\A```\w*\n(.*)\n```\Z", re.DOTALL)
+_FATAL = {401: "Check OPENAI_API_KEY", 402: "Check the account's credit", 404: "Check --model and --api-model"}
 
 
 def _problem(prompt: Conversation | UserError) -> str | None:
@@ -115,14 +118,16 @@ class _Remote:
         choice = response.choices[0]
         if choice.finish_reason == "length":
             raise ValueError("the answer is cut off. Raise --max-new-tokens")
-        if choice.finish_reason not in ("stop", None) or not (text := without_reasoning(choice.message.content or "")):
+        if choice.finish_reason in _FAILED or not (text := without_reasoning(choice.message.content or "")):
             raise ValueError(f"the reply has no answer, and ended with {choice.finish_reason}")
         if self._schema is not None:
+            text = _FENCED.sub(r"\1", text)
             jsonschema.validate(value := json.loads(text), self._schema, registry=referencing.Registry())
             text = value["answer"] if self._choices else text
         confidence = getattr(choice, "confidence", None)
-        if confidence is None and choice.logprobs and choice.logprobs.content:
-            confidence = float(f"{math.exp(sum(token.logprob for token in choice.logprobs.content)):.4g}")
+        with contextlib.suppress(AttributeError, TypeError):  # the answer is good without
+            if confidence is None and choice.logprobs.content:
+                confidence = float(f"{math.exp(sum(token.logprob for token in choice.logprobs.content)):.4g}")
         return [text, confidence]
 
     async def _ask(self, key: str, request: dict[str, Any], journal: IO[str]) -> str | None:

@@ -126,6 +126,8 @@ class Session:
         if self._is_planned and folder.is_finished(plan.steps):
             console.say(f"This run has finished: its result is {folder.final}. --extend allows a greater length.")
             return results.repeat_problems(folder)
+        if job.objective.name == "classify" and self.inputs.were_found and self.inputs.benchmark_sources:
+            raise UserError("a classifier gives no probability to a text. Take the benchmark out of --eval-data.")
         self._benchmarks = Benchmarks(self.inputs, folder.path, job.blueprint.tokenizer, self._seq_len)
         estimate, pass_tokens, shares_prefixes = self._audit(job, plan if self._is_planned else None)
         if settings.dry_run:

@@ -265,7 +265,7 @@ def test_a_job_that_was_stopped_before_there_were_confidences_goes_on_without(
         old.setattr("nanotrain.jobs.answering.added_columns", lambda has_choices: ["prediction"])
         run("generate", *flags, "--out", tmp_path / f"whole{suffix}")
         old.setattr(
-            answer_files.AnswerFile, "append", lambda *given: append(*given) or signal.raise_signal(signal.SIGINT)
+            answer_files.AnswerFile, "append", lambda *given: append(*given) or signal.default_int_handler(0, None)
         )
         assert status_of("generate", *flags, "--out", out) == 130
     (path,) = tmp_path.glob("*/progress.json")

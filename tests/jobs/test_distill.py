@@ -75,11 +75,15 @@ def tuned(tmp_path_factory, base_model):
     return folder / "run"
 
 
-def test_a_run_starts_at_the_divergence_that_transformers_gives(base_model, tuned, tmp_path, monkeypatch):
+def test_a_run_starts_at_the_divergence_that_transformers_gives(base_model, tuned, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(teacher, "TOP", 300)
     texts = [f"The cat sat on {text}" for text in sentences(4)]
     data, out = write_rows(tmp_path / "a.jsonl", [{"text": text} for text in texts]), tmp_path / "run"
     flags = ["--batch-size", 4, "--steps", 20, "--lr", 1e-3, "--precision", "fp32"]
+    assert "--prompt-column text" in refused(
+        capsys, "finetune", "--model", base_model, "--teacher", tuned, "--data", data, "--dry-run"
+    )
+    flags += ["--text-column", "text"]
     run("finetune", "--model", base_model, "--teacher", tuned, "--data", data, *flags, "--out", out)
     tokenizer, divergences = transformers.AutoTokenizer.from_pretrained(base_model), []
     models = [
@@ -158,6 +162,11 @@ def test_a_classifier_teaches_another(base_model, tmp_path, capsys):
     run("finetune", *flags, "--out", tmp_path / "run")
     found = summary(tmp_path / "run")
     assert found["result_eval_accuracy"] > 0.9 and 0 < found["result_eval_loss"] < found["initial_eval_loss"]
+    assert "Did you mean text" in refused(capsys, "finetune", *flags, "--response-column", "texts", "--dry-run")
+    flags[flags.index("--data") + 1] = write_rows(
+        tmp_path / "c.jsonl", [*labelled(20, 0), *[{"text": "a", "kind": "the"}] * 2]
+    )
+    assert "the teacher lacks label 'the'" in refused(capsys, "finetune", *flags, "--dry-run")
     assert "generate --model" in refused(capsys, "finetune", *flags[1:], "--out", tmp_path / "other")
 
 
@@ -168,6 +177,9 @@ def test_what_does_not_go_together_is_refused(base_model, tuned, tmp_path, capsy
     assert "Add --system ''" in refused(capsys, "finetune", *flags, "--data", chats, *PLAIN, "--system", "Be brief.")
     assert "--template instruction" in refused(capsys, "finetune", *flags, "--data", chats, "--template", "chatml")
     assert "this run is dpo" in refused(capsys, "finetune", *flags, "--data", pairs, *PLAIN)
+    blank = [{"messages": [{"role": "user", "content": "A"}, {"role": "assistant", "content": x}]} for x in ("", None)]
+    write_rows(chats, [*blank, {"prompt": "B", "response": float("nan")}, {"messages": blank[0]["messages"][:1]}])
     run("finetune", *flags, "--data", chats, *PLAIN)
+    assert summary(tmp_path / "run")["train_rows"] == 4
     assert json.loads((tmp_path / "run/run.json").read_text())["identity"]["content.teacher"]
     assert "--teacher differs" in refused(capsys, "finetune", "--teacher", base_model, "--out", tmp_path / "run")

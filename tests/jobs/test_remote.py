@@ -201,3 +201,15 @@ def test_the_server_of_llama_cpp(finetuning, tmp_path, saved):
         finally:
             server.kill()
     assert all(json.loads(row["prediction"]) in ([True], [False]) for row in read(tmp_path / "b.jsonl"))
+
+
+def test_a_prediction_stands_in_only_for_a_missing_label_and_only_in_training(base_model, saved, tmp_path, capsys):
+    flags = ["--model", base_model, "--template", "instruction"]
+    data = ["--data", saved("a.csv", "text,label,prediction,confidence\nA,true one,guess,0.5\nB,,filled in,0.5\n")]
+    assert "could each be the response" in refused(capsys, "finetune", *flags, *data, "--dry-run")
+    data += ["--prompt-column", "text", "--response-column", "label"]
+    run("finetune", *flags, *data, "--dry-run")
+    printed = "".join(capsys.readouterr())
+    assert "[[true one" in printed and "[[filled in" in printed and "guess" not in printed
+    run("evaluate", *flags, *data, "--answers", "--max-new-tokens", 1, "--json")
+    assert json.loads(capsys.readouterr().out)["compared_rows"] == 1

@@ -50,7 +50,7 @@ def test_a_run_ends_beside_the_untuned_model_and_the_commonest_answer(tmp_path, 
     ((commonest, _),) = Counter(row["response"] for row in rows).most_common(1)
     right, ending = (
         sum(row["response"] == commonest for row in held_out),
-        capsys.readouterr().err.split("held-out rows")[-1],
+        capsys.readouterr().err.split("held-out rows:")[-1],
     )
     scored = nanotrain.evaluate(done, held_out, answers=True)
     assert done.summary["commonest_accuracy"] == right / 40 and scored["right_rows"] > 0
@@ -62,6 +62,7 @@ def test_compare_scores_runs_on_one_file(tmp_path, base_model, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     for name, steps in (("untrained", 1), ("a", 40), ("b", 40)):
         nanotrain.finetune(labelled(100), model=base_model, lr=3e-3 if steps > 1 else 1e-6, steps=steps, out=name)
+    (tmp_path / "untrained/final/confidence.json").unlink()  # or it would guess among the labels
     prose = [row | {"response": " ".join(sentences(3, n))} for n, row in enumerate(labelled(20))]
     for rows, verdicts in ((labelled(40, seed=1), [True, False, False]), (prose, [False, True, True])):
         capsys.readouterr()

@@ -23,7 +23,7 @@ _OF_A_PROMPT = re.compile(
     r"(.*_)?(choices?|options?|candidates|endings?)(_?\w)?|answers|answer_?\w|(ans|alt|distractor)_?\d|op[a-e]|[a-e]"
     r"|body|passages?|paragraphs?|article|documents?|contexts|table|schema"
 )
-_LABEL = re.compile(r"(labels?|class|category|intent|target)(_(ids?|idx|index|number))?")
+LABEL = re.compile(r"(labels?|class|category|intent|target)(_(ids?|idx|index|number))?")
 _SENTENCE = re.compile(r"[.!?:]\s*\Z|[。！？：]|\Ayou\b|(\S+\s+){5}|\S{40}", re.IGNORECASE)
 _LONGEST_LABEL = 40  # characters
 
@@ -118,7 +118,7 @@ def check_holds_no_rows(row: Row, text: str, usual_columns: Sequence[str]) -> No
 def check_text_has_no_label(row: Row, unused: Collection[str]) -> None:
     """A `text` that was not asked for by name may be only the prompt."""
     for name, value in row.fields.items():
-        is_about = not _LABEL.fullmatch(name) and (_ABOUT_A_TEXT.fullmatch(name) or isinstance(value, dict))
+        is_about = not LABEL.fullmatch(name) and (_ABOUT_A_TEXT.fullmatch(name) or isinstance(value, dict))
         if name in unused and value not in (None, "") and not is_about:
             raise Doubt(
                 f"{row.where} has {name:.60} beside its text, and it would not be learned. To predict it, add "
@@ -141,8 +141,8 @@ def of_two_columns(row: Row, prompts: Collection[str], responses: Collection[str
     first, second = (name for name in row.fields if name)
     one, other = (str(row.fields[name]) for name in (first, second))
     is_label = len(one) < min(len(other), _LONGEST_LABEL) and not _SENTENCE.search(one)
-    is_in_order = first in prompts or second in responses or _LABEL.fullmatch(second)
-    is_reversed = first in responses or _LABEL.fullmatch(first) or second in prompts or (is_label and not is_in_order)
+    is_in_order = first in prompts or second in responses or LABEL.fullmatch(second)
+    is_reversed = first in responses or LABEL.fullmatch(first) or second in prompts or (is_label and not is_in_order)
     prompt, response = (second, first) if is_reversed else (first, second)
     columns = "--prompt-column {:.200} --response-column {:.200}".format
     found, rest = f"the columns found are: {first:.200}, {second:.200}", ""

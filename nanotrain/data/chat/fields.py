@@ -118,6 +118,18 @@ def _exchange(row: Row, prompt: str, response: str) -> tuple[list[Message], list
     return turns.as_history(history, where) + messages, [*contexts, "history"]
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def without_blank_response(messages: list[Message]) -> list[Message]:
+    """The turns that are still to be answered, or none."""
+    last = messages[-1] if messages else {"role": ""}
+    is_open = last["role"] == "assistant" and is_blank(last["content"]) and not last.get("tool_calls")
+    asked = messages[:-1] if is_open else messages
+    return asked if asked and asked[-1]["role"] != "assistant" else []
+
+
 def _unescaped(row: Row) -> Row:
     """A table of answers has an apostrophe before what a spreadsheet would take for a formula."""
     if not (all(name in row.fields for name in _ANSWERED) and re.search(r"(?i)\.[ct]sv\b", row.where)):
@@ -157,6 +169,7 @@ class Columns:
     reasoning: str | None = None
     ignored: frozenset[str] = frozenset()  # by their plain names
     passes_others_on: bool = False  # whether further columns have a use, in an output or a reward
+    learns_predictions: bool = False  # whether what generate --data added is the response of a row without one
     asks: bool = True  # whether to refuse what could mean two things; a run that has begun has settled that
 
     def __post_init__(self) -> None:
@@ -215,12 +228,15 @@ class Columns:
             if prompt and (response := self._first("response", RESPONSES, names)):
                 return prompt, response
             prompt = prompt or (None if self.prompt else self._first("prompt", ("text",), names))
-            if prompt and not self.response and all(name in names for name in _ANSWERED):
+            if prompt and not self.response and self._has_prediction(names):
                 return prompt, _ANSWERED[0]
             if self.names:
                 return ()
         text = self._first("text", ("text",), names)
         return (text,) if text else ()
+
+    def _has_prediction(self, names: Collection[str]) -> bool:
+        return self.learns_predictions and self.response != NO_COLUMN and all(name in names for name in _ANSWERED)
 
     def response_in(self, names: Collection[str]) -> str:
         """The column that has the response, or would have it."""
@@ -260,7 +276,9 @@ class Columns:
         filled = [name for name in fields if fields[name] not in (None, "")]
         names = self.recognise(filled)
         prompts = (*_PROMPTS, plain_name(self.trained.get("prompt", "prompt")))
-        if not names or (names == ("text",) and (any(name in filled for name in prompts) or _ANSWERED[0] in fields)):
+        if not names or (
+            names == ("text",) and (any(name in filled for name in prompts) or self._has_prediction(fields))
+        ):
             return self.recognise(fields)
         return names
 
@@ -296,6 +314,8 @@ class Columns:
             raise self._unrecognised(row)
         if len(names) == 1 and not self.holds_conversation(names):
             return Content(names, as_text(row.fields[names[0]], names[0], row.where))
+        if len(names) == 2 and is_blank(row.fields[names[1]]) and self._has_prediction(row.fields):
+            row = row._replace(fields=row.fields | {names[1]: row.fields[_ANSWERED[0]]})
         form = self.prompt_format
         conversation, used = self._in_format(row, names, form) if form else self._conversation(row, names)
         if self.asks and len(row.fields) > len(names):
@@ -315,6 +335,8 @@ class Columns:
         unused = row.fields.keys() - {*names, *used, *self._meant}
         if response not in self._meant:
             doubts.check_has_one_response(row, response, [name for name in RESPONSES if name in unused])
+        if response == _ANSWERED[0] and response not in self._meant:
+            doubts.check_has_one_response(row, response, sorted(filter(doubts.LABEL.fullmatch, unused)))
         if not self.prompt_format and prompt != plain_name(self.trained.get("prompt", "")):
             doubts.check_prompt_is_whole(row, names, unused, self.passes_others_on or prompt in self._meant)
 
@@ -353,10 +375,10 @@ class Columns:
             messages, used = _exchange(row, *names)
         else:
             messages = turns.as_messages(fields[names[0]], names[0], where)
-            if messages and messages[-1]["role"] != "assistant":
+            if asked := without_blank_response(messages):
                 _refuse_pair(row)
-                if response := first(*RESPONSES, *_ANSWERED[:1] * (_ANSWERED[1] in fields)):
-                    messages = turns.answered(messages, response, where)
+                if response := first(*RESPONSES, *_ANSWERED[:1] * self._has_prediction(fields)):
+                    messages = turns.answered(asked, response, where)
         is_open = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
         reasonings = self._declared("reasoning") or (() if self.response else turns.REASONINGS)
         if is_open and (reasoning := turns.as_reasoning(first(*reasonings), where)):
