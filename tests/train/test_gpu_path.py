@@ -70,9 +70,14 @@ def test_whole_graphs_are_traced_once_for_all_batches(compiling, name):
     gpu_checks.CHECKS[name]("cpu")
 
 
-def test_a_compiled_run_is_the_uncompiled_one(tmp_path, finetuning, compiling):
+@pytest.mark.parametrize("has_teacher", [False, True])
+@pytest.mark.one_in(2)
+def test_a_compiled_run_is_the_uncompiled_one(tmp_path, finetuning, compiling, has_teacher):
     arguments = [*finetuning, "--seq-len", 128, "--precision", "fp32", "--eval-fraction", 0.2, "--template", "none"]
     arguments += ["--lr", 1e-3]  # at the fixture's rate the loss doubles here, which magnifies rounding tenfold
+    if has_teacher:
+        run("finetune", *arguments, "--no-compile", "--out", tmp_path / "teacher")
+        arguments += ["--teacher", tmp_path / "teacher"]
     run("finetune", *arguments, "--no-compile", "--out", tmp_path / "plain")
     with gpu_checks.without_kernels():
         run("finetune", *arguments, "--out", tmp_path / "compiled")
