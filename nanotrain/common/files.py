@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nanotrain.common import UserError
+from nanotrain.common import UserError, console
 
 PARTIAL = ".nanotrain-partial"  # ends the name of whatever is still being written
 _WAITS_FOR_A_READER = (0.05, 0.2, 0.75, 2.0)  # in seconds
@@ -123,6 +123,14 @@ def set_aside(path: Path, label: str) -> Path:
         number += 1
         aside = path.with_name(f"{path.name}-{label}-{number}")
     return rename(path, aside)
+
+
+def write_keeping_earlier(path: Path, content: bytes) -> None:
+    """For a file that the user may have edited."""
+    if path.exists() and (path.is_dir() or path.read_bytes() != content):
+        console.note(f"the earlier {path.name} is now {set_aside(path, 'earlier')}")
+    with atomic(path) as partial:
+        partial.write_bytes(content)
 
 
 def flush_to_disk(descriptor: int) -> None:

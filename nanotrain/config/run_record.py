@@ -29,15 +29,7 @@ READING = (
 # These are stored, and may change. The others change the maths: they make up the run's identity.
 _MAY_CHANGE = (
     *("recipe", "recompute", "sample_prompt", "eval_every", "save_every", "save_minutes", "keep", "log_every"),
-    *(
-        "data",
-        "eval_data",
-        "model",
-        "revision",
-        "reward",
-        "loss",
-        "teacher",
-    ),  # the identity holds their content, or names
+    *("data", "eval_data", "model", "revision", "reward", "loss", "teacher"),  # the identity has their content or names
     *(*READING, "allow_cuts", "vocab_may_grow", "batch_size", "grad_accum"),  # and their effect
 )
 DATA = ("content.data", "content.eval_data", "content.examples", "content.tokens")  # of the identity

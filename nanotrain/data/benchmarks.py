@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nanotrain.common import UserError
-from nanotrain.data.chat.fields import Columns
+from nanotrain.data.chat.fields import PROMPTS, Columns
 from nanotrain.data.chat.turns import as_text
 from nanotrain.data.datasets.example import Example
 from nanotrain.data.read.row import Row, Tally, plain_name
 from nanotrain.data.sources import Source
 from nanotrain.data.tokenizer.tokenizer import Tokenizer
 
-_PAIR, _QUERIES = ("sentence_good", "sentence_bad"), ("query", "instruction", "prompt", "question", "input")
+_PAIR, _QUERIES = ("sentence_good", "sentence_bad"), ("query", *PROMPTS)
 
 
 class Item(NamedTuple):

@@ -66,10 +66,11 @@ class Scores:
         """Whether it is right. A row without an answer is wrong."""
         answer, reference = without_reasoning(answer or ""), without_reasoning(reference)
         right = is_right(answer, reference)
-        if parsed_json(reference) is not None:
+        if (expected := parsed_json(reference)) is not None:
+            found = parsed_json(answer)
             self._json_rows += 1
-            self._valid_json += parsed_json(answer) is not None
-            given, wanted = _fields(parsed_json(answer)), _fields(parsed_json(reference))
+            self._valid_json += found is not None
+            given, wanted = _fields(found), _fields(expected)
             self._paths.update(wanted)
             self._field_rows.update(given.keys() | wanted.keys())
             self._field_right.update(path for path in wanted if _same_json(given.get(path), wanted[path]))

@@ -91,8 +91,6 @@ def _of_rows(generator: Generator, machine: Machine, examples: Sequence[Group]) 
 
 def _of_benchmark(settings: Evaluate, generator: Generator, machine: Machine, sources: Sequence[Source]) -> Measured:
     start, columns = generator.start, prompting.columns_of(settings)
-    if other := next((source for source in sources if not benchmarks.is_benchmark(source, columns)), None):
-        raise UserError(f"{other.name} has no choices or pairs of sentences, as others do. Evaluate it by itself.")
     if classifying.is_classifier(start):
         raise UserError(f"{start.name} is a classifier, which gives no probability to a text. Give it labelled rows.")
     unused = [name for name in ("choices", "schema", "out", "system", "prompt_format") if getattr(settings, name)]
@@ -167,12 +165,12 @@ def measure(settings: Evaluate, answers_if_exact: bool = False) -> Measured:
     start = Pretrained(settings.model, settings.revision)
     device = hardware.choose_device(settings.device, settings.threads)
     precision = hardware.choose_precision(settings.precision, device, start.spec.family.overflows_fp16)
-    storage, machine = (
-        Storage(hardware.DTYPES[precision], True, settings.base_precision),
-        Machine(device=device, precision=precision),
-    )
-    sources = sources_of(settings, start)
-    if any(benchmarks.is_benchmark(source, prompting.columns_of(settings)) for source in sources):
+    storage = Storage(hardware.DTYPES[precision], True, settings.base_precision)
+    machine, sources = Machine(device=device, precision=precision), sources_of(settings, start)
+    others = [source for source in sources if not benchmarks.is_benchmark(source, prompting.columns_of(settings))]
+    if 0 < len(others) < len(sources):
+        raise UserError(f"{others[0].name} has no choices or pairs of sentences, as others do. Evaluate it by itself.")
+    if not others:
         return _of_benchmark(settings, Generator(start, device, storage, None, False), machine, sources)
     datasets, of_pairs, template, length = read_rows(settings, start, sources)
     generator = Generator(start, device, storage, template, prompting.parses_special(settings, start))

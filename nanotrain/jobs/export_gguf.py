@@ -84,15 +84,12 @@ class GgufExport:
         llama, ollama = f"llama-cli --jinja --temp 0 -m {gguf}", f"ollama run {name}"
         if not self.writer.vocabulary.has_template:
             llama = f"llama-completion -no-cnv -n 100 --temp 0 -m {gguf} -p TEXT"
-        elif self.start.info.labels and not self.start.info.schema:  # in a chat, earlier turns would sway each answer
-            llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
-        if self.start.info.schema and self.writer.vocabulary.has_template:
-            path = console.quoted(
-                _nearby(
-                    modelfile.write(json.dumps(schemas.for_other_programs(self.start.info.schema)), out, ".schema.json")
-                )
-            )
+        elif self.start.info.schema:
+            schema = json.dumps(schemas.for_other_programs(self.start.info.schema))
+            path = console.quoted(_nearby(modelfile.write(schema, out, ".schema.json")))
             llama, ollama = f"{llama} --json-schema-file {path} -st -p TEXT", f'{ollama} --format "$(cat {path})" TEXT'
+        elif self.start.info.labels:  # in a chat, earlier turns would sway each answer
+            llama, ollama = f"{llama} -st -p TEXT", f"{ollama} TEXT"
         if not for_ollama:
             return {"llama.cpp": llama, "Ollama": "cannot build this model's prompts, so there is no Modelfile"}
         return {

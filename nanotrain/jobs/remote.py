@@ -48,7 +48,7 @@ def _problem(prompt: Conversation | UserError) -> str | None:
 
 
 def _schema(settings: Generate, choices: tuple[str, ...]) -> dict[str, Any] | None:
-    """Choices are an enum in an object, the one form that all servers enforce."""
+    """Choices are an enum in an object, since some servers take no other root."""
     if choices:
         answer = {"answer": {"type": "string", "enum": list(choices)}}
         return {"type": "object", "properties": answer, "required": ["answer"], "additionalProperties": False}

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanotrain.common import UserError, console, files
+from nanotrain.common import UserError, files
 from nanotrain.config.settings import Finetune
 from nanotrain.data import prompts
 from nanotrain.data.chat.fields import Conversation
@@ -102,8 +102,4 @@ def write(session: Session, generator: Generator, epoch: int, trained: int) -> N
     names = list(dict.fromkeys(name for row in rows for name in row))
     lines: list[list[object]] = [[*(f"given_{name}" if plain_name(name) in added else name for name in names), *added]]
     lines += ([*map(rows[x].get, names), info.labels[best[x]], round(confidences[x], DIGITS)] for x in order.tolist())
-    content = answer_files.as_csv(lines, ",").encode(errors="backslashreplace")
-    if path.exists() and path.read_bytes() != content:  # it may have been edited
-        console.note(f"the earlier {SUSPECTS} is now {files.set_aside(path, 'earlier')}")
-    with files.atomic(path) as partial:
-        partial.write_bytes(content)
+    files.write_keeping_earlier(path, answer_files.as_csv(lines, ",").encode(errors="backslashreplace"))

@@ -103,7 +103,7 @@ class Alarm:
         state, start, name = self._state, self._start, self._objective.score
         if start is None:
             return None
-        result = state.latest if result_step == state.step else state.best
+        result = state.metrics_at(result_step)
         if result_step != state.best_step and (result.get("eval_accuracy") or 0) > (
             state.initial.get("eval_accuracy") or 0
         ):

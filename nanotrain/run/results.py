@@ -87,7 +87,7 @@ def finish(
     scores, compared = verdict.scores(job, state, result_step, was_int8) if keeps_best else ({}, {})
     warnings = [problem.text for problem in problems]
     failure = next((problem.text for problem in reversed(problems) if problem.is_failure), None)
-    result = state.latest if result_step == state.step else state.best
+    result = state.metrics_at(result_step)
     marks = {
         name.removeprefix(benchmarks.PREFIX): x for name, x in result.items() if name.startswith(benchmarks.PREFIX)
     }

@@ -61,7 +61,7 @@ def _commonest_accuracy(loader: Loader) -> float:
 def scores(job: Job, state: State, step: int, began_on_int8: bool) -> tuple[dict[str, Any], dict[str, str]]:
     """Of the held-out rows: for summary.json, and to show."""
     loader, name = job.data.loader, job.objective.score
-    result, rows = state.latest if step == state.step else state.best, sum(part.count for part in loader.held_out)
+    result, rows = state.metrics_at(step), sum(part.count for part in loader.held_out)
     found = {f"result_{key}": value for key, value in result.items() if key.startswith("eval_")}
 
     def line(numbers: Numbers) -> str:

@@ -89,6 +89,10 @@ class State:
         self.initial, self.latest, self.best, self.best_step = {}, {}, {}, None
         self.trend = Trend(first=self.trend.first)
 
+    def metrics_at(self, step: int) -> Numbers:
+        """Of the last step, or else of the best."""
+        return self.latest if step == self.step else self.best
+
     def record(self, metrics: Mapping[str, float], score: str, is_higher_better: bool) -> None:
         """`score` names the metric that decides which step is the best."""
         self.latest |= finite_or_none(metrics)

@@ -21,7 +21,7 @@ _PAIRS = (
     ("response_chosen", "response_rejected"),
     ("preferred_output", "non_preferred_output"),
 )
-_PROMPTS = ("instruction", "prompt", "question", "input")
+PROMPTS = ("instruction", "prompt", "question", "input")
 _CONTEXTS = ("context", "input", "question")
 _SYSTEMS: tuple[str, ...] = ("system", "system_prompt", "system_message", "system_instruction")
 _SYSTEMS += ("systemprompt", "systemmessage", "systeminstruction")  # from camel case
@@ -145,7 +145,7 @@ def pair_columns(names: Collection[str]) -> tuple[str, str] | None:
 
 def _refuse_pair(row: Row) -> None:
     if row.fields.get("chosen") and row.fields.get("rejected"):
-        has_prompt = any(name in row.fields for name in _PROMPTS + _CONVERSATIONS)
+        has_prompt = any(name in row.fields for name in PROMPTS + _CONVERSATIONS)
         option = "response" if has_prompt else "messages" if turns.holds_turns(row.fields["chosen"]) else "text"
         raise UserError(
             f"{row.where} is a preference pair, of chosen and rejected, and here a row has one answer. Pairs are for "
@@ -223,7 +223,7 @@ class Columns:
             conversation = self._first("messages", _CONVERSATIONS, names)
             if conversation and self.holds_conversation(names) and not self.response:
                 return (conversation,)
-            prompts = [*(self.prompt_format.columns[:1] if self.prompt_format else ()), *_PROMPTS, *_CONVERSATIONS]
+            prompts = [*(self.prompt_format.columns[:1] if self.prompt_format else ()), *PROMPTS, *_CONVERSATIONS]
             prompt = conversation if self.messages else self._first("prompt", prompts, names)
             if prompt and (response := self._first("response", RESPONSES, names)):
                 return prompt, response
@@ -255,7 +255,7 @@ class Columns:
         if self.trained:
             usual = " and ".join(f"'{name}'" for name in self.trained.values()) + ", which the model was trained on"
         elif sum(map(bool, row.fields)) == 2 and not (self.names or self.text_only):
-            return doubts.of_two_columns(row, _PROMPTS, RESPONSES)
+            return doubts.of_two_columns(row, PROMPTS, RESPONSES)
         flags += ". FILE#format=text reads it as prose" if ".txt, line" in row.where else ""
         return row.lacks(self.wanted or usual, f"Choose with {flags}")
 
@@ -268,14 +268,14 @@ class Columns:
 
     def check_holds_no_rows(self, row: Row, text: str) -> None:
         if not self.text:
-            doubts.check_holds_no_rows(row, text, _CONVERSATIONS + _PROMPTS)
+            doubts.check_holds_no_rows(row, text, _CONVERSATIONS + PROMPTS)
 
     def _names_in(self, fields: Mapping[str, Any]) -> tuple[str, ...]:
         """A table that joins several forms has all their columns, and nothing where a row is of another. But Alpaca's
         `text` repeats the other columns, and is no row of its own where the response is empty."""
         filled = [name for name in fields if fields[name] not in (None, "")]
         names = self.recognise(filled)
-        prompts = (*_PROMPTS, plain_name(self.trained.get("prompt", "prompt")))
+        prompts = (*PROMPTS, plain_name(self.trained.get("prompt", "prompt")))
         if not names or (
             names == ("text",) and (any(name in filled for name in prompts) or self._has_prediction(fields))
         ):
@@ -331,7 +331,7 @@ class Columns:
         prompt, response = names
         if "system" in unasked:
             doubts.check_system(row)
-        doubts.check_contexts(row, prompt, [name for name in unasked if name in _CONTEXTS], prompt in _PROMPTS)
+        doubts.check_contexts(row, prompt, [name for name in unasked if name in _CONTEXTS], prompt in PROMPTS)
         unused = row.fields.keys() - {*names, *used, *self._meant}
         if response not in self._meant:
             doubts.check_has_one_response(row, response, [name for name in RESPONSES if name in unused])

@@ -101,9 +101,7 @@ class Tokenizer:
         """Covers what decides the ids, in terms that do not change with the version of `tokenizers`."""
         merges = self.definition["model"].get("merges", [])
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        return files.fingerprint(
-            [self._opening.get_vocab(), merges, self.begin, self.end, self.encode([_PROBE], [True])]
-        )
+        return files.fingerprint([self.vocabulary, merges, self.begin, self.end, self.encode([_PROBE], [True])])
 
     @property
     def vocabulary(self) -> dict[str, int]:

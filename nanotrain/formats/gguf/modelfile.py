@@ -115,11 +115,7 @@ def text(vocabulary: Vocabulary, gguf_name: str, architecture: str, context: int
 
 def write(content: str, gguf: Path, suffix: str = ".Modelfile") -> Path:
     path = gguf.with_name(gguf.name.removesuffix(".gguf") + suffix)
-    encoded = content.encode(errors="surrogateescape")
-    if path.exists() and (path.is_dir() or path.read_bytes() != encoded):
-        console.note(f"the earlier {path.name} is now {files.set_aside(path, 'earlier')}")
-    with files.atomic(path) as partial:
-        partial.write_bytes(encoded)
+    files.write_keeping_earlier(path, content.encode(errors="surrogateescape"))
     return path
 
 
