@@ -17,7 +17,7 @@ sys.path.insert(0, str(ROOT))
 from bench import stand_in  # noqa: E402
 
 _ESTIMATE_TOLERANCE = 0.15
-_COLUMNS = ("peak_gb", "estimate_gb", "launches", "kernels", "waits", "pointwise_gb", "norm_gb")
+_COLUMNS = ("peak_gb", "estimate_gb", "check_gb", "launches", "kernels", "waits", "pointwise_gb", "norm_gb")
 
 
 class Case(NamedTuple):
@@ -52,6 +52,8 @@ def _misses(name: str, found: dict[str, Any]) -> list[str]:
     misses = [f"{name}: {key} is {found[key]:,.1f}, over {most:,}" for key, most in limits.items() if found[key] > most]
     if abs(found["estimate_gb"] / found["peak_gb"] - 1) > _ESTIMATE_TOLERANCE:
         misses.append(f"{name}: {found['estimate_gb']:.2f} GB are estimated, and {found['peak_gb']:.2f} are used")
+    if found["check_gb"] > max(found["peak_gb"], found["estimate_gb"]):
+        misses.append(f"{name}: the self-check takes {found['check_gb']:.2f} GB, which is more than the run")
     return misses
 
 

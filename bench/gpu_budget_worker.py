@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from nanotrain.config.settings import Finetune
 from nanotrain.data import Example, Group, Loader
 from nanotrain.data.datasets.example import Examples
 from nanotrain.train.compiling import warn_uncompiled
+from nanotrain.train.graphs import Graphs
 
 _STEPS = 20
 
@@ -46,7 +48,16 @@ def count(name: str, scratch: Path) -> dict[str, Any]:
     settings = Finetune(device="cuda", batch_size=shape.windows, steps=10**6, **flags)
     trainer, estimate = own_step.trainer_for(shape, settings, loader)
     steps = own_step.launches(trainer, loader, settings, LR)
-    next(steps)  # it compiles
+    peaks, forget = [0], Graphs.forget_peak
+
+    def noting_the_peak(graphs: Graphs) -> None:
+        peaks.append(torch.cuda.max_memory_reserved())
+        forget(graphs)
+
+    with mock.patch.object(Graphs, "forget_peak", noting_the_peak):
+        next(steps)  # it checks itself, and compiles
+    assert trainer.path == "CUDA graphs" and len(peaks) == 2, "the self-check did not pass"
+    trainer.release_graphs()
     with counting.bytes_moved() as moved:
         next(steps)  # the last whose Python runs, where graphs are recorded
     for _ in range(_STEPS if case.rows else 1):
@@ -58,6 +69,7 @@ def count(name: str, scratch: Path) -> dict[str, Any]:
     norm_bytes = moved.pop("_foreach_norm")
     return {
         "peak_gb": torch.cuda.max_memory_reserved() / 1e9,
+        "check_gb": peaks[1] / 1e9,
         "allocated_gb": torch.cuda.max_memory_allocated() / 1e9,
         "estimate_gb": estimate.peak(trainer.pass_tokens) / 1e9,
         **counts,

@@ -156,6 +156,7 @@ def _compare(on: str, rows: bool = True, steps: int = 4, **flags: Any) -> None:
     floor = 0.01 * torch.nn.utils.get_total_norm(wanted.values())  # a key's bias has no gradient but rounding
     errors = {name: float((means[name].cpu() - mean).norm() / (mean.norm() + floor)) for name, mean in wanted.items()}
     assert all(error < 5 * tolerance for error in errors.values()), errors
+    assert not ops.reference_only and trainer.machine.compiles == trainer._compiled.is_on, "the self-check failed"
     if on == "cuda" and flags.get("compile") and "fp8_backend" not in flags:
         assert trainer.graphs and trainer.graphs.hold_memory, "no CUDA graph was recorded"
 

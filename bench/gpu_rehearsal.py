@@ -88,7 +88,7 @@ def main() -> int:
         environment = os.environ | stand_in.environment(card)
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         output = done.stdout.decode(errors="replace")
-        if done.returncode or "warning: the kernel" in output:
+        if done.returncode or re.search("warning: (the kernel|the self-check|recording)", output):
             print(output, f"{card}: FAILED", sep="\n")
             failed = True
         else:

@@ -9,7 +9,7 @@ class PretrainKeywords(TypedDict, total=False):
     text_column: str | None
     recipe: str | PathLike[str] | None
     out: str | PathLike[str] | None
-    size: Literal["5m", "20m", "60m", "125m", "350m"] | None
+    size: Literal["auto", "5m", "20m", "60m", "125m", "350m"] | None
     model: str | PathLike[str] | None
     tokenizer: str | PathLike[str] | None
     vocab_size: int | None
@@ -48,6 +48,7 @@ class PretrainKeywords(TypedDict, total=False):
     recompute: bool | None
     pass_tokens: int | None
     compile: bool | None
+    cuda_graphs: bool | None
     shard: bool | None
     eval_every: int | None
     save_every: int | None
@@ -57,6 +58,8 @@ class PretrainKeywords(TypedDict, total=False):
     log_every: int | None
     sample_prompt: str | None
     track: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]] | None
+    dropout: float | None
+    sampled_softmax: bool | None
 
 class TrainerKeywords(TypedDict, total=False):
     text_column: str | None
@@ -146,6 +149,7 @@ class FinetuneKeywords(TypedDict, total=False):
     recompute: bool | None
     pass_tokens: int | None
     compile: bool | None
+    cuda_graphs: bool | None
     shard: bool | None
     eval_every: int | None
     save_every: int | None

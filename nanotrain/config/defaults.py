@@ -14,8 +14,10 @@ CLASSIFY = {"objective": "classify", "classify": True, "lora": True, "compile": 
 SEQ_LEN, LORA_RANK, CLASSIFIER_RANK, BATCH_SIZE = 1024, 16, 32, 8
 
 # docs/performance.md says how these were found.
-MUON_FROM_SCRATCH: dict[str, Any] = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99), "weight_decay": 0.02}
-_MUON_LR_AT_WIDTH_128, _MUON_EMBEDDING_LR_SCALE = 8e-3, 1.75
+MUON_FROM_SCRATCH: dict[str, Any] = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99)}
+LEFT_TO_AUTO_SIZE = {"batch_size": None, "seq_len": None}
+_MUON_LR_AT_WIDTH_128, _MUON_EMBEDDING_LR_SCALE = 0.012, 2
+_WEIGHT_DECAY, _MUON_WEIGHT_DECAY = 0.1, 0.02
 _TUNED_WIDTH, _TUNED_GAIN = 576, 8  # of LoRA's rates; a gain is an adapter's scale times the root of its rank
 
 
@@ -24,11 +26,25 @@ def for_pretraining(settings: Pretrain, seq_len: int, width: int, from_scratch: 
     if not from_scratch:
         lr = settings.lr or 1e-4
     elif settings.optimizer == "muon":
-        lr = settings.lr or round(_MUON_LR_AT_WIDTH_128 * math.sqrt(128 / max(128, width)), 5)
+        lr = settings.lr or round(_MUON_LR_AT_WIDTH_128 * (128 / max(64, width)) ** 0.75, 5)
         embedding_lr = embedding_lr or round(_MUON_EMBEDDING_LR_SCALE * lr, 9)
     else:
         lr = settings.lr or round(min(3e-3, 0.4 / width), 5)
-    return replace(settings, seq_len=seq_len, lr=lr, embedding_lr=embedding_lr)
+    return replace(settings, seq_len=seq_len, lr=lr, embedding_lr=embedding_lr, batch_size=settings.batch_size or 16)
+
+
+def regularization(settings: Pretrain, steps: int, epochs: float, weights_per_token: float) -> dict[str, float]:
+    """Weight decay and dropout, which keep a model from learning its text by heart.
+
+    That danger grows with the repeats, and with the blocks' weights for each token of the text, which count as 0 in a
+    model that is trained already. Weights last 1 / (lr * decay) steps, and the rule sets that time in epochs.
+    """
+    danger = max(0, epochs - 1) * weights_per_token
+    least = _MUON_WEIGHT_DECAY if settings.optimizer == "muon" and weights_per_token else _WEIGHT_DECAY
+    steps_per_epoch = max(100, steps / epochs)  # a model needs about as many to learn anything
+    decay = max(least, min(3, 0.3 * math.sqrt(danger)) / steps_per_epoch / (settings.lr or 1))
+    found = {"weight_decay": float(f"{decay:.2g}"), "dropout": round(min(0.3, 0.04 * math.log2(max(1, danger / 3))), 2)}
+    return found | {name: given for name in found if (given := getattr(settings, name)) is not None}
 
 
 class DataSize(NamedTuple):

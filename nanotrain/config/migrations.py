@@ -43,6 +43,9 @@ def _run_4_to_5(run: Json) -> None:
     chosen["least_held_out"] = 5
     if run["command"] == "finetune":
         run["identity"]["old_rows"] = 0
+    else:
+        run["identity"] |= {"dropout": 0.0, "sampled_softmax": False}
+        chosen["shifts_windows"] = False
     chosen["files"] = _FILES_OF_VERSION_4.get(str(objective), [])
     for old, new in (("reward_codes", "codes"), ("new_rewards_from", "new_code_from")):
         if old in chosen:

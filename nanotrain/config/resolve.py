@@ -61,6 +61,7 @@ def _preset(kind: type[Settings], recipe: str | None, flags: Values) -> tuple[Va
     if size and "size" in flags and "model" in flags:
         raise UserError("--size and --model each choose the model. Give one.")
     sized = recipes.values_for(recipes.of_size(size), kind) if size else {}
+    sized |= defaults.LEFT_TO_AUTO_SIZE if size == "auto" and kind is Pretrain else {}
     if "size" in flags:
         written = {name: value for name, value in written.items() if name not in sized}
     if flags.get("lora"):
@@ -140,11 +141,22 @@ def _check_runs_only_given_code(values: Values, flags: Values) -> None:
             )
 
 
+def _leaves_size_open(values: Values, flags: Values) -> bool:
+    """A run of a given time or number of tokens, for which no model was named, and none is stored."""
+    goes_on = run_record.has_saved(out := Path(values["out"])) and not (flags.get("overwrite") or flags.get("dry_run"))
+    if goes_on and (record := run_record.read(out)) and record.settings.get("size") != "auto":
+        return False
+    named = values if flags.get("recipe") else flags
+    return bool(values.get("minutes") or values.get("tokens")) and not named.keys() & {"size", "model"}
+
+
 def _run_values(kind: type[Settings], flags: Values) -> Values:
     recipe = flags.get("recipe") or (None if flags.get("data") else defaults.RECIPE_WITHOUT_DATA.get(kind))
     preset, own_file = _preset(kind, recipe, flags)
     values: Values = _overridden(preset, flags) | {"recipe": recipe}
     values["out"] = values.get("out") or _default_out(kind.command(), recipe, values.get("data", ()))
+    if kind is Pretrain and _leaves_size_open(values, flags):
+        return _run_values(kind, flags | {"size": "auto"})
     if values.get("eval_data") and flags.get("eval_fraction"):
         raise UserError("--eval-data and --eval-fraction each choose the held-out data. Give one.")
     if kind is Pretrain and values.get("optimizer") == "muon" and recipes.is_shape(values.get("model"), recipe):

@@ -239,6 +239,7 @@ class Training(Publishing, Computing, Tokenizing):
         _HARDWARE, None, "Tokens in one pass. It changes memory, speed and rounding."
     )
     compile: bool = _flag(_HARDWARE, True, "Use torch.compile on a CUDA GPU.")
+    cuda_graphs: bool = _flag(_HARDWARE, True, "Launch a compiled step as CUDA graphs.")
     shard: bool = _flag(_HARDWARE, False, "Under torchrun, divide the model (FSDP2) instead of copying it (DDP).")
 
     eval_every: PositiveInt | None = _flag(_SAVING, None, "Steps between held-out losses. By default up to ten a run.")
@@ -263,8 +264,8 @@ class Training(Publishing, Computing, Tokenizing):
 class Prepare(Tokenizing):
     """Trains or takes a tokenizer and writes token files. Give the folder to pretrain as --data."""
 
-    size: Literal["5m", "20m", "60m", "125m", "350m"] | None = _flag(
-        _WHAT, None, "A Llama of about this many parameters, with Muon and tuned settings."
+    size: Literal["auto", "5m", "20m", "60m", "125m", "350m"] | None = _flag(
+        _WHAT, None, "A Llama of about this many parameters. auto, the default with --minutes or --tokens, chooses one."
     )
     model: str | None = _flag(_WHAT, None, "A recipe's shape, a config.json, or a folder or Hub id to go on training.")
     tokenizer: str | None = _flag(
@@ -282,7 +283,18 @@ class Prepare(Tokenizing):
 class Pretrain(Training, Prepare):
     """Trains a language model on text. Without arguments: a small one, on Python's standard library."""
 
-    batch_size: BatchSize = _flag(_LENGTH, 16, "Windows in a step of one process, before --grad-accum multiplies them.")
+    batch_size: BatchSize | None = _flag(  # type: ignore[assignment]
+        _LENGTH, None, "Windows in a step of one process. By default 16, or what suits --size."
+    )
+    weight_decay: NonNegativeFloat | None = _flag(  # type: ignore[assignment]
+        _OPTIMIZER, None, "As in torch.optim.AdamW. From scratch, the default grows with the number of epochs."
+    )
+    dropout: Fraction | None = _flag(
+        _OPTIMIZER, None, "On the embedding and each block's outputs. From scratch, the default grows with the epochs."
+    )
+    sampled_softmax: bool = _flag(
+        _OPTIMIZER, False, "On a CPU, train on a sample of the vocabulary in each step. --size auto turns it on."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -486,7 +498,7 @@ ONLY_FOR_RUNS = (  # flags of finetune whose work a Trainer leaves to the user's
         for name, field in Finetune.flags().items()
         if field.metadata["group"] in (_LENGTH, _SAVING, _UPLOADING) and name != "seq_len"
     ),
-    *("schedule", "warmup", "compile"),
+    *("schedule", "warmup", "compile", "cuda_graphs"),
 )
 SAMPLING = (  # flags of generate that may change from one call of a loaded model to the next
     *("system", "prompt_format", "prompt_column", "system_column", "ignore_columns", "choices", "schema"),

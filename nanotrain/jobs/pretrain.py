@@ -8,7 +8,7 @@ from pathlib import Path
 from nanotrain.common import UserError, console, files
 from nanotrain.config import defaults, recipes, run_record
 from nanotrain.config.settings import Pretrain
-from nanotrain.data import Tally
+from nanotrain.data import Loader, Tally
 from nanotrain.data.corpus import corpus, token_file
 from nanotrain.data.corpus.corpus import Corpus
 from nanotrain.data.corpus.windows import USUAL_FRACTION, window_loader
@@ -19,6 +19,7 @@ from nanotrain.formats.hf.pretrained import TrainingInfo
 from nanotrain.formats.hf.shape import Shape
 from nanotrain.formats.hf.spec import Spec, parse_spec
 from nanotrain.inference import generator, sampling
+from nanotrain.jobs import sizing
 from nanotrain.jobs.prepare import find_shape, text_columns
 from nanotrain.model import Decoder
 from nanotrain.run import audit, report, stored_rows, stored_tokens
@@ -26,7 +27,8 @@ from nanotrain.run.blueprint import Blueprint
 from nanotrain.run.checkpoints import newest_verified
 from nanotrain.run.job import Data, Job
 from nanotrain.run.session import Session
-from nanotrain.train.objectives.sft import SFT
+from nanotrain.train.objectives.pretraining import Pretraining
+from nanotrain.train.plan import Plan
 
 
 def _stored_shape(record: run_record.RunRecord | None, name: str) -> Spec | None:
@@ -68,7 +70,8 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
     parts = [corpus.tokenized(source, tokenizer, limit, tally) for source, limit in limits]
     eval_parts = [corpus.tokenized(source, tokenizer, None, tally) for source in eval_sources]
     lengths = audit.look_at_documents(parts, eval_parts, tokenizer, tally)
-    loader = window_loader(parts, eval_parts, seq_len, tokenizer.size, settings.eval_fraction, settings.seed)
+    shifts = folder.choose("shifts_windows", True)
+    loader = window_loader(parts, eval_parts, seq_len, tokenizer.size, settings.eval_fraction, settings.seed, shifts)
     if not stored:
         folder.chosen["token_files"] = [stored_tokens.listed(folder.path, own) for own in (parts, eval_parts)]
     start, spec = shape.start, shape.spec
@@ -105,9 +108,30 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
     )
     info = dataclasses.replace(start.info if start else TrainingInfo(), seq_len=seq_len)
     blueprint = Blueprint(spec=spec, start=start, tokenizer=tokenizer, info=info, generation=generation)
-    objective = SFT()
-    objective.unit = "windows"
-    return Job(blueprint, objective, data, sample)
+    weights = 0 if start else blueprint.meta_model.count_block_weights()
+
+    def regularization(plan: Plan) -> dict[str, float]:
+        epochs, tokens = _repeats(loader, plan.examples)
+        return defaults.regularization(settings, plan.steps, epochs, weights / tokens)
+
+    def conclude(model: Decoder, windows: int, result: Path) -> dict[str, str]:
+        counts = weights, windows * seq_len, _repeats(loader, windows)[0]
+        return {} if start else {"To improve": sizing.advice(*counts, is_auto=settings.size == "auto")}
+
+    return Job(blueprint, Pretraining(settings.sampled_softmax), data, sample, conclude, regularization=regularization)
+
+
+def _repeats(loader: Loader, windows: int) -> tuple[float, float]:
+    """How often the run's average window is read, and the tokens of a text that would be read so often."""
+    drawn = loader.drawn(windows)
+    epochs = sum(count * count / part.count for count, part in zip(drawn, loader.parts, strict=True)) / windows
+    return epochs, float(windows * loader.mean_length) / epochs
+
+
+def _auto_sized(session: Session, own: Pretrain, shape: Shape, sources: Sequence[Source]) -> Shape:
+    vocab_size = shape.spec.config.vocab_size if own.vocab_size or shape.given_tokenizer else None
+    keys = session.processes.on_main(lambda: sizing.choose(own, session.machine, shape.spec, sources, vocab_size).json)
+    return dataclasses.replace(shape, spec=parse_spec(keys, shape.spec.origin))
 
 
 def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
@@ -120,7 +144,13 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
         own = dataclasses.replace(settings, tokenizer=str(session.out / "data"), vocab_size=record.shape["vocab_size"])
     name = name if is_shape else session.starting_weights(name)
     shape = find_shape(own, name, sources, session.revision, _stored_shape(record, name))
+    is_auto = name == recipes.of_size("auto")
+    if is_auto and not _stored_shape(record, name):
+        shape = _auto_sized(session, own, shape, sources)
     shape, seq_len = _with_length(shape, settings.seq_len)
+    if is_auto and not settings.batch_size:
+        windows = sizing.batch_size_for(shape.spec, seq_len, session.processes.size)
+        settings = dataclasses.replace(settings, batch_size=windows)
     session.accept(shape.spec, shape.start)
     settings = defaults.for_pretraining(settings, seq_len, shape.spec.config.hidden_size, from_scratch=not shape.start)
 

@@ -5,7 +5,7 @@ The residual stream is fp32. Matmul operands are `Decoder.compute_dtype`, whatev
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -66,6 +66,11 @@ class DecoderConfig:
     layer_embeddings: LayerEmbeddingsConfig | None = None
     embedding_dropout: float = 0.0
     init_std: float = 0.02
+
+    def with_dropout(self, rate: float) -> "DecoderConfig":
+        """At least so much, on the embedding and on each branch."""
+        layers = tuple(replace(layer, dropout=max(rate, layer.dropout)) for layer in self.layers)
+        return replace(self, layers=layers, embedding_dropout=max(rate, self.embedding_dropout))
 
 
 class MLP(nn.Module):
@@ -208,6 +213,10 @@ class Decoder(nn.Module):
         trained = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
         return trained, sum(parameter.numel() for parameter in self.parameters()) - trained
 
+    def count_block_weights(self) -> int:
+        """Unlike the tables of tokens, these set the cost of a step and what a model can learn."""
+        return sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
+
     def constants(self) -> dict[str, Tensor]:
         """What is stored with the parameters, and never trained."""
         return {name: tensor for name, tensor in self.named_buffers() if name.endswith(".stream_scale")}
@@ -233,7 +242,7 @@ class Decoder(nn.Module):
     def forward(self, batch: Batch, seed: DropoutSeed | None = None, shortcut: Shortcut | None = None) -> Tensor:
         """(targets, hidden): the hidden states for `lm_head`, one for each of the batch's targets."""
         sources = batch.targets.sources
-        stream, branches = self._run(batch, seed, None, sources if self.skips_unscored else None, shortcut)
+        stream, branches = self.run(batch, seed, None, sources if self.skips_unscored else None, shortcut)
         if sources is not None and not self.skips_unscored:
             stream, branches = stream.index_select(0, sources), tuple(x.index_select(0, sources) for x in branches)
         _, hidden = self.norm(stream, branches, self.compute_dtype)
@@ -248,7 +257,7 @@ class Decoder(nn.Module):
         only: Tensor | None = None,
     ) -> Tensor:
         """(tokens, vocab_size) in fp32, or for the `wanted` tokens. The head is not rounded, so it needs no shift."""
-        stream, branches = self._run(batch, None, cache, wanted, shortcut)
+        stream, branches = self.run(batch, None, cache, wanted, shortcut)
         is_bf16 = self.lm_head.weight.dtype == self.compute_dtype == torch.bfloat16
         dtype = torch.bfloat16 if is_bf16 else torch.float32
         stream, branches = (stream, branches) if dtype == self.compute_dtype else (sum(branches, stream), ())
@@ -263,14 +272,15 @@ class Decoder(nn.Module):
             stream = stream + self.positions.embed(batch.segments.positions)
         return self.embedding_dropout(stream, seed)
 
-    def _run(
+    def run(
         self,
         batch: Batch,
-        seed: DropoutSeed | None,
-        cache: Cache | None,
-        wanted: Tensor | None,
-        shortcut: Shortcut | None,
+        seed: DropoutSeed | None = None,
+        cache: Cache | None = None,
+        wanted: Tensor | None = None,
+        shortcut: Shortcut | None = None,
     ) -> tuple[Tensor, Branches]:
+        """From the tokens to what the last norm takes."""
         stream, dtype = self._embed(batch, seed), self.compute_dtype
         embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else ()
         prepared = {first: self.blocks[first].mixer.prepare(batch.segments, cache) for first in set(self._first_alike)}

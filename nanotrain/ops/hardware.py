@@ -54,7 +54,12 @@ def choose_device(name: str, threads: int | None = None) -> torch.device:
 
 def compiles(device: torch.device) -> bool:
     """On a CPU, the kernels are faster than what torch.compile writes."""
-    return device.type == "cuda"
+    return device.type == "cuda" and "1" not in map(os.environ.get, ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Of a GPU. Apple's has no class of error for that."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 def _has_bf16(device: torch.device) -> bool:

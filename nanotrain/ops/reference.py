@@ -164,7 +164,7 @@ def attention(
         length, visible = rows.shape[1], None
         earlier, window = length - count, scoring.window or length
         if earlier or window < length:
-            visible = torch.ones(count, length, dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
+            visible = q.new_ones(count, length, dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
         return attend(q[:, :, earlier:], k, v, visible, scoring).transpose(1, 2).flatten(2).flatten(0, 1)
 
     if segments.uniform:

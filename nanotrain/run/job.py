@@ -11,6 +11,7 @@ from nanotrain.data import Loader, Tally
 from nanotrain.model import Decoder
 from nanotrain.run.blueprint import Blueprint
 from nanotrain.train.objectives import Objective
+from nanotrain.train.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,3 +38,4 @@ class Job:
     conclude: Callable[[Decoder, int, Path], dict[str, str]] = lambda model, rows, folder: {}
     files: tuple[str, ...] = ()
     concluding_share: float = 0.0
+    regularization: Callable[[Plan], dict[str, float]] | None = None  # pretraining's, which follows from its length

@@ -162,7 +162,17 @@ class Session:
         return dataclasses.replace(plan, warmup=max(plan.warmup, least), log_every=settings.log_every)
 
     def _describe_plan(self, job: Job, plan: Plan | None) -> dict[str, str]:
-        return audit.describe_plan(job.data.loader, plan, job.objective.unit, self.settings.optimizer)
+        rows = audit.describe_plan(job.data.loader, plan, job.objective.unit, self.settings.optimizer)
+        if plan and (found := self._regularization(job, plan)):
+            rows["Steps"] += "; weight decay {weight_decay:g}, dropout {dropout:g}".format(**found)
+        return rows
+
+    def _regularization(self, job: Job, plan: Plan) -> dict[str, float]:
+        """A run keeps its own, until it is extended."""
+        stored = self.folder.stored
+        if stored and stored.steps == plan.steps and "regularization" in stored.chosen:
+            return stored.chosen["regularization"]
+        return job.regularization(plan) if job.regularization else {}
 
     def _first_steps(self, job: Job, per_step: int, plan: Plan | None) -> list[list[Group]]:
         """Of one process, by which it is judged how much rows share."""
@@ -227,6 +237,11 @@ class Session:
         is_int4 = estimate.base_precision == "int4"
         saved = saved_adapter(folder.path, folder.final) if folder.stored and is_int4 else None
         blueprint = job.blueprint.with_fitted_base(settings, machine, saved, job.data.training_rows())
+        if regularization := self._regularization(job, plan):
+            folder.chosen["regularization"], spec = regularization, blueprint.spec
+            settings = dataclasses.replace(settings, **dict[str, Any](regularization))
+            spec = dataclasses.replace(spec, config=spec.config.with_dropout(regularization["dropout"]))
+            blueprint = dataclasses.replace(blueprint, spec=spec)
         model = blueprint.build(settings, machine)
         base = self._int8_base(job, plan, model, lambda: blueprint.build(settings, machine))
         model.recompute, writer = (
@@ -235,7 +250,7 @@ class Session:
         )
         config = setup.optimizer_config(settings)
         trainer = Trainer(model, objective, machine, pass_tokens, config, estimate.step, shares_prefixes)
-        trainer.kept_tokens = self._spare_tokens
+        trainer.kept_tokens, trainer.scratch = self._spare_tokens, str(folder.path)
         blueprint.fill(trainer, settings.seed)
         if machine.shards or not self.processes.is_main:
             job = dataclasses.replace(job, sample=None)
@@ -243,6 +258,10 @@ class Session:
             objective.initialize(trainer, loader)
         if not self._is_planned:
             plan = self._timed_plan(job, trainer, plan)
+            if self._regularization(job, plan) != regularization:  # the model and the optimizer are built with it
+                del model, trainer, base, writer
+                self._run(job, plan, estimate, pass_tokens, shares_prefixes)
+                return
 
         if self.inputs.were_found:
             folder.chosen["inputs"] = self.inputs.as_json()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from nanotrain.common import console
 from nanotrain.config.settings import Finetune, Training
 from nanotrain.data import Group, packing
@@ -11,7 +13,7 @@ from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import Decoder
 from nanotrain.model.fp8 import TransformerEngine
 from nanotrain.ops import hardware
-from nanotrain.train import distributed, optimizer
+from nanotrain.train import apple, distributed, optimizer
 from nanotrain.train.machine import Machine, StepShape, why_no_sharing
 from nanotrain.train.memory import MemoryEstimate
 from nanotrain.train.objectives import Objective
@@ -32,11 +34,17 @@ def machine_for(settings: Training) -> Machine:
         shards=settings.shard and processes.size > 1,
         # Transformer Engine refuses to be compiled with delayed scaling.
         compiles=settings.compile and hardware.compiles(device) and settings.fp8_scaling != "delayed",
+        uses_graphs=settings.cuda_graphs,
     )
 
 
 def fitted_to(machine: Machine, settings: Training, spec: Spec) -> Machine:
-    """Some families overflow in the precision that the device would take."""
+    """Apple's GPU must prove itself on the model. Some families overflow in the precision that a device would take."""
+    is_open = settings.device == "auto" and machine.device.type == "cpu" and machine.processes.size == 1
+    if settings.device == "mps" or (is_open and settings.precision != "fp8" and torch.backends.mps.is_available()):
+        machine = replace(
+            machine, device=apple.GPU if apple.is_better(spec.config, not is_open) else torch.device("cpu")
+        )
     own = hardware.choose_precision(settings.precision, machine.device, spec.family.overflows_fp16)
     return replace(machine, precision=machine.processes.on_main(lambda: own))
 
@@ -77,7 +85,7 @@ def optimizer_config(settings: Training) -> optimizer.OptimizerConfig:
     return optimizer.OptimizerConfig(
         muon=settings.optimizer == "muon",
         betas=settings.betas,
-        weight_decay=settings.weight_decay,
+        weight_decay=settings.weight_decay or 0.0,
         embedding_lr_scale=settings.embedding_lr / settings.lr if settings.embedding_lr and settings.lr else 1.0,
         clip=settings.clip,
         seed=settings.seed,

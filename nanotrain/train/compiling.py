@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,7 +23,15 @@ def warn_uncompiled(reason: str) -> None:
     console.say(f"warning: compiling failed ({reason}), so the run goes on uncompiled, and slower.")
 
 
-def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **options: Any) -> Callable[..., Any]:
+@dataclass
+class Switch:
+    """For all compiled parts of one model."""
+
+    on_failure: Callable[[], None]
+    is_on: bool = False
+
+
+def compiled(function: Callable[..., Any], switch: Switch, **options: Any) -> Callable[..., Any]:
     """torch.compile, which gives way to the plain function with a warning where it cannot do its work."""
     from torch._dynamo import config as dynamo_config
     from torch._dynamo.eval_frame import remove_from_cache
@@ -31,18 +40,19 @@ def compiled(function: Callable[..., Any], on_failure: Callable[[], None], **opt
 
     config.force_non_lazy_backward_lowering = True  # a failure must show here, not halfway through a backward pass
     dynamo_config.recompile_limit = max(dynamo_config.recompile_limit, _MOST_TRACES)
+    dynamo_config.optimize_ddp = False  # it cuts graphs at DDP's buckets, and these are one block each already
     remove_from_cache(function)  # earlier runs in this process would count towards the limit of traces
     chosen = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS, **options)
 
     def call(*arguments: Any) -> Any:
         nonlocal chosen
-        if not torch.is_grad_enabled():  # held-out data and samples come in other shapes, and are little work
+        if not (switch.is_on and torch.is_grad_enabled()):  # held-out data and samples come in other shapes
             return function(*arguments)
         try:
             return chosen(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             warn_uncompiled(console.summary_of(error))
-            on_failure()
+            switch.on_failure()
             chosen = function
         return function(*arguments)
 
@@ -62,10 +72,10 @@ def _like_the_others(forward: Callable[..., Any], branch_count: int) -> Callable
     return padded
 
 
-def compile_blocks(model: Decoder, on_failure: Callable[[], None], fullgraph: bool) -> None:
+def compile_blocks(model: Decoder, switch: Switch, fullgraph: bool) -> None:
     warn_uncompiled.cache_clear()
     parts: list[Any] = [*model.blocks, model.norm]
     for part in parts:
-        part.forward = compiled(part.forward, on_failure, fullgraph=fullgraph)
+        part.forward = compiled(part.forward, switch, fullgraph=fullgraph)
     if any(parameter.requires_grad for parameter in parts[0].parameters()):
         parts[0].forward = _like_the_others(parts[0].forward, parts[0].branch_count)

@@ -51,6 +51,10 @@ class _Graph(NamedTuple):
     inputs: _Inputs
 
 
+class CaptureFailed(Exception):
+    """Nothing of the function has run on the device."""
+
+
 def run_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -67,7 +71,13 @@ class Graphs:
         self.records: bool | None = None  # until it is warmed up
         self._graphs: dict[Hashable, _Graph] = {}
         self._pool, self._held_bytes = torch.cuda.graph_pool_handle(), 0
-        torch.cuda.reset_peak_memory_stats(device)
+        self._stream = torch.cuda.Stream(device)  # torch's own stays on the first card that the process recorded on
+        self.forget_peak()
+
+    def forget_peak(self) -> None:
+        """That of work which is no step."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
 
     def warmed_up(self) -> None:
         """Call it once every function has run, and so has been compiled. A step that fills the card is never recorded:
@@ -88,9 +98,13 @@ class Graphs:
         else:
             graph, placed = torch.cuda.CUDAGraph(), _Inputs(inputs, self.device)
             gc.collect()  # an old autograd node or graph must neither be used nor freed while this one is recorded
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                before = torch.cuda.memory_reserved(self.device)
-                function(*placed.on_device)
+            try:
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    before = torch.cuda.memory_reserved(self.device)
+                    function(*placed.on_device)
+            except RuntimeError as error:
+                torch.cuda.set_stream(torch.cuda.default_stream(self.device))  # a failed end leaves ours in place
+                raise CaptureFailed(console.summary_of(error)) from None
             self._held_bytes += torch.cuda.memory_reserved(self.device) - before
             self._graphs[name] = _Graph(graph, placed)
         self._graphs[name].graph.replay()

@@ -34,6 +34,7 @@ class Machine:
     te: TransformerEngine | None = None
     shards: bool = False
     compiles: bool = False
+    uses_graphs: bool = True  # where it compiles
     keeps_fp8_casts: bool = False  # of the weights, from pass to pass
 
     @property

@@ -11,7 +11,7 @@ from nanotrain.common import UserError
 from nanotrain.model import Decoder
 from nanotrain.model.layers import linears_in
 from nanotrain.model.mixers.attention import AttentionConfig
-from nanotrain.ops import arguments, quantized
+from nanotrain.ops import arguments, hardware, quantized
 from nanotrain.ops.cuda.attention import LARGEST_FLASH_HEAD, has_flash
 from nanotrain.train.machine import Machine, StepShape
 
@@ -61,8 +61,12 @@ class MemoryEstimate:
         return 2 * matrices if not self.frozen and self.machine.dtype.itemsize < self.state_bytes else 0
 
     @property
+    def _attention(self) -> list[AttentionConfig]:
+        return [layer.mixer for layer in self.model.config.layers if isinstance(layer.mixer, AttentionConfig)]
+
+    @property
     def _has_flash(self) -> bool:
-        mixers = [layer.mixer for layer in self.model.config.layers if isinstance(layer.mixer, AttentionConfig)]
+        mixers = self._attention
         fits = all(m.heads.size <= LARGEST_FLASH_HEAD and (self.machine.compiles or not m.scoring.cap) for m in mixers)
         return fits and has_flash(self.machine.device, self.machine.dtype)
 
@@ -77,6 +81,9 @@ class MemoryEstimate:
         if not self._has_flash:  # each layer keeps its keys and values once for each query head, and a mask of rows
             values = self.model.config.hidden_size + pass_tokens * self._uses_masks
             more += layers * values * machine.dtype.itemsize
+        if machine.device.type == "mps":  # its attention keeps every score, and a backward pass has two more of each
+            keys = self.step.max_length if self.step and self.step.uniform else pass_tokens
+            more += (layers + 2) * max((mixer.heads.query for mixer in self._attention), default=0) * keys * 4
         return pass_tokens * more
 
     def _token_bytes(self) -> int:
@@ -180,7 +187,9 @@ def explaining_a_full_gpu(length: int, pass_tokens: int, recompute: bool) -> Ite
     """The estimate may be too low, and another program may take the card's memory."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not hardware.is_out_of_memory(error):
+            raise
         flags = []
         if pass_tokens > length:
             flags.append(f"--pass-tokens {max(length, pass_tokens // 2)}")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nanotrain import ops
+from nanotrain.common import console
 from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder, fp8
 from nanotrain.model.layers import SeedTable, TokenTable
@@ -21,7 +22,7 @@ from nanotrain.ops import Batch, DropoutSeed, hardware
 from nanotrain.ops.arguments import derived_key
 from nanotrain.ops.batch import to_device
 from nanotrain.ops.cpu.linear import gradients_in_place
-from nanotrain.train import compiling, distributed, graphs
+from nanotrain.train import compiling, distributed, graphs, self_check
 from nanotrain.train.machine import Machine, StepShape
 from nanotrain.train.optimizer import GradScaler, Optimizer, OptimizerConfig
 from nanotrain.train.state import Metrics, State
@@ -113,7 +114,13 @@ class Trainer:
         model.compute_dtype = machine.dtype
         hardware.keep_freed_memory()
         multiple = fp8.MULTIPLE if machine.precision == "fp8" else 1
-        self._collate: Any = functools.partial(packing.collate, multiple=multiple, has_values=loss.has_values)
+        self._unpadded = functools.partial(packing.collate, multiple=multiple, has_values=loss.has_values)
+        self._padded: Any = None  # for compiled blocks
+        self._compiled, self._may_take_several_passes = compiling.Switch(self._give_up_graphs), False
+        self.scratch: str | None = None  # a folder for the self-check's temporary file
+        # Delayed scaling would remember the check, and is neither compiled nor recorded.
+        is_delayed = machine.te and machine.te.scaling == "delayed"
+        self._is_unchecked = bool(config) and self_check.is_needed(machine.device) and not is_delayed
         self._dropout_keys: Callable[[int], Any] = lambda key: key
         self._module: Any = _WithHead(model, loss)
         self.graphs: graphs.Graphs | None = None
@@ -151,7 +158,8 @@ class Trainer:
         size = max(self.pass_tokens, rows * shape.max_length)
         if shape.uniform:
             size -= size % shape.max_length
-        self._collate = packing.FixedShapes(
+        self._may_take_several_passes = shape.examples * rows * shape.max_length > self.pass_tokens
+        self._padded = packing.FixedShapes(
             size=math.ceil(size / multiple) * multiple,
             max_length=shape.max_length,
             uniform=shape.uniform and size % multiple == 0,
@@ -160,20 +168,66 @@ class Trainer:
         )
         self.model.skips_unscored = False
         self._dropout_keys = SeedTable(self.model, machine.device)
-        compiling.compile_blocks(self.model, self._give_up_graphs, fullgraph=not machine.te)
-        self._module.sums = compiling.compiled(self._module.sums, self._give_up_graphs, fullgraph=True)
-        if self.processes.size == 1 and not machine.te and graphs.run_on(machine.device):
+        self._compiled.is_on = True
+        compiling.compile_blocks(self.model, self._compiled, fullgraph=not machine.te)
+        self._module.sums = compiling.compiled(self._module.sums, self._compiled, fullgraph=True)
+        if machine.uses_graphs and self.processes.size == 1 and not machine.te and graphs.run_on(machine.device):
             self.graphs = graphs.Graphs(machine.device)
 
     def _give_up_graphs(self) -> None:
         self.graphs = None
+
+    @property
+    def path(self) -> str | None:
+        """The outermost of the things that make a step on a GPU fast, and that may make it wrong."""
+        if self._compiled.is_on:
+            return "CUDA graphs" if self.graphs else "compiled blocks"
+        return None if ops.reference_only else "the GPU's own ops"
+
+    def simplify(self) -> None:
+        """Gives up `path`, and a step that has been begun."""
+        self.release_graphs()
+        self._drop_gradients()
+        if not self._compiled.is_on:
+            ops.use_reference_only(True)
+        self._compiled.is_on, self.graphs, self._grad_unit = bool(self.graphs), None, 0
+
+    @contextlib.contextmanager
+    def on_reference_ops(self) -> Iterator[None]:
+        """They keep more of each token, so blocks are recomputed and micro-batches are smaller."""
+        was_on, usual = ops.reference_only, (self.graphs, self._compiled.is_on, self.model.recompute, self.pass_tokens)
+        self.graphs, self._compiled.is_on, self.model.recompute, self.pass_tokens = None, False, True, usual[3] // 4
+        ops.use_reference_only(True)
+        try:
+            yield
+        finally:
+            ops.use_reference_only(was_on)
+            self.graphs, self._compiled.is_on, self.model.recompute, self.pass_tokens = usual
+        if self.graphs:
+            self.graphs.forget_peak()
+
+    def trial_step(self, batch: StepBatch, lr: float) -> Metrics:
+        """A step's first micro-batch and its later ones have a CUDA graph each, so a lone one is taken twice."""
+        if self.graphs and self._may_take_several_passes and len(batch.micro_batches) == 1:
+            batch = batch._replace(micro_batches=batch.micro_batches * 2, weight=2 * batch.weight)
+        Trainer.forward_backward(self, batch)  # a user's Trainer has its own of these names
+        Trainer.step(self, lr)
+        return Trainer.read(self)
 
     def _on_device(self, inputs: Any) -> Any:
         return pytree.tree_map_only(Tensor, lambda tensor: to_device(tensor, self.machine.device), inputs)
 
     def _run(self, name: str, function: Callable[..., None], *inputs: Any) -> None:
         """Calls a part of the step with the host's tensors on the device, as a CUDA graph where it can be one."""
-        return self.graphs.run(name, function, *inputs) if self.graphs else function(*self._on_device(inputs))
+        try:
+            if self.graphs:
+                return self.graphs.run(name, function, *inputs)
+        except graphs.CaptureFailed as error:
+            console.say(f"warning: recording a CUDA graph failed ({error}), so the run goes on without them.")
+            self._give_up_graphs()
+            if name == "first pass":  # it has made gradients that hold no values
+                self._drop_gradients()
+        return function(*self._on_device(inputs))
 
     def _micro_batches(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
         return packing.passes(groups, self.pass_tokens, self.shares_prefixes)
@@ -189,13 +243,20 @@ class Trainer:
         )
         parts += [[]] * (max(1, *part_counts) - len(parts))  # every rank runs the same number
         micro_batches, first_token = [], sum(tokens[: self.processes.rank])
+        collate = self._padded if self._compiled.is_on else self._unpadded
         for part in parts:
-            micro_batches.append(MicroBatch(self._collate(part, self.shares_prefixes, first_token), part))
+            micro_batches.append(MicroBatch(collate(part, self.shares_prefixes, first_token), part))
             first_token += sum(group.length for group in part)
         return StepBatch(groups, micro_batches, sum(tokens), sum(computed), sum(weights))
 
     def forward_backward(self, batch: StepBatch) -> None:
         """Adds the gradient of the batch's loss to those since the last `step`."""
+        if batch.loss:
+            self._give_up_graphs()
+        if self._is_unchecked and any(self.processes.gather(sum(len(part.groups) for part in batch.micro_batches))):
+            self._is_unchecked = False
+            self_check.run(self, batch)
+            batch = batch._replace(micro_batches=self.prepare(batch.groups).micro_batches)  # for the path that is left
         weight = 1 if batch.loss else batch.weight
         if not self._grad_unit:
             self._scaler.load(self.state)
@@ -243,7 +304,6 @@ class Trainer:
     def _backward_through_rows(self, batch: StepBatch, loss: RowLoss, keys: Any, factor: float) -> None:
         """The loss needs every row before any has a gradient. A micro-batch whose activations there is no room to
         keep until then is run twice, which gives the same bits."""
-        self._give_up_graphs()
         is_alone, room = self.processes.size == 1, self.kept_tokens
 
         def forward(micro_batch: MicroBatch, is_last: bool = False) -> Tensor:

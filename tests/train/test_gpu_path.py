@@ -114,7 +114,7 @@ def test_a_failure_to_compile_warns_and_the_run_goes_on(tmp_path, pretraining, c
 def test_a_whole_step_runs_on_the_meta_device(monkeypatch, precision, options):
     """There, reading a value raises, and so does an operand that was left on the CPU."""
     spec = SHAPES["qwen2-19m"].spec.changed(num_hidden_layers=2)
-    monkeypatch.setattr("nanotrain.train.compiling.compiled", lambda function, on_failure, **options: function)
+    monkeypatch.setattr("nanotrain.train.compiling.compiled", lambda function, switch, **options: function)
     if "varlen" in options:
         monkeypatch.setattr(cuda.attention, "has_varlen", lambda qkv, heads: True)
     model = model_folder.on_meta(spec).to(torch.bfloat16 if "bf16-state" in options else torch.float32)
@@ -169,6 +169,7 @@ def test_bf16_state_is_saved_as_it_is_and_resumes_exactly(tmp_path, pretraining,
 def test_the_large_shapes_are_estimated_to_fit_80_gb_in_one_pass(monkeypatch, name, parameters, precision):
     shape, card = SHAPES[name], Machine(device=torch.device("cuda"), precision=precision, compiles=True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(cuda.attention, "_IS_BUILT_WITH_FLASH", True)
     step = StepShape(examples=shape.windows, max_length=shape.length, uniform=True)
     estimate = setup.estimate_for(Pretrain(state_precision="bf16"), card, shape.on_meta(), shape.length, 84e9, step)
     assert estimate.trained == parameters and not estimate.recompute

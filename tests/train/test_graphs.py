@@ -1,18 +1,16 @@
-"""Steps as CUDA graphs, with a stand-in for a graph that computes: it repeats torch's ops on the same tensors."""
+"""Steps as CUDA graphs."""
 
-import contextlib
 
 import pytest
 import torch
+from cuda_graph import Recording, on_a_card
 from tiny import CPU, example
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import gpu_checks
 from nanotrain import ops
 from nanotrain.data import Group, packing
 from nanotrain.ops import hardware
-from nanotrain.train import compiling, graphs
+from nanotrain.train import compiling
 from nanotrain.train.graphs import _Inputs
 
 FIXED = packing.FixedShapes(size=37, max_length=16, uniform=False, max_rows=3)
@@ -41,46 +39,6 @@ def test_other_shapes_are_refused():
         _Inputs([torch.zeros(4)], CPU).send([torch.zeros(3)])
 
 
-class Recording(TorchDispatchMode):
-    """As in a CUDA graph, Python does not run again and numbers stay as they were."""
-
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.ops, self.is_fresh = [], True
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value"
-        self.ops.append((op, args, kwargs or {}, op(*args, **kwargs or {})))
-        return self.ops[-1][-1]
-
-    @torch.no_grad()
-    def replay(self):
-        Recording.replays += 1
-        for op, args, kwargs, kept in [] if self.is_fresh else self.ops:  # recording has done the work once
-            for old, new in zip(pytree.tree_leaves(kept), pytree.tree_leaves(op(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-        self.is_fresh = False
-
-
-@contextlib.contextmanager
-def on_a_card(monkeypatch, unused_bytes, peak_bytes=0):
-    answers = {"mem_get_info": (unused_bytes, 0), "max_memory_reserved": peak_bytes, "graph_pool_handle": None}
-    answers |= {"synchronize": None, "reset_peak_memory_stats": None}
-    reserved = iter(range(1, 10**6))
-    with monkeypatch.context() as patch:
-        for name, answer in answers.items():
-            patch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-        patch.setattr(torch.cuda, "memory_reserved", lambda device: next(reserved))
-        patch.setattr(torch.cuda, "CUDAGraph", Recording)
-        patch.setattr(torch.cuda, "graph", lambda graph, pool, **options: graph)
-        patch.setattr(graphs, "run_on", lambda device: True)
-        patch.setattr(Recording, "replays", 0)
-        yield
-
-
 @pytest.mark.parametrize(
     "flags,unused_bytes",
     [
@@ -96,7 +54,7 @@ def on_a_card(monkeypatch, unused_bytes, peak_bytes=0):
 def test_replayed_steps_are_the_same_steps(monkeypatch, flags, unused_bytes):
     """With one and two passes, a changing rate, overflows, and evaluation in between."""
     monkeypatch.setattr(hardware, "compiles", lambda device: True)
-    monkeypatch.setattr(compiling, "compiled", lambda function, on_failure, **options: function)
+    monkeypatch.setattr(compiling, "compiled", lambda function, switch, **options: function)
     monkeypatch.setattr(ops, "_replacements", lambda tensor: ops.cuda.OPS)
 
     def train():

@@ -12,6 +12,7 @@ from nanotrain.data.datasets.example import Example, Examples, Group
 from nanotrain.data.datasets.loader import Loader
 
 USUAL_FRACTION, USUAL_MOST_TOKENS = 0.01, 1 << 16
+_GOLDEN_RATIO = 0.618034  # its multiples spread evenly
 
 
 def _windows(parts: Sequence[Tokenized], length: int, vocab_size: int) -> Examples:
@@ -57,6 +58,17 @@ def _split(windows: Examples, held: int) -> tuple[Examples, Examples]:
     return Examples(windows.name, kept, kept * length, trained), Examples(windows.name, held, held * length, held_out)
 
 
+class _ShiftingLoader(Loader):
+    """Each epoch cuts the windows that are trained on at other places, so that tokens come in new contexts."""
+
+    def _example(self, part: Examples, index: int, epoch: int) -> Group:
+        first = part.at(index).rows[0]
+        if not (shift := int(epoch * _GOLDEN_RATIO % 1 * first.length)):
+            return Group.of(first)
+        rest = part.at((index + 1) % part.count).rows[0].tokens[: shift + 1]
+        return Group.of(first._replace(tokens=np.concatenate([first.tokens[shift:-1], rest])))
+
+
 def window_loader(
     parts: Sequence[Tokenized],
     eval_parts: Sequence[Tokenized],
@@ -64,14 +76,16 @@ def window_loader(
     vocab_size: int,
     eval_fraction: float | None,
     seed: int,
+    shifts: bool = True,
 ) -> Loader:
+    kind = _ShiftingLoader if shifts else Loader
     weights = [part.source.weight for part in parts if part.source.weight]
     pools = [_windows(group, length, vocab_size) for group in ([[part] for part in parts] if weights else [parts])]
     if eval_parts:
         shortest = max(1, min(length, sum(part.count for part in eval_parts) - 1))
-        return Loader(pools, weights or [1], [_windows(eval_parts, shortest, vocab_size)], seed)
+        return kind(pools, weights or [1], [_windows(eval_parts, shortest, vocab_size)], seed)
     fraction = eval_fraction
     if fraction is None:
         fraction = min(USUAL_FRACTION, USUAL_MOST_TOKENS / sum(pool.tokens for pool in pools))
     splits = [_split(pool, min(pool.count - 1, max(fraction > 0, round(pool.count * fraction)))) for pool in pools]
-    return Loader([kept for kept, _ in splits], weights or [1], [held for _, held in splits if held.count], seed)
+    return kind([kept for kept, _ in splits], weights or [1], [held for _, held in splits if held.count], seed)

@@ -48,7 +48,10 @@ class Loader:
     def _draw(self, number: int, drawn: int) -> Group:
         part = self.parts[number]
         epoch, index = divmod(drawn, part.count)
-        return part.at(shuffled(index, part.count, f"{self.seed}/{number}/{epoch}"))
+        return self._example(part, shuffled(index, part.count, f"{self.seed}/{number}/{epoch}"), epoch)
+
+    def _example(self, part: Examples, index: int, epoch: int) -> Group:
+        return part.at(index)
 
     def distinct(self, examples: int) -> Iterator[Group]:
         """Those of a run of this length, each once."""

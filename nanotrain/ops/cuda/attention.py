@@ -12,10 +12,12 @@ from nanotrain.ops.batch import Segments
 
 LARGEST_FLASH_HEAD = 256
 _FLEX_BLOCK = 128
+_IS_BUILT_WITH_FLASH = torch.backends.cuda.is_flash_attention_available()  # torch for Windows is not
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+    is_possible = _IS_BUILT_WITH_FLASH and device.type == "cuda" and dtype.itemsize == 2
+    return is_possible and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def has_varlen(qkv: Tensor, heads: Heads) -> bool:

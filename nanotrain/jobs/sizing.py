@@ -1,0 +1,117 @@
+"""--size auto, and what a finished run would gain from. docs/performance.md says how the rules were found."""
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from nanotrain.config.settings import Pretrain
+from nanotrain.data import Example, Group, Source, Tally
+from nanotrain.data.corpus.corpus import pieces_of
+from nanotrain.formats.hf import model_folder
+from nanotrain.formats.hf.spec import Spec
+from nanotrain.model import Decoder
+from nanotrain.run import setup
+from nanotrain.train.machine import Machine, free_memory
+from nanotrain.train.objectives.pretraining import Pretraining
+from nanotrain.train.trainer import Trainer
+
+_LADDER = (  # of widths and layers
+    *((32, 2), (64, 2), (64, 3), (96, 3), (96, 4), (128, 4), (160, 5), (192, 6), (256, 6), (320, 8), (384, 10)),
+    *((512, 10), (640, 12), (768, 16), (1024, 20), (1280, 24), (1536, 28), (2048, 32)),
+)
+TOKENS_PER_WEIGHT = 20  # of the blocks: a size is taken if the run gives it at least so many
+_BYTES_PER_TOKEN, _MOST_COUNTED_BYTES, _MOST_TIMED_TOKENS = 4, 1 << 24, 1 << 14
+_MANY_EPOCHS = 4
+
+
+def _power_of_two(number: float) -> int:
+    return 1 << max(0, round(math.log2(max(1, number))))
+
+
+def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
+    """A file's size says little where it is packed or has other columns, so its start is read."""
+
+    def of(source: Source) -> float:
+        if source.holds_tokens or not source.files:
+            return _BYTES_PER_TOKEN * (source.token_limit or source.size / 2 or math.inf)
+        size = 0
+        for piece in pieces_of(source, settings.text_column, Tally()):
+            if (size := size + len(piece.text.encode())) > _MOST_COUNTED_BYTES:
+                return max(size, source.size)
+        return size
+
+    return min(sum(map(of, sources)), _BYTES_PER_TOKEN * (settings.data_tokens or math.inf))
+
+
+def _sized(spec: Spec, width: int, layers: int, text_bytes: float) -> Spec:
+    head_size = 32 if width < 256 else 64
+    sizes = {"hidden_size": width, "intermediate_size": width * (2 if width < 256 else 3), "head_dim": head_size}
+    sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // head_size)
+    sizes["vocab_size"] = max(512, _power_of_two(min(8 * math.sqrt(text_bytes), 200 * width, 32_768)))
+    return spec.changed(**sizes, num_hidden_layers=layers, max_position_embeddings=max(128, _power_of_two(1.5 * width)))
+
+
+def batch_size_for(spec: Spec, seq_len: int, processes: int) -> int:
+    step_tokens = _power_of_two(5 * math.sqrt(model_folder.on_meta(spec).count_block_weights()))
+    return max(1, max(2048, step_tokens) // seq_len // processes)
+
+
+def _tokens_a_second(settings: Pretrain, machine: Machine, spec: Spec, length: int, windows: int) -> float:
+    """Of real steps on tokens that follow Zipf's law, in one process and uncompiled."""
+    model, windows = Decoder(spec.config), max(1, min(windows, _MOST_TIMED_TOKENS // length))
+    model.initialize(0)
+    alone, objective = (
+        Machine(device=machine.device, precision=machine.precision),
+        Pretraining(settings.sampled_softmax),
+    )
+    trainer = Trainer(model.to(machine.device), objective, alone, 4096, setup.optimizer_config(settings))
+    tokens = (spec.config.vocab_size ** np.random.default_rng(0).random((windows, length + 1))).astype(np.int64)
+    examples, times = [Group.of(Example(row, np.ones(length + 1, bool))) for row in tokens], []
+    for _ in range(4):
+        trainer.forward_backward(objective.prepare(trainer, examples))
+        trainer.step(0.0)
+        trainer.read()
+        times.append(time.monotonic())
+    return windows * length / max(1e-6, min(later - earlier for earlier, later in itertools.pairwise(times)))
+
+
+def choose(settings: Pretrain, machine: Machine, base: Spec, sources: Sequence[Source], vocab_size: int | None) -> Spec:
+    """The largest size that fits into memory and gets enough tokens. `vocab_size` is that of a given tokenizer."""
+    text_bytes, processes, chosen = _text_bytes(settings, sources), machine.processes.size, None
+    for width, layers in _LADDER:
+        spec = _sized(base, width, layers, text_bytes)
+        spec = spec.changed(vocab_size=vocab_size) if vocab_size else spec
+        model, length = model_folder.on_meta(spec), settings.seq_len or spec.max_length
+        windows = (settings.batch_size or batch_size_for(spec, length, processes)) * settings.grad_accum
+        estimate = setup.estimate_for(settings, machine, model, length, None)
+        if chosen and estimate.peak(max(4096, length)) > 0.8 * free_memory(machine.device):
+            break
+        tokens = settings.tokens or (settings.steps or 0) * windows * length * processes
+        if settings.minutes and chosen:
+            timed = spec.changed(max_position_embeddings=length)
+            tokens = (
+                0.8 * 60 * settings.minutes * processes * _tokens_a_second(settings, machine, timed, length, windows)
+            )
+        elif not tokens:
+            tokens = (settings.epochs or 1) * text_bytes / _BYTES_PER_TOKEN
+        if chosen and tokens < TOKENS_PER_WEIGHT * model.count_block_weights():
+            break
+        chosen = spec
+    assert chosen
+    return chosen
+
+
+def advice(block_weights: int, tokens: float, epochs: float, is_auto: bool) -> str:
+    """Whether more text, more time or another size would lower the loss most."""
+    ratio, repeats = tokens / block_weights / TOKENS_PER_WEIGHT, f"the run read its text {epochs:.0f} times"
+    if epochs >= _MANY_EPOCHS and block_weights > tokens / epochs:
+        return f"More text would help most: {repeats}, and the model could memorize it. More time helps only a little."
+    if not is_auto and not 1 / 2 < ratio < 8:
+        size = "smaller" if ratio < 1 else "larger"
+        return f"A {size} model would reach a lower loss in the same time, and --size auto chooses one."
+    if epochs >= _MANY_EPOCHS:
+        return f"More time would help, and so would more text: {repeats}."
+    return "More time would help most. The model's size suits this length, and there is text enough for a longer run."
