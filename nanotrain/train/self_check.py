@@ -4,6 +4,7 @@ Both are trials: the weights and the optimizer's moments wait in a temporary fil
 """
 
 import contextlib
+import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from nanotrain.train.trainer import StepBatch, Trainer
 
 # The relative error of a weight's gradient that rounding may explain. On a GPU, fp32 multiplies in TF32.
-TOLERANCES = {"fp32": 0.05, "fp16": 0.15, "bf16": 0.3, "fp8": 0.5}
+TOLERANCES = {"fp32": 0.05, "fp16": 0.1, "bf16": 0.2, "fp8": 0.5}
 _LR, _LOSS_SCALE = 1e-3, 256.0  # large enough to show in bf16 weights; small enough not to overflow fp16
 _SAMPLED, _PIECE, _KEPT_IN_MEMORY = 4096, 1 << 24, 1 << 28
 
@@ -46,24 +47,23 @@ def samples(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: x[:: len(x) // _SAMPLED | 1].to("cpu", torch.float32, copy=True) for name, x in flat.items()}
 
 
-def difference(found: Outcome, wanted: Outcome, tolerance: float) -> str | None:
-    """What differs by more than rounding explains."""
-    for what, value, right, allowed in (
-        ("loss", found.loss, wanted.loss, tolerance / 10 * max(1, abs(wanted.loss))),
-        ("gradients' norm", found.grad_norm, wanted.grad_norm, tolerance * wanted.grad_norm),
-    ):
-        if not abs(value - right) <= allowed:
-            return f"the {what} is {value:.4g}, and should be {right:.4g}"
-    floor = 0.02 * torch.cat(list(wanted.gradients.values())).norm()  # a key's bias has no gradient but rounding
-    for name, gradient in wanted.gradients.items():
-        if not (error := (found.gradients[name] - gradient).norm()) <= tolerance * (gradient.norm() + floor):
-            return f"the gradient of {name} is off by {error / (gradient.norm() + floor):.0%}"
-    # Adam gives a gradient near 0 a whole step of either sign. So updates are compared by their size and their effect.
+def _figures(outcome: Outcome, gradients: Tensor) -> dict[str, Tensor]:
+    """Adam gives a gradient near 0 a whole step of either sign, so updates are compared by their size and effect."""
+    change = torch.cat(list(outcome.changes.values()))
+    found = {"loss": torch.tensor(outcome.loss), "gradients' norm": torch.tensor(outcome.grad_norm)}
+    found |= {f"gradient of {name}": gradient for name, gradient in outcome.gradients.items()}
+    return found | {"size of the update": change.norm(), "effect of the update": change @ gradients}
+
+
+def difference(found: Outcome, wanted: Outcome, tolerance: float, exact: Outcome | None = None) -> str | None:
+    """What differs by more than the tolerance, plus twice what rounding has done to `wanted`, which `exact` shows."""
     gradients = torch.cat(list(wanted.gradients.values()))
-    change, right_change = (torch.cat(list(outcome.changes.values())) for outcome in (found, wanted))
-    for value, right in ((change.norm(), right_change.norm()), (change @ gradients, right_change @ gradients)):
-        if not abs(value - right) <= tolerance * abs(right):
-            return f"the update is {value / right:.2f} times what it should be"
+    own, right, unrounded = (_figures(outcome, gradients) for outcome in (found, wanted, exact or wanted))
+    for what, value in right.items():
+        size = value.norm() + 0.02 * gradients.norm() * value.dim()  # a key's bias has no gradient but rounding
+        allowed = tolerance * (max(1, size.item()) / 10 if what == "loss" else size)
+        if not (error := (own[what] - value).norm()) <= allowed + 2 * (unrounded[what] - value).norm():
+            return f"the {what} is off by {error / size:.0%}"
     return None
 
 
@@ -86,8 +86,10 @@ def _restorable(tensors: Sequence[Tensor], folder: str | None) -> Iterator[Calla
             restore()
 
 
-def _trial(trainer: "Trainer", batch: "StepBatch") -> Outcome:
+def _trial(trainer: "Trainer", batch: "StepBatch", restore: Callable[[], None]) -> Outcome:
     """CUDA graphs are recorded on filler and at a rate of 0, so whatever they keep from then shows in this step."""
+    restore()
+    trainer.abandon_step()
     generator = torch.Generator(trainer.machine.device).manual_seed(0)
     for weight in map(distributed.local, trainer.parameters.values()):
         if weight.dim() == 2 and not weight.any():  # as a new adapter's B is, which would hide what comes before it
@@ -104,14 +106,13 @@ def _trial(trainer: "Trainer", batch: "StepBatch") -> Outcome:
     return Outcome(metrics["loss"], metrics["grad_norm"], gradients, {x: after[x] - before[x] for x in after})
 
 
-def _problem(trainer: "Trainer", batch: "StepBatch", wanted: Outcome) -> str | None:
+def _fast_trial(trainer: "Trainer", batch: "StepBatch", restore: Callable[[], None]) -> Outcome | str:
     try:
-        problem = difference(_trial(trainer, batch), wanted, TOLERANCES[trainer.machine.precision])
+        return _trial(trainer, batch, restore)
     except Exception as error:  # each of torch's back ends raises its own kinds
         if trainer.processes.size > 1 or hardware.is_out_of_memory(error):  # the other ranks would wait for this one
             raise
-        problem = console.summary_of(error)
-    return next(filter(None, trainer.processes.gather_json(problem)), None)
+        return console.summary_of(error)
 
 
 def run(trainer: "Trainer", batch: "StepBatch") -> None:
@@ -121,11 +122,22 @@ def run(trainer: "Trainer", batch: "StepBatch") -> None:
     state, moments = trainer.state, [x for named in trainer.optimizer.moments.values() for x in named.values()]
     kept = [*trainer.parameters.values(), *(moments if state.updates else ())]
     with _restorable(kept, trainer.scratch) as restore:
-        with trainer.on_reference_ops():
-            wanted = _trial(trainer, batch)
+
+        @functools.cache
+        def reference(dtype: torch.dtype) -> Outcome:
+            with trainer.on_reference_ops(dtype):
+                return _trial(trainer, batch, restore)
+
+        def problem_with(found: Outcome | str, exact: Outcome | None) -> str | None:
+            own = found if isinstance(found, str) else difference(found, wanted, tolerance, exact)
+            return next(filter(None, trainer.processes.gather_json(own)), None)
+
+        wanted, tolerance = reference(trainer.machine.dtype), TOLERANCES[trainer.machine.precision]
         while math.isfinite(wanted.loss + wanted.grad_norm) and (path := trainer.path):
-            restore()
-            if not (problem := _problem(trainer, batch, wanted)):
+            if not problem_with(found := _fast_trial(trainer, batch, restore), None):
+                break
+            trainer.abandon_step()
+            if not (problem := problem_with(found, reference(torch.float32))):  # 16 bits round some models coarsely
                 break
             trainer.simplify()
             card = hardware.describe(trainer.machine.device)["name"]

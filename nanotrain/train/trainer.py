@@ -184,25 +184,32 @@ class Trainer:
             return "CUDA graphs" if self.graphs else "compiled blocks"
         return None if ops.reference_only else "the GPU's own ops"
 
-    def simplify(self) -> None:
-        """Gives up `path`, and a step that has been begun."""
+    def abandon_step(self) -> None:
         self.release_graphs()
         self._drop_gradients()
+        self._grad_unit = 0
+
+    def simplify(self) -> None:
+        """Gives up `path`."""
+        self.abandon_step()
         if not self._compiled.is_on:
             ops.use_reference_only(True)
-        self._compiled.is_on, self.graphs, self._grad_unit = bool(self.graphs), None, 0
+        self._compiled.is_on, self.graphs = bool(self.graphs), None
 
     @contextlib.contextmanager
-    def on_reference_ops(self) -> Iterator[None]:
+    def on_reference_ops(self, dtype: torch.dtype) -> Iterator[None]:
         """They keep more of each token, so blocks are recomputed and micro-batches are smaller."""
-        was_on, usual = ops.reference_only, (self.graphs, self._compiled.is_on, self.model.recompute, self.pass_tokens)
-        self.graphs, self._compiled.is_on, self.model.recompute, self.pass_tokens = None, False, True, usual[3] // 4
+        model, was_on = self.model, ops.reference_only
+        usual = self.graphs, self._compiled.is_on, model.recompute, self.pass_tokens
+        self.graphs, self._compiled.is_on, model.recompute, self.pass_tokens = None, False, True, usual[3] // 4
+        model.compute_dtype = dtype
         ops.use_reference_only(True)
         try:
             yield
         finally:
             ops.use_reference_only(was_on)
-            self.graphs, self._compiled.is_on, self.model.recompute, self.pass_tokens = usual
+            model.compute_dtype = self.machine.dtype
+            self.graphs, self._compiled.is_on, model.recompute, self.pass_tokens = usual
         if self.graphs:
             self.graphs.forget_peak()
 

@@ -1,6 +1,5 @@
 """Steps as CUDA graphs."""
 
-
 import pytest
 import torch
 from cuda_graph import Recording, on_a_card
