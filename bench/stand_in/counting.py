@@ -24,8 +24,7 @@ _GATHERS = re.compile(r"embedding\b|index")  # they read as much of their first 
 
 
 def switch_on() -> None:
-    """Turns off what needs a real card: cuDNN, and choosing among kernels by their time."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    """Turns off what needs a real card: choosing among kernels by their time."""
     torch._inductor.config.triton.autotune_pointwise = False
 
 

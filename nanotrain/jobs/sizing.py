@@ -22,13 +22,17 @@ _LADDER = (  # of widths and layers
     *((32, 2), (64, 2), (64, 3), (96, 3), (96, 4), (128, 4), (160, 5), (192, 6), (256, 6), (320, 8), (384, 10)),
     *((512, 10), (640, 12), (768, 16), (1024, 20), (1280, 24), (1536, 28), (2048, 32)),
 )
-TOKENS_PER_WEIGHT = 20  # of the blocks: a size is taken if the run gives it at least so many
 _BYTES_PER_TOKEN, _MOST_COUNTED_BYTES, _MOST_TIMED_TOKENS = 4, 1 << 24, 1 << 14
 _MANY_EPOCHS = 4
 
 
 def _power_of_two(number: float) -> int:
     return 1 << max(0, round(math.log2(max(1, number))))
+
+
+def _tokens_needed(block_weights: int, epochs: float) -> float:
+    """For a model to be ahead of a smaller one. Where the text repeats, more tokens teach less, and more weights more."""
+    return 40 * block_weights / min(4, math.sqrt(max(1, epochs)))
 
 
 def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
@@ -43,7 +47,7 @@ def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
                 return max(size, source.size)
         return size
 
-    return min(sum(map(of, sources)), _BYTES_PER_TOKEN * (settings.data_tokens or math.inf))
+    return min(max(1, sum(map(of, sources))), _BYTES_PER_TOKEN * (settings.data_tokens or math.inf))
 
 
 def _sized(spec: Spec, width: int, layers: int, text_bytes: float) -> Spec:
@@ -55,7 +59,7 @@ def _sized(spec: Spec, width: int, layers: int, text_bytes: float) -> Spec:
 
 
 def batch_size_for(spec: Spec, seq_len: int, processes: int) -> int:
-    step_tokens = _power_of_two(5 * math.sqrt(model_folder.on_meta(spec).count_block_weights()))
+    step_tokens = _power_of_two(10 * math.sqrt(model_folder.on_meta(spec).count_block_weights()))
     return max(1, max(2048, step_tokens) // seq_len // processes)
 
 
@@ -97,7 +101,7 @@ def choose(settings: Pretrain, machine: Machine, base: Spec, sources: Sequence[S
             )
         elif not tokens:
             tokens = (settings.epochs or 1) * text_bytes / _BYTES_PER_TOKEN
-        if chosen and tokens < TOKENS_PER_WEIGHT * model.count_block_weights():
+        if chosen and tokens < _tokens_needed(model.count_block_weights(), tokens * _BYTES_PER_TOKEN / text_bytes):
             break
         chosen = spec
     assert chosen
@@ -106,7 +110,7 @@ def choose(settings: Pretrain, machine: Machine, base: Spec, sources: Sequence[S
 
 def advice(block_weights: int, tokens: float, epochs: float, is_auto: bool) -> str:
     """Whether more text, more time or another size would lower the loss most."""
-    ratio, repeats = tokens / block_weights / TOKENS_PER_WEIGHT, f"the run read its text {epochs:.0f} times"
+    ratio, repeats = tokens / _tokens_needed(block_weights, epochs), f"the run read its text {epochs:.0f} times"
     if epochs >= _MANY_EPOCHS and block_weights > tokens / epochs:
         return f"More text would help most: {repeats}, and the model could memorize it. More time helps only a little."
     if not is_auto and not 1 / 2 < ratio < 8:

@@ -29,15 +29,13 @@ from nanotrain.ops.batch import Batch, Lines, Paths, Segments
 from nanotrain.ops.cpu import library
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
-_HAD_CUDNN = torch.backends.cuda.cudnn_sdp_enabled()
 reference_only = False
 
 
 def use_reference_only(is_on: bool) -> None:
-    """For the whole process. cuDNN's attention, which torch prefers on an H100, counts as a back end."""
+    """For the whole process."""
     global reference_only
     reference_only = is_on
-    torch.backends.cuda.enable_cudnn_sdp(_HAD_CUDNN and not is_on)
 
 
 def _replacements(tensor: Tensor) -> Mapping[str, Callable[..., Any]]:

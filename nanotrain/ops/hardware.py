@@ -49,6 +49,7 @@ def choose_device(name: str, threads: int | None = None) -> torch.device:
         return device
     torch.cuda.set_device(device.index or 0)
     torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.enable_cudnn_sdp(False)  # torch prefers it on an H100, but the tests cover flash attention
     return torch.device("cuda", device.index or 0)
 
 
