@@ -31,7 +31,7 @@ def _power_of_two(number: float) -> int:
 
 
 def _tokens_needed(block_weights: int, epochs: float) -> float:
-    """For a model to be ahead of a smaller one. Where the text repeats, more tokens teach less, and more weights more."""
+    """For a model to be ahead of a smaller one. Where the text repeats, weights gain on tokens."""
     return 40 * block_weights / min(4, math.sqrt(max(1, epochs)))
 
 
