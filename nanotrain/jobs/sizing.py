@@ -19,8 +19,8 @@ from nanotrain.train.objectives.pretraining import Pretraining
 from nanotrain.train.trainer import Trainer
 
 _LADDER = (  # of widths and layers
-    *((32, 2), (64, 2), (64, 3), (96, 3), (96, 4), (128, 4), (160, 5), (192, 6), (256, 6), (320, 8), (384, 10)),
-    *((512, 10), (640, 12), (768, 16), (1024, 20), (1280, 24), (1536, 28), (2048, 32)),
+    *((32, 2), (48, 2), (64, 2), (64, 3), (96, 3), (96, 4), (128, 4), (160, 5), (192, 6), (256, 6), (320, 8)),
+    *((384, 10), (512, 10), (640, 12), (768, 16), (1024, 20), (1280, 24), (1536, 28), (2048, 32)),
 )
 _BYTES_PER_TOKEN, _MOST_COUNTED_BYTES, _MOST_TIMED_TOKENS = 4, 1 << 24, 1 << 14
 _MANY_EPOCHS = 4
@@ -32,7 +32,7 @@ def _power_of_two(number: float) -> int:
 
 def _tokens_needed(block_weights: int, epochs: float) -> float:
     """For a model to be ahead of a smaller one. Where the text repeats, weights gain on tokens."""
-    return 40 * block_weights / min(4, math.sqrt(max(1, epochs)))
+    return 30 * block_weights / min(4, math.sqrt(max(1, epochs)))
 
 
 def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
@@ -51,7 +51,7 @@ def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
 
 
 def _sized(spec: Spec, width: int, layers: int, text_bytes: float) -> Spec:
-    head_size = 32 if width < 256 else 64
+    head_size = math.gcd(width, 32) if width < 256 else 64
     sizes = {"hidden_size": width, "intermediate_size": width * (2 if width < 256 else 3), "head_dim": head_size}
     sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // head_size)
     sizes["vocab_size"] = max(512, _power_of_two(min(8 * math.sqrt(text_bytes), 200 * width, 32_768)))
