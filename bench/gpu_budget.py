@@ -1,4 +1,4 @@
-"""Counts what one steady training step asks of a GPU, on a stand-in for the card. docs/gpus.md has the method.
+"""Counts what one steady training step asks of a GPU, on a stand-in for the card. internals/gpu-path.md has the method.
 
 It fails if a case passes one of its limits, or if its memory is estimated more than 15% wrongly.
 """

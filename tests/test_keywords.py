@@ -1,12 +1,18 @@
-"""nanotrain/keywords.pyi follows from the settings. After a change to those, run `python tests/test_keywords.py`."""
+"""nanotrain/keywords.pyi and docs/flags.md follow from the settings. After a change, run `python tests/test_keywords.py`."""
 
+import collections
 import types
 import typing
 from pathlib import Path
 
+from nanotrain import cli
 from nanotrain.config import settings, values
 
 STUB = Path(settings.__file__).parents[1] / "keywords.pyi"
+PAGE = Path(__file__).parents[1] / "docs/flags.md"
+PAGE_HEAD = """# Flags
+
+This page is generated from the settings. Defaults are in brackets, and `--no-NAME` turns a switch off."""
 HEAD = '''"""The flags as keywords, for type checkers and editors. `python tests/test_keywords.py` writes this file."""
 
 from collections.abc import Callable, Sequence
@@ -51,9 +57,27 @@ def stub():
     return "\n".join(lines)
 
 
-def test_the_stub_is_up_to_date():
-    assert STUB.read_text() == stub()
+def flags_page():
+    """A flag whose help differs between commands has a row for each."""
+    groups = {title: collections.defaultdict(list) for title in settings.GROUPS}
+    for command, kind in settings.COMMANDS.items():
+        hints = typing.get_type_hints(kind)
+        for name, field in kind.flags().items():
+            choices = cli._syntax(hints[name]).get("metavar", "")
+            shown = name if name in settings.POSITIONAL else settings.flag(name)
+            shown += " " + choices.replace("|", "/") if "|" in choices else ""
+            groups[field.metadata["group"]][shown, cli._help(field)].append(command)
+    lines = [PAGE_HEAD]
+    for title, rows in groups.items():
+        lines.append(f"\n## {title}\n\n| Flag | Commands | Meaning |\n|---|---|---|")
+        lines += [f"| `{shown}` | {', '.join(rows[shown, text])} | {text} |" for shown, text in sorted(rows)]
+    return "\n".join(lines) + "\n"
+
+
+def test_the_stub_and_the_page_are_up_to_date():
+    assert STUB.read_text() == stub() and PAGE.read_text() == flags_page()
 
 
 if __name__ == "__main__":
     STUB.write_text(stub())
+    PAGE.write_text(flags_page())

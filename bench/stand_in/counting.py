@@ -17,14 +17,23 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanotrain.ops.cuda import checked
+from nanotrain import ops
+from nanotrain.ops.cuda import attention, checked
 
 _NOT_POINTWISE = re.compile(r"mm_?\b|add_product|attention|attn|adamw|empty|_record")
 _GATHERS = re.compile(r"embedding\b|index")  # they read as much of their first argument as they write
 
 
+def _attention_under_a_mask(qkv: Tensor, segments: Any, heads: Any, wanted: Tensor | None, scoring: Any) -> Tensor:
+    out = attention.dense(qkv, segments, heads, scoring)
+    return out if wanted is None else out.index_select(0, wanted)
+
+
 def switch_on() -> None:
-    """Turns off what needs a real card: choosing among kernels by their time."""
+    """Turns off what needs a real card: choosing among kernels by their time, and the reference attention, which reads
+    its rows' lengths from the device."""
+    replacements, masked = ops._replacements, {"attention": _attention_under_a_mask}
+    ops._replacements = lambda tensor: masked if ops.reference_only else replacements(tensor)
     torch._inductor.config.triton.autotune_pointwise = False
 
 

@@ -39,7 +39,7 @@ def regularization(settings: Pretrain, steps: int, epochs: float, weights_per_to
     That danger grows with the repeats, and with the blocks' weights for each token of the text, which count as 0 in a
     model that is trained already. Weights last 1 / (lr * decay) steps, and the rule sets that time in epochs.
     """
-    danger = max(0, epochs - 1) * weights_per_token
+    danger = max(0, epochs - 1) * min(3, weights_per_token) * min(1, steps / 300)  # a few steps memorize nothing
     least = _MUON_WEIGHT_DECAY if settings.optimizer == "muon" and weights_per_token else _WEIGHT_DECAY
     steps_per_epoch = max(100, steps / epochs)  # a model needs about as many to learn anything
     decay = max(least, min(3, 0.3 * math.sqrt(danger)) / steps_per_epoch / (settings.lr or 1))

@@ -1,4 +1,4 @@
-"""All that is known of earlier formats (docs/formats.md). Each function brings one file's JSON up to today's."""
+"""All that is known of earlier formats (internals/formats.md). Each function brings one file's JSON up to today's."""
 
 from typing import Any
 

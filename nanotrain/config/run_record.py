@@ -1,4 +1,4 @@
-"""run.json: what a run was started with. This is the one place that reads it (docs/formats.md)."""
+"""run.json: what a run was started with. This is the one place that reads it (internals/formats.md)."""
 
 import contextlib
 import dataclasses

@@ -66,12 +66,12 @@ BatchSize = Annotated[int, up_to(1 << 20)]
 _REPOSITORY = r"(?a)\A(?!.*(--|\.\.))(\w[\w.-]*/\w[\w.-]{0,95})?(?<![.-])\Z"
 Repository = Annotated[str, Meta(pattern=_REPOSITORY, description="owner/name, in letters, digits and single - . or _")]
 BasePrecision = Literal["auto", "float", "int8", "int4"]
-_ENCODING = "Of the text files, such as cp1250. By default it is detected."
-_CHOICES = "A file of answers, one a line, or auto for the run's labels: the likeliest is taken. none allows any text."
+_ENCODING = "The encoding of text files, such as cp1250. By default it is detected."
+_CHOICES = "A file of allowed answers, one per line. auto takes the run's labels, and none allows any text."
 _SCHEMA = "A JSON Schema that each answer must fit, or auto for that of the run's responses."
 REWARDS = "exact_match, final_number, valid_json or FILE.py:FUNCTION"
 _REVISION = "The branch, tag or commit of a model on the Hub, or of a local adapter's base."
-_NEW_TOKENS = "Of an answer. By default 200, or twice the longest response that is known."
+_NEW_TOKENS = "The longest answer, in tokens. By default 200, or twice the longest known response."
 _ANY_MODEL = "A Hub id, a model folder, an adapter folder or a run's --out."
 
 
@@ -126,8 +126,8 @@ class Reading(Settings):
     data: tuple[str, ...] = _flag(
         _WHAT,
         (),
-        "Files, folders, globs or Hub data sets (owner/name[:config[:split]]). Each may end in options of its own and "
-        "a weight: a.csv#prompt=question,response=answer@2.",
+        "Files, folders, globs or Hub data sets (owner/name[:config[:split]]). Options and a mixing weight may follow: "
+        "a.csv#prompt=question,response=answer@2.",
     )
     encoding: str | None = _flag(_DATA, None, _ENCODING)
     text_column: str | None = _flag(_DATA, None, "The column that holds the text, if it is not called text.")
@@ -137,9 +137,9 @@ class Reading(Settings):
 class Computing(Settings):
     revision: str | None = _flag(_WHAT, None, _REVISION)
     device: str = _flag(_HARDWARE, "auto", "auto, cpu, cuda, cuda:N or mps.")
-    threads: Annotated[int, up_to(4096)] | None = _flag(_HARDWARE, None, "CPU threads. By default, one a fast core.")
+    threads: Annotated[int, up_to(4096)] | None = _flag(_HARDWARE, None, "CPU threads. By default, one per core.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _flag(
-        _HARDWARE, "auto", "Of the matmuls' operands. auto takes bf16 where the hardware has it."
+        _HARDWARE, "auto", "The dtype of matmuls. auto takes bf16 where the hardware has it."
     )
 
 
@@ -154,15 +154,15 @@ class Prompting(Settings):
     """What is left out is as the model was trained here."""
 
     template: str = _flag(_DATA, "auto", "auto, chat (the model's own), chatml, instruction, none, or a Jinja file.")
-    system: str | None = _flag(_DATA, None, "A system message for rows without one. A run remembers it.")
+    system: str | None = _flag(_DATA, None, "A system message for rows without one.")
     prompt_format: str | None = _flag(
-        _DATA, None, 'Makes the prompt of columns in braces, as in "Intent of: {text}". A run remembers it.'
+        _DATA, None, 'Builds the prompt from columns in braces, as in "Intent of: {text}".'
     )
     prompt_column: str | None = _flag(_DATA, None, "The column that holds the prompt, if it is not recognised.")
-    system_column: str | None = _flag(_DATA, None, "The column that holds a row's system message. A run remembers it.")
-    ignore_columns: tuple[str, ...] = _flag(_DATA, (), "Columns that mean nothing to the model. A run remembers them.")
+    system_column: str | None = _flag(_DATA, None, "The column that holds a row's system message.")
+    ignore_columns: tuple[str, ...] = _flag(_DATA, (), "Columns to leave out.")
     parse_special_tokens: bool | None = _flag(
-        _DATA, None, "Turn special-token strings in the text into those tokens, or keep them text. A run remembers it."
+        _DATA, None, "Read special-token strings in the data as those tokens."
     )
 
 
@@ -175,7 +175,7 @@ class Responding(Prompting):
 @dataclass(frozen=True, kw_only=True)
 class Publishing(Settings):
     push: Repository | None = _flag(_UPLOADING, None, "Upload the result to this private Hub repository (owner/name).")
-    public: bool = _flag(_UPLOADING, False, "Let --push make, or write to, a repository that everybody can read.")
+    public: bool = _flag(_UPLOADING, False, "Let --push use a public repository.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,70 +186,70 @@ class Training(Publishing, Computing, Tokenizing):
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
     names_data: bool = True  # no flag: false where the sources are those that the run in --out remembers
     allow_new_data: bool = _flag(
-        _DATA, False, "Let the run in --out go on although its data is not what it began with."
+        _DATA, False, "Continue the run in --out although its data has changed."
     )
 
     steps: PositiveInt | None = _flag(_LENGTH, None, "The run's length in steps.")
     epochs: PositiveFloat | None = _flag(
-        _LENGTH, None, "The run's length in passes. By default 1; for LoRA on labels or JSON, up to 5."
+        _LENGTH, None, "The run's length in epochs. By default 1, or up to 5 for labels and JSON."
     )
     tokens: PositiveInt | None = _flag(_LENGTH, None, "The run's length in tokens, such as 334M or 1e9.")
-    minutes: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in time: the schedule ends by then.")
-    extend: bool = _flag(_LENGTH, False, "Allow a greater length than the run in --out was started with.")
+    minutes: PositiveFloat | None = _flag(_LENGTH, None, "The run's length in minutes, from the start of the command.")
+    extend: bool = _flag(_LENGTH, False, "Continue the run in --out to a greater length.")
     batch_size: BatchSize = _flag(_LENGTH, 8, "Rows in a step of one process, before --grad-accum multiplies them.")
-    grad_accum: BatchSize = _flag(_LENGTH, 1, "Multiplies --batch-size. Memory follows --pass-tokens, not these.")
+    grad_accum: BatchSize = _flag(_LENGTH, 1, "Multiplies --batch-size. Neither affects memory.")
     seq_len: Annotated[int, Meta(ge=2, le=1 << 30, description="from 2 to 1,073,741,824")] | None = _flag(
         _LENGTH,
         None,
-        "Tokens in a window, or at most in a row. By default, windows have 1024 and rows stay whole.",
+        "The tokens in a window of text, or the most in a row. By default rows are not cut.",
     )
 
     optimizer: Literal["adamw", "muon"] = _flag(
-        _OPTIMIZER, "adamw", "muon is for the blocks' matrices, beside AdamW. From scratch, it brings tuned defaults."
+        _OPTIMIZER, "adamw", "muon trains the blocks' matrices with Muon. It is the default with --size."
     )
     lr: PositiveFloat | None = _flag(
         _OPTIMIZER, None, "The peak learning rate. By default it follows from the model and data."
     )
-    embedding_lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "That of the embedding and head, if it is not --lr.")
+    embedding_lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "The learning rate of the embedding and the head.")
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _flag(
-        _OPTIMIZER, "cosine", "How the rate falls to 0 after the warm-up. wsd holds it first, then falls in a line."
+        _OPTIMIZER, "cosine", "The learning rate schedule. wsd holds the rate, then lowers it linearly."
     )
-    warmup: NonNegativeFloat = _flag(_OPTIMIZER, 0.05, "A fraction of the run if below 1, else steps.")
+    warmup: NonNegativeFloat = _flag(_OPTIMIZER, 0.05, "The warm-up, as a fraction of the run or a number of steps.")
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.95), "AdamW's decay rates.")
-    weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.1, "Decoupled, as in torch.optim.AdamW.")
+    weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.1, "Weight decay, as in torch.optim.AdamW.")
     clip: NonNegativeFloat = _flag(_OPTIMIZER, 1.0, "The largest global gradient norm; 0 for no clipping.")
     seed: NonNegativeInt = _flag(_OPTIMIZER, 0, "Decides initial weights, data order, the held-out rows and dropout.")
 
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = _flag(  # type: ignore[assignment]
-        _HARDWARE, "auto", "Of the matmuls' operands. auto takes bf16 where the hardware has it. fp8 is for the blocks."
+        _HARDWARE, "auto", "The dtype of matmuls. auto takes bf16 where the hardware has it."
     )
     fp8_backend: Literal["torch", "te"] | None = _flag(_HARDWARE, None, "torch (the default), or Transformer Engine.")
     fp8_scaling: Literal["current", "delayed"] | None = _flag(
-        _HARDWARE, None, "For Transformer Engine: scales from each tensor as it is (the default), or from its history."
+        _HARDWARE, None, "Transformer Engine's scaling recipe. By default current."
     )
     state_precision: Literal["fp32", "bf16"] = _flag(
         _HARDWARE,
         "fp32",
-        "Of trained weights, gradients and moments. bf16 halves them, and rounds stochastically.",
+        "The dtype of trained weights, gradients and optimizer state.",
     )
     recompute: bool | None = _flag(
-        _HARDWARE, None, "Run each block again in the backward pass, to save memory. By default, if memory is short."
+        _HARDWARE, None, "Activation checkpointing. By default it is on if memory is short."
     )
     pass_tokens: PositiveInt | None = _flag(
-        _HARDWARE, None, "Tokens in one pass. It changes memory, speed and rounding."
+        _HARDWARE, None, "Tokens in a micro-batch. Fewer take less memory."
     )
     compile: bool = _flag(_HARDWARE, True, "Use torch.compile on a CUDA GPU.")
     cuda_graphs: bool = _flag(_HARDWARE, True, "Launch a compiled step as CUDA graphs.")
     shard: bool = _flag(_HARDWARE, False, "Under torchrun, divide the model (FSDP2) instead of copying it (DDP).")
 
-    eval_every: PositiveInt | None = _flag(_SAVING, None, "Steps between held-out losses. By default up to ten a run.")
-    save_every: NonNegativeInt = _flag(_SAVING, 0, "Steps between checkpoints, beside the timed, best and last ones.")
-    save_minutes: PositiveFloat = _flag(_SAVING, 10, "Minutes between checkpoints at most.")
-    keep: PositiveInt = _flag(_SAVING, 2, "Newest checkpoints to keep, beside the best.")
-    stop_after_minutes: PositiveFloat | None = _flag(_SAVING, None, "Save and exit by then. The same command goes on.")
+    eval_every: PositiveInt | None = _flag(_SAVING, None, "Steps between evaluations. By default there are up to ten.")
+    save_every: NonNegativeInt = _flag(_SAVING, 0, "Also save a checkpoint every so many steps.")
+    save_minutes: PositiveFloat = _flag(_SAVING, 10, "The most minutes between checkpoints.")
+    keep: PositiveInt = _flag(_SAVING, 2, "How many recent checkpoints to keep, besides the best.")
+    stop_after_minutes: PositiveFloat | None = _flag(_SAVING, None, "Save and exit after this time. The same command resumes.")
     log_every: PositiveInt = _flag(_SAVING, 1, "Steps between lines of metrics.jsonl.")
     sample_prompt: str | None = _flag(_SAVING, None, "A prompt for the trained model to continue or answer at the end.")
-    track: tuple[Literal["tensorboard", "wandb"], ...] = _flag(_SAVING, (), "Also send the metrics there.")
+    track: tuple[Literal["tensorboard", "wandb"], ...] = _flag(_SAVING, (), "Also send the metrics to these trackers.")
 
     def check(self) -> None:
         super().check()
@@ -267,13 +267,13 @@ class Prepare(Tokenizing):
     size: Literal["auto", "5m", "20m", "60m", "125m", "350m"] | None = _flag(
         _WHAT, None, "A Llama of about this many parameters. auto, the default with --minutes or --tokens, chooses one."
     )
-    model: str | None = _flag(_WHAT, None, "A recipe's shape, a config.json, or a folder or Hub id to go on training.")
+    model: str | None = _flag(_WHAT, None, "A config.json or recipe to train from scratch, or a model to go on training.")
     tokenizer: str | None = _flag(
         _DATA, None, "A tokenizer.json, NAME-vocab.json beside NAME-merges.txt, folder or Hub id. Else one is trained."
     )
-    vocab_size: PositiveInt | None = _flag(_DATA, None, "Of the tokenizer to train. By default the model's.")
+    vocab_size: PositiveInt | None = _flag(_DATA, None, "The size of the tokenizer to train. By default it suits the model.")
     parse_special_tokens: bool = _flag(
-        _DATA, False, "Turn special-token strings in the data into those tokens, for text that is formatted already."
+        _DATA, False, "Read special-token strings in the data as those tokens."
     )
     vocab_may_grow: bool = False  # no flag: a recipe's vocab-size makes room for a larger tokenizer
     data_tokens: PositiveInt | None = _flag(_DATA, None, "Stop tokenizing after this many tokens, such as 1B.")
@@ -287,10 +287,10 @@ class Pretrain(Training, Prepare):
         _LENGTH, None, "Windows in a step of one process. By default 16, or what suits --size."
     )
     weight_decay: NonNegativeFloat | None = _flag(  # type: ignore[assignment]
-        _OPTIMIZER, None, "As in torch.optim.AdamW. From scratch, the default grows with the number of epochs."
+        _OPTIMIZER, None, "Weight decay. From scratch, the default grows with the epochs."
     )
     dropout: Fraction | None = _flag(
-        _OPTIMIZER, None, "On the embedding and each block's outputs. From scratch, the default grows with the epochs."
+        _OPTIMIZER, None, "Embedding and residual dropout. From scratch, the default grows with the epochs."
     )
     sampled_softmax: bool = _flag(
         _OPTIMIZER, False, "On a CPU, train on a sample of the vocabulary in each step. --size auto turns it on."
@@ -303,60 +303,60 @@ class Finetune(Responding, Training):
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
     classify: bool = _flag(
-        _WHAT, False, "The fast way to a model that answers with a label: a head on the first layers, and LoRA."
+        _WHAT, False, "Train a fast classifier on the model's first layers."
     )
     teacher: str | None = _flag(
         _WHAT, None, "A model of the same vocabulary to learn from. It also answers the rows that lack a response."
     )
     classify_layers: PositiveInt | None = _flag(
-        _OBJECTIVE, None, "The layers that a classifier keeps. By default, the less text there is the more."
+        _OBJECTIVE, None, "The layers that a classifier keeps. By default 2 to 12."
     )
     objective: Literal["auto", "sft", "classify", "dpo", "kto", "grpo", "custom"] = _flag(
         _OBJECTIVE, "auto", "auto is custom with --loss, grpo with --reward, dpo for rows of pairs, and else sft."
     )
     loss: str | None = _flag(_OBJECTIVE, None, "FILE.py:FUNCTION, a function of each row's log-probabilities.")
     dpo_beta: PositiveFloat | None = _flag(
-        _OBJECTIVE, None, "The higher, the nearer DPO stays to the model that it starts from. By default 0.1."
+        _OBJECTIVE, None, "DPO's beta. Higher stays nearer the reference model. By default 0.1."
     )
-    kto_beta: PositiveFloat | None = _flag(_OBJECTIVE, None, "The same for KTO. By default 0.1.")
+    kto_beta: PositiveFloat | None = _flag(_OBJECTIVE, None, "KTO's beta. By default 0.1.")
     kto_bad_weight: PositiveFloat | None = _flag(
-        _OBJECTIVE, None, "What a bad answer counts in KTO, where a good one counts 1. By default 1."
+        _OBJECTIVE, None, "KTO's weight for bad answers. By default 1."
     )
     reward: tuple[str, ...] = _flag(_OBJECTIVE, (), f"For GRPO: {REWARDS}. Several are summed.")
     group_size: Annotated[int, Meta(ge=2, le=4096, description="from 2 to 4,096")] | None = _flag(
         _OBJECTIVE, None, "Completions that GRPO samples for each prompt. By default 8."
     )
-    max_new_tokens: PositiveInt | None = _flag(_OBJECTIVE, None, "Of a completion. By default 200.")
+    max_new_tokens: PositiveInt | None = _flag(_OBJECTIVE, None, "The longest GRPO completion, in tokens. By default 200.")
     temperature: Annotated[float, Meta(ge=0.01, le=100, description="from 0.01 to 100")] | None = _flag(
-        _OBJECTIVE, None, "Of the sampling. By default 1."
+        _OBJECTIVE, None, "GRPO's sampling temperature. By default 1."
     )
     kl_weight: NonNegativeFloat | None = _flag(
-        _OBJECTIVE, None, "Of GRPO's penalty for moving from the model that it starts from. By default 0."
+        _OBJECTIVE, None, "The weight of GRPO's KL penalty. By default 0."
     )
-    allow_cuts: bool = _flag(_DATA, False, "Train although rows are longer than the model or --seq-len, and are cut.")
+    allow_cuts: bool = _flag(_DATA, False, "Cut rows that are too long, instead of stopping.")
     old_rows: NonNegativeInt | None = _flag(
-        _DATA, None, "Rows of the run in --model to mix in. By default, where there are few new ones, four for each."
+        _DATA, None, "How many rows of the run in --model to mix in."
     )
     share_starts: bool = _flag(
-        _HARDWARE, True, "Compute a start that rows share only once. It changes dropout's masks and rounding."
+        _HARDWARE, True, "Compute a prefix that rows share only once."
     )
     batch_size: BatchSize | None = _flag(  # type: ignore[assignment]
         _LENGTH, None, "Rows, pairs or prompts in a step of one process. By default 8; for LoRA on many rows, 16."
     )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
-    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "By default 16, and for a classifier 32.")
-    lora_alpha: PositiveFloat | None = _flag(_LORA, None, "By default twice the rank.")
-    lora_dropout: Fraction | None = _flag(_LORA, None, "By default 0.05 for several epochs, else 0.")
+    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "The rank. By default 16, or 32 for a classifier.")
+    lora_alpha: PositiveFloat | None = _flag(_LORA, None, "LoRA's alpha. By default twice the rank.")
+    lora_dropout: Fraction | None = _flag(_LORA, None, "The adapters' dropout. By default 0.05 for several epochs, else 0.")
     lora_targets: tuple[str, ...] = _flag(_LORA, (), "Linear layers, such as q_proj. By default all in the blocks.")
     rslora: bool = _flag(_LORA, False, "Scale by alpha / sqrt(rank) instead of alpha / rank.")
     base_precision: BasePrecision = _flag(
-        _LORA, "auto", "Of the frozen matrices. int4 is smallest. auto takes int8 where it is quicker, else float."
+        _LORA, "auto", "Quantise the frozen weights. auto takes int8 where it is faster."
     )
     optimizer: Literal["adamw", "muon"] | None = _flag(  # type: ignore[assignment]
-        _OPTIMIZER, None, "muon is for matrices, beside AdamW. It is the default for SFT with LoRA and without --lr."
+        _OPTIMIZER, None, "By default muon for SFT with LoRA and no --lr, and otherwise adamw."
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.999), "AdamW's decay rates.")
-    weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Decoupled, as in torch.optim.AdamW.")
+    weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.0, "Weight decay, as in torch.optim.AdamW.")
 
     def check(self) -> None:
         super().check()
@@ -381,11 +381,11 @@ class Generate(Prompting, Computing):
     api_concurrency: Annotated[int, up_to(256)] | None = _flag(_API, None, "Requests at once. By default 8.")
     api_timeout: PositiveFloat | None = _flag(_API, None, "Seconds to wait for a reply. By default 120.")
     encoding: str | None = _flag(_DATA, None, _ENCODING)
-    base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Of the blocks' matrices. Fewer bits take less memory.")
+    base_precision: BasePrecision = _flag(_HARDWARE, "auto", "Quantise the weights, to save memory.")
     max_new_tokens: PositiveInt | None = _flag(_SAMPLING, None, _NEW_TOKENS)
-    temperature: NonNegativeFloat = _flag(_SAMPLING, 0.0, "0 takes the likeliest token.")
+    temperature: NonNegativeFloat = _flag(_SAMPLING, 0.0, "The sampling temperature. 0 is greedy.")
     top_k: NonNegativeInt = _flag(_SAMPLING, 0, "Sample among this many tokens; 0 for all.")
-    top_p: Annotated[float, up_to(1)] = _flag(_SAMPLING, 1.0, "Sample among the likeliest tokens that sum to this.")
+    top_p: Annotated[float, up_to(1)] = _flag(_SAMPLING, 1.0, "The probability mass for nucleus sampling.")
     seed: NonNegativeInt | None = _flag(_SAMPLING, None, "Makes sampling repeatable.")
 
     def check(self) -> None:
@@ -411,7 +411,7 @@ class Evaluate(Responding, Computing, Reading):
     seq_len: PositiveInt | None = _flag(
         _LENGTH, None, "Text is scored in windows of this length, by default as in training. Other rows are cut to it."
     )
-    base_precision: BasePrecision = _flag(_LORA, "auto", "Of the blocks' matrices, to see what finetune's flag costs.")
+    base_precision: BasePrecision = _flag(_LORA, "auto", "Quantise the weights, to save memory.")
     answers: bool = _flag(_WHAT, False, "Also answer each row's prompt greedily, and compare with its response.")
     choices: str | None = _flag(_WHAT, None, f"{_CHOICES} It implies --answers.")
     schema: str | None = _flag(_WHAT, None, f"{_SCHEMA} It implies --answers.")
@@ -437,7 +437,7 @@ class Serve(Computing):
     model: str = _flag(_WHAT, MISSING, _ANY_MODEL)
     host: str = _flag(_WHAT, "127.0.0.1", "The address to listen on. One that other machines reach needs --api-key.")
     port: Annotated[int, Meta(ge=0, le=65535, description="from 0 to 65,535")] = _flag(
-        _WHAT, 8000, "0 takes a free one."
+        _WHAT, 8000, "The port. 0 takes a free one."
     )
     api_key: str | None = _flag(_WHAT, None, "The key that clients must send. By default NANOTRAIN_API_KEY, if set.")
     schema: str | None = _flag(_WHAT, None, f"{_SCHEMA} A request may bring its own.")
@@ -459,15 +459,15 @@ class Export(Publishing):
     merge: bool = _flag(_EXPORT, False, "Add an adapter into its base model's weights.")
     gguf: bool = _flag(_EXPORT, False, "Write one file for llama.cpp, and a Modelfile for Ollama. It merges too.")
     dtype: Literal["fp32", "bf16", "fp16", "f16", "q8_0", "q4_1"] | None = _flag(
-        _EXPORT, None, "By default fp32, or with --gguf f16. For q8_0 and q4_1, it says what the rounding costs."
+        _EXPORT, None, "The weights' type. By default fp32, or f16 with --gguf."
     )
     data: tuple[str, ...] = _flag(
-        _EXPORT, (), "Rows on which that cost is measured, read as evaluate does. By default the run's held-out ones."
+        _EXPORT, (), "Rows on which to measure what quantising costs. By default the held-out ones."
     )
     encoding: str | None = _flag(_DATA, None, _ENCODING)
-    text_column: str | None = _flag(_DATA, None, "The column of --data that holds plain text.")
-    prompt_column: str | None = _flag(_DATA, None, "The column of --data that holds the prompt, if not the run's.")
-    response_column: str | None = _flag(_DATA, None, "The column of --data that holds the right answer, likewise.")
+    text_column: str | None = _flag(_DATA, None, "The column that holds the text, if it is not called text.")
+    prompt_column: str | None = _flag(_DATA, None, "The column that holds the prompt, if it is not recognised.")
+    response_column: str | None = _flag(_DATA, None, "The column that holds the response, if it is not recognised.")
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -486,7 +486,7 @@ class Compare(Settings):
 
     runs: tuple[str, ...] = _flag(_WHAT, (), "The folders that the runs had as --out.")
     data: tuple[str, ...] = _flag(_WHAT, (), "Rows on which to score each run, and tell a difference from noise.")
-    out: str = _flag(_WHAT, "compare.png", "The plot.")
+    out: str = _flag(_WHAT, "compare.png", "The file for the plot.")
     json: bool = _flag(_WHAT, False, "Print one JSON object.")
 
 

@@ -102,10 +102,11 @@ def describe_plan(loader: Loader, plan: Plan | None, unit: str, optimizer: str) 
     if not plan:
         return {"Steps": "as many as fit into --minutes"}
     line = "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)"
+    tokens, schedule = round(plan.examples * loader.mean_length), f"{plan.schedule} schedule"
     return {
         "Data": "\n".join(line.format(**share, unit=unit) for share in shares(loader, plan)),
-        "Steps": f"{plan.steps:,} of {plan.per_step:,} {unit}, {round(plan.examples * loader.mean_length):,} tokens; "
-        f"{optimizer} at {plan.peak_lr:.3g}, {plan.schedule}, {plan.warmup:,} to warm up",
+        "Steps": f"{plan.steps:,} of {plan.per_step:,} {unit} each, {tokens:,} tokens in all",
+        "Optimizer": f"{optimizer}, learning rate {plan.peak_lr:.3g}, {schedule}, {plan.warmup:,} warm-up step(s)",
     }
 
 
@@ -132,7 +133,7 @@ def describe_machine(estimate: MemoryEstimate, pass_tokens: int, free: int) -> d
         "bf16 state": estimate.state_bytes == 2,
         f"{estimate.base_precision} base": estimate.base_precision not in ("auto", "float"),
         "compiled": machine.compiles,
-        "recomputing": estimate.recompute,
+        "activation checkpointing": estimate.recompute,
     }
     return {
         "Device": ", ".join(text for text, holds in parts.items() if holds),

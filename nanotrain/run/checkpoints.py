@@ -1,4 +1,4 @@
-"""checkpoints/step-N: a model or adapter folder, plus the optimizer's moments and the state (docs/formats.md)."""
+"""checkpoints/step-N: a model or adapter folder, plus the optimizer's moments and the state (internals/formats.md)."""
 
 import contextlib
 import dataclasses

@@ -18,7 +18,7 @@ from nanotrain.train.machine import Machine
 from nanotrain.train.trainer import Trainer
 
 _LEAST_WIDTH, _LEAST_TOKENS = 256, 10_000  # below which the gain does not repay rounding and checking
-_CHECKED_TOKENS, _MOST_DIVERGENCE = 128, 0.05  # nats; docs/performance.md has what models give
+_CHECKED_TOKENS, _MOST_DIVERGENCE = 128, 0.05  # nats; internals/defaults.md has what models give
 
 
 def is_quicker(settings: Training, machine: Machine, model: Decoder) -> bool:

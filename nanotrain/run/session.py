@@ -164,7 +164,7 @@ class Session:
     def _describe_plan(self, job: Job, plan: Plan | None) -> dict[str, str]:
         rows = audit.describe_plan(job.data.loader, plan, job.objective.unit, self.settings.optimizer)
         if plan and (found := self._regularization(job, plan)):
-            rows["Steps"] += "; weight decay {weight_decay:g}, dropout {dropout:g}".format(**found)
+            rows["Optimizer"] += ", weight decay {weight_decay:g}, dropout {dropout:g}".format(**found)
         return rows
 
     def _regularization(self, job: Job, plan: Plan) -> dict[str, float]:

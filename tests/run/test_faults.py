@@ -76,7 +76,7 @@ def test_a_containers_limit_counts_and_the_advice_fits(tmp_path, pretraining, co
     write_shape(pretraining[3], hidden_size=128, intermediate_size=2048, num_hidden_layers=24)
     arguments = [*pretraining, "--seq-len", 1024, "--out", tmp_path / "out"]
     run("pretrain", *arguments, "--dry-run")
-    assert "recomputing" in capsys.readouterr().err
+    assert "activation checkpointing" in capsys.readouterr().err
     arguments.append("--no-recompute")
     message = refused(capsys, "pretrain", *arguments)
     assert "1.0 GB is free" in message

@@ -1,4 +1,4 @@
-"""Token ids on disk: our own format (docs/formats.md), llm.c's, and headerless uint16."""
+"""Token ids on disk: our own format (internals/formats.md), llm.c's, and headerless uint16."""
 
 import contextlib
 import functools

@@ -24,7 +24,7 @@ from nanotrain.train.objectives import sft
 from nanotrain.train.objectives.objective import Objective
 from nanotrain.train.trainer import Trainer
 
-# docs/performance.md says how these were found.
+# internals/defaults.md says how these were found.
 PENALTY = 0.03  # on the head's weights, for inputs of length 1
 _SHRINK = 0.3  # of the fitted head, which is so sure of its own rows that tuning would learn little from them
 _SMOOTHING, _LR = 0.1, 2e-3

@@ -16,7 +16,7 @@ from nanotrain.ops import Batch
 from nanotrain.ops.arguments import head_chunk_rows
 from nanotrain.train.objectives.objective import Objective
 
-# docs/performance.md says how LoRA's defaults were found. "Exact" responses are labels or JSON.
+# internals/defaults.md says how LoRA's defaults were found. "Exact" responses are labels or JSON.
 MANY_ROWS = 4000
 _LORA_LR = {"exact": 2e-3, "prose": 1e-3}  # halved for many rows
 _LEAST_LORA_LR, _FULL_LR = 2e-4, 2e-5
