@@ -89,7 +89,7 @@ class Optimizer:
             group["lr"] = factor * group["peak"]
         self.adamw.step()
         for index, (stack, mean) in enumerate(zip(self.stacks, self.means, strict=True)):
-            grads, (rows, columns) = torch.stack([w.grad for w in stack]), stack[0].shape
+            grads, (rows, columns) = torch.stack([w.grad for w in stack if w.grad is not None]), stack[0].shape
             update = orthogonalize(grads.lerp_(mean.lerp_(grads, 1 - momentum), momentum))
             square = update.square().mean(2 if rows >= columns else 1, keepdim=True)
             self.squares[index] = self.squares[index].lerp(square, 0.05)
@@ -114,7 +114,7 @@ def main() -> None:
     numbers = {"minutes": 5.0, "width": 64, "layers": 2, "head-size": 32, "seq-len": 128, "batch-size": 16}
     for name, value in (numbers | {"rate": 0.4, "decay": 0.1, "threads": 1, "seed": 0}).items():
         parser.add_argument(f"--{name}", type=type(value), default=value)
-    parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="on a CPU, it gained nothing")
     given = parser.parse_args()
     torch.set_num_threads(given.threads)
     torch.manual_seed(given.seed)
@@ -123,7 +123,7 @@ def main() -> None:
     pieces = tokenizer.encode_batch_fast([text[first : first + 50_000] for first in range(0, len(text), 50_000)])
     batches = _batches(torch.tensor([x for piece in pieces for x in piece.ids]), given.seq_len, given.batch_size)
     model = Model(tokenizer.get_vocab_size(), given.width, given.layers, given.head_size)
-    optimizer, forward = Optimizer(model, given.rate, given.decay), model if given.eager else torch.compile(model)
+    optimizer, forward = Optimizer(model, given.rate, given.decay), torch.compile(model) if given.compile else model
     for _ in range(2):  # these compile
         forward(next(batches)).backward()
     started = time.monotonic()

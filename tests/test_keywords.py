@@ -1,4 +1,4 @@
-"""nanotrain/keywords.pyi and docs/flags.md follow from the settings. After a change, run `python tests/test_keywords.py`."""
+"""nanotrain/keywords.pyi and docs/flags.md follow from the settings: `python tests/test_keywords.py` writes them."""
 
 import collections
 import types

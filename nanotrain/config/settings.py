@@ -161,9 +161,7 @@ class Prompting(Settings):
     prompt_column: str | None = _flag(_DATA, None, "The column that holds the prompt, if it is not recognised.")
     system_column: str | None = _flag(_DATA, None, "The column that holds a row's system message.")
     ignore_columns: tuple[str, ...] = _flag(_DATA, (), "Columns to leave out.")
-    parse_special_tokens: bool | None = _flag(
-        _DATA, None, "Read special-token strings in the data as those tokens."
-    )
+    parse_special_tokens: bool | None = _flag(_DATA, None, "Read special-token strings in the data as those tokens.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,9 +183,7 @@ class Training(Publishing, Computing, Tokenizing):
     eval_data: tuple[str, ...] = _flag(_DATA, (), "Sources for the held-out loss, instead of a part of --data.")
     eval_fraction: Fraction | None = _flag(_DATA, None, "The part of --data to hold out, or 0. By default a small one.")
     names_data: bool = True  # no flag: false where the sources are those that the run in --out remembers
-    allow_new_data: bool = _flag(
-        _DATA, False, "Continue the run in --out although its data has changed."
-    )
+    allow_new_data: bool = _flag(_DATA, False, "Continue the run in --out although its data has changed.")
 
     steps: PositiveInt | None = _flag(_LENGTH, None, "The run's length in steps.")
     epochs: PositiveFloat | None = _flag(
@@ -232,12 +228,8 @@ class Training(Publishing, Computing, Tokenizing):
         "fp32",
         "The dtype of trained weights, gradients and optimizer state.",
     )
-    recompute: bool | None = _flag(
-        _HARDWARE, None, "Activation checkpointing. By default it is on if memory is short."
-    )
-    pass_tokens: PositiveInt | None = _flag(
-        _HARDWARE, None, "Tokens in a micro-batch. Fewer take less memory."
-    )
+    recompute: bool | None = _flag(_HARDWARE, None, "Activation checkpointing. By default it is on if memory is short.")
+    pass_tokens: PositiveInt | None = _flag(_HARDWARE, None, "Tokens in a micro-batch. Fewer take less memory.")
     compile: bool = _flag(_HARDWARE, True, "Use torch.compile on a CUDA GPU.")
     cuda_graphs: bool = _flag(_HARDWARE, True, "Launch a compiled step as CUDA graphs.")
     shard: bool = _flag(_HARDWARE, False, "Under torchrun, divide the model (FSDP2) instead of copying it (DDP).")
@@ -246,7 +238,9 @@ class Training(Publishing, Computing, Tokenizing):
     save_every: NonNegativeInt = _flag(_SAVING, 0, "Also save a checkpoint every so many steps.")
     save_minutes: PositiveFloat = _flag(_SAVING, 10, "The most minutes between checkpoints.")
     keep: PositiveInt = _flag(_SAVING, 2, "How many recent checkpoints to keep, besides the best.")
-    stop_after_minutes: PositiveFloat | None = _flag(_SAVING, None, "Save and exit after this time. The same command resumes.")
+    stop_after_minutes: PositiveFloat | None = _flag(
+        _SAVING, None, "Save and exit after this time. The same command resumes."
+    )
     log_every: PositiveInt = _flag(_SAVING, 1, "Steps between lines of metrics.jsonl.")
     sample_prompt: str | None = _flag(_SAVING, None, "A prompt for the trained model to continue or answer at the end.")
     track: tuple[Literal["tensorboard", "wandb"], ...] = _flag(_SAVING, (), "Also send the metrics to these trackers.")
@@ -267,14 +261,16 @@ class Prepare(Tokenizing):
     size: Literal["auto", "5m", "20m", "60m", "125m", "350m"] | None = _flag(
         _WHAT, None, "A Llama of about this many parameters. auto, the default with --minutes or --tokens, chooses one."
     )
-    model: str | None = _flag(_WHAT, None, "A config.json or recipe to train from scratch, or a model to go on training.")
+    model: str | None = _flag(
+        _WHAT, None, "A config.json or recipe to train from scratch, or a model to go on training."
+    )
     tokenizer: str | None = _flag(
         _DATA, None, "A tokenizer.json, NAME-vocab.json beside NAME-merges.txt, folder or Hub id. Else one is trained."
     )
-    vocab_size: PositiveInt | None = _flag(_DATA, None, "The size of the tokenizer to train. By default it suits the model.")
-    parse_special_tokens: bool = _flag(
-        _DATA, False, "Read special-token strings in the data as those tokens."
+    vocab_size: PositiveInt | None = _flag(
+        _DATA, None, "The size of the tokenizer to train. By default it suits the model."
     )
+    parse_special_tokens: bool = _flag(_DATA, False, "Read special-token strings in the data as those tokens.")
     vocab_may_grow: bool = False  # no flag: a recipe's vocab-size makes room for a larger tokenizer
     data_tokens: PositiveInt | None = _flag(_DATA, None, "Stop tokenizing after this many tokens, such as 1B.")
 
@@ -302,9 +298,7 @@ class Finetune(Responding, Training):
     """Fine-tunes a model on examples. With --lora alone: SmolLM2-135M-Instruct, on a few built-in ones."""
 
     model: str = _flag(_WHAT, "HuggingFaceTB/SmolLM2-135M-Instruct", _ANY_MODEL)
-    classify: bool = _flag(
-        _WHAT, False, "Train a fast classifier on the model's first layers."
-    )
+    classify: bool = _flag(_WHAT, False, "Train a fast classifier on the model's first layers.")
     teacher: str | None = _flag(
         _WHAT, None, "A model of the same vocabulary to learn from. It also answers the rows that lack a response."
     )
@@ -319,34 +313,32 @@ class Finetune(Responding, Training):
         _OBJECTIVE, None, "DPO's beta. Higher stays nearer the reference model. By default 0.1."
     )
     kto_beta: PositiveFloat | None = _flag(_OBJECTIVE, None, "KTO's beta. By default 0.1.")
-    kto_bad_weight: PositiveFloat | None = _flag(
-        _OBJECTIVE, None, "KTO's weight for bad answers. By default 1."
-    )
+    kto_bad_weight: PositiveFloat | None = _flag(_OBJECTIVE, None, "KTO's weight for bad answers. By default 1.")
     reward: tuple[str, ...] = _flag(_OBJECTIVE, (), f"For GRPO: {REWARDS}. Several are summed.")
     group_size: Annotated[int, Meta(ge=2, le=4096, description="from 2 to 4,096")] | None = _flag(
         _OBJECTIVE, None, "Completions that GRPO samples for each prompt. By default 8."
     )
-    max_new_tokens: PositiveInt | None = _flag(_OBJECTIVE, None, "The longest GRPO completion, in tokens. By default 200.")
+    max_new_tokens: PositiveInt | None = _flag(
+        _OBJECTIVE, None, "The longest GRPO completion, in tokens. By default 200."
+    )
     temperature: Annotated[float, Meta(ge=0.01, le=100, description="from 0.01 to 100")] | None = _flag(
         _OBJECTIVE, None, "GRPO's sampling temperature. By default 1."
     )
-    kl_weight: NonNegativeFloat | None = _flag(
-        _OBJECTIVE, None, "The weight of GRPO's KL penalty. By default 0."
-    )
+    kl_weight: NonNegativeFloat | None = _flag(_OBJECTIVE, None, "The weight of GRPO's KL penalty. By default 0.")
     allow_cuts: bool = _flag(_DATA, False, "Cut rows that are too long, instead of stopping.")
-    old_rows: NonNegativeInt | None = _flag(
-        _DATA, None, "How many rows of the run in --model to mix in."
-    )
-    share_starts: bool = _flag(
-        _HARDWARE, True, "Compute a prefix that rows share only once."
-    )
+    old_rows: NonNegativeInt | None = _flag(_DATA, None, "How many rows of the run in --model to mix in.")
+    share_starts: bool = _flag(_HARDWARE, True, "Compute a prefix that rows share only once.")
     batch_size: BatchSize | None = _flag(  # type: ignore[assignment]
         _LENGTH, None, "Rows, pairs or prompts in a step of one process. By default 8; for LoRA on many rows, 16."
     )
     lora: bool = _flag(_LORA, False, "Train LoRA adapters on a frozen model, instead of all weights.")
-    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(_LORA, None, "The rank. By default 16, or 32 for a classifier.")
+    lora_rank: Annotated[int, up_to(1 << 14)] | None = _flag(
+        _LORA, None, "The rank. By default 16, or 32 for a classifier."
+    )
     lora_alpha: PositiveFloat | None = _flag(_LORA, None, "LoRA's alpha. By default twice the rank.")
-    lora_dropout: Fraction | None = _flag(_LORA, None, "The adapters' dropout. By default 0.05 for several epochs, else 0.")
+    lora_dropout: Fraction | None = _flag(
+        _LORA, None, "The adapters' dropout. By default 0.05 for several epochs, else 0."
+    )
     lora_targets: tuple[str, ...] = _flag(_LORA, (), "Linear layers, such as q_proj. By default all in the blocks.")
     rslora: bool = _flag(_LORA, False, "Scale by alpha / sqrt(rank) instead of alpha / rank.")
     base_precision: BasePrecision = _flag(

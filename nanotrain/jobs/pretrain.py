@@ -128,10 +128,13 @@ def _repeats(loader: Loader, windows: int) -> tuple[float, float]:
     return epochs, float(windows * loader.mean_length) / epochs
 
 
-def _auto_sized(session: Session, own: Pretrain, shape: Shape, sources: Sequence[Source]) -> Shape:
+def _auto_sized(session: Session, own: Pretrain, shape: Shape, sources: Sequence[Source]) -> tuple[Shape, int]:
+    """With its batch size."""
     vocab_size = shape.spec.config.vocab_size if own.vocab_size or shape.given_tokenizer else None
-    keys = session.processes.on_main(lambda: sizing.choose(own, session.machine, shape.spec, sources, vocab_size).json)
-    return dataclasses.replace(shape, spec=parse_spec(keys, shape.spec.origin))
+    keys, windows = session.processes.on_main(
+        lambda: sizing.choose(own, session.machine, shape.spec, sources, vocab_size)
+    )
+    return dataclasses.replace(shape, spec=parse_spec(keys, shape.spec.origin)), windows
 
 
 def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
@@ -144,13 +147,10 @@ def run(settings: Pretrain, listeners: Sequence[report.Listener] = ()) -> None:
         own = dataclasses.replace(settings, tokenizer=str(session.out / "data"), vocab_size=record.shape["vocab_size"])
     name = name if is_shape else session.starting_weights(name)
     shape = find_shape(own, name, sources, session.revision, _stored_shape(record, name))
-    is_auto = name == recipes.of_size("auto")
-    if is_auto and not _stored_shape(record, name):
-        shape = _auto_sized(session, own, shape, sources)
-    shape, seq_len = _with_length(shape, settings.seq_len)
-    if is_auto and not settings.batch_size:
-        windows = sizing.batch_size_for(shape.spec, seq_len, session.processes.size)
+    if name == recipes.of_size("auto") and not _stored_shape(record, name):
+        shape, windows = _auto_sized(session, own, shape, sources)
         settings = dataclasses.replace(settings, batch_size=windows)
+    shape, seq_len = _with_length(shape, settings.seq_len)
     session.accept(shape.spec, shape.start)
     settings = defaults.for_pretraining(settings, seq_len, shape.spec.config.hidden_size, from_scratch=not shape.start)
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _LADDER = (  # of widths and layers
     *((384, 10), (512, 10), (640, 12), (768, 16), (1024, 20), (1280, 24), (1536, 28), (2048, 32)),
 )
 _BYTES_PER_TOKEN, _MOST_COUNTED_BYTES, _MOST_TIMED_TOKENS = 4, 1 << 24, 1 << 14
-_MANY_EPOCHS = 4
+_PASS_TOKENS, _MANY_EPOCHS = 4096, 4
+_ENDLESS_TOKENS = 1e9  # what an epoch of a Hub data set is taken for
 
 
 def _power_of_two(number: float) -> int:
@@ -50,17 +52,21 @@ def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
     return min(max(1, sum(map(of, sources))), _BYTES_PER_TOKEN * (settings.data_tokens or math.inf))
 
 
-def _sized(spec: Spec, width: int, layers: int, text_bytes: float) -> Spec:
+def _vocab_size(width: int, text_tokens: float) -> int:
+    return max(512, _power_of_two(min(16 * math.sqrt(text_tokens), 200 * width, 32_768)))
+
+
+def _sized(spec: Spec, width: int, layers: int, vocab_size: int) -> Spec:
     head_size = math.gcd(width, 32) if width < 256 else 64
     sizes = {"hidden_size": width, "intermediate_size": width * (2 if width < 256 else 3), "head_dim": head_size}
     sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // head_size)
-    sizes["vocab_size"] = max(512, _power_of_two(min(8 * math.sqrt(text_bytes), 200 * width, 32_768)))
+    sizes["vocab_size"] = vocab_size
     return spec.changed(**sizes, num_hidden_layers=layers, max_position_embeddings=max(128, _power_of_two(1.5 * width)))
 
 
-def batch_size_for(spec: Spec, seq_len: int, processes: int) -> int:
-    step_tokens = _power_of_two(10 * math.sqrt(model_folder.on_meta(spec).count_block_weights()))
-    return max(1, max(2048, step_tokens) // seq_len // processes)
+def _batch_size(tokens: float, text_tokens: float, length: int, processes: int) -> int:
+    """For a run of so many tokens. An epoch keeps about a hundred steps, which weight decay needs to act."""
+    return max(1, max(2048, _power_of_two(min(1.3 * math.sqrt(tokens), text_tokens / 100))) // length // processes)
 
 
 def _tokens_a_second(settings: Pretrain, machine: Machine, spec: Spec, length: int, windows: int) -> float:
@@ -71,7 +77,7 @@ def _tokens_a_second(settings: Pretrain, machine: Machine, spec: Spec, length: i
         Machine(device=machine.device, precision=machine.precision),
         Pretraining(settings.sampled_softmax),
     )
-    trainer = Trainer(model.to(machine.device), objective, alone, 4096, setup.optimizer_config(settings))
+    trainer = Trainer(model.to(machine.device), objective, alone, _PASS_TOKENS, setup.optimizer_config(settings))
     tokens = (spec.config.vocab_size ** np.random.default_rng(0).random((windows, length + 1))).astype(np.int64)
     examples, times = [Group.of(Example(row, np.ones(length + 1, bool))) for row in tokens], []
     for _ in range(4):
@@ -82,28 +88,31 @@ def _tokens_a_second(settings: Pretrain, machine: Machine, spec: Spec, length: i
     return windows * length / max(1e-6, min(later - earlier for earlier, later in itertools.pairwise(times)))
 
 
-def choose(settings: Pretrain, machine: Machine, base: Spec, sources: Sequence[Source], vocab_size: int | None) -> Spec:
-    """The largest size that fits into memory and gets enough tokens. `vocab_size` is that of a given tokenizer."""
-    text_bytes, processes, chosen = _text_bytes(settings, sources), machine.processes.size, None
+def choose(
+    settings: Pretrain, machine: Machine, base: Spec, sources: Sequence[Source], vocab_size: int | None
+) -> tuple[dict[str, Any], int]:
+    """The config.json and the batch size of the largest model that fits into memory and gets enough tokens.
+
+    `vocab_size` is that of a given tokenizer.
+    """
+    text_tokens, processes, chosen = _text_bytes(settings, sources) / _BYTES_PER_TOKEN, machine.processes.size, None
     for width, layers in _LADDER:
-        spec = _sized(base, width, layers, text_bytes)
-        spec = spec.changed(vocab_size=vocab_size) if vocab_size else spec
+        spec = _sized(base, width, layers, vocab_size or _vocab_size(width, text_tokens))
         model, length = model_folder.on_meta(spec), settings.seq_len or spec.max_length
-        windows = (settings.batch_size or batch_size_for(spec, length, processes)) * settings.grad_accum
-        estimate = setup.estimate_for(settings, machine, model, length, None)
-        if chosen and estimate.peak(max(4096, length)) > 0.8 * free_memory(machine.device):
+        weights, estimate = model.count_block_weights(), setup.estimate_for(settings, machine, model, length, None)
+        if chosen and estimate.peak(max(_PASS_TOKENS, length)) > 0.8 * free_memory(machine.device):
             break
-        tokens = settings.tokens or (settings.steps or 0) * windows * length * processes
-        if settings.minutes and chosen:
+        usual = settings.batch_size or _batch_size(_tokens_needed(weights, 1), text_tokens, length, processes)
+        if settings.minutes:
             timed = spec.changed(max_position_embeddings=length)
-            tokens = (
-                0.8 * 60 * settings.minutes * processes * _tokens_a_second(settings, machine, timed, length, windows)
-            )
-        elif not tokens:
-            tokens = (settings.epochs or 1) * text_bytes / _BYTES_PER_TOKEN
-        if chosen and tokens < _tokens_needed(model.count_block_weights(), tokens * _BYTES_PER_TOKEN / text_bytes):
+            tokens = 0.8 * 60 * settings.minutes * processes * _tokens_a_second(settings, machine, timed, length, usual)
+        elif settings.steps:
+            tokens = settings.steps * usual * settings.grad_accum * length * processes
+        else:
+            tokens = settings.tokens or (settings.epochs or 1) * min(text_tokens, _ENDLESS_TOKENS)
+        if chosen and tokens < _tokens_needed(weights, tokens / text_tokens):
             break
-        chosen = spec
+        chosen = spec.json, settings.batch_size or _batch_size(tokens, text_tokens, length, processes)
     assert chosen
     return chosen
 

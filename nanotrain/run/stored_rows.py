@@ -1,4 +1,4 @@
-"""What a run keeps of its rows (internals/formats.md): all of them for a resume, a few for an export, and their prompts."""
+"""What a run keeps of its rows (internals/formats.md): all for a resume, a few for an export, and their prompts."""
 
 import dataclasses
 import itertools

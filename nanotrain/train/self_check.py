@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ def is_needed(device: torch.device) -> bool:
     return device.type in ("cuda", "mps")
 
 
-def samples(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def samples(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """An odd stride meets every column."""
     flat = {name: distributed.local(tensor).reshape(-1) for name, tensor in tensors.items()}
     return {name: x[:: len(x) // _SAMPLED | 1].to("cpu", torch.float32, copy=True) for name, x in flat.items()}

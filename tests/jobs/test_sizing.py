@@ -21,6 +21,7 @@ from nanotrain.data.corpus.token_file import TokenFile
 from nanotrain.data.corpus.windows import window_loader
 from nanotrain.data.sources import find_sources
 from nanotrain.formats.hf.shape import recipe_shape
+from nanotrain.formats.hf.spec import parse_spec
 from nanotrain.jobs import sizing
 from nanotrain.train.machine import Machine
 from nanotrain.train.objectives.pretraining import Pretraining
@@ -48,7 +49,8 @@ def test_a_budget_without_a_model_takes_auto(tmp_path, flags, size):
 
 def chosen(text, **flags):
     settings = resolve(Pretrain, {"data": (str(text),), "size": "auto", "out": str(text.parent / "out")} | flags)
-    return sizing.choose(settings, CPU, recipe_shape("builtin:auto"), find_sources(settings.data), None).config
+    keys, _ = sizing.choose(settings, CPU, recipe_shape("builtin:auto"), find_sources(settings.data), None)
+    return parse_spec(keys, "auto").config
 
 
 def test_more_time_or_a_quicker_machine_gets_a_larger_model(tmp_path, monkeypatch):
@@ -114,7 +116,9 @@ def test_the_sampled_softmax_is_that_of_transformers_logits_and_estimates_the_wh
     wanted = F.cross_entropy(logits[:, ids] + bias, torch.searchsorted(ids, targets))
     wanted.backward()
     assert len(ids) < 120 and loss == pytest.approx(wanted.item(), rel=1e-5)
-    torch.testing.assert_close(model.lm_head.weight.grad / len(targets), theirs.lm_head.weight.grad, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(
+        model.lm_head.weight.grad / len(targets), theirs.lm_head.weight.grad, rtol=1e-3, atol=1e-6
+    )
     exact = trainer.evaluate([Group.of(example(row)) for row in windows])["loss"]
     assert exact == pytest.approx(F.cross_entropy(logits, targets).item(), rel=1e-5)
 
