@@ -70,7 +70,7 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
     parts = [corpus.tokenized(source, tokenizer, limit, tally) for source, limit in limits]
     eval_parts = [corpus.tokenized(source, tokenizer, None, tally) for source in eval_sources]
     lengths = audit.look_at_documents(parts, eval_parts, tokenizer, tally)
-    shifts = folder.choose("shifts_windows", True)
+    shifts = folder.chosen.setdefault("shifts_windows", True)
     loader = window_loader(parts, eval_parts, seq_len, tokenizer.size, settings.eval_fraction, settings.seed, shifts)
     if not stored:
         folder.chosen["token_files"] = [stored_tokens.listed(folder.path, own) for own in (parts, eval_parts)]
