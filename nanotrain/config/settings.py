@@ -208,9 +208,11 @@ class Training(Publishing, Computing, Tokenizing):
     )
     embedding_lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "The learning rate of the embedding and the head.")
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _flag(
-        _OPTIMIZER, "cosine", "The learning rate schedule. wsd holds the rate, then lowers it linearly."
+        _OPTIMIZER, "cosine", "The learning rate schedule. wsd, the default with --size, ends in a linear decay."
     )
-    warmup: NonNegativeFloat = _flag(_OPTIMIZER, 0.05, "The warm-up, as a fraction of the run or a number of steps.")
+    warmup: NonNegativeFloat = _flag(
+        _OPTIMIZER, 0.05, "The warm-up, as a fraction of the run or in steps. With --size, 0.02."
+    )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.95), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.1, "Weight decay, as in torch.optim.AdamW.")
     clip: NonNegativeFloat = _flag(_OPTIMIZER, 1.0, "The largest global gradient norm; 0 for no clipping.")
@@ -433,7 +435,7 @@ class Serve(Computing):
     )
     api_key: str | None = _flag(_WHAT, None, "The key that clients must send. By default NANOTRAIN_API_KEY, if set.")
     schema: str | None = _flag(_WHAT, None, f"{_SCHEMA} A request may bring its own.")
-    choices: Literal["none"] | None = _flag(_WHAT, None, "Lets a model that was trained on labels write any text.")
+    choices: Literal["none"] | None = _flag(_WHAT, None, "none lets a model that was trained on labels write any text.")
     template: str = _same(Prompting, "template")
     system: str | None = _same(Prompting, "system")
     prompt_format: str | None = _same(Prompting, "prompt_format")

@@ -105,7 +105,7 @@ def describe_plan(loader: Loader, plan: Plan | None, unit: str, optimizer: str) 
     tokens, schedule = round(plan.examples * loader.mean_length), f"{plan.schedule} schedule"
     return {
         "Data": "\n".join(line.format(**share, unit=unit) for share in shares(loader, plan)),
-        "Steps": f"{plan.steps:,} of {plan.per_step:,} {unit} each, {tokens:,} tokens in all",
+        "Steps": f"{plan.steps:,}, with {plan.per_step:,} {unit} in each and {tokens:,} tokens in all",
         "Optimizer": f"{optimizer}, learning rate {plan.peak_lr:.3g}, {schedule}, {plan.warmup:,} warm-up step(s)",
     }
 

@@ -142,7 +142,7 @@ def test_minutes_plan_the_run_once_and_measuring_leaves_no_trace(tmp_path, pretr
     arguments, durations = [*pretraining[:-2], "--optimizer", "muon"], itertools.repeat(2)
     run("pretrain", *arguments, "--minutes", 1, "--out", tmp_path / "timed")
     steps = summary(tmp_path / "timed")["steps"]
-    assert 48 <= now[0] <= 60 and re.search(rf"Steps +{steps} of 4", capsys.readouterr().err)
+    assert 48 <= now[0] <= 60 and re.search(rf"Steps +{steps}, with 4", capsys.readouterr().err)
     run("pretrain", *arguments, "--steps", steps, "--out", tmp_path / "counted")
     assert_same_run(tmp_path / "timed", tmp_path / "counted")
 
