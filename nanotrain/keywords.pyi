@@ -49,6 +49,7 @@ class PretrainKeywords(TypedDict, total=False):
     pass_tokens: int | None
     compile: bool | None
     cuda_graphs: bool | None
+    self_check: bool | None
     shard: bool | None
     eval_every: int | None
     save_every: int | None
@@ -81,6 +82,7 @@ class TrainerKeywords(TypedDict, total=False):
     state_precision: Literal["fp32", "bf16"] | None
     recompute: bool | None
     pass_tokens: int | None
+    self_check: bool | None
     shard: bool | None
     template: str | PathLike[str] | None
     system: str | None
@@ -150,6 +152,7 @@ class FinetuneKeywords(TypedDict, total=False):
     pass_tokens: int | None
     compile: bool | None
     cuda_graphs: bool | None
+    self_check: bool | None
     shard: bool | None
     eval_every: int | None
     save_every: int | None

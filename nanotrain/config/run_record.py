@@ -19,7 +19,7 @@ _FORMAT = "nanotrain run"
 # Of the settings, these hold for one command only, and are not stored.
 _PER_COMMAND = (
     *("out", "extend", "overwrite", "allow_new_data", "dry_run", "stop_after_minutes", "track", "push", "public"),
-    *("device", "threads", "pass_tokens", "shard", "compile", "cuda_graphs", "names_data", "classify"),
+    *("device", "threads", "pass_tokens", "shard", "compile", "cuda_graphs", "self_check", "names_data", "classify"),
 )
 # These decide how sources become tokens. They may change where their effect does not.
 READING = (

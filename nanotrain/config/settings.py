@@ -234,6 +234,7 @@ class Training(Publishing, Computing, Tokenizing):
     pass_tokens: PositiveInt | None = _flag(_HARDWARE, None, "Tokens in a micro-batch. Fewer take less memory.")
     compile: bool = _flag(_HARDWARE, True, "Use torch.compile on a CUDA GPU.")
     cuda_graphs: bool = _flag(_HARDWARE, True, "Launch a compiled step as CUDA graphs.")
+    self_check: bool = _flag(_HARDWARE, True, "On a GPU, compare the first step with the reference ops.")
     shard: bool = _flag(_HARDWARE, False, "Under torchrun, divide the model (FSDP2) instead of copying it (DDP).")
 
     eval_every: PositiveInt | None = _flag(_SAVING, None, "Steps between evaluations. By default there are up to ten.")

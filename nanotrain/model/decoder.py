@@ -242,7 +242,7 @@ class Decoder(nn.Module):
     def forward(self, batch: Batch, seed: DropoutSeed | None = None, shortcut: Shortcut | None = None) -> Tensor:
         """(targets, hidden): the hidden states for `lm_head`, one for each of the batch's targets."""
         sources = batch.targets.sources
-        stream, branches = self.run(batch, seed, None, sources if self.skips_unscored else None, shortcut)
+        stream, branches = self._run(batch, seed, None, sources if self.skips_unscored else None, shortcut)
         if sources is not None and not self.skips_unscored:
             stream, branches = stream.index_select(0, sources), tuple(x.index_select(0, sources) for x in branches)
         _, hidden = self.norm(stream, branches, self.compute_dtype)
@@ -257,7 +257,7 @@ class Decoder(nn.Module):
         only: Tensor | None = None,
     ) -> Tensor:
         """(tokens, vocab_size) in fp32, or for the `wanted` tokens. The head is not rounded, so it needs no shift."""
-        stream, branches = self.run(batch, None, cache, wanted, shortcut)
+        stream, branches = self._run(batch, None, cache, wanted, shortcut)
         is_bf16 = self.lm_head.weight.dtype == self.compute_dtype == torch.bfloat16
         dtype = torch.bfloat16 if is_bf16 else torch.float32
         stream, branches = (stream, branches) if dtype == self.compute_dtype else (sum(branches, stream), ())
@@ -272,15 +272,14 @@ class Decoder(nn.Module):
             stream = stream + self.positions.embed(batch.segments.positions)
         return self.embedding_dropout(stream, seed)
 
-    def run(
+    def _run(
         self,
         batch: Batch,
-        seed: DropoutSeed | None = None,
-        cache: Cache | None = None,
-        wanted: Tensor | None = None,
-        shortcut: Shortcut | None = None,
+        seed: DropoutSeed | None,
+        cache: Cache | None,
+        wanted: Tensor | None,
+        shortcut: Shortcut | None,
     ) -> tuple[Tensor, Branches]:
-        """From the tokens to what the last norm takes."""
         stream, dtype = self._embed(batch, seed), self.compute_dtype
         embeddings = self.layer_embeddings(batch.tokens, stream.to(dtype), seed) if self.layer_embeddings else ()
         prepared = {first: self.blocks[first].mixer.prepare(batch.segments, cache) for first in set(self._first_alike)}

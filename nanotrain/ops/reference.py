@@ -19,6 +19,7 @@ from nanotrain.ops.quantized import Weight
 
 FP8_VALUES, FP8_GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need the range
 _GATHERED_VALUES = 1 << 26  # of a cache, at once
+_PIECE = 1 << 23  # of a weight, so that its copies in fp32 stay small
 
 
 def widened(x: Tensor) -> Tensor:
@@ -161,6 +162,8 @@ def attention(
 
     def of_rows(rows: Tensor, count: int) -> Tensor:  # (rows, length, width), of which the last `count` are queries
         q, k, v = rows.to(qkv.dtype).unflatten(2, (-1, heads.size)).transpose(1, 2).split(heads.counts, dim=1)
+        if not q.is_cpu:  # most of a GPU's kernels take no grouped queries, and torch would then keep every score
+            k, v = (x.repeat_interleave(heads.query // heads.kv, dim=1) for x in (k, v))
         length, visible = rows.shape[1], None
         earlier, window = length - count, scoring.window or length
         if earlier or window < length:
@@ -222,7 +225,8 @@ def head_log_probs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     if trained:
         weight = widened(weight).index_copy(0, *trained)
     if hidden.element_size() == 2 and not cap:
-        weight = widened(weight) - widened(weight.detach()).mean(dim=0)
+        mean = weight.detach().mean(dim=0, dtype=torch.promote_types(weight.dtype, torch.float32))
+        weight = torch.cat([(rows - mean).to(hidden.dtype) for rows in weight.split(_PIECE // weight.shape[1])])
     weight = weight.to(hidden.dtype)
 
     def of_chunk(rows: Tensor, row_targets: Tensor) -> Tensor:
@@ -265,8 +269,10 @@ def _adamw_update(weight: Tensor, state: AdamWState, step: AdamWStep) -> tuple[T
 def adamw(weights: Sequence[Tensor], states: Sequence[AdamWState], step: AdamWStep) -> None:
     """Updates fp32 weights and moments in place."""
     for weight, state in zip(weights, states, strict=True):
-        for old, new in zip((weight, state.mean, state.square), _adamw_update(weight, state, step), strict=True):
-            old.copy_(torch.where(step.applies, new, old))
+        for own, grad, mean, square in zip(*(x.view(-1).split(_PIECE) for x in (weight, *state)), strict=True):
+            updated = _adamw_update(own, AdamWState(grad, mean, square), step)
+            for old, new in zip((own, mean, square), updated, strict=True):
+                old.copy_(torch.where(step.applies, new, old))
 
 
 def adamw_bf16(weight: Tensor, state: AdamWState, step: AdamWStep, key: int) -> None:

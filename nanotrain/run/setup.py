@@ -34,6 +34,7 @@ def machine_for(settings: Training) -> Machine:
         shards=settings.shard and processes.size > 1,
         # Transformer Engine refuses to be compiled with delayed scaling.
         compiles=settings.compile and hardware.compiles(device) and settings.fp8_scaling != "delayed",
+        checks_itself=settings.self_check,
         uses_graphs=settings.cuda_graphs,
     )
 

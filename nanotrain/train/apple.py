@@ -1,44 +1,47 @@
-"""Whether Apple's GPU is right, and quicker than the CPU, by a trial of the model's first block on both."""
+"""Whether Apple's GPU is right, and quicker than the CPU, by a trial of one block of each kind on both."""
 
 import copy
 import dataclasses
 import time
 
+import numpy as np
 import torch
 
 from nanotrain.common import console
+from nanotrain.data import Example, Group, packing
 from nanotrain.model import Decoder
 from nanotrain.model.decoder import DecoderConfig
 from nanotrain.ops import Batch
 from nanotrain.train import self_check
 
 GPU = torch.device("mps")
-_TOKENS, _VOCABULARY, _LEAST_LEAD = 512, 2048, 1.2
+_LENGTHS, _VOCABULARY, _LEAST_LEAD = (250, 170, 90), 2048, 1.2
 
 
-def _trial(model: Decoder, tokens: list[int]) -> tuple[self_check.Outcome, float]:
+def _trial(model: Decoder, batch: Batch) -> tuple[self_check.Outcome, float]:
     """With the least seconds of three forward and backward passes."""
-    batch, seconds = Batch.unscored(tokens).to(model.device), []
+    batch, seconds = batch.to(model.device), []
     for _ in range(3):
         model.zero_grad()
-        started, (hidden, _) = time.monotonic(), model.norm(*model.run(batch), torch.float32)
-        loss, _ = model.lm_head.loss(hidden, batch.tokens.roll(-1), torch.ones_like(hidden[:, 0]) / len(tokens))
+        started, targets = time.monotonic(), batch.targets
+        loss, _ = model.lm_head.loss(model(batch), targets.tokens, targets.counts / len(targets.tokens))
         loss.backward()
         gradients = self_check.samples({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
         seconds.append(time.monotonic() - started)
-    return self_check.Outcome(loss.item(), 0.0, gradients, gradients), min(seconds)
+    return self_check.Outcome(loss.item(), 0.0, gradients, {}, {}), min(seconds)
 
 
 def is_better(config: DecoderConfig, is_asked_for: bool) -> bool:
     """One that `is_asked_for` need only be right."""
-    model = Decoder(
-        dataclasses.replace(config, layers=config.layers[:1], vocab_size=_VOCABULARY, layer_embeddings=None)
-    )
+    own = [layer for layer in config.layers if layer.kv_source is None]
+    kinds = tuple(layer for index, layer in enumerate(own) if layer.mixer not in [other.mixer for other in own[:index]])
+    model = Decoder(dataclasses.replace(config, layers=kinds, vocab_size=_VOCABULARY, layer_embeddings=None))
     model.initialize(0)
-    tokens = [7 * place % _VOCABULARY for place in range(min(_TOKENS, config.max_positions))]
+    rows = [np.random.default_rng(n).integers(_VOCABULARY, size=min(n, config.max_positions)) for n in _LENGTHS]
+    batch = packing.collate([Group.of(Example(row, np.ones(len(row), bool))) for row in rows], shares=False)
     try:
-        found, seconds = _trial(copy.deepcopy(model).to(GPU), tokens)
-        wanted, cpu_seconds = _trial(model, tokens)
+        found, seconds = _trial(copy.deepcopy(model).to(GPU), batch)
+        wanted, cpu_seconds = _trial(model, batch)
         problem = self_check.difference(found, wanted, self_check.TOLERANCES["fp32"])
     except Exception as error:  # an op that it lacks, or a version of macOS that torch does not support
         problem = console.summary_of(error)

@@ -35,6 +35,7 @@ class Machine:
     shards: bool = False
     compiles: bool = False
     uses_graphs: bool = True  # where it compiles
+    checks_itself: bool = True  # on a GPU
     keeps_fp8_casts: bool = False  # of the weights, from pass to pass
 
     @property

@@ -120,7 +120,9 @@ class Trainer:
         self.scratch: str | None = None  # a folder for the self-check's temporary file
         # Delayed scaling would remember the check, and is neither compiled nor recorded.
         is_delayed = machine.te and machine.te.scaling == "delayed"
-        self._is_unchecked = bool(config) and self_check.is_needed(machine.device) and not is_delayed
+        self._is_unchecked = (
+            bool(config) and machine.checks_itself and self_check.is_needed(machine.device) and not is_delayed
+        )
         self._dropout_keys: Callable[[int], Any] = lambda key: key
         self._module: Any = _WithHead(model, loss)
         self.graphs: graphs.Graphs | None = None
@@ -184,9 +186,10 @@ class Trainer:
             return "CUDA graphs" if self.graphs else "compiled blocks"
         return None if ops.reference_only else "the GPU's own ops"
 
-    def abandon_step(self) -> None:
-        self.release_graphs()
-        self._drop_gradients()
+    def abandon_step(self, keeps_graphs: bool = False) -> None:
+        if not (keeps_graphs and self.graphs and self.graphs.hold_memory):  # they would own the gradients
+            self.release_graphs()
+            self._drop_gradients()
         self._grad_unit = 0
 
     def simplify(self) -> None:
@@ -199,6 +202,7 @@ class Trainer:
     @contextlib.contextmanager
     def on_reference_ops(self, dtype: torch.dtype) -> Iterator[None]:
         """They keep more of each token, so blocks are recomputed and micro-batches are smaller."""
+        self.abandon_step()
         model, was_on = self.model, ops.reference_only
         usual = self.graphs, self._compiled.is_on, model.recompute, self.pass_tokens
         self.graphs, self._compiled.is_on, model.recompute, self.pass_tokens = None, False, True, usual[3] // 4
@@ -260,9 +264,14 @@ class Trainer:
         """Adds the gradient of the batch's loss to those since the last `step`."""
         if batch.loss:
             self._give_up_graphs()
-        if self._is_unchecked and any(self.processes.gather(sum(len(part.groups) for part in batch.micro_batches))):
-            self._is_unchecked = False
-            self_check.run(self, batch)
+        has_rows = self._is_unchecked and any(self.processes.gather(len(batch.micro_batches[0].groups)))
+        if has_rows and not self._grad_unit:
+            self._is_unchecked = False  # for the check's own steps
+            try:
+                self_check.run(self, batch)
+            except BaseException:
+                self._is_unchecked = True
+                raise
             batch = batch._replace(micro_batches=self.prepare(batch.groups).micro_batches)  # for the path that is left
         weight = 1 if batch.loss else batch.weight
         if not self._grad_unit:

@@ -70,6 +70,13 @@ def wrong_when_compiled(monkeypatch):
     monkeypatch.setattr(torch, "compile", compile)
 
 
+def second_moment_is_lost(monkeypatch):
+    def adamw(weights, states, step):
+        cuda.adamw.adamw(weights, [state._replace(square=state.square.clone()) for state in states], step)
+
+    monkeypatch.setitem(cuda.OPS, "adamw", adamw)
+
+
 def capture_fails(monkeypatch):
     def graph(*arguments, **options):
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -82,12 +89,13 @@ FAULTS = {  # and what the run must give up
     frozen_rate: ["CUDA graphs"],
     wrong_when_compiled: ["CUDA graphs", "compiled blocks"],
     rows_see_each_other: ["CUDA graphs", "compiled blocks", "the GPU's own ops"],
+    second_moment_is_lost: ["CUDA graphs", "compiled blocks", "the GPU's own ops"],
     capture_fails: [],
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("command", ["pretrain", "finetune"])
+@pytest.mark.parametrize("command", ["finetune", pytest.param("pretrain", marks=pytest.mark.slow)])
 def test_a_planted_fault_is_caught_and_the_run_ends_with_the_references_weights(
     tmp_path, pretraining, finetuning, card, monkeypatch, capsys, fault, command
 ):
@@ -128,8 +136,6 @@ def test_the_check_passes_a_sound_path_and_changes_no_bit(card, monkeypatch, cap
         trainer = gpu_checks._trainer("cpu", compile=True, **flags)
         for step in range(steps_before + 3):
             trainer._is_unchecked = is_checked and step == steps_before
-            if trainer._is_unchecked:
-                trainer.release_graphs()
             gpu_checks._step(trainer, gpu_checks._examples(step, flags.get("rows", True)), 1e-3 / (1 + step))
             metrics = trainer.read()
         assert trainer.path == "CUDA graphs" and Recording.replays
@@ -146,6 +152,57 @@ def test_a_users_loop_is_checked_without_calling_their_loss(base_model, card, mo
     together = trainer.forward_backward(rows, loss=lambda logprobs, rows: calls.append(1) or -logprobs[1].mean())
     assert calls == [1] and "failed with the GPU's own ops" in capsys.readouterr().err
     assert together.loss == pytest.approx(trainer.forward_backward(rows[1:]).loss, rel=1e-5)
+
+
+def test_a_run_with_a_teacher_keeps_its_graphs(tmp_path, finetuning, base_model, card, capsys):
+    run(
+        "finetune",
+        *finetuning,
+        "--seq-len",
+        128,
+        "--template",
+        "none",
+        "--teacher",
+        base_model,
+        "--out",
+        tmp_path / "o",
+    )
+    assert "self-check" not in capsys.readouterr().err and Recording.replays
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_interrupted_check_leaves_no_trace_and_is_taken_again(card, monkeypatch, error):
+    def interrupted(*arguments):
+        raise error
+
+    trainer, rows = gpu_checks._trainer("cpu", compile=True, lora=True), gpu_checks._examples(0, True)
+    before = {name: weight.clone() for name, weight in trainer.parameters.items()}
+    monkeypatch.setitem(cuda.OPS, "adamw", interrupted)
+    with pytest.raises(error):
+        gpu_checks._step(trainer, rows, 1e-3)
+    torch.testing.assert_close(trainer.parameters, before, rtol=0, atol=0)
+    assert trainer._is_unchecked and not trainer.has_gradients and (trainer.state.step, trainer.state.updates) == (0, 0)
+    assert not any(moment.any() for moment in trainer.optimizer.moments["mean"].values())
+
+
+def test_a_check_that_cannot_run_says_so_and_the_run_goes_on(card, monkeypatch, capsys):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(
+        ops, "_replacements", lambda tensor: {"attention": too_large} if ops.reference_only else cuda.OPS
+    )
+    trainer = gpu_checks._trainer("cpu", compile=True)
+    gpu_checks._step(trainer, gpu_checks._examples(0, True), 1e-3)
+    assert "is not checked" in capsys.readouterr().err and trainer.path == "CUDA graphs"
+    assert trainer.read()["loss"] > 0 and trainer.state.updates == 1
+
+
+def test_an_overflow_in_fp16_does_not_excuse_a_fault(card, monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "_LOSS_SCALE", 2.0**30)
+    rows_see_each_other(monkeypatch)
+    gpu_checks._step(gpu_checks._trainer("cpu", precision="fp16"), gpu_checks._examples(0, True), 1e-3)
+    assert "failed with the GPU's own ops" in capsys.readouterr().err
 
 
 def test_a_graph_that_cannot_be_recorded_again_leaves_the_step_whole(card, monkeypatch):
@@ -186,8 +243,8 @@ def test_a_build_without_flash_attention_takes_masks(monkeypatch):
 def test_auto_takes_apples_gpu_where_it_is_right_and_quicker(monkeypatch, capsys, variant, seconds, error, is_taken):
     trial, devices = apple._trial, iter([(seconds, error), (1, 1)])
 
-    def timed(model, tokens):
-        (outcome, _), (seconds, factor) = trial(model, tokens), next(devices)
+    def timed(model, batch):
+        (outcome, _), (seconds, factor) = trial(model, batch), next(devices)
         return outcome._replace(gradients={name: x * factor for name, x in outcome.gradients.items()}), seconds
 
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
