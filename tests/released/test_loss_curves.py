@@ -15,5 +15,6 @@ def test_ten_steps_give_the_released_losses(name, tmp_path, monkeypatch):
     command = CURVES[name]["command"]
     own_masks = "--no-share-starts" if "--lora" in command else ""  # LoRA has dropout, which sharing rows share
     dropout = "--lora-dropout 0.05" if "--lora" in command and "--lora-dropout" not in command else ""  # its default
-    run(f"{command} {own_masks} {dropout} --out run")
+    rates = "--lr 8e-3 --embedding-lr 0.014" if name == "muon" else ""  # likewise
+    run(f"{command} {own_masks} {dropout} {rates} --out run")
     assert_metrics("run", CURVES[name]["metrics"], TOLERANCES)
