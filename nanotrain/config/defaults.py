@@ -40,10 +40,11 @@ def regularization(settings: Pretrain, steps: int, epochs: float, weights_per_to
     model that is trained already. Weights last 1 / (lr * decay) steps, and the rule sets that time in epochs.
     """
     danger = max(0, epochs - 1) * min(3, weights_per_token) * min(1, steps / 300)  # a few steps memorize nothing
+    strength = min(7.5, math.log2(1 + danger / 3))
     least = _MUON_WEIGHT_DECAY if settings.optimizer == "muon" and weights_per_token else _WEIGHT_DECAY
     steps_per_epoch = max(100, steps / epochs)  # a model needs about as many to learn anything
-    decay = max(least, min(3, 0.3 * math.sqrt(danger)) / steps_per_epoch / (settings.lr or 1))
-    found = {"weight_decay": float(f"{decay:.2g}"), "dropout": round(min(0.3, 0.04 * math.log2(max(1, danger / 3))), 2)}
+    decay = max(least, 0.4 * strength / steps_per_epoch / (settings.lr or 1))
+    found = {"weight_decay": float(f"{decay:.2g}"), "dropout": round(0.03 * strength, 2) if strength > 1.5 else 0.0}
     return found | {name: given for name in found if (given := getattr(settings, name)) is not None}
 
 

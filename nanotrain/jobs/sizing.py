@@ -93,7 +93,7 @@ def choose(
 ) -> tuple[dict[str, Any], int]:
     """The config.json and the batch size of the largest model that fits into memory and gets enough tokens.
 
-    `vocab_size` is that of a given tokenizer.
+    `vocab_size` is that of a given tokenizer. A head of its own learns faster, but also helps to memorize a short text.
     """
     text_tokens, processes, chosen = _text_bytes(settings, sources) / _BYTES_PER_TOKEN, machine.processes.size, None
     for width, layers in _LADDER:
@@ -112,6 +112,7 @@ def choose(
             tokens = settings.tokens or (settings.epochs or 1) * min(text_tokens, _ENDLESS_TOKENS)
         if chosen and tokens < _tokens_needed(weights, tokens / text_tokens):
             break
+        spec = spec.changed(tie_word_embeddings=weights > text_tokens and tokens > _MANY_EPOCHS * text_tokens)
         chosen = spec.json, settings.batch_size or _batch_size(tokens, text_tokens, length, processes)
     assert chosen
     return chosen
