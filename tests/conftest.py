@@ -120,7 +120,10 @@ def base_model(tmp_path_factory):
         commands.write_text(folder / "text.txt", 2000),
         commands.write_shape(folder / "shape.json", hidden_size=64),
     )
-    commands.run("pretrain", "--data", text, "--model", shape, "--seq-len", 64, "--steps", 150, "--out", folder / "run")
+    flags = ["--seq-len", 64, "--steps", 150, "--weight-decay", 0.1, "--dropout", 0, "--out", folder / "run"]
+    with pytest.MonkeyPatch.context() as patch:  # many tests rest on these weights, so they follow no new default
+        patch.setattr("nanotrain.data.corpus.windows._GOLDEN_RATIO", 0)
+        commands.run("pretrain", "--data", text, "--model", shape, *flags)
     return folder / "run" / "final"
 
 

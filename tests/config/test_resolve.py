@@ -123,14 +123,14 @@ def test_a_run_outlives_changes_to_its_size_and_the_tuned_defaults(tmp_path, mon
     run("pretrain", *arguments, "--out", "whole")
     run("pretrain", *arguments, *ONE_STEP, "--out", "out")
     size.write_text(TINY_SIZE.format(batch=3, width=24))
-    monkeypatch.setitem(defaults.MUON_FROM_SCRATCH, "weight_decay", 0.5)
+    monkeypatch.setattr(defaults, "_MUON_WEIGHT_DECAY", 0.5)
     monkeypatch.setattr(defaults, "_MUON_LR_AT_WIDTH_128", 1e-4)
     assert "hidden_size was 16" in refused(capsys, "pretrain", *arguments[:2], "--model", "llama-465k", "--out", "out")
     assert "holds a different run" in refused(capsys, "pretrain", *arguments, "--size", "20m", "--out", "out")
     (tmp_path / "mine.toml").write_text('size = "20m"')
     assert "a different run" in refused(capsys, "pretrain", *arguments[:2], "--recipe", "mine.toml", "--out", "out")
     run("pretrain", *arguments, "--out", "out")
-    kept = "keeps its own --batch-size 2, --lr 0.008, --embedding-lr 0.014, --weight-decay 0.02, from"
+    kept = "keeps its own --batch-size 2, --lr 0.01682, --embedding-lr 0.03364, from"
     assert kept in capsys.readouterr().err
     assert_same_run(tmp_path / "out", tmp_path / "whole")
     run("pretrain", *arguments, "--out", "new")

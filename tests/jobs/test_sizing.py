@@ -141,11 +141,11 @@ def test_each_epoch_has_every_training_token_at_other_cuts_and_none_that_is_held
     np.arange(16 * 20 + 1, dtype=np.uint16).tofile(path := tmp_path / "a.bin")
     tokens = Tokenized(Source("a", (path,)), [TokenFile(path)], 16 * 20 + 1)
     loader = window_loader([tokens], [], 16, 1000, eval_fraction=0.2, seed=0)
-    held_out = {int(x) for window in loader.held_out_examples() for x in window.rows[0].tokens[:-1]}
+    held_out = {int(x) for window in loader.held_out_examples() for x in window.rows[0].tokens[1:]}
     cuts = set()
     for epoch in range(5):
         windows = [loader.at(epoch * loader.epoch + index).rows[0].tokens for index in range(loader.epoch)]
-        assert sorted(itertools.chain(*(window[:-1] for window in windows))) == sorted(set(range(320)) - held_out)
+        assert sorted(itertools.chain(*(window[1:] for window in windows))) == sorted(set(range(1, 321)) - held_out)
         cuts.add(windows[0][0] % 16)
     assert len(cuts) == 5
 

@@ -189,6 +189,7 @@ def test_logging_may_change_and_files_may_move(tmp_path, pretraining, whole, out
 
 def test_a_finished_run_says_so_and_can_be_made_longer(tmp_path, pretraining, out, capsys):
     arguments = [*pretraining, "--schedule", "constant", "--warmup", 0, "--eval-every", 3]
+    arguments += ["--weight-decay", 0.1, "--dropout", 0]  # by default, these follow the length too
     run("pretrain", *arguments, "--out", out)
     before = contents(out)
     run("pretrain", *arguments, "--out", out)

@@ -65,8 +65,8 @@ class _ShiftingLoader(Loader):
         first = part.at(index).rows[0]
         if not (shift := int(epoch * _GOLDEN_RATIO % 1 * first.length)):
             return Group.of(first)
-        rest = part.at((index + 1) % part.count).rows[0].tokens[: shift + 1]
-        return Group.of(first._replace(tokens=np.concatenate([first.tokens[shift:-1], rest])))
+        rest = part.at((index + 1) % part.count).rows[0].tokens[1 : shift + 1]
+        return Group.of(first._replace(tokens=np.concatenate([first.tokens[shift:], rest])))
 
 
 def window_loader(
