@@ -100,8 +100,16 @@ def test_a_planted_fault_is_caught_and_the_run_ends_with_the_references_weights(
     tmp_path, pretraining, finetuning, card, monkeypatch, capsys, fault, command
 ):
     """Both begin with matrices of zeros, behind which a fault could hide."""
-    arguments = [*pretraining, "--optimizer", "muon"] if command == "pretrain" else [*finetuning, "--seq-len", 128]
-    arguments += ["--precision", "fp32", "--lr", 1e-3]
+    arguments = [*pretraining] if command == "pretrain" else [*finetuning, "--seq-len", 128]
+    # AdamW magnifies the rounding of a gradient near 0, which Muon does not.
+    arguments += [
+        "--precision",
+        "fp32",
+        "--lr",
+        1e-3,
+        "--optimizer",
+        "adamw" if fault is second_moment_is_lost else "muon",
+    ]
     ops.use_reference_only(True)
     run(command, *arguments, "--no-compile", "--out", tmp_path / "reference")
     ops.use_reference_only(False)
