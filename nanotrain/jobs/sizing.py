@@ -74,7 +74,7 @@ def _tokens_a_second(settings: Pretrain, machine: Machine, spec: Spec, length: i
     model, windows = Decoder(spec.config), max(1, min(windows, _MOST_TIMED_TOKENS // length))
     model.initialize(0)
     alone, objective = (
-        Machine(device=machine.device, precision=machine.precision),
+        Machine(device=machine.device, precision=machine.precision, checks_itself=False),
         Pretraining(settings.sampled_softmax),
     )
     trainer = Trainer(model.to(machine.device), objective, alone, _PASS_TOKENS, setup.optimizer_config(settings))
