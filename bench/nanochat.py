@@ -107,10 +107,18 @@ def _batches(tokens: Tensor, length: int, size: int) -> Iterator[Tensor]:
         yield from (windows[rows] for rows in torch.randperm(len(windows)).split(size) if len(rows) == size)
 
 
+@torch.no_grad()
+def _bits(model: Model, tokens: list[int], length: int) -> float:
+    ids = torch.tensor([0, *tokens])
+    windows = (ids[first : first + length + 1] for first in range(0, len(tokens), length))
+    return sum(model(window[None]).item() * (len(window) - 1) for window in windows) / math.log(2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("data", "held-out", "tokenizer"):
+    for name in ("data", "tokenizer"):
         parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--held-out", type=Path, nargs="+", required=True, help="texts, each scored by itself")
     numbers = {"minutes": 5.0, "width": 64, "layers": 2, "head-size": 32, "seq-len": 128, "batch-size": 16}
     for name, value in (numbers | {"rate": 0.4, "decay": 0.1, "threads": 1, "seed": 0}).items():
         parser.add_argument(f"--{name}", type=type(value), default=value)
@@ -119,7 +127,7 @@ def main() -> None:
     torch.set_num_threads(given.threads)
     torch.manual_seed(given.seed)
     tokenizer = tokenizers.Tokenizer.from_file(str(given.tokenizer))
-    text, held_out = (path.read_text(encoding="utf-8") for path in (given.data, given.held_out))
+    text, *held_out = (path.read_text(encoding="utf-8") for path in (given.data, *given.held_out))
     pieces = tokenizer.encode_batch_fast([text[first : first + 50_000] for first in range(0, len(text), 50_000)])
     batches = _batches(torch.tensor([x for piece in pieces for x in piece.ids]), given.seq_len, given.batch_size)
     model = Model(tokenizer.get_vocab_size(), given.width, given.layers, given.head_size)
@@ -133,11 +141,7 @@ def main() -> None:
         model.zero_grad()
         forward(next(batches)).backward()
         optimizer.step(steps, done)
-    ids = torch.tensor([0, *tokenizer.encode(held_out).ids])
-    with torch.no_grad():
-        windows = (ids[first : first + given.seq_len + 1] for first in range(0, len(ids) - 1, given.seq_len))
-        nats = sum(model(window[None]).item() * (len(window) - 1) for window in windows)
-    bits = nats / math.log(2) / len(held_out.encode())
+    bits = [_bits(model, tokenizer.encode(x).ids, given.seq_len) / len(x.encode()) for x in held_out]
     print(json.dumps({"bits_per_byte": bits, "tokens": steps * given.batch_size * given.seq_len}))
 
 

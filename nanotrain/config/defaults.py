@@ -33,17 +33,19 @@ def for_pretraining(settings: Pretrain, seq_len: int, width: int, from_scratch: 
     return replace(settings, seq_len=seq_len, lr=lr, embedding_lr=embedding_lr, batch_size=settings.batch_size or 16)
 
 
-def regularization(settings: Pretrain, steps: int, epochs: float, weights_per_token: float) -> dict[str, float]:
+def regularization(settings: Pretrain, steps: int, epochs: float, blocks: float, weights: float) -> dict[str, float]:
     """Weight decay and dropout, which keep a model from learning its text by heart.
 
-    That danger grows with the repeats, and with the blocks' weights for each token of the text, which count as 0 in a
-    model that is trained already. Weights last 1 / (lr * decay) steps, and the rule sets that time in epochs.
+    `blocks` and `weights` count the blocks' weights and all, for each token of the text; in a trained model, as 0.
+    The tables of tokens memorize from the second epoch on, and decay alone stops them. Weights last 1 / (lr * decay)
+    steps, and the rule sets that time in epochs.
     """
-    danger = max(0, epochs - 1) * min(3, weights_per_token) * min(1, steps / 300)  # a few steps memorize nothing
-    strength = min(7.5, math.log2(1 + danger / 3))
-    least = _MUON_WEIGHT_DECAY if settings.optimizer == "muon" and weights_per_token else _WEIGHT_DECAY
+    repeats = max(0, epochs - 1) * min(1, steps / 300)  # a few steps memorize nothing
+    strength = min(7.5, math.log2(1 + repeats * min(3, blocks) / 3))
+    for_tables = min(3, math.log2(1 + repeats * min(3, weights)))
+    least = _MUON_WEIGHT_DECAY if settings.optimizer == "muon" and weights else _WEIGHT_DECAY
     steps_per_epoch = max(100, steps / epochs)  # a model needs about as many to learn anything
-    decay = max(least, 0.4 * strength / steps_per_epoch / (settings.lr or 1))
+    decay = max(least, 0.4 * max(strength, for_tables) / steps_per_epoch / (settings.lr or 1))
     found = {"weight_decay": float(f"{decay:.2g}"), "dropout": round(0.03 * strength, 2) if strength > 1.5 else 0.0}
     return found | {name: given for name in found if (given := getattr(settings, name)) is not None}
 

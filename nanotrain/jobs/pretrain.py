@@ -108,14 +108,15 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
     )
     info = dataclasses.replace(start.info if start else TrainingInfo(), seq_len=seq_len)
     blueprint = Blueprint(spec=spec, start=start, tokenizer=tokenizer, info=info, generation=generation)
-    weights = 0 if start else blueprint.meta_model.count_block_weights()
+    blocks = 0 if start else blueprint.meta_model.count_block_weights()
+    weights = 0 if start else sum(blueprint.meta_model.count_parameters())
 
     def regularization(plan: Plan) -> dict[str, float]:
         epochs, tokens = _repeats(loader, plan.examples)
-        return defaults.regularization(settings, plan.steps, epochs, weights / tokens)
+        return defaults.regularization(settings, plan.steps, epochs, blocks / tokens, weights / tokens)
 
     def conclude(model: Decoder, windows: int, result: Path) -> dict[str, str]:
-        counts = weights, windows * seq_len, _repeats(loader, windows)[0]
+        counts = blocks, windows * seq_len, _repeats(loader, windows)[0]
         return {} if start else {"To improve": sizing.advice(*counts, is_auto=settings.size == "auto")}
 
     return Job(blueprint, Pretraining(settings.sampled_softmax), data, sample, conclude, regularization=regularization)

@@ -157,7 +157,8 @@ class Session:
             steps, tokens = folder.stored.steps, 0  # other data must not move the schedule
         examples = count_examples(loader, self.step_size, steps, tokens, settings.epochs)
         schedule = settings.lr or 0.0, settings.schedule, settings.warmup, settings.eval_every
-        plan = make_plan(loader, examples, self.step_size, *schedule, job.objective.groups_per_example)
+        scoring_cost = job.objective.scoring_cost(job.blueprint.meta_model, self.machine)
+        plan = make_plan(loader, examples, self.step_size, *schedule, scoring_cost)
         least = min(job.objective.least_warmup, 2 * plan.steps // 3) if 0 < settings.warmup < 1 else 0
         return dataclasses.replace(plan, warmup=max(plan.warmup, least), log_every=settings.log_every)
 

@@ -63,16 +63,14 @@ def make_plan(
     schedule: str,
     warmup: float,
     eval_every: int | None,
-    groups_per_example: int = 1,
+    scoring_cost: float = 1 / 3,
 ) -> Plan:
-    """`warmup` is a fraction of the run if below 1, else steps. A held-out example is always one group."""
+    """`warmup` is a fraction of the run if below 1, else steps. `scoring_cost` is the objective's."""
     steps = math.ceil(examples / per_step)
     warmup = math.ceil(round(warmup * steps, 6)) if warmup < 1 else int(warmup)
     if warmup >= steps and warmup > 1:
         console.note(f"a warm-up of {warmup:,} steps would outlast the run, so it is {math.ceil(steps / 10):,}")
         warmup = math.ceil(steps / 10)
-    # A forward pass costs a third of a training one, so this keeps evaluation within about 5% of the run.
-    step_tokens = per_step * groups_per_example * loader.mean_length
-    affordable = math.ceil(7 * sum(part.tokens for part in loader.held_out) / step_tokens)
-    eval_every = eval_every or max(math.ceil(steps / 10), affordable)
+    scoring = scoring_cost * sum(part.tokens for part in loader.held_out) / (per_step * loader.mean_length)  # in steps
+    eval_every = eval_every or math.ceil(max(steps / 10, 21 * scoring))  # so it takes under 5% of the run
     return Plan(steps, examples, per_step, peak_lr=lr, schedule=schedule, warmup=warmup, eval_every=eval_every)

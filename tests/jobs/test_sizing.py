@@ -152,11 +152,26 @@ def test_each_epoch_has_every_training_token_at_other_cuts_and_none_that_is_held
 
 def test_decay_and_dropout_grow_with_the_epochs_and_spare_a_single_one():
     settings = Pretrain(optimizer="muon", lr=0.01)
-    found = [defaults.regularization(settings, 200 * epochs, epochs, 1.0) for epochs in (1, 8, 64, 10_000)]
+    found = [defaults.regularization(settings, 200 * epochs, epochs, 1.0, 1.5) for epochs in (1, 8, 64, 10_000)]
     assert found[0] == {"weight_decay": 0.02, "dropout": 0}
     for name, most in (("weight_decay", 1.5), ("dropout", 0.3)):
         assert found[0][name] < found[1][name] < found[2][name] < found[3][name] <= most
-    assert defaults.regularization(Pretrain(lr=1e-4), 2000, 10, 0) == {"weight_decay": 0.1, "dropout": 0}
+    assert defaults.regularization(Pretrain(lr=1e-4), 2000, 10, 0, 0) == {"weight_decay": 0.1, "dropout": 0}
+
+
+@pytest.mark.parametrize("steps,epochs,lowest,highest", [(1075, 2.51, 0.07, 0.18), (2198, 5.14, 0.12, 0.2)])
+def test_a_model_that_is_mostly_tables_gets_the_decay_that_was_best_on_novels(steps, epochs, lowest, highest):
+    found = defaults.regularization(Pretrain(optimizer="muon", lr=0.0168), steps, epochs, 0.14, 2.5)
+    assert lowest < found["weight_decay"] < highest and not found["dropout"]
+
+
+def test_a_sampled_softmax_makes_held_out_losses_rarer(tmp_path):
+    arguments = ["--data", write_text(tmp_path / "a.txt", 3000), "--eval-fraction", 0.1, "--size", "auto", "--steps", 1]
+    arguments += ["--vocab-size", 16384, "--batch-size", 1]
+    for name, flag in (("sampled", "--sampled-softmax"), ("whole", "--no-sampled-softmax")):
+        run("pretrain", *arguments, flag, "--out", tmp_path / name)
+    sampled, whole = (summary(tmp_path / name)["settings"]["eval_every"] for name in ("sampled", "whole"))
+    assert sampled > 4 * whole
 
 
 def test_many_epochs_are_not_learned_by_heart(tmp_path, capsys):

@@ -17,6 +17,7 @@ from nanotrain.data.datasets.encoder import RowEncoder
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch
+from nanotrain.train.machine import Machine
 from nanotrain.train.objectives.teacher import Teacher
 from nanotrain.train.state import Metrics, State
 from nanotrain.train.trainer import RowLoss, StepBatch, Trainer
@@ -130,6 +131,10 @@ class Objective:
     def checked_row(self, example: Group) -> Example:
         """On which an export measures what rounding costs."""
         return example.rows[0]
+
+    def scoring_cost(self, model: Decoder, machine: Machine) -> float:
+        """Of a held-out token, where a trained one costs 1. A held-out example is always one group."""
+        return 1 / 3 / self.groups_per_example
 
     def extra_bytes(self, model: Decoder, examples: int, mean_length: float) -> int:
         """The memory that it takes beside a step's."""

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from nanotrain import ops
 from nanotrain.data import Group
+from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch, Head
+from nanotrain.train.machine import Machine
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.trainer import StepBatch, Trainer
 
@@ -29,12 +31,20 @@ class Pretraining(SFT):
         self._samples = samples
         self._sample: tuple[Tensor, Tensor] | None = None  # the step's tokens, and the log of how many each stands for
 
+    def _samples_in(self, model: Decoder, machine: Machine) -> bool:
+        has_fixed_shapes = machine.device.type != "cpu" or machine.compiles
+        return self._samples and model.config.vocab_size > _SAMPLED and not (has_fixed_shapes or model.config.logit_cap)
+
+    def scoring_cost(self, model: Decoder, machine: Machine) -> float:
+        vocab_size, blocks = model.config.vocab_size, model.count_block_weights() / model.config.hidden_size
+        trained = min(vocab_size, 4 * _SAMPLED) if self._samples_in(model, machine) else vocab_size  # with the targets
+        return (blocks + vocab_size) / (blocks + trained) / 3
+
     def prepare(self, trainer: Trainer, examples: Sequence[Group]) -> StepBatch:
         """The sample follows from the seed and the step, however that is divided into micro-batches and ranks."""
-        config, machine = trainer.model.config, trainer.machine
-        share, has_fixed_shapes = _SAMPLED / config.vocab_size, machine.device.type != "cpu" or machine.compiles
-        if self._samples and share < 1 and not has_fixed_shapes and not config.logit_cap:
-            examples, is_target = list(examples), np.zeros(config.vocab_size, bool)
+        if self._samples_in(trainer.model, trainer.machine):
+            examples, is_target = list(examples), np.zeros(trainer.model.config.vocab_size, bool)
+            share = _SAMPLED / len(is_target)
             for window in examples:
                 is_target[window.rows[0].tokens[1:]] = True
             is_target[0] = True  # that of filler
