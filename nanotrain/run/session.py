@@ -18,6 +18,7 @@ from nanotrain.data.chat.fields import Columns
 from nanotrain.formats.hf import calibration, hub, upload
 from nanotrain.formats.hf.pretrained import Pretrained
 from nanotrain.formats.hf.spec import Spec
+from nanotrain.formats.hf.tensor_files import FolderWriter
 from nanotrain.model import Decoder, fp8
 from nanotrain.run import audit, int8_base, loop, overwrite, results, setup, stored_rows, trackers
 from nanotrain.run.alarm import SAMPLE_EXAMPLES, Alarm
@@ -168,7 +169,7 @@ class Session:
             rows["Optimizer"] += ", weight decay {weight_decay:g}, dropout {dropout:g}".format(**found)
         return rows
 
-    def _regularization(self, job: Job, plan: Plan) -> dict[str, float]:
+    def _regularization(self, job: Job, plan: Plan) -> dict[str, Any]:
         """A run keeps its own, until it is extended."""
         stored = self.folder.stored
         if stored and stored.steps == plan.steps and "regularization" in stored.chosen:
@@ -228,42 +229,46 @@ class Session:
             checked = (job.objective.checked_row(example) for part in data.loader.held_out for example in part)
             stored_rows.write_export_rows(folder.path, training, checked, blueprint.tokenizer)
 
-    def _run(self, job: Job, plan: Plan, estimate: MemoryEstimate, pass_tokens: int, shares_prefixes: bool) -> None:
-        settings, folder, machine = self.settings, self.folder, estimate.machine
-        objective, loader = job.objective, job.data.loader
-        if teacher := objective.teacher:
-            trained = loader.distinct(max(plan.examples, SAMPLE_EXAMPLES) if self._is_planned else 1 << 50)
-            taught = [*trained, *loader.held_out_examples()]
-            self.processes.main_first(lambda: teacher.score(folder.path / "data", taught, machine))
+    def _build(
+        self, job: Job, plan: Plan, estimate: MemoryEstimate, pass_tokens: int, shares_prefixes: bool
+    ) -> tuple[Trainer, FolderWriter, int8_base.Int8Base]:
+        """The model and the optimizer, with the plan's regularization."""
+        folder, machine, regularization = self.folder, estimate.machine, self._regularization(job, plan)
+        settings = dataclasses.replace(self.settings, **regularization)
         is_int4 = estimate.base_precision == "int4"
         saved = saved_adapter(folder.path, folder.final) if folder.stored and is_int4 else None
         blueprint = job.blueprint.with_fitted_base(settings, machine, saved, job.data.training_rows())
-        if regularization := self._regularization(job, plan):
+        if regularization:
             folder.chosen["regularization"], spec = regularization, blueprint.spec
-            settings = dataclasses.replace(settings, **dict[str, Any](regularization))
             spec = dataclasses.replace(spec, config=spec.config.with_dropout(regularization["dropout"]))
             blueprint = dataclasses.replace(blueprint, spec=spec)
         model = blueprint.build(settings, machine)
         base = self._int8_base(job, plan, model, lambda: blueprint.build(settings, machine))
-        model.recompute, writer = (
-            estimate.recompute,
-            blueprint.writer(model, setup.storage_for(settings, machine).dtype),
-        )
+        model.recompute = estimate.recompute
+        writer = blueprint.writer(model, setup.storage_for(settings, machine).dtype)
         config = setup.optimizer_config(settings)
-        trainer = Trainer(model, objective, machine, pass_tokens, config, estimate.step, shares_prefixes)
+        trainer = Trainer(model, job.objective, machine, pass_tokens, config, estimate.step, shares_prefixes)
         trainer.kept_tokens, trainer.scratch = self._spare_tokens, str(folder.path)
         blueprint.fill(trainer, settings.seed)
+        if not folder.stored:
+            job.objective.initialize(trainer, job.data.loader)
+        return trainer, writer, base
+
+    def _run(self, job: Job, plan: Plan, estimate: MemoryEstimate, pass_tokens: int, shares_prefixes: bool) -> None:
+        folder, machine, objective, loader = self.folder, estimate.machine, job.objective, job.data.loader
+        if teacher := objective.teacher:
+            trained = loader.distinct(max(plan.examples, SAMPLE_EXAMPLES) if self._is_planned else 1 << 50)
+            taught = [*trained, *loader.held_out_examples()]
+            self.processes.main_first(lambda: teacher.score(folder.path / "data", taught, machine))
         if machine.shards or not self.processes.is_main:
             job = dataclasses.replace(job, sample=None)
-        if not folder.stored:
-            objective.initialize(trainer, loader)
+        trainer, writer, base = self._build(job, plan, estimate, pass_tokens, shares_prefixes)
         if not self._is_planned:
             plan = self._timed_plan(job, trainer, plan)
-            if self._regularization(job, plan) != regularization:  # the model and the optimizer are built with it
-                del model, trainer, base, writer
-                self._run(job, plan, estimate, pass_tokens, shares_prefixes)
-                return
-
+            if self._regularization(job, plan) != folder.chosen.get("regularization", {}):
+                del trainer, writer, base
+                trainer, writer, base = self._build(job, plan, estimate, pass_tokens, shares_prefixes)
+        settings = dataclasses.replace(self.settings, **self._regularization(job, plan))
         if self.inputs.were_found:
             folder.chosen["inputs"] = self.inputs.as_json()
         record = folder.begin(plan.steps, vars(settings))
@@ -275,7 +280,7 @@ class Session:
         if folder.stored and not trainer.state.step:  # every checkpoint is lost
             objective.initialize(trainer, loader)
         if job.sample and self._is_finetune and not trainer.state.step:
-            console.say(f"\nBefore training:\n{job.sample(model)}\n")
+            console.say(f"\nBefore training:\n{job.sample(trainer.model)}\n")
         used = {name: vars(settings)[name] for name in settings.flags()}
         used |= {"pass_tokens": pass_tokens, "recompute": estimate.recompute, "eval_every": plan.eval_every}
         used |= {"base_precision": "int8"} if base.is_on else {}
