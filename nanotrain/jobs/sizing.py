@@ -14,6 +14,8 @@ from nanotrain.data.corpus.corpus import pieces_of
 from nanotrain.formats.hf import model_folder
 from nanotrain.formats.hf.spec import Spec
 from nanotrain.model import Decoder
+from nanotrain.model.families.base import FULL
+from nanotrain.model.families.hybrids import CONVOLUTION
 from nanotrain.run import setup
 from nanotrain.train.machine import Machine, free_memory
 from nanotrain.train.objectives.pretraining import Pretraining
@@ -57,16 +59,18 @@ def _vocab_size(width: int, text_tokens: float) -> int:
 
 
 def _sized(spec: Spec, width: int, layers: int, vocab_size: int) -> Spec:
+    """Every third layer from the last attends. After convolutions, attention soon learns to copy from its window."""
+    kinds = [FULL if index and (layers - index) % 3 == 1 else CONVOLUTION for index in range(layers)]
     head_size = math.gcd(width, 32) if width < 256 else 64
     sizes = {"hidden_size": width, "intermediate_size": width * (2 if width < 256 else 3), "head_dim": head_size}
     sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // head_size)
-    sizes["vocab_size"] = vocab_size
-    return spec.changed(**sizes, num_hidden_layers=layers, max_position_embeddings=max(128, _power_of_two(1.5 * width)))
+    sizes |= {"vocab_size": vocab_size, "max_position_embeddings": max(256, _power_of_two(1.5 * width))}
+    return spec.changed(**sizes, num_hidden_layers=layers, layer_types=kinds)
 
 
 def _batch_size(tokens: float, text_tokens: float, length: int, processes: int) -> int:
     """For a run of so many tokens. An epoch keeps about a hundred steps, which weight decay needs to act."""
-    return max(1, max(2048, _power_of_two(min(1.3 * math.sqrt(tokens), text_tokens / 100))) // length // processes)
+    return max(1, max(2048, _power_of_two(min(2 * math.sqrt(tokens), text_tokens / 100))) // length // processes)
 
 
 def _tokens_a_second(settings: Pretrain, machine: Machine, spec: Spec, length: int, windows: int) -> float:

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from nanotrain.common import console
-from nanotrain.config.settings import Finetune, Training
+from nanotrain.config import defaults
+from nanotrain.config.settings import Finetune, Pretrain, Training
 from nanotrain.data import Group, packing
 from nanotrain.formats.hf.model_folder import Storage
 from nanotrain.formats.hf.spec import Spec
@@ -88,6 +89,7 @@ def optimizer_config(settings: Training) -> optimizer.OptimizerConfig:
         betas=settings.betas,
         weight_decay=settings.weight_decay or 0.0,
         embedding_lr_scale=settings.embedding_lr / settings.lr if settings.embedding_lr and settings.lr else 1.0,
+        tied_steps=defaults.AUTO_TIED_STEPS if isinstance(settings, Pretrain) and settings.size == "auto" else 0,
         clip=settings.clip,
         seed=settings.seed,
     )

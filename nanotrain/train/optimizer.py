@@ -29,6 +29,7 @@ class OptimizerConfig:
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.1
     embedding_lr_scale: float = 1.0  # for the embedding and the head
+    tied_steps: int = 0  # the first ones, in which those two are trained as one table
     clip: float = 1.0
     seed: int = 0  # of dropout and stochastic rounding
 
@@ -90,6 +91,11 @@ class Optimizer:
         if self._muon_widths:
             decay = self.config.weight_decay
             self._update_muon(MuonStep(lr, decay, grad_scale, muon_momentum(number), applies, self._muon_dtype))
+
+    def tie_gradients(self) -> None:
+        if "head.weight" in self.parameters:
+            head, embedding = (distributed.local(self.parameters[f"{x}.weight"].grad) for x in ("head", "embedding"))
+            head.copy_(embedding.add_(head))
 
     def _rounding_key(self, name: str, piece: int) -> int:
         return zlib.crc32(f"{self.config.seed}/{rounding_site(name)}/{piece}".encode())

@@ -366,6 +366,8 @@ class Trainer:
 
     def step(self, lr: float) -> None:
         """Clips the gradients and updates the weights, unless the loss or a gradient is not finite."""
+        if self.state.step < self.optimizer.config.tied_steps:
+            self.optimizer.tie_gradients()
         self._run("update", self._update, float(lr), float(self._weight), self.processes.size / self._grad_unit)
         for cast, parameter in self._casts:
             cast.follow(parameter, is_renewed=True)

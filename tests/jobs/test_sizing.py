@@ -89,6 +89,20 @@ def test_the_choice_is_stored_and_the_run_resumes_exactly(tmp_path, monkeypatch,
     assert load_theirs(tmp_path / "out/final").config.hidden_size == 32
 
 
+def test_the_first_steps_are_those_of_a_tied_model_and_later_ones_free_the_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "AUTO_TIED_STEPS", 3)
+    arguments = ["--data", write_text(tmp_path / "a.txt", 1500), "--size", "auto", "--clip", 0, "--seq-len", 32]
+    for steps in (3, 4):
+        run("pretrain", *arguments, "--steps", steps, "--out", tmp_path / str(steps))
+    sized = sizing.choose
+    monkeypatch.setattr(sizing, "choose", lambda *x: (sized(*x)[0] | {"tie_word_embeddings": True}, sized(*x)[1]))
+    run("pretrain", *arguments, "--steps", 3, "--out", tmp_path / "tied")
+    tied, early, late = (load_theirs(tmp_path / name / "final") for name in ("tied", "3", "4"))
+    assert tied.lm_head.weight is tied.get_input_embeddings().weight
+    torch.testing.assert_close(early.state_dict(), tied.state_dict(), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(late.lm_head.weight, late.get_input_embeddings().weight)
+
+
 def test_flags_overrule_auto_and_minutes_time_real_steps(tmp_path):
     flags = ["--seq-len", 48, "--batch-size", 3, "--vocab-size", 600, "--weight-decay", 0.5, "--dropout", 0.25]
     run("pretrain", "--data", write_text(tmp_path / "a.txt"), "--minutes", 0.002, *flags, "--out", tmp_path / "out")

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nanotrain import ops
-from nanotrain.data import Group
+from nanotrain.data import Group, Loader
 from nanotrain.model import Decoder
 from nanotrain.model.layers import TokenTable
 from nanotrain.ops import Batch, Head
+from nanotrain.train import distributed
 from nanotrain.train.machine import Machine
 from nanotrain.train.objectives.sft import SFT
 from nanotrain.train.trainer import StepBatch, Trainer
@@ -39,6 +40,10 @@ class Pretraining(SFT):
         vocab_size, blocks = model.config.vocab_size, model.count_block_weights() / model.config.hidden_size
         trained = min(vocab_size, 4 * _SAMPLED) if self._samples_in(model, machine) else vocab_size  # with the targets
         return (blocks + vocab_size) / (blocks + trained) / 3
+
+    def initialize(self, trainer: Trainer, loader: Loader) -> None:
+        if trainer.optimizer.config.tied_steps:
+            distributed.local(trainer.model.lm_head.weight).copy_(distributed.local(trainer.model.embedding.weight))
 
     def prepare(self, trainer: Trainer, examples: Sequence[Group]) -> StepBatch:
         """The sample follows from the seed and the step, however that is divided into micro-batches and ranks."""
