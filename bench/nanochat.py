@@ -120,7 +120,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--held-out", type=Path, nargs="+", required=True, help="texts, each scored by itself")
     numbers = {"minutes": 5.0, "width": 64, "layers": 2, "head-size": 32, "seq-len": 128, "batch-size": 16}
-    for name, value in (numbers | {"rate": 0.4, "decay": 0.1, "threads": 1, "seed": 0}).items():
+    for name, value in (numbers | {"rate": 1.0, "decay": 0.1, "threads": 1, "seed": 0}).items():
         parser.add_argument(f"--{name}", type=type(value), default=value)
     parser.add_argument("--compile", action="store_true", help="on a CPU, it gained nothing")
     given = parser.parse_args()

@@ -262,7 +262,7 @@ class Prepare(Tokenizing):
     """Trains or takes a tokenizer and writes token files. Give the folder to pretrain as --data."""
 
     size: Literal["auto", "5m", "20m", "60m", "125m", "350m"] | None = _flag(
-        _WHAT, None, "A Llama of about this many parameters. auto, the default with --minutes or --tokens, chooses one."
+        _WHAT, None, "A Llama of so many parameters. auto, the default with --minutes or --tokens, chooses a model."
     )
     model: str | None = _flag(
         _WHAT, None, "A config.json or recipe to train from scratch, or a model to go on training."

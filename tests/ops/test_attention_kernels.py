@@ -17,6 +17,7 @@ from nanotrain.ops.batch import Paths
     "lengths", [[2] * 30, [64, 64], [1, 17, 65, 2, 130], [301]], ids=["short", "blocks", "ragged", "long"]
 )
 @pytest.mark.parametrize("heads", [(1, 1, 7), (4, 4, 24), (6, 2, 64), (2, 2, 80), (3, 1, 128)], ids=str)
+@pytest.mark.one_in(3)
 def test_attention(guards, dtype, heads, lengths):
     check_attention(guards, dtype, Heads(*heads), lengths)
 

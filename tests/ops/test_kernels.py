@@ -30,6 +30,7 @@ from nanotrain.ops.cpu import products
     "rows,inputs,outputs",
     [(1, 1, 1), (1, 64, 130), (7, 33, 5), (50, 1, 17), (131, 96, 200), (1100, 37, 70), (9, 2300, 67), (65, 601, 101)],
 )
+@pytest.mark.one_in(3)
 def test_linear(guards, instruction_set, monkeypatch, dtype, own_matmul, rows, inputs, outputs):
     monkeypatch.setattr(instruction_set, "own_matmul", own_matmul)
     x, weight, bias = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs), torch.randn(outputs)

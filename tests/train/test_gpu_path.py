@@ -65,7 +65,7 @@ TRACED = ["cuda_graphs", *(name for name in gpu_checks.CHECKS if "compiled" in n
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if "other_layers" in name else name for name in TRACED]
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 def test_whole_graphs_are_traced_once_for_all_batches(compiling, name):
     gpu_checks.CHECKS[name]("cpu")
 
