@@ -35,6 +35,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--sizes", nargs="+", default=["auto"], help="auto, or a width and layers such as 96,3")
     parser.add_argument("--peer", nargs="*", default=[""], help="for each try of nanochat, its flags as one text")
+    parser.add_argument("--peer-minutes", type=float, help="by default, twice ours")
     parser.add_argument("--peer-vocab-size", type=int, help="of a tokenizer of its own, instead of ours")
     given = parser.parse_args()
     held_out, threads = [path.resolve() for path in given.held_out], ("--threads", given.threads)
@@ -52,9 +53,10 @@ def main() -> None:
         if given.peer_vocab_size:
             _python("-m", "nanotrain.prepare", *data, "--vocab-size", given.peer_vocab_size, "--out", folder)
         inputs = *data, "--held-out", *held_out, "--tokenizer", folder / "tokenizer.json", *threads
+        minutes = given.peer_minutes or 2 * given.minutes
         for flags in given.peer:
-            found = _python("-m", "bench.nanochat", *inputs, "--minutes", 2 * given.minutes, *shlex.split(flags))
-            _show(json.loads(found)["bits_per_byte"], 120 * given.minutes, f"nanochat {flags}")
+            found = _python("-m", "bench.nanochat", *inputs, "--minutes", minutes, *shlex.split(flags))
+            _show(json.loads(found)["bits_per_byte"], 60 * minutes, f"nanochat {flags}")
 
 
 if __name__ == "__main__":
