@@ -46,8 +46,9 @@ def regularization(settings: Pretrain, steps: int, epochs: float, blocks: float,
     is_muon = settings.optimizer == "muon"  # at AdamW's lower rates, the tables' term is untried and far stronger
     for_tables = min(3, math.log2(1 + repeats * min(3, weights))) if is_muon else 0
     least = _MUON_WEIGHT_DECAY if is_muon and weights else _WEIGHT_DECAY
-    steps_per_epoch = max(100, steps / epochs)  # a model needs about as many to learn anything
-    decay = max(least, 0.4 * max(strength, for_tables) / steps_per_epoch / (settings.lr or 1))
+    per_epoch = max(1, steps / epochs)
+    per_epoch = max(per_epoch, 10 * math.sqrt(per_epoch))  # a very short one is too few steps to learn anything in
+    decay = max(least, 0.4 * max(strength, for_tables) / per_epoch / (settings.lr or 1))
     found = {"weight_decay": float(f"{decay:.2g}"), "dropout": round(0.03 * strength, 2) if strength > 1.5 else 0.0}
     return found | {name: given for name in found if (given := getattr(settings, name)) is not None}
 
