@@ -55,7 +55,8 @@ def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
 
 
 def _vocab_size(width: int, text_tokens: float) -> int:
-    return max(512, _power_of_two(min(16 * math.sqrt(text_tokens), 200 * width, 32_768)))
+    """Tokens that a short text hardly has would be learned as impossible, the more so the longer the run."""
+    return max(512, _power_of_two(min(text_tokens / 64, 16 * math.sqrt(text_tokens), 200 * width, 32_768)))
 
 
 def _sized(spec: Spec, width: int, layers: int, vocab_size: int) -> Spec:
