@@ -17,6 +17,7 @@ SEQ_LEN, LORA_RANK, CLASSIFIER_RANK, BATCH_SIZE = 1024, 16, 32, 8
 MUON_FROM_SCRATCH: dict[str, Any] = {"schedule": "wsd", "warmup": 0.02, "betas": (0.7, 0.99)}
 LEFT_TO_AUTO_SIZE = {"batch_size": None, "seq_len": None}
 AUTO_TIED_STEPS = 50  # a tied head learns to copy rare tokens, and one of its own learns the rest faster
+MOST_EPOCHS = 64  # from scratch. Past them, a model gets no better, and a larger one gets worse
 _MUON_LR_AT_WIDTH_128, _MUON_EMBEDDING_LR_SCALE = 0.01, 2
 _WEIGHT_DECAY, _MUON_WEIGHT_DECAY = 0.1, 0.02
 _TUNED_WIDTH, _TUNED_GAIN = 576, 8  # of LoRA's rates; a gain is an adapter's scale times the root of its rank

@@ -208,10 +208,10 @@ class Training(Publishing, Computing, Tokenizing):
     )
     embedding_lr: PositiveFloat | None = _flag(_OPTIMIZER, None, "The learning rate of the embedding and the head.")
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _flag(
-        _OPTIMIZER, "cosine", "The learning rate schedule. wsd, the default with --size, ends in a linear decay."
+        _OPTIMIZER, "cosine", "The learning rate schedule. wsd, the default with Muon, ends in a linear decay."
     )
     warmup: NonNegativeFloat = _flag(
-        _OPTIMIZER, 0.05, "The warm-up, as a fraction of the run or in steps. With --size, 0.02."
+        _OPTIMIZER, 0.05, "The warm-up, as a fraction of the run or in steps. With Muon, 0.02."
     )
     betas: tuple[Fraction, Fraction] = _flag(_OPTIMIZER, (0.9, 0.95), "AdamW's decay rates.")
     weight_decay: NonNegativeFloat = _flag(_OPTIMIZER, 0.1, "Weight decay, as in torch.optim.AdamW.")

@@ -119,7 +119,9 @@ def _job(session: Session, settings: Pretrain, shape: Shape, stored: stored_toke
         counts = blocks, windows * seq_len, _repeats(loader, windows)[0]
         return {} if start else {"To improve": sizing.advice(*counts, is_auto=settings.size == "auto")}
 
-    return Job(blueprint, Pretraining(settings.sampled_softmax), data, sample, conclude, regularization=regularization)
+    objective = Pretraining(settings.sampled_softmax)
+    most_tokens = math.inf if start else defaults.MOST_EPOCHS * loader.epoch * seq_len
+    return Job(blueprint, objective, data, sample, conclude, most_tokens=most_tokens, regularization=regularization)
 
 
 def _repeats(loader: Loader, windows: int) -> tuple[float, float]:

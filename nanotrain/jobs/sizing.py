@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nanotrain.config.defaults import MOST_EPOCHS
 from nanotrain.config.settings import Pretrain
 from nanotrain.data import Example, Group, Source, Tally
 from nanotrain.data.corpus.corpus import pieces_of
@@ -115,7 +116,7 @@ def choose(
             tokens = settings.steps * usual * settings.grad_accum * length * processes
         else:
             tokens = settings.tokens or (settings.epochs or 1) * min(text_tokens, _ENDLESS_TOKENS)
-        if chosen and tokens < _tokens_needed(weights, tokens / text_tokens):
+        if chosen and min(tokens, MOST_EPOCHS * text_tokens) < _tokens_needed(weights, tokens / text_tokens):
             break
         spec = spec.changed(tie_word_embeddings=weights > text_tokens and tokens > _MANY_EPOCHS * text_tokens)
         chosen = spec.json, settings.batch_size or _batch_size(tokens, text_tokens, length, processes)
@@ -126,8 +127,8 @@ def choose(
 def advice(block_weights: int, tokens: float, epochs: float, is_auto: bool) -> str:
     """Whether more text, more time or another size would lower the loss most."""
     ratio, repeats = tokens / _tokens_needed(block_weights, epochs), f"the run read its text {epochs:.0f} times"
-    if epochs >= _MANY_EPOCHS and block_weights > tokens / epochs:
-        return f"More text would help most: {repeats}, and the model could memorize it. More time helps only a little."
+    if epochs >= MOST_EPOCHS / 2:
+        return f"More text would help most: {repeats}, and more time would gain little."
     if not is_auto and not 1 / 2 < ratio < 8:
         size = "smaller" if ratio < 1 else "larger"
         return f"A {size} model would reach a lower loss in the same time, and --size auto chooses one."

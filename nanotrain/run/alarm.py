@@ -18,6 +18,8 @@ SAMPLE_EXAMPLES = 16
 _SUSPICIOUS_STEPS = 3
 _TOLERANCE = 0.02  # as a share of the starting score, and at least that much
 _CURE = "with a lower --lr or a longer --warmup, and a new --out"
+_RETRY = f"Try again {_CURE}."
+_MEMORIZED = "The training loss did not rise, so the text was memorized or is unlike the held-out one. Add text."
 
 
 def _is_clearly_above(value: float, start: float) -> bool:
@@ -111,24 +113,25 @@ class Alarm:
         if self._result_is_best and (best := result.get(self._score)) is not None:
             sign = -1 if self._objective.is_higher_better else 1
             text = f"the held-out {name} never got better than it started: {start:.3f}, and at best {best:.3f}"
-            return Problem(text, _is_clearly_above(sign * best, sign * start)) if sign * best >= sign * start else None
+            is_sure = _is_clearly_above(sign * best, sign * start)
+            return Problem(f"{text}. {_RETRY}", is_sure) if sign * best >= sign * start else None
         end = state.latest.get(self._score) if self._loader.held_out else self.measure()[self._score]
         if end is None or not _is_clearly_above(end, start):
             return None
         what = "held-out loss" if self._loader.held_out else "loss on a sample of the training data"
         # From scratch, the start is the loss of other examples, so the training loss must agree.
         is_sure = not self._is_from_scratch or _is_clearly_above(state.trend.lately, start)
-        return Problem(f"the run ended worse than it began: its {what} went from {start:.3f} to {end:.3f}", is_sure)
+        text = f"the run ended worse than it began: its {what} went from {start:.3f} to {end:.3f}"
+        return Problem(f"{text}. {_RETRY if is_sure or not self._loader.held_out else _MEMORIZED}", is_sure)
 
     def _exploded(self) -> Problem | None:
         trend = self._state.trend
         if not trend.explosion:
             return None
         has_stayed = not self._result_is_best and trend.lately > well_above(trend.explosion.before)
-        return Problem(f"{_described(trend.explosion)}, and ended at about {trend.lately:.3f}", has_stayed)
+        return Problem(f"{_described(trend.explosion)}, and ended at about {trend.lately:.3f}. {_RETRY}", has_stayed)
 
     def verdict(self, result_step: int) -> list[Problem]:
         """What went wrong, if anything, once the result is chosen."""
-        found = filter(None, (self._exploded(), self._ended_worse(result_step)))
-        own = [Problem(f"{text}. Try again {_CURE}.", is_failure) for text, is_failure in found]
-        return self._objective.problems(self._state) + own
+        own = filter(None, (self._exploded(), self._ended_worse(result_step)))
+        return [*self._objective.problems(self._state), *own]

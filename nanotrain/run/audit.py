@@ -101,7 +101,7 @@ def describe_sizes(model: Decoder, loader: Loader, unit: str) -> dict[str, str]:
 def describe_plan(loader: Loader, plan: Plan | None, unit: str, optimizer: str) -> dict[str, str]:
     if not plan:
         return {"Steps": "as many as fit into --minutes"}
-    line = "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:.3g} epoch(s)"
+    line = "{name}: {examples:,} {unit}, {tokens:,} tokens, {share:.0%} of the run, {epochs:,.4g} epoch(s)"
     tokens, schedule = round(plan.examples * loader.mean_length), f"{plan.schedule} schedule"
     return {
         "Data": "\n".join(line.format(**share, unit=unit) for share in shares(loader, plan)),

@@ -1,6 +1,7 @@
 """What pretrain or finetune asks a Session to train."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -38,4 +39,5 @@ class Job:
     conclude: Callable[[Decoder, int, Path], dict[str, str]] = lambda model, rows, folder: {}
     files: tuple[str, ...] = ()
     concluding_share: float = 0.0
+    most_tokens: float = math.inf  # that --minutes may plan
     regularization: Callable[[Plan], dict[str, float]] | None = None  # pretraining's, which follows from its length

@@ -152,6 +152,10 @@ class Session:
         steps, tokens = settings.steps, float(settings.tokens or 0)
         if settings.minutes and (measured := folder.chosen.get("throughput")):
             tokens = Throughput(**measured).tokens_in(60 * settings.minutes)
+            planned = folder.stored.steps * self.step_size * float(loader.mean_length) if folder.stored else 0
+            if tokens > (most := max(job.most_tokens, planned)):
+                tokens = most
+                console.note("the run ends early, as more epochs would only memorize this text. --epochs has no limit")
         elif settings.minutes and folder.stored:
             raise UserError(f"the run in {folder.path} was not planned by time. Extend it with --steps or --tokens.")
         if folder.stored and "new_data_from" in folder.chosen and not settings.extend:

@@ -54,6 +54,7 @@ def chosen(text, **flags):
 
 
 def test_more_time_or_a_quicker_machine_gets_a_larger_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "_text_bytes", lambda *_: 1e10)
     text, widths = write_text(tmp_path / "a.txt"), []
     for minutes, flops in ((1, 3e10), (100, 3e10), (1, 3e12), (100, 3e12)):
 
@@ -66,8 +67,33 @@ def test_more_time_or_a_quicker_machine_gets_a_larger_model(tmp_path, monkeypatc
 
 
 def test_the_size_fits_into_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "_text_bytes", lambda *_: 1e12)
     monkeypatch.setattr(sizing, "free_memory", lambda device: 10**9)
     assert 64 < chosen(write_text(tmp_path / "a.txt"), tokens=10**12).hidden_size < 384
+
+
+def test_a_short_text_stops_the_size_from_growing(tmp_path):
+    text = write_text(tmp_path / "a.txt", 1500)
+    widths = [chosen(text, tokens=tokens).hidden_size for tokens in (10**4, 10**8, 10**12)]
+    assert widths[0] < widths[1] == widths[2] < 128
+
+
+def test_minutes_end_at_the_most_epochs_and_a_longer_stored_run_keeps_its_length(
+    tmp_path, monkeypatch, capsys
+):
+    arguments = ["--data", write_text(tmp_path / "b.txt", 40), "--model", write_shape(tmp_path / "shape.json")]
+    arguments += ["--seq-len", 32, "--batch-size", 1, "--eval-fraction", 0]
+    run("pretrain", *arguments, "--epochs", 3, "--out", tmp_path / "epochs")
+    monkeypatch.setattr(defaults, "MOST_EPOCHS", 3)
+    run("pretrain", *arguments, "--minutes", 10, "--stop-after-minutes", 1e-9, "--out", tmp_path / "out")
+    monkeypatch.setattr(defaults, "MOST_EPOCHS", 1)
+    run("pretrain", *arguments, "--minutes", 10, "--out", tmp_path / "out")
+    assert summary(tmp_path / "out")["steps"] == summary(tmp_path / "epochs")["steps"]
+    capsys.readouterr()
+    run("pretrain", *arguments, "--minutes", 20, "--extend", "--out", tmp_path / "out")
+    assert re.search("--epochs has no limit(.|\n)*has finished", capsys.readouterr().err)
+    run("pretrain", *arguments, "--epochs", 6, "--extend", "--out", tmp_path / "out")
+    assert summary(tmp_path / "out")["steps"] == 2 * summary(tmp_path / "epochs")["steps"]
 
 
 def test_the_vocabulary_follows_the_text_however_it_is_stored(tmp_path):

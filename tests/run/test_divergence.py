@@ -83,6 +83,14 @@ def test_a_run_that_ends_worse_gives_the_losses_that_transformers_finds(tmp_path
     assert list(map(float, re.findall(r"\d\.\d+", warning))) == pytest.approx([before, after], abs=1e-3)
 
 
+def test_a_memorized_text_is_not_blamed_on_the_rate(tmp_path, pretraining):
+    (text := tmp_path / "same.txt").write_text("one two " * 400)
+    flags = ["--eval-data", pretraining[1], "--lr", 0.01, "--steps", 20, "--out", tmp_path / "out"]
+    run("pretrain", "--data", text, *pretraining[2:], *flags)
+    (warning,) = summary(tmp_path / "out")["warnings"]
+    assert "memorized" in warning and "--lr" not in warning
+
+
 @pytest.mark.parametrize("lr", [1e-6, 1e-3])
 def test_rows_of_very_different_losses_one_at_a_time_raise_no_alarm(tmp_path, finetuning, capsys, lr):
     texts = [f"#{number}@" if number % 4 else " ".join(sentences(8, number)) for number in range(60)]
