@@ -78,9 +78,7 @@ def test_a_short_text_stops_the_size_from_growing(tmp_path):
     assert widths[0] < widths[1] == widths[2] < 128
 
 
-def test_minutes_end_at_the_most_epochs_and_a_longer_stored_run_keeps_its_length(
-    tmp_path, monkeypatch, capsys
-):
+def test_minutes_end_at_the_most_epochs_and_a_longer_stored_run_keeps_its_length(tmp_path, monkeypatch, capsys):
     arguments = ["--data", write_text(tmp_path / "b.txt", 40), "--model", write_shape(tmp_path / "shape.json")]
     arguments += ["--seq-len", 32, "--batch-size", 1, "--eval-fraction", 0]
     run("pretrain", *arguments, "--epochs", 3, "--out", tmp_path / "epochs")
