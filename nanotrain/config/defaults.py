@@ -42,9 +42,9 @@ def regularization(settings: Pretrain, steps: int, epochs: float, blocks: float,
     The tables of tokens memorize from the second epoch on, and decay alone stops them. Weights last 1 / (lr * decay)
     steps, and the rule sets that time in epochs.
     """
-    repeats = max(0, epochs - 1) * min(1, steps / 300)  # a few steps memorize nothing
+    is_muon = settings.optimizer == "muon"  # AdamW learns more slowly, and the tables' term is untried at its rates
+    repeats = max(0, epochs - 1) * min(1, steps / (300 if is_muon else 1000)) ** 2  # a few steps memorize nothing
     strength = min(7.5, math.log2(1 + repeats * min(3, blocks) / 3))
-    is_muon = settings.optimizer == "muon"  # at AdamW's lower rates, the tables' term is untried and far stronger
     for_tables = min(3, math.log2(1 + repeats * min(3, weights))) if is_muon else 0
     least = _MUON_WEIGHT_DECAY if is_muon and weights else _WEIGHT_DECAY
     per_epoch = max(1, steps / epochs)

@@ -152,7 +152,7 @@ class Session:
         steps, tokens = settings.steps, float(settings.tokens or 0)
         if settings.minutes and (measured := folder.chosen.get("throughput")):
             tokens = Throughput(**measured).tokens_in(60 * settings.minutes)
-            planned = folder.stored.steps * self.step_size * float(loader.mean_length) if folder.stored else 0
+            planned = (folder.stored.steps or 0) * self.step_size * float(loader.mean_length) if folder.stored else 0
             if tokens > (most := max(job.most_tokens, planned)):
                 tokens = most
                 console.note("the run ends early, as more epochs would only memorize this text. --epochs has no limit")

@@ -203,6 +203,12 @@ def test_a_model_that_is_mostly_tables_gets_the_decay_that_was_best_on_novels(st
     assert lowest < found["weight_decay"] < highest and not found["dropout"]
 
 
+@pytest.mark.parametrize("optimizer,lr,steps", [("adamw", 0.003, 40), ("muon", 0.01, 10)])
+def test_a_run_too_short_to_memorize_keeps_its_weights(optimizer, lr, steps):
+    found = defaults.regularization(Pretrain(optimizer=optimizer, lr=lr), steps, steps / 3, 100, 100)
+    assert (1 - lr * found["weight_decay"]) ** steps > 0.97 and not found["dropout"]
+
+
 def test_a_sampled_softmax_makes_held_out_losses_rarer(tmp_path):
     arguments = ["--data", write_text(tmp_path / "a.txt", 3000), "--eval-fraction", 0.1, "--size", "auto", "--steps", 1]
     arguments += ["--vocab-size", 16384, "--batch-size", 1]
