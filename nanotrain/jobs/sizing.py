@@ -37,7 +37,7 @@ def _power_of_two(number: float) -> int:
 
 def _tokens_needed(block_weights: int, epochs: float) -> float:
     """For a model to be ahead of a smaller one. Where the text repeats, weights gain on tokens."""
-    return 30 * block_weights / min(4, math.sqrt(max(1, epochs)))
+    return 45 * block_weights / min(6, max(1, epochs) ** (2 / 3))
 
 
 def _text_bytes(settings: Pretrain, sources: Sequence[Source]) -> float:
