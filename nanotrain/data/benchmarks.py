@@ -53,15 +53,22 @@ def _item(row: Row, prompt_column: str | None) -> Item:
             choices = json.loads(choices)  # a table's cell
     texts = [as_text(choice, "a choice", where) for choice in choices] if isinstance(choices, list) else []
     if len(texts) < 2 or not all(text.strip() for text in texts):
-        raise UserError(f"{where} needs two or more texts to choose from, as a JSON list, and none empty. Repair it.")
+        raise UserError(f'{where} has {choices!r:.60}, and needs two or more texts, as a JSON list: ["a", "b"].')
     places = [str(place) for place in range(len(texts))]
-    if str(gold).strip() not in places:
+    if (place := str(gold).strip().removesuffix(".0")) not in places:
         raise UserError(f"{where}: gold is {gold!r:.60}, and must be the right choice's place, from 0 to {places[-1]}.")
-    return Item(query, texts, int(gold), where)
+    return Item(query, texts, int(place), where)
 
 
 def items_of(source: Source, columns: Columns) -> list[Item]:
-    return [_item(row, columns.of(source.options).prompt) for row in source.rows(_is_header, Tally())]
+    """A tie goes to the first choice. Public benchmarks have a few, but a file full of them would score perfectly."""
+    items = [_item(row, columns.of(source.options).prompt) for row in source.rows(_is_header, Tally())]
+    tied = [item for item in items if item.choices.count(item.choices[item.gold]) > 1]
+    if len(tied) > max(1, len(items) / 20):
+        raise UserError(
+            f"in {len(tied):,} rows, such as {tied[0].where}, a wrong text equals the right one. Repair them."
+        )
+    return items
 
 
 def examples_of(items: Sequence[Item], tokenizer: Tokenizer, limit: int) -> list[Example]:

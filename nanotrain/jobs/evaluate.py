@@ -95,7 +95,9 @@ def _of_benchmark(settings: Evaluate, generator: Generator, machine: Machine, so
         raise UserError(f"{start.name} is a classifier, which gives no probability to a text. Give it labelled rows.")
     unused = [name for name in ("choices", "schema", "out", "system", "prompt_format") if getattr(settings, name)]
     if unused or settings.template not in ("auto", "none"):
-        raise UserError(f"these rows are scored as plain text, so {flag([*unused, 'template'][0])} means nothing.")
+        raise UserError(
+            f"a benchmark is scored without answers or a template, so omit {flag([*unused, 'template'][0])}."
+        )
     items = [item for source in sources for item in benchmarks.items_of(source, columns)]
     examples = benchmarks.examples_of(items, start.tokenizer, start.length(settings.seq_len or start.spec.max_length))
     scorer = _scorer(generator.load(row.tokens for row in examples), machine, list(map(Group.of, examples)), SFT())

@@ -73,6 +73,23 @@ def test_a_row_that_cannot_be_scored_is_named(base_model, tmp_path, capsys, chan
     assert "line 3" in message and problem in message
 
 
+@pytest.mark.parametrize(
+    "row,problem",
+    [
+        ({"sentence_good": "A cat.", "sentence_bad": "A cat."}, "a wrong text equals the right one"),
+        ({"question": "Which?", "choices": ["a cat", "a dog"], "answer": 1}, "column gold"),
+    ],
+)
+def test_a_file_that_would_give_no_true_accuracy_is_refused(base_model, tmp_path, capsys, row, problem):
+    data = write_rows(tmp_path / "a.jsonl", [row] * 5)
+    assert problem in refused(capsys, "evaluate", "--model", base_model, "--data", data)
+
+
+def test_gold_may_be_written_as_a_float(base_model):
+    floats = [row | {"gold": float(row["gold"])} for row in questions(8)]
+    assert nanotrain.evaluate(base_model, floats) == nanotrain.evaluate(base_model, questions(8))
+
+
 @pytest.mark.parametrize("command", ["pretrain", "finetune"])
 def test_a_run_scores_them_and_goes_on_without_their_files(request, tmp_path, command):
     flags = request.getfixturevalue("pretraining" if command == "pretrain" else "finetuning")
