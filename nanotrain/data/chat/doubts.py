@@ -99,10 +99,10 @@ def check_prompt_is_whole(row: Row, names: Sequence[str], unused: Collection[str
 def of_left_out(problem: str, left_out: Sequence[str], whole: Sequence[str]) -> Doubt:
     form = console.quoted("\\n".join(f"{{{name}}}" for name in whole))
     ignored = " ".join(map(console.quoted, left_out))
-    scoring = ". To score multiple choice, name the right one's column gold" if "choices" in left_out else ""
+    scoring = "To score multiple choice, name the right one's column gold. " if "choices" in left_out else ""
     return Doubt(
-        f"{problem} {', '.join(left_out):.200}, which the answer may need. To put that into the prompt, add "
-        f"--prompt-format {form:.400}; to leave it out, add --ignore-columns {ignored:.400}{scoring}"
+        f"{problem} {', '.join(left_out):.200}, which the answer may need. {scoring}To put that into the prompt, add "
+        f"--prompt-format {form:.400}; to leave it out, add --ignore-columns {ignored:.400}"
     )
 
 
