@@ -1,6 +1,6 @@
-"""Accuracies and seconds of `evaluate` on files of multiple-choice rows or sentence pairs, by turns with lm-eval.
+"""Accuracies and seconds of `evaluate` on files of multiple-choice rows or sentence pairs, beside lm-eval's.
 
-Both are timed as whole commands, one for each file, in fp32. It needs `pip install lm-eval accelerate`, in a virtual
+Both are timed as whole commands, one after the other, in fp32. It needs `pip install lm-eval accelerate`, in a virtual
 environment kept for this, because lm-eval brings a chardet that is too old for reading files that are not UTF-8.
 """
 

@@ -53,7 +53,7 @@ def _item(row: Row, prompt_column: str | None) -> Item:
             choices = json.loads(choices)  # a table's cell
     texts = [as_text(choice, "a choice", where) for choice in choices] if isinstance(choices, list) else []
     if len(texts) < 2 or not all(text.strip() for text in texts):
-        raise UserError(f'{where} has {choices!r:.60}, and needs two or more texts, as a JSON list: ["a", "b"].')
+        raise UserError(f'{where} has {choices!r:.60}, not a JSON list of 2 or more non-empty texts: ["a", "b"].')
     places = [str(place) for place in range(len(texts))]
     if (place := str(gold).strip().removesuffix(".0")) not in places:
         raise UserError(f"{where}: gold is {gold!r:.60}, and must be the right choice's place, from 0 to {places[-1]}.")
@@ -61,7 +61,7 @@ def _item(row: Row, prompt_column: str | None) -> Item:
 
 
 def items_of(source: Source, columns: Columns) -> list[Item]:
-    """A tie goes to the first choice. Public benchmarks have a few, but a file full of them would score perfectly."""
+    """A tie goes to the first choice, as in lm-eval. A few are let through, but many would inflate the score."""
     items = [_item(row, columns.of(source.options).prompt) for row in source.rows(_is_header, Tally())]
     tied = [item for item in items if item.choices.count(item.choices[item.gold]) > 1]
     if len(tied) > max(1, len(items) / 20):
